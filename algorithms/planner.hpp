@@ -1,0 +1,46 @@
+// The door to the algorithms: picks one for a call, and builds a rank's plan with it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "algorithms/cluster.hpp"
+#include "algorithms/plan.hpp"
+
+namespace tutti {
+
+struct Algorithm;
+
+// What the choice of an algorithm depends on.
+struct Demand {
+  Collective collective = Collective::barrier;
+  size_t bytes = 0;  // In the larger buffer.
+  // Only a block's two ends know its size (gatherv, scatterv, alltoallv), so it must travel alone
+  // and straight between them. `bytes` is then 0.
+  bool pairwise = false;
+  // Reduce in the order S(0, size). It overrides `forced`.
+  bool reproducible = false;
+  std::string_view forced = "auto";
+};
+
+// The values of the `algorithm` setting, "auto" first.
+std::span<const std::string_view> algorithm_names();
+std::string_view name_of(const Algorithm& algorithm);
+
+class Planner {
+ public:
+  explicit Planner(Cluster cluster);
+
+  // Gives the same answer on every rank, and allocates nothing. Algorithms live for ever, so the
+  // address of one may serve as a key.
+  [[nodiscard]] const Algorithm& choose(const Demand& demand) const;
+  // `root` is 0 for a collective that has none.
+  [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
+
+ private:
+  Cluster cluster_;
+};
+
+}  // namespace tutti

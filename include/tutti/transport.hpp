@@ -1,0 +1,114 @@
+// What a transport provides: links, each a bounded, ordered queue of whole messages in both
+// directions between two ranks. This interface may change with any release.
+#pragma once
+
+#include <tutti/tutti.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+namespace tutti {
+
+// Inside the library errors are exceptions, which the C boundary turns into a status.
+class Failure : public std::runtime_error {
+ public:
+  Failure(tutti_status status, const std::string& text) : runtime_error(text), status_(status) {}
+  [[nodiscard]] tutti_status status() const { return status_; }
+
+ private:
+  tutti_status status_;
+};
+
+// A transport takes at least `link_depth` unreleased messages on each link, so long as those on all
+// the links of one Transport hold at most `window_bytes`. Plans are proved against these bounds.
+inline constexpr int link_depth = 4;
+inline constexpr size_t window_bytes = size_t{4} << 20;
+inline constexpr size_t max_message_bytes = size_t{512} << 10;
+
+struct Message {
+  uint64_t signature;  // The sender's; it means nothing to the transport.
+  size_t size;
+  const std::byte* data;  // Null if the bytes have to be fetched.
+};
+
+// What a link may do with the bytes that it is asked to send.
+enum class Lending : uint8_t {
+  copy,  // They may change as soon as `send` returns.
+  lend,  // They stay as they are until the link is no longer busy.
+};
+
+// No method waits, and one thread at a time calls them. When the peer has closed its end, all that
+// it sent can still be received; then `peek` finds nothing for good, and `closed` is true.
+class Link {
+ public:
+  Link() = default;
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  // Withdraws what was lent: afterwards the link touches none of the caller's memory, and the peer
+  // cannot succeed with bytes that it reads from there.
+  virtual ~Link() = default;
+
+  // Called whenever the socket may be readable, until it returns true, and before all the rest.
+  virtual bool handshake() = 0;
+
+  // Whether a message of `size` bytes can be sent now, in one of the two ways that follow.
+  virtual bool has_room(size_t size) = 0;
+  // Returns where the same bytes may best be read for the next link of the same step, so that a
+  // block with many readers is staged once.
+  virtual const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                                Lending lending) = 0;
+  // Lends a slot to build a message in. It stays readable until the next `has_room`.
+  virtual std::byte* reserve(size_t size) = 0;
+  virtual void commit(uint64_t signature) = 0;
+
+  // Busy: something that was sent still needs this rank's memory or its calls to `flush`.
+  [[nodiscard]] bool busy() const { return busy_; }
+  virtual void flush() = 0;
+  // Whether all that was sent would reach the peer if this process ended now.
+  virtual bool delivered() = 0;
+
+  // The oldest message that has not been released, or null.
+  virtual const Message* peek() = 0;
+  // Gives the bytes of a message that came without, or null while some are missing. They are put at
+  // `target` if they have to be copied, or in the link's own memory if `target` is null. Every call
+  // for one message names the same target.
+  virtual const std::byte* fetch(std::byte* target) = 0;
+  // Returns false if the sender withdrew the bytes, in which case what was read is worthless.
+  [[nodiscard]] virtual bool release() = 0;
+
+  // To sleep: `arm` gives the poll events to wait for on `descriptor`, the caller looks once more
+  // for what it needs, polls, and calls `disarm`. Room and the end of being busy always wake it; a
+  // message does if `receiving` is set.
+  [[nodiscard]] virtual int descriptor() const = 0;
+  virtual short arm(bool receiving) = 0;
+  virtual void disarm() = 0;
+  [[nodiscard]] bool closed() const { return closed_; }
+
+ protected:
+  void set_busy(bool busy) { busy_ = busy; }
+  void set_closed() { closed_ = true; }
+
+ private:
+  bool busy_ = false;
+  bool closed_ = false;
+};
+
+// Makes links that share one window, and that one thread at a time uses.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  // `socket` is a non-blocking stream to a peer that has proved who it is, and outlives the link.
+  // This is called on the service thread, while other links may be in use. A link may outlive its
+  // transport.
+  virtual std::unique_ptr<Link> connect(int socket) = 0;
+};
+
+}  // namespace tutti

@@ -1,0 +1,266 @@
+/* The C ABI of tutti, a collective communication runtime. docs/c-api.md is the reference.
+ *
+ * Ranks are int, tags are uint64_t, and counts are in elements. Any thread may make any call,
+ * except that destroying or releasing an object must race with no other use of it. */
+#ifndef TUTTI_TUTTI_H
+#define TUTTI_TUTTI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TUTTI_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+/* A C caller may pass any int as an enumeration, which C++ allows only with a fixed type. */
+#define TUTTI_ENUM(name) enum name : int
+#else
+#define TUTTI_ENUM(name) enum name
+#endif
+
+/* NOLINTBEGIN(modernize-use-using, modernize-redundant-void-arg): this header is C. */
+
+typedef TUTTI_ENUM(tutti_status){
+    TUTTI_OK = 0,
+    TUTTI_INVALID_ARGUMENT = 1, /* the call was refused and never made */
+    TUTTI_UNSUPPORTED = 2,      /* likewise */
+    TUTTI_MISMATCH = 3,         /* ranks disagree about a call or a setting */
+    TUTTI_PEER_LOST = 4,        /* a rank died, left or went silent */
+    TUTTI_TIMEOUT = 5,          /* a live rank did not arrive */
+    TUTTI_ABORTED = 6,
+    TUTTI_SYSTEM_ERROR = 7,
+} tutti_status;
+
+typedef TUTTI_ENUM(tutti_dtype){
+    TUTTI_BOOL = 0,
+    TUTTI_INT8 = 1,
+    TUTTI_INT16 = 2,
+    TUTTI_INT32 = 3,
+    TUTTI_INT64 = 4,
+    TUTTI_UINT8 = 5,
+    TUTTI_UINT16 = 6,
+    TUTTI_UINT32 = 7,
+    TUTTI_UINT64 = 8,
+    TUTTI_FLOAT16 = 9,
+    TUTTI_FLOAT32 = 10,
+    TUTTI_FLOAT64 = 11,
+    TUTTI_BFLOAT16 = 12,
+    TUTTI_FLOAT8_E4M3 = 13, /* the OCP formats, saturating */
+    TUTTI_FLOAT8_E5M2 = 14,
+    TUTTI_COMPLEX64 = 15,
+    TUTTI_COMPLEX128 = 16,
+} tutti_dtype;
+
+typedef TUTTI_ENUM(tutti_op){
+    TUTTI_SUM = 0,
+    TUTTI_PROD = 1,
+    TUTTI_MIN = 2,
+    TUTTI_MAX = 3,
+    TUTTI_AVG = 4,
+    TUTTI_BAND = 5,
+    TUTTI_BOR = 6,
+    TUTTI_BXOR = 7,
+} tutti_op;
+
+typedef TUTTI_ENUM(tutti_memory){
+    TUTTI_MEMORY_HOST = 0,
+    TUTTI_MEMORY_CUDA = 1,
+} tutti_memory;
+
+typedef TUTTI_ENUM(tutti_log_level){
+    TUTTI_LOG_ERROR = 1,
+    TUTTI_LOG_WARN = 2,
+    TUTTI_LOG_INFO = 3,
+    TUTTI_LOG_DEBUG = 4,
+} tutti_log_level;
+
+typedef struct tutti_config tutti_config;
+typedef struct tutti_comm tutti_comm;
+typedef struct tutti_work tutti_work;
+typedef struct tutti_batch tutti_batch;
+
+#define TUTTI_LABEL_MAX 255    /* bytes in a label, without the final zero */
+#define TUTTI_TICKET_SIZE 1024 /* bytes that hold any ticket, with the final zero */
+#define TUTTI_USE_FACTOR 1u    /* a flag of tutti_options */
+
+/* The options of one operation. Set struct_size to sizeof(tutti_options); zeros are defaults. */
+typedef struct tutti_options {
+  size_t struct_size;
+  double timeout;      /* seconds or INFINITY, in place of the `timeout` setting */
+  const char* label;   /* must agree between the ranks, and errors quote it; it is copied */
+  tutti_batch* batch;  /* add the operation to this batch instead of starting it */
+  void* stream;        /* the cudaStream_t, for CUDA memory */
+  tutti_memory memory; /* where the buffers lie */
+  uint32_t flags;
+  double factor; /* with TUTTI_USE_FACTOR, multiplies this rank's floats before a sum or mean */
+} tutti_options;
+
+/* A key-value store of the caller's, through which ranks meet. Each key is written once. */
+typedef struct tutti_store {
+  size_t struct_size;
+  void* context;
+  tutti_status (*set)(void* context, const char* key, const void* value, size_t size);
+  /* Copies at most `capacity` bytes, and gives the value's whole size. For a key that is not there
+   * yet it returns TUTTI_TIMEOUT, at once or after a short wait, and is asked again. */
+  tutti_status (*get)(void* context, const char* key, void* value, size_t capacity, size_t* size);
+} tutti_store;
+
+/* Runs once, on any thread, with no lock held. It may post and release, but must not block. */
+typedef void (*tutti_callback)(void* context, tutti_status status, const char* text);
+/* Asked about every 100 ms by a sleeping caller. Non-zero ends the wait with TUTTI_ABORTED. */
+typedef int (*tutti_interrupt_callback)(void* context);
+typedef void (*tutti_log_callback)(void* context, tutti_log_level level, const char* text);
+
+/* The library */
+
+TUTTI_API const char* tutti_version(void);
+/* The text of the last failure returned to this thread. */
+TUTTI_API const char* tutti_last_error(void);
+/* Sends the process's messages to `callback` instead of stderr; NULL restores stderr. */
+TUTTI_API tutti_status tutti_set_log_callback(tutti_log_callback callback, void* context);
+/* Part `index` of `count` items in `parts` parts: sizes differ by at most one, larger first. */
+TUTTI_API tutti_status tutti_partition(size_t count, int parts, int index, size_t* begin,
+                                       size_t* end);
+
+/* Configs. Wherever a config is read, it may be NULL. */
+
+TUTTI_API tutti_status tutti_config_create(tutti_config** config);
+TUTTI_API tutti_status tutti_config_set(tutti_config* config, const char* key, const char* value);
+/* The struct is copied. Its functions are called only inside tutti_comm_init, on that thread. */
+TUTTI_API tutti_status tutti_config_set_store(tutti_config* config, const tutti_store* store);
+TUTTI_API tutti_status tutti_config_set_interrupt(tutti_config* config,
+                                                  tutti_interrupt_callback callback, void* context);
+TUTTI_API tutti_status tutti_config_destroy(tutti_config* config);
+/* Called in rank 0's process: opens a free port, and writes the value of the `ticket` setting for
+ * one tutti_comm_init of all the ranks. */
+TUTTI_API tutti_status tutti_ticket_create(const tutti_config* config, char* ticket,
+                                           size_t capacity);
+
+/* Communicators */
+
+TUTTI_API tutti_status tutti_comm_init(const tutti_config* config, tutti_comm** comm);
+/* Threads as ranks: fills comms[0] to comms[size - 1]. */
+TUTTI_API tutti_status tutti_comm_init_all(const tutti_config* config, int size,
+                                           tutti_comm** comms);
+/* Collective. Ranks of one color form a part, ordered by key; a negative color gives NULL. */
+TUTTI_API tutti_status tutti_comm_split(tutti_comm* comm, int color, int key,
+                                        const tutti_config* config, tutti_comm** part);
+TUTTI_API int tutti_comm_rank(const tutti_comm* comm);
+TUTTI_API int tutti_comm_size(const tutti_comm* comm);
+/* The failure that the communicator has met, without waiting. */
+TUTTI_API tutti_status tutti_comm_status(tutti_comm* comm);
+/* Writes 1 for each rank that took part in the last collective. */
+TUTTI_API tutti_status tutti_comm_active(tutti_comm* comm, int32_t* mask);
+/* Fails the communicator on every rank, with TUTTI_ABORTED and `reason`. */
+TUTTI_API tutti_status tutti_comm_abort(tutti_comm* comm, const char* reason);
+/* Calls back when the communicator is aborted or fails, or at once if it has. */
+TUTTI_API tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback,
+                                           void* context);
+/* Finishes posted work and frees the communicator, whatever it returns. It returns a failure only
+ * if no call on this communicator has returned that failure before. */
+TUTTI_API tutti_status tutti_comm_destroy(tutti_comm* comm);
+
+/* Memory. These calls are local. */
+
+/* Host memory that ranks on this host read where it lies. */
+TUTTI_API tutti_status tutti_mem_alloc(size_t bytes, void** memory);
+TUTTI_API tutti_status tutti_mem_free(void* memory);
+/* A promise that a buffer stays mapped until it is deregistered. */
+TUTTI_API tutti_status tutti_mem_register(void* memory, size_t bytes, tutti_memory kind);
+TUTTI_API tutti_status tutti_mem_deregister(void* memory);
+
+/* Work handles. Once the work is done, the first three return its status. */
+
+TUTTI_API tutti_status tutti_work_test(tutti_work* work, int* done);
+TUTTI_API tutti_status tutti_work_wait(tutti_work* work);
+/* After `seconds`, returns TUTTI_OK and not done, and leaves the work running. */
+TUTTI_API tutti_status tutti_work_wait_for(tutti_work* work, double seconds, int* done);
+/* Calls back when the work is done, or at once if it is. */
+TUTTI_API tutti_status tutti_work_on_done(tutti_work* work, tutti_callback callback, void* context);
+/* Neither cancels nor waits. */
+TUTTI_API tutti_status tutti_work_release(tutti_work* work);
+
+/* Batches: several operations under one handle. An operation joins through options->batch, with
+ * work == NULL. No operation of a batch may touch a buffer that another one writes. */
+
+TUTTI_API tutti_status tutti_batch_create(tutti_comm* comm, tutti_batch** batch);
+/* Starts the operations, and leaves the batch empty for the next ones. */
+TUTTI_API tutti_status tutti_batch_post(tutti_batch* batch, tutti_work** work);
+TUTTI_API tutti_status tutti_batch_destroy(tutti_batch* batch);
+
+/* Operations. `options` may be NULL. With work == NULL a call blocks until it is done; otherwise it
+ * returns at once, and the operation advances without any further call. */
+
+TUTTI_API tutti_status tutti_allreduce(tutti_comm* comm, const void* in, void* out, size_t count,
+                                       tutti_dtype dtype, tutti_op op, const tutti_options* options,
+                                       tutti_work** work);
+TUTTI_API tutti_status tutti_reduce(tutti_comm* comm, const void* in, void* out, size_t count,
+                                    tutti_dtype dtype, tutti_op op, int root,
+                                    const tutti_options* options, tutti_work** work);
+TUTTI_API tutti_status tutti_broadcast(tutti_comm* comm, const void* in, void* out, size_t count,
+                                       tutti_dtype dtype, int root, const tutti_options* options,
+                                       tutti_work** work);
+TUTTI_API tutti_status tutti_barrier(tutti_comm* comm, const tutti_options* options,
+                                     tutti_work** work);
+
+/* In these five, `count` is one rank's block. */
+
+TUTTI_API tutti_status tutti_reduce_scatter(tutti_comm* comm, const void* in, void* out,
+                                            size_t count, tutti_dtype dtype, tutti_op op,
+                                            const tutti_options* options, tutti_work** work);
+TUTTI_API tutti_status tutti_allgather(tutti_comm* comm, const void* in, void* out, size_t count,
+                                       tutti_dtype dtype, const tutti_options* options,
+                                       tutti_work** work);
+TUTTI_API tutti_status tutti_alltoall(tutti_comm* comm, const void* in, void* out, size_t count,
+                                      tutti_dtype dtype, const tutti_options* options,
+                                      tutti_work** work);
+TUTTI_API tutti_status tutti_gather(tutti_comm* comm, const void* in, void* out, size_t count,
+                                    tutti_dtype dtype, int root, const tutti_options* options,
+                                    tutti_work** work);
+TUTTI_API tutti_status tutti_scatter(tutti_comm* comm, const void* in, void* out, size_t count,
+                                     tutti_dtype dtype, int root, const tutti_options* options,
+                                     tutti_work** work);
+
+/* The uneven forms take a pointer and a count for each rank. The arrays are copied. Those of
+ * gatherv and scatterv are read only on the root. */
+
+TUTTI_API tutti_status tutti_reduce_scatterv(tutti_comm* comm, const void* const* ins,
+                                             const size_t* in_counts, void* out, size_t out_count,
+                                             tutti_dtype dtype, tutti_op op,
+                                             const tutti_options* options, tutti_work** work);
+TUTTI_API tutti_status tutti_allgatherv(tutti_comm* comm, const void* in, size_t in_count,
+                                        void* const* outs, const size_t* out_counts,
+                                        tutti_dtype dtype, const tutti_options* options,
+                                        tutti_work** work);
+TUTTI_API tutti_status tutti_alltoallv(tutti_comm* comm, const void* const* ins,
+                                       const size_t* in_counts, void* const* outs,
+                                       const size_t* out_counts, tutti_dtype dtype,
+                                       const tutti_options* options, tutti_work** work);
+TUTTI_API tutti_status tutti_gatherv(tutti_comm* comm, const void* in, size_t in_count,
+                                     void* const* outs, const size_t* out_counts, tutti_dtype dtype,
+                                     int root, const tutti_options* options, tutti_work** work);
+TUTTI_API tutti_status tutti_scatterv(tutti_comm* comm, const void* const* ins,
+                                      const size_t* in_counts, void* out, size_t out_count,
+                                      tutti_dtype dtype, int root, const tutti_options* options,
+                                      tutti_work** work);
+
+/* Point-to-point. Messages with one tag between one pair keep their order. */
+
+TUTTI_API tutti_status tutti_send(tutti_comm* comm, const void* in, size_t count, tutti_dtype dtype,
+                                  int peer, uint64_t tag, const tutti_options* options,
+                                  tutti_work** work);
+TUTTI_API tutti_status tutti_recv(tutti_comm* comm, void* out, size_t count, tutti_dtype dtype,
+                                  int peer, uint64_t tag, const tutti_options* options,
+                                  tutti_work** work);
+/* Waits for the next message from `peer` with `tag` that no receive has claimed, gives its count
+ * and type, and leaves it there. */
+TUTTI_API tutti_status tutti_probe(tutti_comm* comm, size_t* count, tutti_dtype* dtype, int peer,
+                                   uint64_t tag, const tutti_options* options, tutti_work** work);
+
+/* NOLINTEND(modernize-use-using, modernize-redundant-void-arg) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,25 @@
+find_package(Catch2 2.13 REQUIRED)
+include(Catch)
+
+add_library(tutti_test_main STATIC main.cpp)
+target_link_libraries(tutti_test_main PUBLIC Catch2::Catch2 tutti_internal)
+target_compile_options(tutti_test_main PRIVATE -O0)
+
+# tutti_test(NAME SOURCES file... [LIBRARIES target...]): a program whose cases ctest runs one by one.
+function(tutti_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name}_test ${ARG_SOURCES})
+  target_link_libraries(${name}_test PRIVATE tutti_test_main ${ARG_LIBRARIES})
+  target_compile_options(${name}_test PRIVATE -O1)
+  target_compile_definitions(${name}_test PRIVATE TUTTI_PROGRAMS="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  catch_discover_tests(${name}_test TEST_PREFIX "${name}: ")
+endfunction()
+
+add_subdirectory(algorithms)
+add_subdirectory(reduce)
+add_subdirectory(transports)
+add_subdirectory(api)
+add_subdirectory(failures)
+add_subdirectory(tools)
+add_subdirectory(perf)
