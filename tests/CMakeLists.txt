@@ -16,6 +16,7 @@ function(tutti_test name)
   catch_discover_tests(${name}_test TEST_PREFIX "${name}: ")
 endfunction()
 
+add_subdirectory(support)
 add_subdirectory(algorithms)
 add_subdirectory(reduce)
 add_subdirectory(transports)

@@ -1,0 +1,81 @@
+// The notice board: an append-only list in an anonymous shared mapping.
+#include "tests/support/board.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <span>
+#include <stdexcept>
+#include <system_error>
+
+namespace tutti::testing {
+namespace {
+
+template <size_t Capacity>
+struct Text {
+  void assign(std::string_view text) { size = text.copy(bytes.data(), Capacity); }
+  std::string_view view() const { return {bytes.data(), size}; }
+
+  size_t size;
+  std::array<char, Capacity> bytes;
+};
+
+struct Notice {
+  bool has(std::string_view wanted) const { return written && key.view() == wanted; }
+
+  std::atomic<bool> written;
+  Text<256> key;
+  Text<8192> value;
+};
+
+}  // namespace
+
+// The mapping's zeros are its initial state, so pages that are never used cost nothing.
+struct Board::Shared {
+  std::span<const Notice> posted() const {
+    return {notices.data(), std::min(taken.load(), notices.size())};
+  }
+
+  std::atomic<size_t> taken;
+  std::array<Text<512>, 256> notes;
+  std::array<Notice, 4096> notices;
+};
+
+Board::Board() {
+  void* memory =
+      mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  shared_ = static_cast<Shared*>(memory);
+}
+
+Board::~Board() { munmap(shared_, sizeof(Shared)); }
+
+void Board::post(std::string_view key, std::string_view value) {
+  Notice& notice = shared_->notices.at(shared_->taken++);
+  notice.key.assign(key);
+  notice.value.assign(value);
+  if (notice.key.size < key.size() || notice.value.size < value.size()) {
+    throw std::length_error("the notice is too long for the board");
+  }
+  notice.written = true;
+}
+
+int Board::count(std::string_view key) const {
+  return static_cast<int>(std::ranges::count_if(
+      shared_->posted(), [&](const Notice& notice) { return notice.has(key); }));
+}
+
+std::optional<std::string> Board::find(std::string_view key) const {
+  for (const Notice& notice : shared_->posted()) {
+    if (notice.has(key)) return std::string(notice.value.view());
+  }
+  return std::nullopt;
+}
+
+void Board::set_note(int rank, std::string_view text) { shared_->notes.at(rank).assign(text); }
+
+std::string Board::note(int rank) const { return std::string(shared_->notes.at(rank).view()); }
+
+}  // namespace tutti::testing
