@@ -32,6 +32,12 @@ enum class Collective : uint8_t {
   scatter,
 };
 
+// A barrier is an allreduce of nothing.
+constexpr bool reduces(Collective collective) {
+  return collective == Collective::barrier || collective == Collective::allreduce ||
+         collective == Collective::reduce || collective == Collective::reduce_scatter;
+}
+
 // The input is never written. Each output block is written once, with its final value.
 enum class Place : uint8_t { input, output, scratch, peer };
 
@@ -85,6 +91,7 @@ struct Plan {
   int stages = 1;  // One more than this rank's greatest stage.
 
   // Scratch is named by block, and only the blocks that use it get a slot, in ascending order.
+  // The others have -1.
   std::vector<int> scratch_slot;
   int scratch_slots = 0;
   // Tile t uses copy (t % scratch_tiles) of the slots.

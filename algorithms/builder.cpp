@@ -1,0 +1,191 @@
+// Records an algorithm's steps, and derives the rest of the plan from them.
+#include "algorithms/builder.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+namespace tutti::algorithms {
+namespace {
+
+template <class T>
+Run add_to(std::vector<T>& pool, std::span<const T> entries) {
+  const Run run{static_cast<uint32_t>(pool.size()), static_cast<uint32_t>(entries.size())};
+  pool.insert(pool.end(), entries.begin(), entries.end());
+  return run;
+}
+
+bool names_scratch(std::span<const Operand> operands) {
+  return std::ranges::find(operands, Place::scratch, &Operand::place) != operands.end();
+}
+
+}  // namespace
+
+Builder::Builder(Collective collective, const Shape& shape, int size, int rank, int root)
+    : collective_(collective),
+      size_(size),
+      rank_(rank),
+      root_(root),
+      values_(shape.blocks, {.terms = reduces(collective) ? 1 : size}),
+      plan_{shape} {}
+
+void Builder::send(Blocks blocks, int peer) {
+  if (blocks.empty()) return;
+  const Operand source = locate(blocks);
+  const Operand destination{Place::peer, source.partial, peer};
+  for (int block : blocks) values_[block].input_sent |= source.place == Place::input;
+
+  if (!plan_.steps.empty() && plan_.steps.back().stage == stage_ &&
+      std::ranges::equal(plan_.blocks(plan_.steps.back()), blocks)) {
+    plan_.operand_pool.push_back(destination);
+    ++plan_.steps.back().destinations.count;
+  } else {
+    move(blocks, source, destination);
+  }
+}
+
+void Builder::receive(Blocks blocks, int peer) {
+  const Operand source = operand(Place::peer, size_, peer);
+  if (!blocks.empty()) store(blocks, {&source, 1}, size_);
+}
+
+void Builder::reduce(Blocks blocks, const std::vector<Addend>& addends) {
+  if (blocks.empty() || addends.size() == 1) return;
+  std::vector<Operand> sources;
+  int terms = 0;
+  for (const Addend& addend : addends) {
+    const bool local = addend.rank == rank_;
+    sources.push_back(local ? locate(blocks) : operand(Place::peer, addend.terms, addend.rank));
+    terms += local ? values_[blocks.front()].terms : addend.terms;
+  }
+  for (int block : blocks) values_[block].input_added = true;
+  store(blocks, sources, terms);
+}
+
+void Builder::keep(Blocks blocks) {
+  for (const int& block : blocks) {
+    if (!belongs_in_output(block) || values_[block].place == Place::output) continue;
+    move({&block, 1}, {values_[block].place}, {Place::output});
+  }
+}
+
+void Builder::move(Blocks blocks, Operand source, Operand destination) {
+  if (blocks.empty()) return;
+  append(blocks, {&source, 1}, destination);
+  if (destination.place != Place::output) return;
+  for (int block : blocks) values_[block].place = Place::output;
+}
+
+Plan Builder::finish() && {
+  if (collective_ != Collective::barrier) {
+    for (int block = 0; block < plan_.shape.blocks; ++block) keep({&block, 1});
+  }
+  // An input that leaves by a send alone cannot be summed, and so overwritten, before it is read.
+  plan_.lends_input_in_place =
+      collective_ != Collective::alltoall && std::ranges::none_of(values_, [](const Value& value) {
+        return value.input_sent && value.input_added;
+      });
+  drop_unread_scratch();
+  assign_scratch();
+  order_steps();
+  return std::move(plan_);
+}
+
+bool Builder::belongs_in_output(int block) const {
+  switch (collective_) {
+    case Collective::reduce:
+    case Collective::gather:
+      return rank_ == root_;
+    case Collective::reduce_scatter:
+    case Collective::scatter:
+      return block == rank_;
+    default:
+      return true;
+  }
+}
+
+Operand Builder::operand(Place place, int terms, int peer) const {
+  return {place, 1 < terms && terms < size_, peer};
+}
+
+// A message is read from one place, so this rank's own block joins those that it has collected.
+Operand Builder::locate(Blocks blocks) {
+  Place place = Place::input;
+  for (int block : blocks) place = std::max(place, values_[block].place);
+  for (const int& block : blocks) {
+    if (values_[block].place == place) continue;
+    move({&block, 1}, {values_[block].place}, {place});
+    values_[block].place = place;
+  }
+  return operand(place, values_[blocks.front()].terms);
+}
+
+void Builder::store(Blocks blocks, std::span<const Operand> sources, int terms) {
+  const bool result = terms == size_ && std::ranges::all_of(blocks, [&](int block) {
+                        return belongs_in_output(block);
+                      });
+  const Place place = result ? Place::output : Place::scratch;
+  append(blocks, sources, operand(place, terms));
+  for (int block : blocks) {
+    values_[block].place = place;
+    values_[block].terms = terms;
+  }
+}
+
+void Builder::append(Blocks blocks, std::span<const Operand> sources, Operand destination) {
+  plan_.steps.push_back({add_to(plan_.block_pool, blocks), add_to(plan_.operand_pool, sources),
+                         add_to<Operand>(plan_.operand_pool, {&destination, 1}), stage_});
+}
+
+void Builder::drop_unread_scratch() {
+  std::vector<bool> read_later(values_.size());
+  for (auto step = plan_.steps.rbegin(); step != plan_.steps.rend(); ++step) {
+    const Blocks blocks = plan_.blocks(*step);
+    if (names_scratch(plan_.destinations(*step))) {
+      if (std::ranges::none_of(blocks, [&](int block) -> bool { return read_later[block]; })) {
+        step->destinations = {step->destinations.first + 1, step->destinations.count - 1};
+      }
+      for (int block : blocks) read_later[block] = false;
+    }
+    if (!names_scratch(plan_.sources(*step))) continue;
+    for (int block : blocks) read_later[block] = true;
+  }
+}
+
+// A slot needs a copy for each stage from its first use to its last.
+void Builder::assign_scratch() {
+  std::vector<std::optional<int>> first_stage(values_.size());
+  for (const Step& step : plan_.steps) {
+    if (!names_scratch(plan_.sources(step)) && !names_scratch(plan_.destinations(step))) continue;
+    for (int block : plan_.blocks(step)) {
+      const int first = first_stage[block].value_or(step.stage);
+      first_stage[block] = first;
+      plan_.scratch_tiles = std::max(plan_.scratch_tiles, step.stage - first + 1);
+    }
+  }
+  for (const auto& used : first_stage) {
+    plan_.scratch_slot.push_back(used ? plan_.scratch_slots++ : -1);
+  }
+}
+
+void Builder::order_steps() {
+  if (plan_.steps.empty()) return;
+  const int first = std::ranges::min(plan_.steps, {}, &Step::stage).stage;
+  for (Step& step : plan_.steps) {
+    step.stage -= first;
+    plan_.stages = std::max(plan_.stages, step.stage + 1);
+  }
+  if (!interleaved_) return;
+
+  std::vector<std::vector<Step>> stages(plan_.stages);
+  const size_t count = plan_.steps.size();
+  for (const Step& step : plan_.steps) stages[step.stage].push_back(step);
+  plan_.steps.clear();
+  for (size_t turn = 0; plan_.steps.size() < count; ++turn) {
+    for (const auto& stage : stages) {
+      if (turn < stage.size()) plan_.steps.push_back(stage[turn]);
+    }
+  }
+}
+
+}  // namespace tutti::algorithms
