@@ -1,0 +1,220 @@
+// The loops of the reductions, and the table that gives each type and operator its loop. This file
+// is compiled once for each instruction set, into the namespace that TUTTI_LEVEL names.
+#include "lib/reduce/float_mode.hpp"
+#include "lib/reduce/levels.hpp"
+#include "lib/reduce/operators.hpp"
+#include "lib/reduce/stages.hpp"
+
+#define TUTTI_QUOTE(name) #name
+#define TUTTI_NAME(name) TUTTI_QUOTE(name)
+
+namespace tutti::TUTTI_LEVEL {
+namespace {
+
+using std::byte;
+using Terms = std::span<const Term>;
+
+template <class Format>
+constexpr size_t lane_size = sizeof(Lane<typename Format::Stored>);
+
+template <class Format>
+[[gnu::always_inline]] inline auto load_values(const byte* data, size_t at, size_t count) {
+  return Format::decode(load<typename Format::Stored>(data + at * lane_size<Format>, count));
+}
+
+template <class Format>
+[[gnu::always_inline]] inline void store_values(byte* data, size_t at, size_t count, auto values) {
+  store(data + at * lane_size<Format>, count, Format::encode(values));
+}
+
+// One pass over terms that all have the format of the result.
+template <class Format, class Op>
+struct Loops {
+  using Stored = typename Format::Stored;
+
+  static void two(byte* out, const byte* a, const byte* b, size_t count, int ranks) {
+    for_each_step<Stored, 4>(
+        count, [=](size_t at, size_t n) __attribute__((always_inline)) {
+          const auto result =
+              Op::join(load_values<Format>(a, at, n), load_values<Format>(b, at, n));
+          store_values<Format>(out, at, n, Op::finish(result, ranks));
+        });
+  }
+
+  [[gnu::noinline]] static void few(byte* out, Terms terms, size_t count, int ranks) {
+    for_each_step<Stored, 1>(
+        count, [=](size_t at, size_t n) __attribute__((always_inline)) {
+          store_values<Format>(out, at, n, Op::finish(tree<0, kernel_terms>(terms, at, n), ranks));
+        });
+  }
+
+  // S(First, First + Width), cut short where the terms end. Each step takes the same branches.
+  template <size_t First, size_t Width>
+  [[gnu::always_inline]] static auto tree(Terms terms, size_t at, size_t n) {
+    if constexpr (Width == 1) {
+      return load_values<Format>(terms[First].data, at, n);
+    } else {
+      constexpr size_t half = Width / 2;
+      const auto left = tree<First, half>(terms, at, n);
+      if (First + half > 2 && terms.size() <= First + half) return left;
+      return Op::join(left, tree<First + half, half>(terms, at, n));
+    }
+  }
+
+  static void run(byte* out, Terms terms, size_t count, int ranks) {
+    if (terms.size() == 2) return two(out, terms[0].data, terms[1].data, count, ranks);
+    few(out, terms, count, ranks);
+  }
+};
+
+template <class From, class To>
+void transform(byte* out, const byte* in, size_t count, auto function) {
+  for_each_step<typename From::Stored, 1>(
+      count, [=](size_t at, size_t n) __attribute__((always_inline)) {
+        store_values<To>(out, at, n, function(load_values<From>(in, at, n)));
+      });
+}
+
+template <class From, class To>
+void convert(byte* out, const byte* in, size_t count) {
+  transform<From, To>(out, in, count, [](Floats x) { return x; });
+}
+
+// Reduction::combine for elements that are combined at their own size, of Parts lanes each.
+template <class Format, class Op, size_t Parts>
+void combine(byte* out, Terms terms, size_t count, int ranks) {
+  if (terms.size() <= kernel_terms) return Loops<Format, Op>::run(out, terms, count * Parts, ranks);
+  constexpr size_t size = lane_size<Format> * Parts;
+  static constexpr Stages stages{combine<Format, Op, Parts>, size, size};
+  combine_in_stages(out, terms, count, ranks, stages);
+}
+
+// Reduction::combine for floats that are combined as float32.
+template <class Format, class Op, bool WidePartials>
+void combine_narrow(byte* out, Terms terms, size_t count, int ranks) {
+  if constexpr (lane_size<Format> == 2) {
+    bool direct = terms.size() <= kernel_terms && !(WidePartials && ranks == 0);
+    for (const Term& term : terms) direct = direct && !(WidePartials && term.partial);
+    using Direct = std::conditional_t<std::is_same_v<Format, Bfloat16>, Bfloat16Pairs, Format>;
+    if (direct) return Loops<Direct, Op>::run(out, terms, count, ranks);
+  }
+  static constexpr Stages stages{.kernel = combine<Plain<float>, Op, 1>,
+                                 .wide_size = sizeof(float),
+                                 .size = lane_size<Format>,
+                                 .widen = convert<Format, Plain<float>>,
+                                 .narrow = convert<Plain<float>, Format>,
+                                 .wide_partials = WidePartials};
+  combine_in_stages(out, terms, count, ranks, stages);
+}
+
+template <Combine Function>
+void in_standard_mode(byte* out, Terms terms, size_t count, int ranks) {
+  if (!mode_is_standard()) return call_in_standard_mode(Function, out, terms, count, ranks);
+  Function(out, terms, count, ranks);
+}
+
+// Reductions by integer instructions, by floating-point ones, and by way of float32.
+template <class Format, class Op, size_t Parts = 1>
+constexpr Reduction exact{combine<Format, Op, Parts>, Parts* lane_size<Format>};
+
+template <class T, class Op, size_t Parts = 1>
+constexpr Reduction rounded{in_standard_mode<combine<Plain<T>, Op, Parts>>, Parts * sizeof(T)};
+
+template <class Format, class Op, bool WidePartials>
+constexpr Reduction widened{in_standard_mode<combine_narrow<Format, Op, WidePartials>>,
+                            WidePartials ? sizeof(float) : lane_size<Format>};
+
+Reduction for_bool(tutti_op op) {
+  if (op == TUTTI_BXOR) return exact<Bool, Xor>;
+  if (op == TUTTI_PROD || op == TUTTI_MIN || op == TUTTI_BAND) return exact<Bool, And>;
+  return exact<Bool, Or>;
+}
+
+template <class T>
+Reduction for_integer(tutti_op op) {
+  using Wrapping = Unsigned<sizeof(T)>;
+  if (op == TUTTI_SUM) return exact<Plain<Wrapping>, Sum>;
+  if (op == TUTTI_PROD) return exact<Plain<Wrapping>, Product>;
+  if (op == TUTTI_MIN) return exact<Plain<T>, Min>;
+  if (op == TUTTI_MAX) return exact<Plain<T>, Max>;
+  if (op == TUTTI_AVG) return rounded<Wrapping, IntegerMean<T>>;
+  if (op == TUTTI_BAND) return exact<Plain<uint8_t>, And, sizeof(T)>;
+  if (op == TUTTI_BOR) return exact<Plain<uint8_t>, Or, sizeof(T)>;
+  return exact<Plain<uint8_t>, Xor, sizeof(T)>;
+}
+
+template <class L>
+Reduction for_order(tutti_op op) {
+  return op == TUTTI_MIN ? exact<Ordered<L, true>, Min> : exact<Ordered<L, false>, Max>;
+}
+
+template <class Real, class L>
+Reduction for_real(tutti_op op) {
+  if (op == TUTTI_SUM) return rounded<Real, Sum>;
+  if (op == TUTTI_PROD) return rounded<Real, Product>;
+  if (op == TUTTI_AVG) return rounded<Real, FloatMean<Real>>;
+  return for_order<L>(op);
+}
+
+template <class Format, class L>
+Reduction for_narrow(tutti_op op, bool wide) {
+  if (op == TUTTI_SUM) return wide ? widened<Format, Sum, true> : widened<Format, Sum, false>;
+  if (op == TUTTI_PROD) {
+    return wide ? widened<Format, Product, true> : widened<Format, Product, false>;
+  }
+  if (op == TUTTI_AVG) return widened<Format, FloatMean<float>, true>;
+  return for_order<L>(op);
+}
+
+template <class Real, class L>
+Reduction for_complex(tutti_op op) {
+  if (op == TUTTI_SUM) return rounded<Real, Sum, 2>;
+  if (op == TUTTI_PROD) return rounded<Real, ComplexProduct, 2>;
+  if (op == TUTTI_AVG) return rounded<Real, FloatMean<Real>, 2>;
+  if (op == TUTTI_MIN) return exact<Plain<typename L::Bits>, ComplexChoice<L, true>, 2>;
+  return exact<Plain<typename L::Bits>, ComplexChoice<L, false>, 2>;
+}
+
+Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool reproducible) {
+  if (dtype == TUTTI_BOOL) return for_bool(op);
+  if (dtype == TUTTI_INT8) return for_integer<int8_t>(op);
+  if (dtype == TUTTI_INT16) return for_integer<int16_t>(op);
+  if (dtype == TUTTI_INT32) return for_integer<int32_t>(op);
+  if (dtype == TUTTI_INT64) return for_integer<int64_t>(op);
+  if (dtype == TUTTI_UINT8) return for_integer<uint8_t>(op);
+  if (dtype == TUTTI_UINT16) return for_integer<uint16_t>(op);
+  if (dtype == TUTTI_UINT32) return for_integer<uint32_t>(op);
+  if (dtype == TUTTI_UINT64) return for_integer<uint64_t>(op);
+  if (dtype == TUTTI_FLOAT16) return for_narrow<Float16, Float16Layout>(op, reproducible);
+  if (dtype == TUTTI_BFLOAT16) return for_narrow<Bfloat16, Bfloat16Layout>(op, reproducible);
+  if (dtype == TUTTI_FLOAT8_E4M3) return for_narrow<E4m3, E4m3Layout>(op, reproducible);
+  if (dtype == TUTTI_FLOAT8_E5M2) return for_narrow<E5m2, E5m2Layout>(op, reproducible);
+  if (dtype == TUTTI_FLOAT32) return for_real<float, Float32Layout>(op);
+  if (dtype == TUTTI_FLOAT64) return for_real<double, Float64Layout>(op);
+  if (dtype == TUTTI_COMPLEX64) return for_complex<float, Float32Layout>(op);
+  return for_complex<double, Float64Layout>(op);
+}
+
+template <class Format, class Real = float>
+void multiply(byte* out, const byte* in, size_t count, double factor) {
+  transform<Format, Format>(out, in, count,
+                            [by = static_cast<Real>(factor)](auto x) { return x * by; });
+}
+
+void scale(byte* out, const byte* in, size_t count, tutti_dtype dtype, double factor) {
+  if (!mode_is_standard()) return call_in_standard_mode(scale, out, in, count, dtype, factor);
+  if (dtype == TUTTI_COMPLEX64 || dtype == TUTTI_COMPLEX128) count *= 2;
+  auto* kernel = multiply<Plain<double>, double>;
+  if (dtype == TUTTI_FLOAT32 || dtype == TUTTI_COMPLEX64) kernel = multiply<Plain<float>>;
+  if (dtype == TUTTI_FLOAT16) kernel = multiply<Float16>;
+  if (dtype == TUTTI_BFLOAT16) kernel = multiply<Bfloat16>;
+  if (dtype == TUTTI_FLOAT8_E4M3) kernel = multiply<E4m3>;
+  if (dtype == TUTTI_FLOAT8_E5M2) kernel = multiply<E5m2>;
+  kernel(out, in, count, factor);
+}
+
+}  // namespace
+
+constinit const VectorLevel level{TUTTI_NAME(TUTTI_LEVEL), find_reduction, scale};
+
+}  // namespace tutti::TUTTI_LEVEL

@@ -1,0 +1,58 @@
+// Picks the kernels of the best instruction set that this processor has.
+#include "lib/reduce/reduce.hpp"
+
+#include "lib/reduce/levels.hpp"
+#include "lib/reduce/types.hpp"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace tutti {
+namespace {
+
+#if defined(__x86_64__)
+// Clang 14's __builtin_cpu_supports does not know this feature.
+bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
+const VectorLevel& best_level() {
+  static const VectorLevel best = vector_levels().front();
+  return best;
+}
+
+}  // namespace
+
+std::vector<VectorLevel> vector_levels() {
+  std::vector<VectorLevel> levels;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && has_f16c()) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      levels.push_back(avx512::level);
+    }
+    levels.push_back(avx2::level);
+  }
+#endif
+  levels.push_back(baseline::level);
+  return levels;
+}
+
+bool can_reduce(tutti_dtype dtype, tutti_op op) {
+  if (types[dtype].floating) return op != TUTTI_BAND && op != TUTTI_BOR && op != TUTTI_BXOR;
+  return dtype != TUTTI_BOOL || op != TUTTI_AVG;
+}
+
+Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool reproducible) {
+  return best_level().find_reduction(dtype, op, reproducible);
+}
+
+void scale(std::byte* out, const std::byte* in, size_t count, tutti_dtype dtype, double factor) {
+  best_level().scale(out, in, count, dtype, factor);
+}
+
+}  // namespace tutti
