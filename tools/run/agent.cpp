@@ -1,0 +1,284 @@
+// Starts a host's ranks, sends their output and their ends to the launcher, and ends them.
+#include "tools/run/agent.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <pty.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <map>
+
+#include "tools/run/address.hpp"
+#include "tools/run/cores.hpp"
+#include "tools/run/process.hpp"
+
+namespace tutti::run {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t longest_line = 1 << 20;  // a longer one is sent in pieces
+constexpr auto prompt_delay = 200ms;      // on a terminal, an unfinished line shows after this
+constexpr auto kill_delay = 1s;           // from SIGTERM to SIGKILL
+constexpr auto straggler_delay = 500ms;   // for a rank's children, such as tee, to finish writing
+
+// A C program flushes each line only if its stdout is a terminal.
+Pipe make_terminal() {
+  int master = -1, slave = -1;
+  if (openpty(&master, &slave, nullptr, nullptr, nullptr) < 0) return make_pipe();
+  termios modes{};
+  tcgetattr(slave, &modes);
+  cfmakeraw(&modes);
+  tcsetattr(slave, TCSANOW, &modes);
+  for (const int end : {master, slave}) fcntl(end, F_SETFD, FD_CLOEXEC);
+  return {Descriptor(master), Descriptor(slave)};
+}
+
+struct Stream {
+  int rank;
+  int number;
+  Descriptor reader;
+  std::string unfinished;
+  Deadline show_at = never;
+};
+
+class Agent {
+ public:
+  Agent(Channel channel, Site site) : channel_(std::move(channel)), site_(site) {}
+
+  void run() {
+    channel_.send({Kind::hello, 0, 0, site_ == Site::remote ? address_seen_by_ssh() : ""});
+    try {
+      while (channel_.is_open() && !ranks_have_ended()) turn();
+    } catch (const CannotRun& error) {
+      channel_.send({Kind::error, 0, error.status(), error.what()});
+    } catch (const std::exception& error) {
+      channel_.send({Kind::error, 0, 1, error.what()});
+    }
+    kill_descendants();
+    running_.clear();
+    started_ = true;
+    kill_at_ = terminate_at_ = stragglers_until_ = never;
+    for (Stream& stream : streams_) {
+      while (stream.reader && relay(stream)) continue;
+      send_output(stream, stream.unfinished.size());
+      stream.reader = Descriptor();
+    }
+    channel_.send({Kind::done});
+    while (channel_.is_open() && !channel_.is_flushed()) turn();
+  }
+
+ private:
+  bool ranks_have_ended() {
+    if (!started_ || !running_.empty()) return false;
+    stragglers_until_ = std::min(stragglers_until_, Clock::now() + straggler_delay);
+    return std::ranges::none_of(streams_, [](const Stream& s) { return bool(s.reader); }) ||
+           (Clock::now() >= stragglers_until_ && !channel_.is_congested());
+  }
+
+  void turn() {
+    Poller poller;
+    poller.watch(signals_.get(), POLLIN, [this] { take_signals(); });
+    if (!input_.empty()) poller.watch(input_writer_.get(), POLLOUT, [this] { feed_input(); });
+    Deadline deadline = std::min(terminate_at_, kill_at_);
+    if (!channel_.is_congested()) {
+      deadline = std::min(deadline, stragglers_until_);
+      for (Stream& stream : streams_) {
+        if (!stream.reader) continue;
+        if (Clock::now() >= stream.show_at) send_output(stream, stream.unfinished.size());
+        deadline = std::min(deadline, stream.show_at);
+        poller.watch(stream.reader.get(), POLLIN, [&] { relay(stream); });
+      }
+    }
+    channel_.watch(poller, true, [this](const Message& message) { obey(message); });
+    poller.wait_until(std::min(deadline, channel_.next_heartbeat()));
+
+    if (Clock::now() >= terminate_at_) {
+      signal_ranks(SIGTERM);
+      terminate_at_ = never;
+      kill_at_ = std::min(kill_at_, Clock::now() + kill_delay);
+    }
+    if (Clock::now() >= kill_at_) {
+      signal_ranks(SIGKILL);
+      kill_at_ = never;
+    }
+  }
+
+  void obey(const Message& message) {
+    switch (message.kind) {
+      case Kind::argument:
+        return command_.push_back(message.text);
+      case Kind::variable:
+        return set_variable(message.text);
+      case Kind::directory:
+        check(chdir(message.text.c_str()), fmt::format("cannot enter '{}'", message.text));
+        return set_variable("PWD=" + message.text);
+      case Kind::rank:
+        return ranks_.push_back(message.rank);
+      case Kind::terminal:
+        terminal_ = true;
+        return;
+      case Kind::silence:
+        return channel_.allow_silence(message.value);
+      case Kind::reserve:
+        reservation_ = reserve_port();
+        return channel_.send({Kind::reserved, 0, reservation_.port, address_towards(message.text)});
+      case Kind::start:
+        return start(Binding(message.value));
+      case Kind::input:
+        if (message.text.empty()) input_writer_ = Descriptor();
+        if (input_writer_) input_ += message.text;
+        return;
+      case Kind::signal:
+        return signal_ranks(message.value);
+      case Kind::end:
+        return end_after(std::chrono::milliseconds(message.value));
+      default:
+        throw std::runtime_error("the launcher sent a message that is meant for a launcher");
+    }
+  }
+
+  static void set_variable(const std::string& assignment) {
+    const size_t equals = assignment.find('=');
+    const std::string name = assignment.substr(0, equals);
+    check(setenv(name.c_str(), assignment.substr(equals + 1).c_str(), 1), "cannot set " + name);
+  }
+
+  void start(Binding binding) {
+    if (std::exchange(started_, true)) return;
+    if (command_.empty()) throw std::runtime_error("the launcher named no program");
+    const Cores cores(binding, ranks_.size());
+    const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
+    setenv("PYTHONUNBUFFERED", "1", 0);
+
+    // The agent needs two descriptors for each rank, and the ranks keep the user's limit.
+    rlimit given{};
+    getrlimit(RLIMIT_NOFILE, &given);
+    const rlimit raised{given.rlim_max, given.rlim_max};
+    setrlimit(RLIMIT_NOFILE, &raised);
+
+    for (size_t index = 0; index < ranks_.size(); ++index) {
+      const int rank = ranks_[index];
+      Pipe in, out = terminal_ ? make_terminal() : make_pipe(), err = make_pipe();
+      int input = rank == 0 ? STDIN_FILENO : nothing.get();
+      if (rank == 0 && site_ == Site::remote) {
+        in = make_pipe();
+        input = in.reader.get();
+        input_writer_ = std::move(in.writer);
+        make_nonblocking(input_writer_);
+      }
+      set_variable(fmt::format("TUTTI_RANK={}", rank));
+      const pid_t pid = spawn(command_, {input, out.writer.get(), err.writer.get()}, [&] {
+        setpgid(0, 0);  // so that a signal reaches a wrapper script's children too
+        setrlimit(RLIMIT_NOFILE, &given);
+        cores.bind(index);
+      });
+      running_[pid] = rank;
+      make_nonblocking(out.reader);
+      make_nonblocking(err.reader);
+      streams_.push_back({rank, STDOUT_FILENO, std::move(out.reader)});
+      streams_.push_back({rank, STDERR_FILENO, std::move(err.reader)});
+    }
+  }
+
+  // Returns whether there was something to read.
+  bool relay(Stream& stream) {
+    const std::optional<std::string> bytes = read_some(stream.reader.get());
+    if (bytes) {
+      stream.unfinished += *bytes;
+    } else {
+      stream.reader = Descriptor();
+    }
+    const size_t whole_lines = stream.unfinished.rfind('\n') + 1;
+    const bool all = !bytes || stream.unfinished.size() - whole_lines > longest_line;
+    send_output(stream, all ? stream.unfinished.size() : whole_lines);
+    if (terminal_ && !stream.unfinished.empty()) {
+      stream.show_at = std::min(stream.show_at, Clock::now() + prompt_delay);
+    }
+    return bytes && !bytes->empty();
+  }
+
+  void send_output(Stream& stream, size_t size) {
+    if (size == 0) return;
+    channel_.send({Kind::output, stream.rank, stream.number, stream.unfinished.substr(0, size)});
+    stream.unfinished.erase(0, size);
+    stream.show_at = never;
+  }
+
+  void feed_input() {
+    if (!write_some(input_writer_.get(), input_)) {
+      input_.clear();  // rank 0 closed its stdin, so no more is asked for
+    } else if (input_.empty()) {
+      channel_.send({Kind::input_taken});
+    }
+  }
+
+  void take_signals() {
+    while (const auto info = next_signal(signals_)) {
+      if (info->ssi_signo != SIGCHLD) {
+        signal_ranks(info->ssi_signo);  // as when a batch system signals every process of a job
+        continue;
+      }
+      // Of several deaths, the signal names the first, which is the likely cause of the others.
+      reap(info->ssi_pid);
+      while (reap(-1)) continue;
+    }
+  }
+
+  bool reap(pid_t which) {
+    int status = 0;
+    const pid_t pid = waitpid(which, &status, WNOHANG);
+    if (const auto rank = running_.extract(pid)) {
+      for (Stream& stream : streams_) {
+        if (stream.rank == rank.mapped() && stream.reader) relay(stream);  // its last words first
+      }
+      channel_.send({Kind::exited, rank.mapped(), status});
+    }
+    return pid > 0;
+  }
+
+  void signal_ranks(int signal) const {
+    for (const auto& [pid, rank] : running_) {
+      kill(getpgid(pid) == pid ? -pid : pid, signal);
+    }
+  }
+
+  void end_after(Clock::duration delay) {
+    started_ = true;  // ranks that have not started never will
+    terminate_at_ = std::min(terminate_at_, Clock::now() + delay);
+  }
+
+  Channel channel_;
+  const Site site_;
+  const Descriptor signals_ = catch_signals(std::array{SIGCHLD, SIGHUP, SIGINT, SIGTERM});
+
+  std::vector<std::string> command_;
+  std::vector<int> ranks_;
+  bool terminal_ = false;
+  Reservation reservation_;
+
+  bool started_ = false;
+  std::map<pid_t, int> running_;  // the rank of each process
+  std::vector<Stream> streams_;
+  Descriptor input_writer_;
+  std::string input_;
+  Deadline terminate_at_ = never, kill_at_ = never, stragglers_until_ = never;
+};
+
+}  // namespace
+
+void run_agent(Channel channel, Site site) {
+  // In a session and under a name of its own, the agent outlives whatever is aimed at the launcher,
+  // and the ranks get the terminal's signals once, through the launcher.
+  setsid();
+  prctl(PR_SET_PDEATHSIG, 0);
+  prctl(PR_SET_NAME, "tutti-agent");
+  adopt_orphans();
+  Agent(std::move(channel), site).run();
+}
+
+}  // namespace tutti::run

@@ -1,0 +1,77 @@
+// The messages between the launcher and a host's agent, and the byte stream that carries them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "tools/run/system.hpp"
+
+namespace tutti::run {
+
+enum class Kind : uint32_t {
+  // To the agent, before the ranks start.
+  argument,   // text: the next word of the command
+  variable,   // text: NAME=VALUE
+  directory,  // text: the working directory
+  rank,       // rank: one that this host runs
+  terminal,   // the launcher's stdout is a terminal
+  silence,    // value: the seconds of silence after which the launcher counts as lost
+  reserve,    // text: addresses of the other hosts, one on each line; answered by `reserved`
+  start,      // value: the Binding
+  // To the agent, afterwards.
+  input,   // text: bytes for rank 0's stdin, or none at its end; answered by `input_taken`
+  signal,  // value: a signal for every rank
+  end,     // value: the milliseconds after which the ranks are terminated
+  // To the launcher.
+  hello,     // text: the address at which ssh reached this host, if it did
+  reserved,  // text: the host's address towards the other hosts, if any; value: the port
+  input_taken,
+  output,  // rank; value: 1 for stdout or 2 for stderr; text
+  exited,  // rank; value: its wait status
+  error,   // text: why the agent gives up; value: the job's status
+  done,    // the last message
+  // Both ways.
+  heartbeat,
+};
+
+struct Message {
+  Kind kind;
+  int rank = 0;
+  int value = 0;
+  std::string text;
+};
+
+// Never blocks: messages wait in a queue, and the sender holds back while it is congested.
+class Channel {
+ public:
+  Channel(Descriptor reader, Descriptor writer);
+
+  void send(const Message& message);
+  // With `listen` false, only writes.
+  void watch(Poller& poller, bool listen, std::function<void(const Message&)> on_message);
+
+  // Sends a heartbeat each second, and closes after `seconds` of listening to nothing. With 0, the
+  // other end may be silent for good.
+  void allow_silence(int seconds) { allowed_silence_ = seconds; }
+  Deadline next_heartbeat() const { return allowed_silence_ > 0 ? next_heartbeat_ : never; }
+
+  void close();
+  bool is_open() const { return bool(reader_); }
+  bool went_silent() const { return allowed_silence_ > 0 && silent_seconds_ > allowed_silence_; }
+  bool is_congested() const { return outgoing_.size() > (1 << 18); }
+  bool is_flushed() const { return outgoing_.empty(); }
+
+ private:
+  void receive(const std::function<void(const Message&)>& on_message);
+  bool find_greeting();
+
+  Descriptor reader_, writer_;
+  std::string incoming_, outgoing_;
+  bool greeted_ = false;
+  int allowed_silence_ = 0;
+  int silent_seconds_ = 0;
+  Deadline next_heartbeat_;
+};
+
+}  // namespace tutti::run
