@@ -1,0 +1,426 @@
+// Compares the reduction kernels of every instruction set that this processor has with the scalar
+// reference, and both with values worked out from the definitions.
+#include "lib/reduce/reduce.hpp"
+
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <catch2/catch.hpp>
+#include <cfenv>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "lib/reduce/float_mode.hpp"
+#include "lib/reduce/levels.hpp"
+#include "lib/reduce/types.hpp"
+#include "tests/support/reference.hpp"
+
+namespace tutti::testing {
+namespace {
+
+using Values = std::vector<double>;
+
+constexpr std::array narrow_floats{TUTTI_FLOAT16, TUTTI_BFLOAT16, TUTTI_FLOAT8_E4M3,
+                                   TUTTI_FLOAT8_E5M2};
+
+size_t parts(tutti_dtype dtype) { return is_complex(dtype) ? 2 : 1; }
+
+Bytes convert(tutti_dtype from, tutti_dtype to, const Bytes& bytes) {
+  return from == to ? bytes : encode(to, decode(from, bytes));
+}
+
+template <class T>
+Bytes bytes_of(const std::vector<T>& values) {
+  const auto bytes = std::as_bytes(std::span(values));
+  return {bytes.begin(), bytes.end()};
+}
+
+// Memory between two pages that fault when touched.
+class Fenced {
+ public:
+  static constexpr size_t room = 64 << 10;
+
+  Fenced() {
+    void* mapping = mmap(nullptr, room + 2 * page_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    REQUIRE(mapping != MAP_FAILED);
+    begin_ = static_cast<std::byte*>(mapping) + page_;
+    REQUIRE(mprotect(begin_, room, PROT_READ | PROT_WRITE) == 0);
+  }
+  Fenced(const Fenced&) = delete;
+  Fenced& operator=(const Fenced&) = delete;
+  ~Fenced() { munmap(begin_ - page_, room + 2 * page_); }
+
+  // Puts the bytes against the first fence, against the second, or at any address between them.
+  std::byte* place(const Bytes& bytes, unsigned choice) const {
+    const std::array<size_t, 3> offsets{0, room - bytes.size(), 1 + choice % 64};
+    std::byte* data = begin_ + offsets[choice % 3];
+    std::ranges::copy(bytes, data);
+    return data;
+  }
+
+ private:
+  size_t page_ = sysconf(_SC_PAGESIZE);
+  std::byte* begin_;
+};
+
+// Makes up calls of `combine` and checks them.
+class Trials {
+ public:
+  // Mostly moderate numbers, whose sums depend on the order, or else arbitrary bits. Values with
+  // rules of their own are strewn over both.
+  Bytes elements(tutti_dtype dtype, size_t count, size_t terms) {
+    const size_t size = element_size(dtype) / parts(dtype);
+    Bytes bytes(count * element_size(dtype));
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
+    if (is_floating(dtype) && below(2 * terms) != 0) {
+      Values values(count * parts(dtype));
+      for (double& x : values) x = std::exp2(below(4001) / 2000.0 - 1) * (below(2) ? 1 : -1);
+      bytes = encode(dtype, values);
+    }
+    const Bytes special =
+        encode(dtype, is_floating(dtype) ? Values{0, -0.0, 1, -1, NAN, INFINITY, -INFINITY, 0}
+                                         : Values{0, 0, 0, 0, 1, -1, 127, 128});
+    for (size_t at = 0; at < bytes.size(); at += size) {
+      if (below(terms) == 0) std::memcpy(&bytes[at], &special[below(8) * size], size);
+    }
+    return bytes;
+  }
+
+  void check(tutti_dtype dtype, tutti_op op, size_t terms, size_t count) {
+    const bool reproducible = below(2);
+    const int ranks = below(3) == 0 ? 0 : terms;
+    const size_t partial_odds = below(3);
+    const bool wide = is_floating(dtype) && element_size(dtype) < 4 && op != TUTTI_MIN &&
+                      op != TUTTI_MAX && (reproducible || op == TUTTI_AVG);
+    const tutti_dtype partial_type = wide ? TUTTI_FLOAT32 : dtype;
+    const tutti_dtype out_type = ranks == 0 ? partial_type : dtype;
+
+    std::vector<Bytes> inputs;
+    std::vector<Bytes> as_partials;
+    std::vector<Term> list;
+    for (size_t i = 0; i < terms; ++i) {
+      const bool partial = below(3) < partial_odds;
+      const tutti_dtype type = partial ? partial_type : dtype;
+      inputs.push_back(elements(type, count, terms));
+      as_partials.push_back(convert(type, partial_type, inputs.back()));
+      list.push_back({nullptr, partial});
+    }
+    const tutti_op step = op == TUTTI_AVG && ranks == 0 ? TUTTI_SUM : op;
+    const Bytes expected = convert(partial_type, out_type, reduce(partial_type, step, as_partials));
+
+    for (const VectorLevel& level : levels_) {
+      const Reduction reduction = level.find_reduction(dtype, op, reproducible);
+      for (size_t i = 0; i < terms; ++i) {
+        list[i].data =
+            i < fenced_.size() ? fenced_[i].place(inputs[i], random_()) : inputs[i].data();
+      }
+      const size_t target = below(2 * std::min(terms, fenced_.size()));
+      const bool in_place =
+          target < std::min(terms, fenced_.size()) && inputs[target].size() == expected.size();
+      std::byte* out = in_place ? fenced_[target].place(inputs[target], 1)
+                                : out_.place(Bytes(expected.size(), std::byte{0x5a}), random_());
+      if (in_place) list[target].data = out;
+      reduction.combine(out, list, count, ranks);
+
+      bool right = reduction.partial_size == element_size(partial_type) &&
+                   same_values(out_type, {out, expected.size()}, expected);
+      for (size_t i = 0; i < terms; ++i) {
+        right &=
+            list[i].data == out || std::equal(inputs[i].begin(), inputs[i].end(), list[i].data);
+      }
+      if (!right) {
+        FAIL(fmt::format("{}: {} of {} terms of {} x {}, ranks {}, reproducible {}, in place {}",
+                         level.name, op_names[op], terms, count, types[dtype].name, ranks,
+                         reproducible, in_place));
+      }
+    }
+    SUCCEED();
+  }
+
+  size_t below(size_t limit) { return random_() % limit; }
+
+ private:
+  std::mt19937 random_{2718};
+  std::vector<VectorLevel> levels_ = vector_levels();
+  std::array<Fenced, 20> fenced_;
+  Fenced out_;
+};
+
+std::vector<std::pair<tutti_dtype, tutti_op>> pairs(bool meaningful = true) {
+  std::vector<std::pair<tutti_dtype, tutti_op>> found;
+  for (size_t i = 0; i < types.size() * op_names.size(); ++i) {
+    const auto dtype = static_cast<tutti_dtype>(i / op_names.size());
+    const auto op = static_cast<tutti_op>(i % op_names.size());
+    if (has_meaning(dtype, op) == meaningful) found.emplace_back(dtype, op);
+  }
+  return found;
+}
+
+// The final result of the callers' own elements.
+Bytes combine(const VectorLevel& level, tutti_dtype dtype, tutti_op op,
+              const std::vector<Bytes>& inputs, int ranks) {
+  std::vector<Term> terms(inputs.size());
+  for (size_t i = 0; i < terms.size(); ++i) terms[i] = {inputs[i].data(), false};
+  Bytes out(inputs[0].size());
+  level.find_reduction(dtype, op, true)
+      .combine(out.data(), terms, out.size() / element_size(dtype), ranks);
+  return out;
+}
+
+void expect(tutti_dtype dtype, tutti_op op, const std::vector<Bytes>& inputs,
+            const Bytes& expected) {
+  for (const VectorLevel& level : vector_levels()) {
+    CAPTURE(level.name, types[dtype].name, op_names[op]);
+    CHECK(same_values(dtype, combine(level, dtype, op, inputs, inputs.size()), expected));
+  }
+}
+
+// Holds the kernels and the reference to a known result. `values` has one element of each rank.
+void known(tutti_dtype dtype, tutti_op op, const Values& values, const Values& result) {
+  CAPTURE(values, result);
+  std::vector<Bytes> inputs;
+  for (size_t at = 0; at < values.size(); at += parts(dtype)) {
+    inputs.push_back(encode(dtype, std::span(values).subspan(at, parts(dtype))));
+  }
+  const Bytes reference = reduce(dtype, op, inputs);
+  CHECK(same_values(TUTTI_FLOAT64, bytes_of(decode(dtype, reference)), bytes_of(result)));
+  expect(dtype, op, inputs, reference);
+}
+
+Bytes every_code(tutti_dtype dtype) {
+  const size_t size = element_size(dtype);
+  Bytes bytes(size << (8 * size));
+  for (size_t i = 0; i < bytes.size(); ++i)
+    bytes[i] = static_cast<std::byte>(i / size >> (i % size * 8));
+  return bytes;
+}
+
+}  // namespace
+
+TEST_CASE("only pairs with a meaning can be reduced") {
+  for (const auto& [dtype, op] : pairs()) CHECK(can_reduce(dtype, op));
+  for (const auto& [dtype, op] : pairs(false)) CHECK_FALSE(can_reduce(dtype, op));
+}
+
+TEST_CASE("the best level serves the library") {
+  CHECK(vector_levels().back().name == "baseline");
+  CHECK(find_reduction(TUTTI_FLOAT32, TUTTI_SUM, false).combine ==
+        vector_levels().front().find_reduction(TUTTI_FLOAT32, TUTTI_SUM, false).combine);
+  float x = 3;
+  auto* bytes = reinterpret_cast<std::byte*>(&x);
+  scale(bytes, bytes, 1, TUTTI_FLOAT32, 0.5);
+  CHECK(x == 1.5);
+}
+
+TEST_CASE("every short count matches the reference") {
+  Trials trials;
+  for (const auto& [dtype, op] : pairs()) {
+    for (size_t count = 1; count <= 70; ++count) {
+      trials.check(dtype, op, 2, count);
+      trials.check(dtype, op, 3 + trials.below(7), count);
+    }
+  }
+}
+
+TEST_CASE("long terms and many terms match the reference") {
+  Trials trials;
+  for (const auto& [dtype, op] : pairs()) {
+    for (const size_t terms : {2, 2, 2, 5, 8, 11})
+      trials.check(dtype, op, terms, 2049 + trials.below(256));
+    for (const size_t terms : {9, 16, 17, 64, 65, 100, 513})
+      trials.check(dtype, op, terms, 1 + trials.below(40));
+  }
+  for (const tutti_dtype dtype : {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_INT8}) {
+    trials.check(dtype, TUTTI_AVG, 33000, 3);
+    trials.check(dtype, TUTTI_SUM, 77, 2100);
+  }
+}
+
+TEST_CASE("no elements need no memory") {
+  const std::vector<Term> terms(9, Term{nullptr, false});
+  for (const VectorLevel& level : vector_levels()) {
+    for (const auto& [dtype, op] : pairs()) {
+      const Reduction reduction = level.find_reduction(dtype, op, true);
+      for (const size_t n : {2, 3, 9})
+        CHECK_NOTHROW(reduction.combine(nullptr, {terms.data(), n}, 0, n));
+      if (is_floating(dtype)) CHECK_NOTHROW(level.scale(nullptr, nullptr, 0, dtype, 2));
+    }
+  }
+}
+
+TEST_CASE("integers and bools give known values") {
+  known(TUTTI_INT8, TUTTI_SUM, {127, 1}, {-128});
+  known(TUTTI_UINT16, TUTTI_PROD, {65535, 65535}, {1});
+  known(TUTTI_UINT32, TUTTI_MIN, {0x1p31, 1}, {1});
+  known(TUTTI_INT64, TUTTI_AVG, {-4, -3}, {-3});
+  known(TUTTI_UINT64, TUTTI_AVG, {0x1p63, 0}, {0x1p62});
+  known(TUTTI_INT8, TUTTI_AVG, {100, 100}, {-28});
+  known(TUTTI_UINT8, TUTTI_AVG, Values(257, 255), {0});
+  known(TUTTI_INT16, TUTTI_BXOR, {-1, 5, 3}, {-7});
+  known(TUTTI_BOOL, TUTTI_BXOR, {1, 1, 0, 1}, {1});
+  expect(TUTTI_BOOL, TUTTI_BAND, {{std::byte{2}}, {std::byte{128}}}, {std::byte{1}});
+}
+
+TEST_CASE("floats give known values") {
+  known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p24, 1, 1, 1}, {0x1p24 + 2});
+  known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p24, 0, 0, 0, 1, 1}, {0x1p24 + 2});
+  known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p-149, 0x1p-149}, {0x1p-148});
+  known(TUTTI_BFLOAT16, TUTTI_SUM, {256, 1, 1, 1, 1, 1, 1, 1}, {264});
+  known(TUTTI_FLOAT16, TUTTI_SUM, {65504, 16}, {INFINITY});
+  known(TUTTI_FLOAT16, TUTTI_AVG, Values(9, 60000), {60000});
+  known(TUTTI_FLOAT8_E4M3, TUTTI_SUM, {448, 448}, {448});
+  known(TUTTI_FLOAT8_E4M3, TUTTI_PROD, {0x3p-9, 0.5}, {0x1p-8});
+  known(TUTTI_FLOAT8_E5M2, TUTTI_PROD, {-1024, 1024}, {-57344});
+  known(TUTTI_FLOAT64, TUTTI_MIN, {0, -0.0}, {-0.0});
+  known(TUTTI_FLOAT64, TUTTI_MAX, {-0.0, 0}, {0});
+  known(TUTTI_FLOAT16, TUTTI_MIN, {-INFINITY, NAN, 1}, {NAN});
+  known(TUTTI_COMPLEX64, TUTTI_MAX, {1, 9, 2, 3, 2, 4}, {2, 4});
+  known(TUTTI_COMPLEX128, TUTTI_MIN, {1, 1, 5, NAN}, {5, NAN});
+  known(TUTTI_COMPLEX128, TUTTI_PROD, {1, 2, 3, 4}, {-5, 10});
+  // A fused multiply and add would leave 2^-26 in the real part.
+  known(TUTTI_COMPLEX64, TUTTI_PROD, Values(4, 1 + 0x1p-13), {0, 2 + 0x1p-11});
+}
+
+TEST_CASE("integer means are exact for any number of ranks") {
+  for (const VectorLevel& level : vector_levels()) {
+    for (const int64_t ranks : {3, 7, 255, 641, 65535, 65537, (1 << 24) + 1, INT32_MAX}) {
+      for (const tutti_dtype dtype : {TUTTI_INT16, TUTTI_UINT16, TUTTI_INT32, TUTTI_UINT32}) {
+        Values sums;
+        for (const int64_t near :
+             {INT16_MAX + 0L, UINT16_MAX + 0L, INT32_MAX + 0L, UINT32_MAX + 0L}) {
+          for (const int64_t miss : {-1, 0, 1}) sums.push_back(near - near % ranks + miss);
+        }
+        const Bytes input = encode(dtype, sums);
+        Values means = decode(dtype, input);
+        for (double& x : means) x = std::div(static_cast<int64_t>(x), ranks).quot;
+        CAPTURE(level.name, ranks, dtype);
+        CHECK(decode(dtype, combine(level, dtype, TUTTI_AVG, {input, Bytes(input.size())},
+                                    ranks)) == means);
+      }
+    }
+  }
+}
+
+TEST_CASE("every narrow float meets others under every operator") {
+  std::mt19937 random(31);
+  for (const tutti_dtype dtype : narrow_floats) {
+    std::vector<Bytes> inputs(2, every_code(dtype));
+    if (element_size(dtype) == 1) {
+      inputs.assign(2, Bytes(1 << 16));
+      for (size_t i = 0; i < 1 << 16; ++i) {
+        inputs[0][i] = static_cast<std::byte>(i);
+        inputs[1][i] = static_cast<std::byte>(i >> 8);
+      }
+    } else {
+      std::ranges::shuffle(inputs[1], random);
+    }
+    for (const tutti_op op : {TUTTI_SUM, TUTTI_PROD, TUTTI_MIN, TUTTI_MAX, TUTTI_AVG}) {
+      expect(dtype, op, inputs, reduce(dtype, op, inputs));
+    }
+  }
+}
+
+TEST_CASE("narrow floats widen exactly and round to nearest even") {
+  // Every float32 that is a narrow value or a tie between two, with its neighbours.
+  std::vector<uint32_t> bits;
+  for (uint32_t i = 0; i < 1 << 20; ++i) {
+    const uint32_t exponent = i >> 11 & 0xff;
+    const bool in_float16_range = exponent >= 100 && exponent < 145;
+    if (in_float16_range || i % 8 == 0)
+      bits.insert(bits.end(), {(i << 12) - 1, i << 12, (i << 12) + 1});
+  }
+  const Bytes floats = bytes_of(bits);
+  const Bytes zeros = bytes_of(std::vector(bits.size(), -0.0F));
+  for (const tutti_dtype dtype : narrow_floats) {
+    const Bytes codes = every_code(dtype);
+    const Bytes widened = convert(dtype, TUTTI_FLOAT32, codes);
+    const Bytes rounded = convert(TUTTI_FLOAT32, dtype, floats);
+    for (const VectorLevel& level : vector_levels()) {
+      CAPTURE(level.name, types[dtype].name);
+      const Reduction sum = level.find_reduction(dtype, TUTTI_SUM, true);
+      Bytes out(widened.size());
+      sum.combine(out.data(), std::array<Term, 2>{{{codes.data(), false}, {zeros.data(), true}}},
+                  out.size() / sizeof(float), 0);
+      CHECK(same_values(TUTTI_FLOAT32, out, widened));
+      out.resize(rounded.size());
+      sum.combine(out.data(), std::array<Term, 2>{{{floats.data(), true}, {zeros.data(), true}}},
+                  bits.size(), 2);
+      CHECK(same_values(dtype, out, rounded));
+    }
+  }
+}
+
+TEST_CASE("a factor multiplies every float") {
+  Trials trials;
+  const Fenced from;
+  const Fenced to;
+  for (const auto& [dtype, op] : pairs()) {
+    if (!is_floating(dtype) || op != TUTTI_SUM) continue;
+    for (size_t count = 1; count <= 70; ++count) {
+      const double factor = std::array{0.1, -3.0, 1e-40, 1e300}[trials.below(4)];
+      const Bytes input = trials.elements(dtype, count, 2);
+      const bool doubles = dtype == TUTTI_FLOAT64 || dtype == TUTTI_COMPLEX128;
+      Values products = decode(dtype, input);
+      for (double& x : products)
+        x = doubles ? x * factor : static_cast<float>(x) * static_cast<float>(factor);
+      for (const VectorLevel& level : vector_levels()) {
+        CAPTURE(level.name, types[dtype].name, count, factor);
+        std::byte* in = from.place(input, trials.below(192));
+        std::byte* out = trials.below(2) ? in : to.place(Bytes(input.size()), trials.below(192));
+        level.scale(out, in, count, dtype, factor);
+        CHECK(same_values(dtype, {out, input.size()}, encode(dtype, products)));
+      }
+    }
+  }
+}
+
+TEST_CASE("the thread's floating-point mode neither matters nor changes") {
+#if defined(__x86_64__)
+  constexpr FloatMode flush_denormals = 0x8040;  // FTZ and DAZ
+#else
+  constexpr FloatMode flush_denormals = 0x7080000;  // FZ and FZ16, with DN and AHP
+#endif
+  const std::array<void (*)(), 5> changes{[] { std::fesetround(FE_UPWARD); },
+                                          [] { std::fesetround(FE_DOWNWARD); },
+                                          [] { std::fesetround(FE_TOWARDZERO); },
+                                          [] { set_float_mode(float_mode() | flush_denormals); },
+                                          [] { feenableexcept(FE_ALL_EXCEPT); }};
+  Trials trials;
+  for (const auto& [dtype, op] : pairs()) {
+    for (const size_t terms : {2, 3, 9}) {
+      std::vector<Bytes> inputs(terms);
+      for (Bytes& input : inputs) {
+        input = trials.elements(dtype, 67, 1);
+        const Bytes plain = trials.elements(dtype, 32, 100);
+        const Bytes tiny = encode(dtype, Values{0x1p-130, 0x1p-1050});
+        input.insert(input.end(), plain.begin(), plain.end());
+        input.insert(input.end(), tiny.begin(), tiny.end());
+      }
+      const Bytes expected = reduce(dtype, op, inputs);
+      const size_t count = expected.size() / element_size(dtype);
+      for (const VectorLevel& level : vector_levels()) {
+        const auto scaled = [&, type = dtype] {
+          Bytes out = inputs[0];
+          if (is_floating(type)) level.scale(out.data(), out.data(), count, type, 0.7);
+          return out;
+        };
+        for (const auto& change : changes) {
+          std::feclearexcept(FE_ALL_EXCEPT);
+          change();
+          const FloatMode before = float_mode();
+          const Bytes result = combine(level, dtype, op, inputs, terms);
+          const Bytes product = scaled();
+          const FloatMode after = float_mode();
+          std::fesetenv(FE_DFL_ENV);
+          CAPTURE(level.name, types[dtype].name, op_names[op], terms, before);
+          CHECK((same_values(dtype, result, expected) && product == scaled() && after == before));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace tutti::testing
