@@ -1,0 +1,19 @@
+find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
+
+add_library(tutti_perf_driver STATIC driver.cpp elements.cpp flags.cpp operations.cpp report.cpp)
+target_link_libraries(tutti_perf_driver PUBLIC tutti_internal
+                                        PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+# These two are never timed, and optimising their header-only libraries takes long.
+set_source_files_properties(flags.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+if(TARGET tutti)
+target_link_libraries(tutti_perf_driver PUBLIC tutti)
+foreach(operation allreduce allgather reduce_scatter broadcast reduce gather scatter alltoall
+                  alltoallv sendrecv barrier)
+  add_executable(${operation}_perf main.cpp)
+  target_compile_definitions(${operation}_perf PRIVATE TUTTI_PERF_OPERATION="${operation}")
+  target_link_libraries(${operation}_perf PRIVATE tutti_perf_driver)
+  install(TARGETS ${operation}_perf)
+endforeach()
+endif()

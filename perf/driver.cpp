@@ -1,0 +1,266 @@
+// Times and checks one operation at each type, operator, root and size.
+#include "perf/driver.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "perf/report.hpp"
+
+namespace tutti::perf {
+namespace {
+
+constexpr size_t page = 4096, cache_line = 64;
+constexpr double round_seconds = 0.01;
+constexpr size_t rounds = 5;
+
+void check(tutti_status status) {
+  if (status != TUTTI_OK) throw std::runtime_error(tutti_last_error());
+}
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// A line of /proc/self/status, in bytes.
+int64_t memory_figure(const std::string& name) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(name)) return std::stoll(line.substr(name.size())) * 1024;
+  }
+  return 0;
+}
+
+using Buffer = std::unique_ptr<std::byte, void (*)(void*)>;
+
+Buffer allocate(size_t bytes, bool mapped) {
+  void* memory = nullptr;
+  if (mapped) {
+    check(tutti_mem_alloc(bytes, &memory));
+  } else if (memory = std::aligned_alloc(page, bytes); memory == nullptr) {
+    throw std::runtime_error(fmt::format("cannot allocate a buffer of {} bytes", bytes));
+  }
+  std::memset(memory, 1, bytes);  // makes every page resident, and this rank's own
+  const auto free_mapped = [](void* address) { tutti_mem_free(address); };
+  return {static_cast<std::byte*>(memory), mapped ? +free_mapped : std::free};
+}
+
+// What a rank puts in, and what should come out.
+struct Data {
+  Type type;
+  Operator op;
+  Pattern input, output;
+};
+
+class Driver {
+ public:
+  Driver(const Operation& operation, const Flags& flags, tutti_comm* comm)
+      : operation_(operation),
+        flags_(flags),
+        comm_(comm),
+        rank_(tutti_comm_rank(comm)),
+        ranks_(tutti_comm_size(comm)) {
+    if (flags.root >= ranks_) {
+      throw std::runtime_error(fmt::format("-r {}: the last rank is {}", *flags.root, ranks_ - 1));
+    }
+    const size_t stride = round_up(flags.sizes.back(), cache_line);
+    if (stride > (SIZE_MAX - page) / flags.lot)
+      throw std::runtime_error("the buffers are too large");
+    buffer_bytes_ = round_up(stride * flags.lot + 1, page);
+    in_ = allocate(buffer_bytes_, flags.mapped);
+    out_ = allocate(buffer_bytes_, flags.mapped);
+    if (flags.batch || operation.needs_batch) {
+      check(tutti_batch_create(comm, &batched_.batch));
+      batch_.reset(batched_.batch);
+    }
+    if (rank_ == 0) report_.emplace(operation, flags, ranks_);
+  }
+
+  // Returns whether every result was right.
+  bool run(int64_t memory_before_init) {
+    for (const Type& type : flags_.types) {
+      for (const Operator& op : flags_.operators) {
+        if (!has_meaning(type, op)) continue;
+        const Data data = make_data(type, op);
+        for (int root = flags_.root.value_or(0); root <= flags_.root.value_or(ranks_ - 1); ++root) {
+          for (const size_t size : flags_.sizes) run_row(data, root, size);
+        }
+      }
+    }
+    const int64_t extra = memory_figure("VmHWM:") - memory_before_init - 2 * int64_t(buffer_bytes_);
+    const double most = combine(std::max<int64_t>(extra, 0), TUTTI_MAX);
+    if (report_) report_->finish(most);
+    check(tutti_barrier(comm_, nullptr, nullptr));  // no rank fails before the report is out
+    return all_right_;
+  }
+
+ private:
+  Data make_data(const Type& type, const Operator& op) const {
+    if (!operation_.reduces) {
+      return {type, {"none", op.op}, Pattern::arbitrary(type), Pattern::arbitrary(type)};
+    }
+    return {type, op, Pattern::input(type, op.op, rank_, ranks_),
+            Pattern::result(type, op.op, ranks_)};
+  }
+
+  void run_row(const Data& data, int root, size_t size) {
+    const size_t blocks = operation_.blocked ? ranks_ : 1;
+    const Scene scene{rank_, ranks_, root, size / data.type.bytes / blocks};
+    Row row{scene.count * blocks * data.type.bytes, scene.count, data.type, data.op,
+            operation_.rooted ? root : -1};
+    row.out_of_place = measure(data, scene, row.bytes, false);
+    if (operation_.has_in_place) row.in_place = measure(data, scene, row.bytes, true);
+    all_right_ = all_right_ && row.wrong() == 0;
+    if (report_) report_->add(row);
+  }
+
+  Measurement measure(const Data& data, const Scene& scene, size_t bytes, bool in_place) {
+    const Layout layout = operation_.layout(scene);
+    const size_t width = data.type.bytes;
+    calls_.clear();
+    for (size_t i = 0; i < flags_.lot; ++i) {
+      const size_t start = i * round_up(bytes, cache_line);
+      Call call{comm_, scene, data.type.dtype, data.op.op, in_.get() + start, out_.get() + start};
+      if (in_place) {
+        call.in = call.out + layout.in_offset * width;
+        call.out += layout.out_offset * width;
+      }
+      for (const Block& block : layout.output) {
+        call.counts.push_back(block.count);
+        call.outs.push_back(call.out + block.offset * width);
+        call.ins.push_back(call.in + block.offset * width);
+      }
+      calls_.push_back(std::move(call));
+    }
+
+    fill(data, layout);
+    for (size_t i = 0; i < flags_.warmups; ++i) run_lot();
+    Measurement measurement = flags_.iterations > 0
+                                  ? Measurement{time_lots(flags_.iterations), flags_.iterations}
+                                  : time_steadily();
+    for (size_t i = 0; i < flags_.checks; ++i) {
+      fill(data, layout);
+      run_lot();
+      measurement.wrong = measurement.wrong.value_or(0) + count_wrong(data, layout);
+    }
+    return measurement;
+  }
+
+  // Where in the pattern a call's input begins. It moves on with each fill, so that what an earlier
+  // call left anywhere is wrong, and it tells apart the ranks whose inputs are only copied.
+  size_t first_element(size_t call, int rank) const {
+    return 101 * (fills_ * flags_.lot + call) + (operation_.reduces ? 0 : 1237 * size_t(rank));
+  }
+
+  void fill(const Data& data, const Layout& layout) {
+    ++fills_;
+    const size_t width = data.type.bytes;
+    for (size_t i = 0; i < calls_.size(); ++i) {
+      for (const Block& block : layout.output) {
+        data.output.fill_with_wrong({calls_[i].out + block.offset * width, block.count * width},
+                                    first_element(i, block.source) + block.source_offset);
+      }
+      data.input.fill({calls_[i].in, layout.in_count * width}, first_element(i, rank_));
+    }
+  }
+
+  uint64_t count_wrong(const Data& data, const Layout& layout) const {
+    const size_t width = data.type.bytes;
+    size_t wrong = 0;
+    for (size_t i = 0; i < calls_.size(); ++i) {
+      for (const Block& block : layout.output) {
+        wrong +=
+            data.output.count_wrong({calls_[i].out + block.offset * width, block.count * width},
+                                    first_element(i, block.source) + block.source_offset);
+      }
+    }
+    // Whatever becomes of the count on its way round, a rank knows of its own wrong elements.
+    return std::max<double>(wrong, combine(wrong, TUTTI_SUM));
+  }
+
+  // The median of a few rounds, each long enough to hide the clock and the barrier before it.
+  Measurement time_steadily() {
+    size_t lots = 1;
+    std::array<double, rounds> seconds{};
+    while ((seconds[0] = time_lots(lots)) * lots < round_seconds) {
+      lots = std::clamp<double>(1.2 * round_seconds / seconds[0], lots + 1, 100 * lots);
+    }
+    for (double& round : std::span(seconds).subspan(1)) round = time_lots(lots);
+    std::ranges::sort(seconds);
+    return {seconds[rounds / 2], rounds * lots};
+  }
+
+  // Seconds for each lot: the mean over the ranks, and the same number on all of them.
+  double time_lots(size_t lots) {
+    check(tutti_barrier(comm_, nullptr, nullptr));
+    const auto start = std::chrono::steady_clock::now();
+    for (size_t i = 0; i < lots; ++i) run_lot();
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    return combine(elapsed.count() / lots, TUTTI_AVG);
+  }
+
+  void run_lot() {
+    tutti_work* work = nullptr;
+    tutti_work** handle = flags_.async ? &work : nullptr;
+    for (const Call& call : calls_) {
+      if (batch_) {
+        check(operation_.call(call, &batched_, nullptr));
+        if (flags_.batch && &call != &calls_.back()) continue;
+        check(tutti_batch_post(batch_.get(), handle));
+      } else {
+        check(operation_.call(call, nullptr, handle));
+      }
+      if (flags_.async) {
+        const tutti_status status = tutti_work_wait(work);
+        tutti_work_release(work);
+        check(status);
+      }
+    }
+  }
+
+  double combine(double value, tutti_op op) const {
+    check(tutti_allreduce(comm_, &value, &value, 1, TUTTI_FLOAT64, op, nullptr, nullptr));
+    return value;
+  }
+
+  const Operation& operation_;
+  const Flags& flags_;
+  tutti_comm* const comm_;
+  const int rank_, ranks_;
+  size_t buffer_bytes_ = 0;
+  Buffer in_{nullptr, std::free}, out_{nullptr, std::free};
+  std::unique_ptr<tutti_batch, decltype(&tutti_batch_destroy)> batch_{nullptr, tutti_batch_destroy};
+  tutti_options batched_{.struct_size = sizeof(tutti_options)};
+  std::optional<Report> report_;  // on rank 0
+  std::vector<Call> calls_;       // one lot
+  size_t fills_ = 0;
+  bool all_right_ = true;
+};
+
+}  // namespace
+
+int run(const char* operation_name, int argc, char** argv) {
+  tutti_comm* comm = nullptr;
+  try {
+    const Operation& operation = find_operation(operation_name);
+    const std::variant<Flags, int> parsed = parse_flags(operation, argc, argv);
+    if (const int* status = std::get_if<int>(&parsed)) return *status;
+    const int64_t memory_before_init = memory_figure("VmRSS:");
+    check(tutti_comm_init(nullptr, &comm));
+    const bool right = Driver(operation, std::get<Flags>(parsed), comm).run(memory_before_init);
+    check(tutti_comm_destroy(std::exchange(comm, nullptr)));
+    return right ? 0 : 1;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "{}_perf: {}\n", operation_name, error.what());
+    if (comm != nullptr) {
+      tutti_comm_abort(comm, error.what());
+      tutti_comm_destroy(comm);
+    }
+    return 1;
+  }
+}
+
+}  // namespace tutti::perf

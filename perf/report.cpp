@@ -1,0 +1,114 @@
+// The table and the JSON file.
+#include "perf/report.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+namespace tutti::perf {
+namespace {
+
+constexpr int json_version = 1;
+
+void check_written(const std::ofstream& file, const std::string& path) {
+  if (!file) throw fmt::system_error(errno, "cannot write {}", path);
+}
+
+}  // namespace
+
+Report::Report(const Operation& operation, const Flags& flags, int ranks)
+    : operation_(operation), flags_(flags), ranks_(ranks) {
+  if (!flags.json.empty()) {
+    json_.open(flags.json);
+    check_written(json_, flags.json);
+  }
+  fmt::print("# tutti {} {}: ranks {}, {} buffers, {} calls", tutti_version(), operation.name,
+             ranks, flags.mapped ? "mapped" : "private", flags.async ? "asynchronous" : "blocking");
+  if (flags.batch || flags.lot > 1) {
+    fmt::print(", each time for {} {}", flags.lot, flags.batch ? "in a batch" : "one by one");
+  }
+  fmt::print("\n#\n#{:53}{:^37}{:^37}\n", "", "out-of-place", "in-place");
+  constexpr std::string_view line =
+      "#{0:>11}{1:>14}{2:>12}{3:>8}{4:>8}"
+      "{5:>11}{6:>9}{7:>9}{8:>8}{5:>11}{6:>9}{7:>9}{8:>8}\n";
+  fmt::print(line, "size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong");
+  fmt::print(line, "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "");
+  std::fflush(stdout);
+}
+
+double Report::algorithm_bandwidth(const Row& row, const Measurement& measurement) const {
+  return 1e-9 * row.bytes * flags_.lot / measurement.seconds;
+}
+
+double Report::bus_bandwidth(const Row& row, const Measurement& measurement) const {
+  return algorithm_bandwidth(row, measurement) * operation_.bus_factor(ranks_);
+}
+
+std::string Report::columns(const Row& row, const std::optional<Measurement>& measurement) const {
+  if (!measurement) return fmt::format("{0:>11}{0:>9}{0:>9}{0:>8}", "N/A");
+  const double microseconds = measurement->seconds * 1e6;
+  return fmt::format(" {:10.{}f} {:8.2f} {:8.2f} {:>7}", microseconds, microseconds < 100 ? 3 : 1,
+                     algorithm_bandwidth(row, *measurement), bus_bandwidth(row, *measurement),
+                     measurement->wrong ? std::to_string(*measurement->wrong) : "N/A");
+}
+
+void Report::add(const Row& row) {
+  fmt::print("{:12} {:13} {:>11} {:>7} {:7}{}{}\n", row.bytes, row.count, row.type.name,
+             row.op.name, row.root, columns(row, row.out_of_place), columns(row, row.in_place));
+  std::fflush(stdout);
+  rows_.push_back(row);
+}
+
+void Report::finish(uint64_t extra_memory) {
+  uint64_t wrong = 0;
+  double total = 0;
+  for (const Row& row : rows_) {
+    wrong += row.wrong();
+    total += bus_bandwidth(row, row.out_of_place);
+    if (row.in_place) total += bus_bandwidth(row, *row.in_place);
+  }
+  const double mean = total / rows_.size() / (operation_.has_in_place ? 2 : 1);
+  fmt::print("# Peak memory beyond the buffers : {:.1f} MiB\n", extra_memory / 1048576.0);
+  fmt::print("# Out of bounds values : {} {}\n", wrong, wrong == 0 ? "OK" : "FAILED");
+  fmt::print("# Avg bus bandwidth    : {:g}\n", mean);
+  std::fflush(stdout);
+  if (json_.is_open()) write_json(extra_memory, wrong, mean);
+}
+
+void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_bandwidth) {
+  using Json = nlohmann::ordered_json;
+  const auto describe = [&](const Row& row, const std::optional<Measurement>& measurement) -> Json {
+    if (!measurement) return nullptr;
+    return {{"time_us", measurement->seconds * 1e6},
+            {"algbw_gbps", algorithm_bandwidth(row, *measurement)},
+            {"busbw_gbps", bus_bandwidth(row, *measurement)},
+            {"iterations", measurement->iterations},
+            {"wrong", measurement->wrong ? Json(*measurement->wrong) : Json()}};
+  };
+  Json results = Json::array();
+  for (const Row& row : rows_) {
+    results.push_back({{"size", row.bytes},
+                       {"count", row.count},
+                       {"type", row.type.name},
+                       {"redop", row.op.name},
+                       {"root", row.root},
+                       {"out_of_place", describe(row, row.out_of_place)},
+                       {"in_place", describe(row, row.in_place)}});
+  }
+  const Json all{{"version", json_version},
+                 {"tutti", tutti_version()},
+                 {"operation", operation_.name},
+                 {"ranks", ranks_},
+                 {"mapped", flags_.mapped},
+                 {"async", flags_.async},
+                 {"batch", flags_.batch},
+                 {"operations_per_time", flags_.lot},
+                 {"results", results},
+                 {"peak_memory_beyond_buffers", extra_memory},
+                 {"wrong", wrong},
+                 {"avg_busbw_gbps", mean_bus_bandwidth}};
+  json_ << all.dump(1) << std::endl;
+  check_written(json_, flags_.json);
+}
+
+}  // namespace tutti::perf
