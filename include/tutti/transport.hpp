@@ -2,6 +2,7 @@
 // directions between two ranks. This interface may change with any release.
 #pragma once
 
+#include <poll.h>
 #include <tutti/tutti.h>
 
 #include <cstddef>
@@ -10,6 +11,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace tutti {
 
@@ -26,8 +28,8 @@ class Failure : public std::runtime_error {
 // A transport takes at least `link_depth` unreleased messages on each link, so long as those on all
 // the links of one Transport hold at most `window_bytes`. Plans are proved against these bounds.
 inline constexpr int link_depth = 4;
-inline constexpr size_t window_bytes = size_t{4} << 20;
-inline constexpr size_t max_message_bytes = size_t{512} << 10;
+inline constexpr size_t window_bytes = size_t{2} << 20;
+inline constexpr size_t max_message_bytes = size_t{256} << 10;
 
 struct Message {
   uint64_t signature;  // The sender's; it means nothing to the transport.
@@ -41,8 +43,8 @@ enum class Lending : uint8_t {
   lend,  // They stay as they are until the link is no longer busy.
 };
 
-// No method waits, and one thread at a time calls them. When the peer has closed its end, all that
-// it sent can still be received; then `peek` finds nothing for good, and `closed` is true.
+// No method waits, and one thread at a time calls them. What a peer sent before it closed its end
+// can still be received.
 class Link {
  public:
   Link() = default;
@@ -52,11 +54,13 @@ class Link {
   // cannot succeed with bytes that it reads from there.
   virtual ~Link() = default;
 
-  // Called whenever the socket may be readable, until it returns true, and before all the rest.
+  // Called whenever the first socket may be readable, until it returns true, and before all the rest.
   virtual bool handshake() = 0;
 
   // Whether a message of `size` bytes can be sent now, in one of the two ways that follow.
   virtual bool has_room(size_t size) = 0;
+  // After `has_room` said no: the link whose peer has to make the room.
+  [[nodiscard]] virtual const Link& obstacle() const { return *this; }
   // Returns where the same bytes may best be read for the next link of the same step, so that a
   // block with many readers is staged once.
   virtual const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
@@ -79,13 +83,16 @@ class Link {
   virtual const std::byte* fetch(std::byte* target) = 0;
   // Returns false if the sender withdrew the bytes, in which case what was read is worthless.
   [[nodiscard]] virtual bool release() = 0;
+  // Reads no more. A peer's withdrawal may wait for this, so a rank calls it on all its links before
+  // it destroys any.
+  virtual void stop_reading() {}
 
-  // To sleep: `arm` gives the poll events to wait for on `descriptor`, the caller looks once more
-  // for what it needs, polls, and calls `disarm`. Room and the end of being busy always wake it; a
-  // message does if `receiving` is set.
-  [[nodiscard]] virtual int descriptor() const = 0;
-  virtual short arm(bool receiving) = 0;
-  virtual void disarm() = 0;
+  // To sleep: `arm` adds what to poll for, the caller looks once more for what it needs, polls,
+  // and calls `disarm`, saying whether any of those entries fired. Room and the end of being busy
+  // always wake it; a message does if `receiving` is set.
+  virtual void arm(bool receiving, std::vector<pollfd>& entries) = 0;
+  virtual void disarm(bool fired) = 0;
+  // The peer is gone: an attempt that fails from now on will fail for ever.
   [[nodiscard]] bool closed() const { return closed_; }
 
  protected:
@@ -105,10 +112,10 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
-  // `socket` is a non-blocking stream to a peer that has proved who it is, and outlives the link.
-  // This is called on the service thread, while other links may be in use. A link may outlive its
-  // transport.
-  virtual std::unique_ptr<Link> connect(int socket) = 0;
+  // The sockets are one or more non-blocking streams to a peer that has proved who it is, in the
+  // same order at both ends, and they outlive the link. This is called on the service thread, while
+  // other links may be in use. A link may outlive its transport.
+  virtual std::unique_ptr<Link> connect(std::span<const int> sockets) = 0;
 };
 
 }  // namespace tutti

@@ -1,0 +1,122 @@
+#include "transports/shm/mapping.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+namespace tutti {
+namespace {
+
+struct OwnMappings {
+  std::mutex mutex;
+  std::map<ino_t, std::weak_ptr<Mapping>> by_inode;
+};
+
+struct stat status_of(const Descriptor& file) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) throw system_failure("inspect shared memory");
+  return status;
+}
+
+// A socket message with room for descriptors.
+class Parcel {
+ public:
+  Parcel(std::span<const std::byte> bytes, size_t files)
+      : part_{const_cast<std::byte*>(bytes.data()), bytes.size()},
+        control_(CMSG_SPACE(files * sizeof(int))),
+        message_{nullptr, 0, &part_, 1, control_.data(), control_.size(), 0} {}
+
+  msghdr* message() { return &message_; }
+
+ private:
+  iovec part_;
+  std::vector<char> control_;
+  msghdr message_;
+};
+
+}  // namespace
+
+Descriptor create_memory_file(const char* name, size_t size) {
+  Descriptor file([&] { return memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+  if (!file || ftruncate(file.get(), static_cast<off_t>(size)) != 0) return {};
+  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) return {};
+  return file;
+}
+
+std::shared_ptr<Mapping> Mapping::of_own(const Descriptor& file, size_t size) {
+  auto mapping = std::make_shared<Mapping>(file, 0, size, true);
+  auto& own = per_process<OwnMappings>();
+  const std::lock_guard lock(own.mutex);
+  std::erase_if(own.by_inode, [](const auto& entry) { return entry.second.expired(); });
+  own.by_inode[status_of(file).st_ino] = mapping;
+  return mapping;
+}
+
+std::shared_ptr<Mapping> Mapping::of_peer(const Descriptor& file, bool same_process) {
+  const struct stat status = status_of(file);
+  if (same_process) {
+    auto& own = per_process<OwnMappings>();
+    const std::lock_guard lock(own.mutex);
+    if (auto mapping = own.by_inode[status.st_ino].lock()) return mapping;
+  }
+  return std::make_shared<Mapping>(file, 0, status.st_size, false);
+}
+
+Mapping::Mapping(const Descriptor& file, size_t offset, size_t size, bool writable) : size_(size) {
+  const int access = writable ? PROT_READ | PROT_WRITE : PROT_READ;
+  const int kind = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+  void* data = mmap(nullptr, size, access, kind, file.get(), static_cast<off_t>(offset));
+  if (data == MAP_FAILED) throw system_failure("map memory");
+  data_ = static_cast<std::byte*>(data);
+}
+
+Mapping::~Mapping() { munmap(data_, size_); }
+
+void Mapping::grow(size_t size) {
+  void* data = mremap(data_, size_, size, MREMAP_MAYMOVE);
+  if (data == MAP_FAILED) throw system_failure("map a peer's memory");
+  data_ = static_cast<std::byte*>(data);
+  size_ = size;
+}
+
+void send_files(int socket, std::span<const std::byte> bytes, std::span<const int> files) {
+  Parcel parcel(bytes, files.size());
+  cmsghdr* control = CMSG_FIRSTHDR(parcel.message());
+  *control = {CMSG_LEN(files.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
+  std::memcpy(CMSG_DATA(control), files.data(), files.size_bytes());
+  if (sendmsg(socket, parcel.message(), MSG_NOSIGNAL) >= 0 || errno == EPIPE) return;
+  // Descriptors in flight count against the same limit as open ones.
+  if (errno == ETOOMANYREFS) errno = EMFILE;
+  throw system_failure("hand shared memory to a peer");
+}
+
+std::vector<Descriptor> receive_files(int socket, std::span<std::byte> bytes, size_t count) {
+  Parcel parcel(bytes, count);
+  ssize_t received = 0;
+  std::vector<Descriptor> files = Descriptor::open_several([&] {
+    received = recvmsg(socket, parcel.message(), MSG_CMSG_CLOEXEC);
+    const cmsghdr* control = received > 0 ? CMSG_FIRSTHDR(parcel.message()) : nullptr;
+    if (control == nullptr || control->cmsg_type != SCM_RIGHTS) return std::vector<int>{};
+    std::vector<int> numbers((control->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::memcpy(numbers.data(), CMSG_DATA(control), numbers.size() * sizeof(int));
+    return numbers;
+  });
+  if (received < 0 && errno == EAGAIN) return {};
+  if (received > 0 && (parcel.message()->msg_flags & MSG_CTRUNC) != 0 && files.size() < count) {
+    errno = EMFILE;
+    throw system_failure("take shared memory from a peer");
+  }
+  if (received != std::ssize(bytes) || files.size() != count) {
+    throw Failure(TUTTI_PEER_LOST, "the peer did not hand over its shared memory");
+  }
+  return files;
+}
+
+}  // namespace tutti

@@ -1,0 +1,47 @@
+// Memory that is shared through a memfd. It has no name in any file system, so nothing is left of
+// it after a kill, and it lasts for as long as anyone maps it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "transports/descriptor.hpp"
+
+namespace tutti {
+
+// A file that can grow but never shrink under a peer's mapping. Empty, with errno, on failure.
+Descriptor create_memory_file(const char* name, size_t size);
+
+class Mapping {
+ public:
+  // Maps a file of this process's, for writing.
+  static std::shared_ptr<Mapping> of_own(const Descriptor& file, size_t size);
+  // Maps a whole file of a peer's, for reading. A file of this very process keeps its one address,
+  // so that ranks that are threads synchronise through the same objects.
+  static std::shared_ptr<Mapping> of_peer(const Descriptor& file, bool same_process);
+
+  // An empty `file` gives private memory.
+  Mapping(const Descriptor& file, size_t offset, size_t size, bool writable);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  // Needs no descriptor, and may move the mapping.
+  void grow(size_t size);
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] size_t size() const { return size_; }
+
+ private:
+  std::byte* data_;
+  size_t size_;
+};
+
+// Passes descriptors over a Unix socket, with a few bytes. Sending to a closed socket does nothing.
+void send_files(int socket, std::span<const std::byte> bytes, std::span<const int> files);
+// Gives no descriptors while nothing has come, and throws if anything else than `bytes.size()`
+// bytes and `count` descriptors does.
+std::vector<Descriptor> receive_files(int socket, std::span<std::byte> bytes, size_t count);
+
+}  // namespace tutti

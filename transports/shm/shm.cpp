@@ -1,0 +1,368 @@
+// Each end of a link owns a ring of cells, which only it writes and which its peer maps read-only.
+// A cell holds a small message itself, or says where a larger one lies: staged in the sender's
+// arena, or lent from its heap or its private memory. The Unix socket hands over the mappings,
+// wakes a sleeper, and shows the peer's death.
+#include "transports/shm/shm.hpp"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "transports/shm/arena.hpp"
+#include "transports/shm/heap.hpp"
+#include "transports/socket.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr uint32_t ring_cells = 64;
+constexpr size_t inline_bytes = 112;
+// Below this, a copy costs less than waiting for the reader.
+constexpr size_t min_lent_bytes = 4 << 10;
+
+enum class Where : uint8_t { cell, arena, heap, private_memory };
+
+// The flag, the signature and the start of the payload share a cache line, so a small message is
+// one transfer between cores.
+struct alignas(128) Cell {
+  std::atomic<uint32_t> number;  // Written last, with release: the peer may then read the rest.
+  uint32_t size : 24;
+  Where where : 8;
+  uint64_t signature;
+  union {
+    std::array<std::byte, inline_bytes> bytes;
+    uint64_t offset;  // Or an address, in private memory.
+  };
+};
+
+// What a sleeper wants to be woken for. The higher bits count its naps, so it is rung once in each.
+constexpr uint32_t wants_message = 1, wants_release = 2, one_nap = 4;
+
+struct End {
+  std::array<Cell, ring_cells> cells;
+  // The number of the peer's last message that this end has finished reading. The peer looks only
+  // when it runs short, which returns credits in batches.
+  alignas(128) std::atomic<uint32_t> released;
+  std::atomic<bool> reading;  // A thread is inside memory that its peer has lent.
+  // These seldom change, so the peer reads them from its own cache.
+  alignas(128) std::atomic<uint32_t> sleep;
+  std::atomic<bool> withdrawn;
+  std::atomic<bool> reads_private_memory;
+};
+
+struct Greeting {
+  const void* probe;  // A readable address, to find out whether process_vm_readv is allowed.
+};
+
+class ShmLink final : public Arena::User {
+ public:
+  ShmLink(int socket, std::shared_ptr<Arena> arena, const Descriptor& arena_file,
+          const ShmOptions& options)
+      : socket_(socket),
+        peer_process_(credentials_of(socket).pid),
+        single_copy_(options.single_copy),
+        arena_(std::move(arena)),
+        sent_(options.first_number),
+        acknowledged_(sent_),
+        received_(sent_) {
+    const Descriptor file = create_memory_file("tutti-link", sizeof(End));
+    if (!file) throw system_failure("create shared memory");
+    own_mapping_ = Mapping::of_own(file, sizeof(End));
+    mine_ = new (own_mapping_->data()) End{};
+    mine_->released = received_;
+    for (Cell& cell : mine_->cells) cell.number = sent_;
+    const Greeting greeting{mine_};
+    const std::array files{file.get(), arena_file.get(), per_process<Heap>().file().get()};
+    send_files(socket, std::as_bytes(std::span(&greeting, 1)), files);
+  }
+
+  ~ShmLink() override {
+    if (stages_) arena_->remove(*this);
+    if (!busy()) return;
+    // Two threads each write their flag and then read the other's, all sequentially consistent, so
+    // either the reader sees the withdrawal or this sees the reader.
+    mine_->withdrawn = true;
+    while (theirs_->reading) sched_yield();
+  }
+
+  bool handshake() override {
+    Greeting greeting{};
+    const auto files = receive_files(socket_, std::as_writable_bytes(std::span(&greeting, 1)), 3);
+    if (files.empty()) return false;
+    same_process_ = peer_process_ == getpid();
+    peer_mapping_ = Mapping::of_peer(files[0], same_process_);
+    peer_arena_ = Mapping::of_peer(files[1], same_process_);
+    if (peer_mapping_->size() != sizeof(End) || peer_arena_->size() != Arena::bytes) {
+      throw Failure(TUTTI_SYSTEM_ERROR, "a peer's shared memory has the wrong size");
+    }
+    peer_heap_.emplace(files[2], 0, getpagesize(), false);
+    theirs_ = reinterpret_cast<const End*>(peer_mapping_->data());
+    std::byte sample{};
+    mine_->reads_private_memory = single_copy_ && copy_from_peer(&sample, greeting.probe, 1);
+    return true;
+  }
+
+  bool has_room(size_t size) override {
+    if (ring_is_full()) {
+      refresh();
+      if (ring_is_full()) return false;
+    }
+    return size <= inline_bytes || arena_->has_room(size);
+  }
+
+  [[nodiscard]] const Link& obstacle() const override {
+    return ring_is_full() ? *this : arena_->obstacle();
+  }
+
+  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                        Lending lending) override {
+    const std::byte* data = bytes.data();
+    if (bytes.size() > inline_bytes && arena_->is_latest(data)) {
+      refer_to_arena(bytes.size());
+    } else if (lending == Lending::copy || bytes.size() < min_lent_bytes || !lend(bytes)) {
+      std::byte* slot = reserve(bytes.size());
+      if (!bytes.empty()) std::memcpy(slot, data, bytes.size());
+      if (bytes.size() > inline_bytes) data = slot;
+    }
+    commit(signature);
+    return data;
+  }
+
+  std::byte* reserve(size_t size) override {
+    if (size <= inline_bytes) {
+      draft_ = {Where::cell, size};
+      return next_cell().bytes.data();
+    }
+    std::byte* slot = arena_->take(size);
+    refer_to_arena(size);
+    return slot;
+  }
+
+  // The peer is polling the cell, so it is written in one burst, after the bytes have been staged.
+  void commit(uint64_t signature) override {
+    Cell& cell = next_cell();
+    if (draft_.where != Where::cell) cell.offset = draft_.offset;
+    cell.size = draft_.size;
+    cell.where = draft_.where;
+    cell.signature = signature;
+    cell.number.store(++sent_, std::memory_order_release);
+    wake(wants_message);
+  }
+
+  void flush() override { refresh(); }
+  bool delivered() override { return true; }
+
+  const Message* peek() override {
+    if (has_message_) return &message_;
+    const Cell& cell = theirs_->cells[received_ % ring_cells];
+    if (cell.number.load(std::memory_order_acquire) != received_ + 1) return nullptr;
+    message_ = {cell.signature, cell.size, cell.bytes.data()};
+    incoming_ = cell.where;
+    if (incoming_ != Where::cell || message_.size > inline_bytes) locate(cell.offset);
+    has_message_ = true;
+    return &message_;
+  }
+
+  const std::byte* fetch(std::byte* target) override {
+    if (same_process_) mine_->reading = true;
+    if (theirs_->withdrawn) {
+      stop_reading();
+    } else if (same_process_) {
+      message_.data = borrowed_;
+    } else {
+      if (target == nullptr) {
+        if (landing_.size() < message_.size) landing_.resize(message_.size);
+        target = landing_.data();
+      }
+      if (copy_from_peer(target, borrowed_, message_.size)) message_.data = target;
+    }
+    if (message_.data == nullptr) set_closed();
+    return message_.data;
+  }
+
+  bool release() override {
+    has_message_ = false;
+    const bool intact = incoming_ < Where::heap || finish_borrowing();
+    // Release: the peer may overwrite the message once it sees this.
+    mine_->released.store(++received_, std::memory_order_release);
+    wake(wants_release);
+    return intact;
+  }
+
+  void stop_reading() override { mine_->reading.store(false, std::memory_order_release); }
+
+  void arm(bool receiving, std::vector<pollfd>& entries) override {
+    refresh();
+    naps_ += one_nap;
+    mine_->sleep =
+        naps_ | (receiving ? wants_message : 0) | (acknowledged_ != sent_ ? wants_release : 0);
+    entries.push_back({socket_, POLLIN, 0});
+  }
+
+  void disarm(bool fired) override {
+    mine_->sleep.store(0, std::memory_order_relaxed);
+    std::array<std::byte, 64> rings{};
+    if (fired && !read_some(socket_, rings)) set_closed();
+  }
+
+  Arena::ChunkSet unread_chunks() override {
+    if (closed()) return 0;
+    if (acknowledged_ != sent_) refresh();
+    const uint32_t unread = std::min(sent_ - acknowledged_, ring_cells);
+    Arena::ChunkSet chunks = 0;
+    for (uint32_t age = 1; age <= unread; ++age) {
+      const Staged& staged = staged_[(sent_ - age) % ring_cells];
+      if (staged.index == sent_ - age) chunks |= staged.chunk;
+    }
+    return chunks;
+  }
+
+ private:
+  struct Draft {
+    Where where;
+    size_t size;
+    uint64_t offset;
+  };
+
+  struct Staged {
+    uint32_t index;  // Of the message, which tells it from the cell's later ones.
+    Arena::ChunkSet chunk;
+  };
+
+  Cell& next_cell() { return mine_->cells[sent_ % ring_cells]; }
+  [[nodiscard]] bool ring_is_full() const { return sent_ - acknowledged_ >= ring_cells; }
+
+  void refresh() {
+    // Acquire: the peer's reads of the released messages come before they are overwritten.
+    acknowledged_ = theirs_->released.load(std::memory_order_acquire);
+    if (static_cast<int32_t>(acknowledged_ - last_lent_) >= 0) set_busy(false);
+  }
+
+  void refer_to_arena(size_t size) {
+    if (!stages_) arena_->add(*this);
+    stages_ = true;
+    draft_ = {Where::arena, size, arena_->latest_offset()};
+    staged_[sent_ % ring_cells] = {sent_, 1U << (draft_.offset / Arena::chunk_bytes)};
+  }
+
+  bool lend(std::span<const std::byte> bytes) {
+    const auto offset = same_process_ ? std::nullopt : per_process<Heap>().offset_of(bytes);
+    if (offset) {
+      draft_ = {Where::heap, bytes.size(), *offset};
+    } else if (same_process_ || theirs_->reads_private_memory) {
+      draft_ = {Where::private_memory, bytes.size(), reinterpret_cast<uintptr_t>(bytes.data())};
+    } else {
+      return false;
+    }
+    last_lent_ = sent_ + 1;
+    set_busy(true);
+    return true;
+  }
+
+  void locate(uint64_t offset) {
+    const size_t size = message_.size;
+    const bool bounded = size <= max_message_bytes;
+    if (incoming_ == Where::arena && bounded && offset <= Arena::bytes - size) {
+      message_.data = peer_arena_->data() + offset;
+    } else if (incoming_ == Where::heap && bounded && offset < SIZE_MAX / 4) {
+      if (offset + size > peer_heap_->size()) peer_heap_->grow(std::bit_ceil(offset + size));
+      message_.data = peer_heap_->data() + offset;
+    } else if (incoming_ == Where::private_memory && bounded) {
+      borrowed_ = reinterpret_cast<const std::byte*>(offset);
+      message_.data = nullptr;
+    } else {
+      throw Failure(TUTTI_SYSTEM_ERROR, "a peer sent a malformed message through shared memory");
+    }
+  }
+
+  // A thread waits for its reader before it withdraws. A process cannot, since the reader may be
+  // stopped, so the reader looks again after reading. The fence orders its reads before that look.
+  bool finish_borrowing() {
+    if (same_process_) {
+      stop_reading();
+      return true;
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return !theirs_->withdrawn;
+  }
+
+  bool copy_from_peer(std::byte* to, const void* from, size_t size) const {
+    const iovec local{to, size};
+    const iovec remote{const_cast<void*>(from), size};
+    return process_vm_readv(peer_process_, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
+  }
+
+  // No fence orders the store before this load, since it would stall every message. The store
+  // lingers for nanoseconds, whereas a sleeper makes a system call between raising its flag and its
+  // last look; and its sleep is bounded, so a missed ring could only delay it.
+  void wake(uint32_t reason) {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    const uint32_t sleep = theirs_->sleep.load(std::memory_order_relaxed);
+    if ((sleep & reason) == 0 || sleep == last_rung_) [[likely]] {
+      return;
+    }
+    last_rung_ = sleep;
+    write_some(socket_, std::array{std::byte{}});
+  }
+
+  const int socket_;
+  const pid_t peer_process_;
+  const bool single_copy_;
+  bool same_process_ = false;
+  End* mine_ = nullptr;
+  const End* theirs_ = nullptr;
+  std::shared_ptr<Arena> arena_;
+
+  // These count messages, and wrap.
+  uint32_t sent_;
+  uint32_t acknowledged_;
+  uint32_t received_;
+  uint32_t last_lent_ = 0;
+
+  Draft draft_{};
+  Message message_{};
+  Where incoming_ = Where::cell;
+  bool has_message_ = false;
+  bool stages_ = false;
+  uint32_t naps_ = 0;
+  uint32_t last_rung_ = 0;
+  const std::byte* borrowed_ = nullptr;
+  std::array<Staged, ring_cells> staged_{};
+  std::vector<std::byte> landing_;
+
+  std::shared_ptr<Mapping> own_mapping_;
+  std::shared_ptr<Mapping> peer_mapping_;
+  std::shared_ptr<Mapping> peer_arena_;
+  std::optional<Mapping> peer_heap_;
+};
+
+class ShmTransport final : public Transport {
+ public:
+  explicit ShmTransport(const ShmOptions& options)
+      : options_(options), arena_file_(create_memory_file("tutti-arena", Arena::bytes)) {
+    if (!arena_file_) throw system_failure("create shared memory");
+    arena_ = std::make_shared<Arena>(arena_file_);
+  }
+
+  std::unique_ptr<Link> connect(std::span<const int> sockets) override {
+    return std::make_unique<ShmLink>(sockets.front(), arena_, arena_file_, options_);
+  }
+
+ private:
+  ShmOptions options_;
+  Descriptor arena_file_;
+  std::shared_ptr<Arena> arena_;
+};
+
+}  // namespace
+
+bool shm_is_usable() { return static_cast<bool>(per_process<Heap>().file()); }
+
+std::unique_ptr<Transport> make_shm_transport(const ShmOptions& options) {
+  return std::make_unique<ShmTransport>(options);
+}
+
+}  // namespace tutti

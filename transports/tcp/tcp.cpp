@@ -1,0 +1,248 @@
+// A message is a header on the first connection, and then its bytes. A large message is cut into
+// equal stripes, one for each connection. The kernel's buffers are the queue; what they do not take
+// at once waits in the link's outbox.
+#include "transports/tcp/tcp.hpp"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "transports/socket.hpp"
+
+namespace tutti {
+namespace {
+
+struct Header {
+  uint64_t signature;
+  uint64_t size;
+};
+
+// A read for a header asks for this much more, so that a small message takes one system call.
+constexpr size_t read_ahead_bytes = 20 << 10;
+constexpr size_t min_striped_bytes = 32 << 10;
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(std::span<const int> sockets) : inbox_(sizeof(Header) + read_ahead_bytes) {
+    for (const int socket : sockets) rails_.push_back({socket});
+  }
+
+  bool handshake() override { return true; }
+
+  bool has_room(size_t /*size*/) override {
+    if (queued_ - flushed() == link_depth) flush();
+    return queued_ - flushed() < link_depth;
+  }
+
+  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                        Lending lending) override {
+    Outgoing& message = enqueue(signature, bytes);
+    if (busy() && lending == Lending::copy) {
+      message.storage.assign(bytes.begin(), bytes.end());
+      message.bytes = message.storage;
+    }
+    return bytes.data();
+  }
+
+  std::byte* reserve(size_t size) override {
+    Outgoing& message = next_outgoing();
+    if (message.storage.size() < size) message.storage.resize(size);
+    message.bytes = {message.storage.data(), size};
+    return message.storage.data();
+  }
+
+  void commit(uint64_t signature) override { enqueue(signature, next_outgoing().bytes); }
+
+  void flush() override {
+    for (size_t rail = 0; rail < rails_.size(); ++rail) flush_rail(rail);
+    set_busy(flushed() != queued_);
+  }
+
+  // The peer's kernel keeps what it has acknowledged, even if a reset follows.
+  bool delivered() override {
+    flush();
+    return !busy() && std::ranges::all_of(rails_, [](const Rail& rail) {
+      pollfd ended{rail.socket, 0, 0};
+      int unacknowledged = 0;
+      ioctl(rail.socket, SIOCOUTQ, &unacknowledged);
+      return unacknowledged == 0 || poll(&ended, 1, 0) == 1;
+    });
+  }
+
+  const Message* peek() override {
+    if (has_message_) return &message_;
+    if (buffered() < sizeof(Header) && !read_header()) return nullptr;
+    Header header{};
+    std::memcpy(&header, &inbox_[begin_], sizeof header);
+    if (header.size > max_message_bytes) {
+      throw Failure(TUTTI_SYSTEM_ERROR, "a peer sent a message that is too long");
+    }
+    begin_ += sizeof header;
+    message_ = {header.signature, header.size, nullptr};
+    has_message_ = true;
+    if (stripe(0, header.size).size == header.size && buffered() >= header.size) {
+      message_.data = inbox_.data() + begin_;
+      begin_ += header.size;
+    }
+    for (Rail& rail : rails_) rail.received = 0;
+    return &message_;
+  }
+
+  const std::byte* fetch(std::byte* target) override {
+    if (target == nullptr) {
+      if (landing_.size() < message_.size) landing_.resize(message_.size);
+      target = landing_.data();
+    }
+    size_t received = 0;
+    for (size_t rail = 0; rail < rails_.size(); ++rail) received += fetch_stripe(rail, target);
+    if (received == message_.size) message_.data = target;
+    return message_.data;
+  }
+
+  bool release() override {
+    has_message_ = false;
+    return true;
+  }
+
+  void arm(bool receiving, std::vector<pollfd>& entries) override {
+    for (size_t index = 0; index < rails_.size(); ++index) {
+      const Rail& rail = rails_[index];
+      const bool incomplete = has_message_ && message_.data == nullptr &&
+                              rail.received < stripe(index, message_.size).size;
+      const bool reads = receiving && (has_message_ ? incomplete : index == 0);
+      const bool writes = rail.flushed != queued_;
+      const auto events = static_cast<short>((reads ? POLLIN : 0) | (writes ? POLLOUT : 0));
+      if (events != 0) entries.push_back({rail.socket, events, 0});
+    }
+  }
+
+  // The end of a connection shows in the next read or write.
+  void disarm(bool /*fired*/) override {}
+
+ private:
+  struct Outgoing {
+    Header header;
+    std::span<const std::byte> bytes;
+    std::vector<std::byte> storage;
+  };
+
+  struct Rail {
+    int socket;
+    uint64_t flushed = 0;  // Messages whose stripe the kernel has taken.
+    size_t written = 0;    // Bytes of the next one.
+    size_t received = 0;   // Bytes of the incoming message's stripe.
+  };
+
+  struct Stripe {
+    size_t offset;
+    size_t size;
+  };
+
+  [[nodiscard]] Stripe stripe(size_t rail, size_t size) const {
+    if (rails_.size() == 1 || size < min_striped_bytes) return {0, rail == 0 ? size : 0};
+    const size_t offset = size * rail / rails_.size();
+    return {offset, size * (rail + 1) / rails_.size() - offset};
+  }
+
+  [[nodiscard]] uint64_t flushed() const {
+    return std::ranges::min(rails_, {}, &Rail::flushed).flushed;
+  }
+
+  // An idle link starts again at its first slot, which is warm and has grown already.
+  Outgoing& next_outgoing() {
+    if (!busy()) {
+      queued_ = 0;
+      for (Rail& rail : rails_) rail.flushed = 0;
+    }
+    return outbox_[queued_ % link_depth];
+  }
+
+  Outgoing& enqueue(uint64_t signature, std::span<const std::byte> bytes) {
+    Outgoing& message = next_outgoing();
+    message.header = {signature, bytes.size()};
+    message.bytes = bytes;
+    ++queued_;
+    flush();
+    return message;
+  }
+
+  void flush_rail(size_t index) {
+    Rail& rail = rails_[index];
+    for (; rail.flushed != queued_; ++rail.flushed, rail.written = 0) {
+      const Outgoing& message = outbox_[rail.flushed % link_depth];
+      const auto [offset, size] = stripe(index, message.bytes.size());
+      const auto header = std::as_bytes(std::span(&message.header, index == 0 ? 1 : 0));
+      const size_t total = header.size() + size;
+      if (total == 0) continue;
+      const size_t of_header = std::min(rail.written, header.size());
+      const auto body = message.bytes.subspan(offset, size).subspan(rail.written - of_header);
+      rail.written += moved(write_some(rail.socket, header.subspan(of_header), body));
+      if (rail.written < total) return;
+    }
+  }
+
+  [[nodiscard]] size_t buffered() const { return end_ - begin_; }
+
+  bool read_header() {
+    std::memmove(inbox_.data(), inbox_.data() + begin_, buffered());
+    end_ -= std::exchange(begin_, 0);
+    end_ += moved(read_some(rails_[0].socket, std::span(inbox_).subspan(end_)));
+    return end_ >= sizeof(Header);
+  }
+
+  // Returns how much of the stripe is there.
+  size_t fetch_stripe(size_t index, std::byte* target) {
+    Rail& rail = rails_[index];
+    const auto [offset, size] = stripe(index, message_.size);
+    if (index == 0) {
+      const size_t early = std::min(buffered(), size - rail.received);
+      std::memcpy(target + rail.received, inbox_.data() + begin_, early);
+      begin_ += early;
+      rail.received += early;
+    }
+    if (rail.received == size) return size;
+    const std::span missing(target + offset + rail.received, size - rail.received);
+    // The same read takes the next header, if it is there.
+    const auto ahead = std::span(inbox_).first(index == 0 ? sizeof(Header) : 0);
+    const size_t count = moved(read_some(rail.socket, missing, ahead));
+    const size_t wanted = std::min(count, missing.size());
+    if (index == 0) {
+      begin_ = 0;
+      end_ = count - wanted;
+    }
+    return rail.received += wanted;
+  }
+
+  size_t moved(std::optional<size_t> result) {
+    if (!result) set_closed();
+    return result.value_or(0);
+  }
+
+  std::vector<Rail> rails_;
+  std::array<Outgoing, link_depth> outbox_{};
+  uint64_t queued_ = 0;
+
+  std::vector<std::byte> inbox_;  // What was read ahead on the first rail lies in [begin_, end_).
+  size_t begin_ = 0;
+  size_t end_ = 0;
+  std::vector<std::byte> landing_;
+  Message message_{};
+  bool has_message_ = false;
+};
+
+class TcpTransport final : public Transport {
+ public:
+  std::unique_ptr<Link> connect(std::span<const int> sockets) override {
+    return std::make_unique<TcpLink>(sockets);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_tcp_transport() { return std::make_unique<TcpTransport>(); }
+
+}  // namespace tutti
