@@ -2,11 +2,12 @@
 // Stored, and functions that decode it into values for an operator and encode the result.
 #pragma once
 
+#include <bit>
 #include <limits>
 
 #include "lib/reduce/vectors.hpp"
 
-#if defined(__F16C__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -132,7 +133,7 @@ struct Float16 {
     return reinterpret_cast<Stored>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
   }
 };
-#elif defined(__F16C__) && defined(__AVX2__)
+#elif defined(__AVX2__)
 struct Float16 {
   using Stored = Halves;
   static Floats decode(Stored x) { return _mm256_cvtph_ps(reinterpret_cast<__m128i>(x)); }
@@ -163,28 +164,18 @@ struct Bfloat16 {
   }
 };
 
-struct FloatPairs {
-  Floats low;
-  Floats high;
-
-  FloatPairs operator+(FloatPairs other) const { return {low + other.low, high + other.high}; }
-  FloatPairs operator*(FloatPairs other) const { return {low * other.low, high * other.high}; }
-  FloatPairs operator*(float factor) const { return {low * factor, high * factor}; }
-  FloatPairs operator/(float divisor) const { return {low / divisor, high / divisor}; }
-};
-
 // A faster bfloat16 for when no float32 is read or written, so that the order of lanes is free:
 // shifts and masks then do the work of shuffles. The low bits of any NaN that can arise are zero,
 // so rounding leaves it a NaN.
 struct Bfloat16Pairs {
   using Stored = Vector<uint16_t>;
-  static FloatPairs decode(Stored x) {
+  static Pair<Floats> decode(Stored x) {
     const auto pairs = reinterpret_cast<Words>(x);
     return {reinterpret_cast<Floats>(pairs << 16), reinterpret_cast<Floats>(pairs & 0xffff0000)};
   }
-  static Stored encode(FloatPairs x) {
-    const Words low = round_off<16>(reinterpret_cast<Words>(x.low));
-    const Words high = round_off<16>(reinterpret_cast<Words>(x.high));
+  static Stored encode(Pair<Floats> x) {
+    const Words low = round_off<16>(reinterpret_cast<Words>(x.first));
+    const Words high = round_off<16>(reinterpret_cast<Words>(x.second));
     return reinterpret_cast<Stored>((low >> 16) | (high & 0xffff0000));
   }
 };

@@ -18,61 +18,98 @@ template <class Format>
 constexpr size_t lane_size = sizeof(Lane<typename Format::Stored>);
 
 template <class Format>
-[[gnu::always_inline]] inline auto load_values(const byte* data, size_t at, size_t count) {
+auto load_values(const byte* data, size_t at, auto count) {
   return Format::decode(load<typename Format::Stored>(data + at * lane_size<Format>, count));
 }
 
 template <class Format>
-[[gnu::always_inline]] inline void store_values(byte* data, size_t at, size_t count, auto values) {
+void store_values(byte* data, size_t at, auto count, auto values) {
   store(data + at * lane_size<Format>, count, Format::encode(values));
 }
 
-// One pass over terms that all have the format of the result.
+// S(First, First + Width) of term(0), term(1) and so on, cut short where the terms end. There are
+// at least three. Every step of a loop takes the same branches.
+template <class Op, size_t First = 0, size_t Width = kernel_terms>
+auto in_order(size_t terms, auto term) {
+  if constexpr (Width == 1) {
+    return term(First);
+  } else {
+    constexpr size_t half = Width / 2;
+    auto left = in_order<Op, First, half>(terms, term);
+    if (First + half >= 3 && First + half >= terms) return left;
+    return Op::join(left, in_order<Op, First + half, half>(terms, term));
+  }
+}
+
+// One pass over terms that all have the format of the result. No local of a struct type is const,
+// because g++ 12 would then keep it in memory.
 template <class Format, class Op>
 struct Loops {
-  using Stored = typename Format::Stored;
-
-  static void two(byte* out, const byte* a, const byte* b, size_t count, int ranks) {
-    for_each_step<Stored, 4>(
-        count, [=](size_t at, size_t n) __attribute__((always_inline)) {
-          const auto result =
-              Op::join(load_values<Format>(a, at, n), load_values<Format>(b, at, n));
-          store_values<Format>(out, at, n, Op::finish(result, ranks));
-        });
-  }
-
-  [[gnu::noinline]] static void few(byte* out, Terms terms, size_t count, int ranks) {
-    for_each_step<Stored, 1>(
-        count, [=](size_t at, size_t n) __attribute__((always_inline)) {
-          store_values<Format>(out, at, n, Op::finish(tree<0, kernel_terms>(terms, at, n), ranks));
-        });
-  }
-
-  // S(First, First + Width), cut short where the terms end. Each step takes the same branches.
-  template <size_t First, size_t Width>
-  [[gnu::always_inline]] static auto tree(Terms terms, size_t at, size_t n) {
-    if constexpr (Width == 1) {
-      return load_values<Format>(terms[First].data, at, n);
-    } else {
-      constexpr size_t half = Width / 2;
-      const auto left = tree<First, half>(terms, at, n);
-      if (First + half > 2 && terms.size() <= First + half) return left;
-      return Op::join(left, tree<First + half, half>(terms, at, n));
-    }
-  }
+  using Values = decltype(Format::decode(typename Format::Stored{}));
+  static constexpr size_t width = lanes<typename Format::Stored>;
+  static constexpr Count<width> whole{};
+  // Only the reductions that programs spend their time in are worth the long code.
+  static constexpr bool unrolled = lane_size<Format> > 1 && (std::is_same_v<Op, Sum> ||
+                                                             std::is_same_v<Op, FloatMean<float>>);
 
   static void run(byte* out, Terms terms, size_t count, int ranks) {
-    if (terms.size() == 2) return two(out, terms[0].data, terms[1].data, count, ranks);
-    few(out, terms, count, ranks);
+    if (terms.size() != 2) return several(out, terms, count, ranks);
+    two(out, terms[0].data, terms[1].data, count, ranks);
+  }
+
+  [[gnu::flatten]] static void two(byte* out, const byte* a, const byte* b, size_t count,
+                                   int ranks) {
+    auto finish = Op::finisher(ranks);
+    auto step = [=](size_t at, auto n) {
+      store_values<Format>(
+          out, at, n,
+          finish(Op::join(load_values<Format>(a, at, n), load_values<Format>(b, at, n))));
+    };
+    size_t at = 0;
+    if (count >= width) {
+      for (; unrolled && count - at >= 4 * width; at += 4 * width) {
+#pragma GCC unroll 4
+        for (size_t i = 0; i < 4; ++i) step(at + i * width, whole);
+      }
+      for (; count - at >= width; at += width) step(at, whole);
+    }
+    in_pieces<width / 2, unrolled>(at, count, step);
+  }
+
+  [[gnu::flatten, gnu::noinline]] static void several(byte* out, Terms terms, size_t count,
+                                                      int ranks) {
+    auto finish = Op::finisher(ranks);
+    auto step = [=](size_t at, auto n) {
+      auto term = [=](size_t i) { return load_values<Format>(terms[i].data, at, n); };
+      store_values<Format>(out, at, n, finish(in_order<Op>(terms.size(), term)));
+    };
+    size_t at = 0;
+    if constexpr (unrolled) {
+      // Two vectors at a time share the branches, and the loads of the terms' addresses.
+      for (; count - at >= 2 * width; at += 2 * width) {
+        auto result = in_order<Op>(terms.size(), [=](size_t i) {
+          return Pair<Values>{load_values<Format>(terms[i].data, at, whole),
+                              load_values<Format>(terms[i].data, at + width, whole)};
+        });
+        store_values<Format>(out, at, whole, finish(result.first));
+        store_values<Format>(out, at + width, whole, finish(result.second));
+      }
+    } else {
+      for (; count - at >= width; at += width) step(at, whole);
+    }
+    in_pieces<width, unrolled>(at, count, step);
   }
 };
 
 template <class From, class To>
-void transform(byte* out, const byte* in, size_t count, auto function) {
-  for_each_step<typename From::Stored, 1>(
-      count, [=](size_t at, size_t n) __attribute__((always_inline)) {
-        store_values<To>(out, at, n, function(load_values<From>(in, at, n)));
-      });
+[[gnu::flatten]] void transform(byte* out, const byte* in, size_t count, auto function) {
+  constexpr size_t width = lanes<typename From::Stored>;
+  auto step = [=](size_t at, auto n) {
+    store_values<To>(out, at, n, function(load_values<From>(in, at, n)));
+  };
+  size_t at = 0;
+  for (; count - at >= width; at += width) step(at, Count<width>());
+  in_pieces<width, false>(at, count, step);
 }
 
 template <class From, class To>
@@ -83,7 +120,8 @@ void convert(byte* out, const byte* in, size_t count) {
 // Reduction::combine for elements that are combined at their own size, of Parts lanes each.
 template <class Format, class Op, size_t Parts>
 void combine(byte* out, Terms terms, size_t count, int ranks) {
-  if (terms.size() <= kernel_terms) return Loops<Format, Op>::run(out, terms, count * Parts, ranks);
+  if (terms.size() <= kernel_terms) [[likely]]
+    return Loops<Format, Op>::run(out, terms, count * Parts, ranks);
   constexpr size_t size = lane_size<Format> * Parts;
   static constexpr Stages stages{combine<Format, Op, Parts>, size, size};
   combine_in_stages(out, terms, count, ranks, stages);
@@ -109,7 +147,8 @@ void combine_narrow(byte* out, Terms terms, size_t count, int ranks) {
 
 template <Combine Function>
 void in_standard_mode(byte* out, Terms terms, size_t count, int ranks) {
-  if (!mode_is_standard()) return call_in_standard_mode(Function, out, terms, count, ranks);
+  if (!mode_is_standard()) [[unlikely]]
+    return call_in_standard_mode(Function, out, terms, count, ranks);
   Function(out, terms, count, ranks);
 }
 

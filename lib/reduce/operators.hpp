@@ -1,5 +1,5 @@
-// The operators, on vectors of decoded values: `join` combines two, and `finish` is applied to the
-// result of a step.
+// The operators, on vectors of decoded values: `join` combines two, and `finisher` makes the
+// function that turns the joined value into a result.
 #pragma once
 
 #include "lib/reduce/formats.hpp"
@@ -7,7 +7,9 @@
 namespace tutti::TUTTI_LEVEL {
 
 struct Operator {
-  static auto finish(auto x, int /*ranks*/) { return x; }
+  static auto finisher(int /*ranks*/) {
+    return [](auto x) { return x; };
+  }
 };
 
 struct Sum : Operator {
@@ -40,32 +42,48 @@ struct Xor : Operator {
 
 template <class Real>
 struct FloatMean : Sum {
-  static auto finish(auto sum, int ranks) {
-    if (ranks == 0) return sum;
+  static auto finisher(int ranks) {
     // The reciprocal of a power of two is exact, and multiplying is faster.
-    const auto divisor = static_cast<Real>(ranks);
-    return (ranks & (ranks - 1)) == 0 ? sum * (1 / divisor) : sum / divisor;
+    const bool exact = (ranks & (ranks - 1)) == 0;
+    const auto divisor = static_cast<Real>(ranks == 0 ? 1 : ranks);
+    return [=, reciprocal = 1 / divisor](auto sum) {
+      return exact ? sum * reciprocal : sum / divisor;
+    };
   }
 };
 
 // The sum is unsigned, so that it wraps, and is divided as a T.
 template <class T>
 struct IntegerMean : Sum {
-  template <class V>
-  static V finish(V sum, int ranks) {
-    return ranks == 0 ? sum : reinterpret_cast<V>(divide(reinterpret_cast<Vector<T>>(sum), ranks));
+  static auto finisher(int ranks) {
+    return [=]<class V>(V sum) {
+      return ranks == 0 ? sum
+                        : reinterpret_cast<V>(divide(reinterpret_cast<Vector<T>>(sum), ranks));
+    };
   }
 
   // No instruction divides vectors of integers. A quotient of floats has the same whole part if
   // they have bits to spare.
   [[gnu::noinline]] static Vector<T> divide(Vector<T> sum, int ranks) {
-    using Exact =
-        std::conditional_t<sizeof(T) == 8, T, std::conditional_t<sizeof(T) == 4, double, float>>;
-    T values[lanes<Vector<T>>];
-    std::memcpy(values, &sum, sizeof(sum));
-    for (T& x : values) x = static_cast<T>(static_cast<Exact>(x) / static_cast<Exact>(ranks));
-    std::memcpy(&sum, values, sizeof(sum));
-    return sum;
+    if constexpr (sizeof(T) == 8) {
+      return sum / static_cast<T>(ranks);
+    } else if constexpr (sizeof(T) == 4) {
+      const auto exact = __builtin_convertvector(sum, Vector<double, lanes<Words>>);
+      return __builtin_convertvector(exact / static_cast<double>(ranks), Vector<T>);
+    } else {
+      // Each word holds several sums. Shifts pick out one of them and extend its sign.
+      using Extended = std::conditional_t<std::is_signed_v<T>, Ints, Words>;
+      constexpr int bits = 8 * sizeof(T);
+      Words means{};
+      for (int above = 0; above < 32; above += bits) {
+        const auto x =
+            reinterpret_cast<Ints>(reinterpret_cast<Extended>(sum) << above >> (32 - bits));
+        const Floats mean = __builtin_convertvector(x, Floats) / static_cast<float>(ranks);
+        means |=
+            reinterpret_cast<Words>(__builtin_convertvector(mean, Ints)) << (32 - bits) >> above;
+      }
+      return reinterpret_cast<Vector<T>>(means);
+    }
   }
 };
 

@@ -2,7 +2,6 @@
 // every kernel walks over memory with them.
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -40,6 +39,18 @@ using Unsigned = std::conditional_t<
     Size == 1, uint8_t,
     std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>>;
 
+// Two vectors that go through the same arithmetic.
+template <class V>
+struct Pair {
+  V first;
+  V second;
+
+  Pair operator+(Pair other) const { return {first + other.first, second + other.second}; }
+  Pair operator*(Pair other) const { return {first * other.first, second * other.second}; }
+  Pair operator*(float factor) const { return {first * factor, second * factor}; }
+  Pair operator/(float divisor) const { return {first / divisor, second / divisor}; }
+};
+
 template <class T>
 T read(const std::byte* from) {
   T value;
@@ -53,51 +64,69 @@ auto pad(V half, std::index_sequence<I...>) {
   return __builtin_shufflevector(half, V{}, I...);
 }
 
-// Reads the first `count` lanes, a power of two, and nothing beyond. The rest are zero. The vector
-// is built in registers, as a wide load stalls if narrow stores have just filled its memory.
-template <class V, size_t Lanes = lanes<V>>
-[[gnu::always_inline]] inline V load(const std::byte* from, size_t count) {
-  constexpr size_t size = Lanes * sizeof(Lane<V>);
-  if constexpr (Lanes > 1) {
-    if (count < Lanes) {
-      if constexpr (size > 16) {
-        return pad(load<Vector<Lane<V>, Lanes / 2>>(from, count),
-                   std::make_index_sequence<Lanes>());
-      } else {
-        return load<V, Lanes / 2>(from, count);
-      }
-    }
-  }
+// A number of lanes that is known at compile time.
+template <size_t N>
+using Count = std::integral_constant<size_t, N>;
+
+// Reads the first N lanes, a power of two, and nothing beyond. The rest are zero. The vector is
+// built in registers, because a wide load stalls if narrow stores have just filled its memory.
+template <class V, size_t N>
+V load(const std::byte* from, Count<N> count) {
+  constexpr size_t size = N * sizeof(Lane<V>);
   if constexpr (size == sizeof(V)) {
     return read<V>(from);
+  } else if constexpr (sizeof(V) > 16) {
+    using Half = Vector<Lane<V>, lanes<V> / 2>;
+    return pad(load<Half>(from, count), std::make_index_sequence<lanes<V>>());
   } else {
     using Word = Unsigned<size>;
     return reinterpret_cast<V>(Vector<Word, sizeof(V) / size>{read<Word>(from)});
   }
 }
 
-// Writes the first `count` lanes, a power of two.
-template <class V, size_t Lanes = lanes<V>>
-[[gnu::always_inline]] inline void store(std::byte* to, size_t count, V value) {
-  if constexpr (Lanes > 1) {
-    if (count < Lanes) return store<V, Lanes / 2>(to, count, value);
-  }
-  std::memcpy(to, &value, Lanes * sizeof(Lane<V>));
+template <class V, size_t N>
+void store(std::byte* to, Count<N>, V value) {
+  std::memcpy(to, &value, N * sizeof(Lane<V>));
 }
 
-// Covers `count` lanes with calls of step(first, count): whole vectors, and then ever smaller
-// powers of two. The last lanes thus meet the same instructions as the first.
-template <class V, size_t Unroll, class Step>
-[[gnu::always_inline]] inline void for_each_step(size_t count, Step step) {
-  size_t at = 0;
-  for (; count - at >= Unroll * lanes<V>; at += Unroll * lanes<V>) {
-#pragma GCC unroll 4
-    for (size_t i = 0; i < Unroll; ++i) step(at + i * lanes<V>, lanes<V>);
+// Calls function(Count<count>()), for a power of two that is at most N.
+template <size_t N>
+auto with_constant(size_t count, auto function) {
+  if constexpr (N > 1) {
+    if (count < N) return with_constant<N / 2>(count, function);
   }
-  while (at < count) {
-    const size_t piece = count - at >= lanes<V> ? lanes<V> : std::bit_floor(count - at);
-    step(at, piece);
-    at += piece;
+  return function(Count<N>());
+}
+
+// The same for a count that is known only at run time. All kernels share these.
+template <class V>
+[[gnu::noinline]] V load(const std::byte* from, size_t count) {
+  return with_constant<lanes<V>>(count, [=](auto n) { return load<V>(from, n); });
+}
+
+template <class V>
+[[gnu::noinline]] void store(std::byte* to, size_t count, V value) {
+  with_constant<lanes<V>>(count, [=](auto n) { store(to, n, value); });
+}
+
+// Covers the lanes [at, end), fewer than 2N, with calls of step(first, count) whose counts are
+// falling powers of two. The last lanes of a buffer thus meet the same instructions as the first.
+// Constant counts are a few nanoseconds faster, and cost a copy of the step each.
+template <size_t N, bool Constant>
+void in_pieces(size_t at, size_t end, auto step) {
+  if constexpr (Constant) {
+    if (end - at >= N) {
+      step(at, Count<N>());
+      at += N;
+    }
+    if constexpr (N > 1) {
+      if (at != end) in_pieces<N / 2, true>(at, end, step);
+    }
+  } else {
+    for (size_t piece = N; at < end; at += piece) {
+      while (piece > end - at) piece /= 2;
+      step(at, piece);
+    }
   }
 }
 
