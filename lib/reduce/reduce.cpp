@@ -4,14 +4,14 @@
 #include "lib/reduce/levels.hpp"
 #include "lib/reduce/types.hpp"
 
-#if defined(__x86_64__)
+#if defined(TUTTI_AVX_LEVELS)
 #include <cpuid.h>
 #endif
 
 namespace tutti {
 namespace {
 
-#if defined(__x86_64__)
+#if defined(TUTTI_AVX_LEVELS)
 // Clang 14's __builtin_cpu_supports does not know this feature.
 bool has_f16c() {
   unsigned eax, ebx, ecx, edx;
@@ -28,7 +28,7 @@ const VectorLevel& best_level() {
 
 std::vector<VectorLevel> vector_levels() {
   std::vector<VectorLevel> levels;
-#if defined(__x86_64__)
+#if defined(TUTTI_AVX_LEVELS)
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && has_f16c()) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
