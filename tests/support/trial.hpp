@@ -1,0 +1,105 @@
+// Makes any collective on seeded inputs, and checks the outcome against the scalar reference. Each
+// rank derives every rank's input from the seed, so the check needs no communication.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tests/support/buffer.hpp"
+#include "tests/support/job.hpp"
+
+namespace tutti::testing {
+
+enum class Operation {
+  allreduce,
+  reduce,
+  broadcast,
+  barrier,
+  reduce_scatter,
+  allgather,
+  alltoall,
+  gather,
+  scatter,
+  reduce_scatterv,
+  allgatherv,
+  alltoallv,
+  gatherv,
+  scatterv,
+};
+
+extern const std::vector<Operation> all_operations;
+extern const std::vector<tutti_dtype> all_dtypes;
+extern const std::vector<tutti_op> all_ops;
+
+bool reduces(Operation operation);
+
+// What all the ranks agree on.
+struct Call {
+  Operation operation = Operation::allreduce;
+  size_t count = 1;  // in an uneven form, the most that a block may have
+  tutti_dtype dtype = TUTTI_FLOAT32;
+  tutti_op op = TUTTI_SUM;
+  int root = 0;
+  uint64_t seed = 0;
+  // Floats whose sum depends on the order. By default any order gives the same bits.
+  bool rounding = false;
+  // Gives each rank a factor of its own. Not together with `rounding`.
+  bool factors = false;
+  // In place of seeded data: the values that repeat through a rank's input.
+  std::function<std::vector<double>(int rank)> values;
+  double tolerance = 0;  // relative; zero asks for the reference's bits
+};
+
+// What each rank may choose for itself.
+struct Placement {
+  bool in_place = false;
+  Memory in = Memory::heap;
+  Memory out = Memory::heap;
+  size_t skew = 0;
+};
+
+std::string describe(const Call& call, const Placement& placement);
+
+// One rank's buffers for one call.
+class Trial {
+ public:
+  Trial(tutti_comm* comm, Call call, const Placement& placement = {});
+
+  tutti_status post(tutti_work** work = nullptr, tutti_options options = {}) const;
+  // The outputs are right, the inputs unchanged, and the bytes around them untouched.
+  void verify() const;
+  // The first output block, or nothing on a rank that has none.
+  std::span<const std::byte> output() const;
+
+ private:
+  using Blocks = std::vector<std::span<std::byte>>;
+
+  size_t block_size(int from, int to) const;
+  Blocks allocate(const std::vector<size_t>& sizes, Memory memory);
+  double factor(int rank) const;
+  Bytes input(int from, int to) const;
+  Bytes expected(int block) const;
+
+  tutti_comm* comm_;
+  int rank_;
+  int size_;
+  Call call_;
+  Placement placement_;
+  std::vector<Buffer> buffers_;
+  Blocks ins_, outs_;
+};
+
+// Makes a blocking call on `comm`, which defaults to the rank's own, and verifies it.
+void check(const Rank& me, const Call& call, const Placement& placement = {},
+           tutti_comm* comm = nullptr);
+
+// Waits for the work, releases it, and returns its status.
+tutti_status finish(tutti_work* work);
+
+// A job on each way that ranks connect: shared memory, TCP, both at once, and threads.
+std::vector<JobOptions> on_each_transport(int size, const Settings& settings = {});
+// The same for `auto` and for each algorithm by name.
+std::vector<JobOptions> with_each_algorithm(int size);
+
+}  // namespace tutti::testing
