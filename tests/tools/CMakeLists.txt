@@ -1,0 +1,9 @@
+add_library(tutti_test_program STATIC program.cpp)
+target_link_libraries(tutti_test_program PUBLIC tutti_internal)
+target_compile_definitions(tutti_test_program PRIVATE
+                           TUTTI_PROGRAMS="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+target_compile_options(tutti_test_program PRIVATE -O0)
+add_dependencies(tutti_test_program tutti-run)
+
+tutti_test(run SOURCES hosts_test.cpp run_test.cpp LIBRARIES tutti_test_program tutti_test_support)
+target_compile_options(run_test PRIVATE -O0)

@@ -1,8 +1,10 @@
 find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
 
 add_executable(tutti-run address.cpp agent.cpp channel.cpp connect.cpp console.cpp cores.cpp
-                         launcher.cpp main.cpp process.cpp system.cpp)
-target_link_libraries(tutti-run PRIVATE tutti_internal PkgConfig::hwloc CLI11::CLI11)
+                         hostfile.cpp launcher.cpp main.cpp process.cpp system.cpp)
+target_link_libraries(tutti-run PRIVATE tutti_internal PkgConfig::hwloc CLI11::CLI11
+                                        nlohmann_json::nlohmann_json)
 target_compile_definitions(tutti-run PRIVATE TUTTI_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and optimising the header-only libraries would treble the time to build.
 target_compile_options(tutti-run PRIVATE -O0)

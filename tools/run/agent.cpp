@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <map>
 
 #include "tools/run/address.hpp"
@@ -154,6 +155,11 @@ class Agent {
     const Cores cores(binding, ranks_.size());
     const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
     setenv("PYTHONUNBUFFERED", "1", 0);
+    // tutti's own programs are found even where ssh gives a bare PATH.
+    const char* path = std::getenv("PATH");
+    set_variable(
+        fmt::format("PATH={}:{}", path != nullptr ? path : "/usr/bin:/bin",
+                    std::filesystem::read_symlink("/proc/self/exe").parent_path().string()));
 
     // The agent needs two descriptors for each rank, and the ranks keep the user's limit.
     rlimit given{};
@@ -188,18 +194,21 @@ class Agent {
   // Returns whether there was something to read.
   bool relay(Stream& stream) {
     const std::optional<std::string> bytes = read_some(stream.reader.get());
-    if (bytes) {
-      stream.unfinished += *bytes;
-    } else {
+    if (!bytes) {
       stream.reader = Descriptor();
+      send_output(stream, stream.unfinished.size());
+      return false;
     }
-    const size_t whole_lines = stream.unfinished.rfind('\n') + 1;
-    const bool all = !bytes || stream.unfinished.size() - whole_lines > longest_line;
-    send_output(stream, all ? stream.unfinished.size() : whole_lines);
+    stream.unfinished += *bytes;
+    if (bytes->find('\n') != std::string::npos) {
+      send_output(stream, stream.unfinished.rfind('\n') + 1);
+    } else if (stream.unfinished.size() > longest_line) {
+      send_output(stream, stream.unfinished.size());
+    }
     if (terminal_ && !stream.unfinished.empty()) {
       stream.show_at = std::min(stream.show_at, Clock::now() + prompt_delay);
     }
-    return bytes && !bytes->empty();
+    return !bytes->empty();
   }
 
   void send_output(Stream& stream, size_t size) {

@@ -19,9 +19,10 @@ using Header = std::array<uint32_t, 4>;  // kind, rank, value, length of the tex
 
 }  // namespace
 
-Channel::Channel(Descriptor reader, Descriptor writer)
+Channel::Channel(Descriptor reader, Descriptor writer, std::string other_end)
     : reader_(std::move(reader)),
       writer_(std::move(writer)),
+      other_end_(std::move(other_end)),
       outgoing_(fmt::format("{}{}\n", greeting, version)) {
   make_nonblocking(reader_);
   make_nonblocking(writer_);
@@ -76,7 +77,7 @@ void Channel::receive(const std::function<void(const Message&)>& on_message) {
     for (uint32_t& word : header) word = ntohl(word);
     const auto [kind, rank, value, length] = header;
     if (kind > uint32_t(Kind::heartbeat) || length > longest_text) {
-      throw std::runtime_error("something other than tutti-run writes to the connection");
+      throw std::runtime_error("another program writes to the connection from " + other_end_);
     }
     if (incoming_.size() < sizeof header + length) return;
     const Message message{Kind(kind), int(rank), int(value),
@@ -95,7 +96,7 @@ bool Channel::find_greeting() {
     if (start == std::string::npos) continue;
     if (const std::string other = line.substr(start + greeting.size()); other != version) {
       throw std::runtime_error(
-          fmt::format("the other end runs tutti-run {}, and this one {}", other, version));
+          fmt::format("{} runs tutti-run {}, and this host {}", other_end_, other, version));
     }
     greeted_ = true;
   }

@@ -45,7 +45,8 @@ struct Message {
 // Never blocks: messages wait in a queue, and the sender holds back while it is congested.
 class Channel {
  public:
-  Channel(Descriptor reader, Descriptor writer);
+  // `other_end` is its name in errors.
+  Channel(Descriptor reader, Descriptor writer, std::string other_end);
 
   void send(const Message& message);
   // With `listen` false, only writes.
@@ -67,6 +68,7 @@ class Channel {
   bool find_greeting();
 
   Descriptor reader_, writer_;
+  std::string other_end_;
   std::string incoming_, outgoing_;
   bool greeted_ = false;
   int allowed_silence_ = 0;

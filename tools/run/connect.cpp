@@ -12,13 +12,6 @@
 namespace tutti::run {
 namespace {
 
-bool is_this_host(const std::string& name) {
-  std::array<char, HOST_NAME_MAX + 1> own{};
-  gethostname(own.data(), own.size());
-  return strcasecmp(name.c_str(), "localhost") == 0 || strcasecmp(name.c_str(), own.data()) == 0 ||
-         name == "127.0.0.1" || name == "::1";
-}
-
 std::string quote_for_shell(const std::string& word) {
   std::string quoted = "'";
   for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
@@ -31,7 +24,8 @@ pid_t fork_agent(Pipe& orders, Pipe& reports) {
   orders.writer = Descriptor();
   reports.reader = Descriptor();
   try {
-    run_agent(Channel(std::move(orders.reader), std::move(reports.writer)), Site::local);
+    run_agent(Channel(std::move(orders.reader), std::move(reports.writer), "the launcher"),
+              Site::local);
   } catch (const std::exception& error) {
     fmt::print(stderr, "tutti-run: {}\n", error.what());
     _exit(1);
@@ -41,9 +35,9 @@ pid_t fork_agent(Pipe& orders, Pipe& reports) {
 
 pid_t start_ssh(const Host& host, const Job& job, const Pipe& orders, const Pipe& reports) {
   // The path of the agent is all that the remote shell reads. No host's name begins with a dash.
-  std::vector<std::string> command = job.ssh;
-  command.push_back(host.name);
-  command.push_back(fmt::format("exec {} --agent", quote_for_shell(job.agent)));
+  const std::vector<std::string> command{
+      "/bin/sh",   "-c",      "exec " + job.ssh + " \"$@\"",
+      "tutti-run", host.name, fmt::format("exec {} --agent", quote_for_shell(job.agent))};
   return spawn(command, {orders.reader.get(), reports.writer.get(), STDERR_FILENO}, [] {
     // ssh stays in the foreground, where it can ask for a password, and has to outlive the
     // terminal's signals to carry them to the ranks.
@@ -56,12 +50,19 @@ pid_t start_ssh(const Host& host, const Job& job, const Pipe& orders, const Pipe
 
 }  // namespace
 
+bool is_this_host(const std::string& name) {
+  std::array<char, HOST_NAME_MAX + 1> own{};
+  gethostname(own.data(), own.size());
+  return strcasecmp(name.c_str(), "localhost") == 0 || strcasecmp(name.c_str(), own.data()) == 0 ||
+         name == "127.0.0.1" || name == "::1";
+}
+
 Connection connect_to(const Host& host, const Job& job) {
   Pipe orders = make_pipe(), reports = make_pipe();
   const Site site = is_this_host(host.name) ? Site::local : Site::remote;
   const pid_t pid =
       site == Site::local ? fork_agent(orders, reports) : start_ssh(host, job, orders, reports);
-  return {site, pid, Channel(std::move(reports.reader), std::move(orders.writer))};
+  return {site, pid, Channel(std::move(reports.reader), std::move(orders.writer), host.name)};
 }
 
 }  // namespace tutti::run

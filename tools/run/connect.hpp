@@ -14,6 +14,9 @@ struct Connection {
   Channel channel;
 };
 
+// Whether a name, as ssh would take it, means this host and this user.
+bool is_this_host(const std::string& name);
+
 Connection connect_to(const Host& host, const Job& job);
 
 }  // namespace tutti::run

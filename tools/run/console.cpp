@@ -30,7 +30,14 @@ void Console::print(int stream, int rank, std::string_view text) {
     open_line = bytes.ends_with('\n') ? nobody : author;
   }
   queued_ += bytes.size();
-  queue_.push_back({stream, std::move(bytes)});
+  // The streams are shared with other processes, so they stay blocking. A pipe that polls as
+  // writable takes PIPE_BUF bytes at once, and does not mix them with another writer's.
+  for (std::string_view rest = bytes; !rest.empty();) {
+    std::string_view piece = rest.substr(0, PIPE_BUF);
+    if (piece.find('\n') != std::string::npos) piece = piece.substr(0, piece.rfind('\n') + 1);
+    queue_.push_back({stream, std::string(piece)});
+    rest.remove_prefix(piece.size());
+  }
 }
 
 void Console::notice(std::string_view text) {
@@ -42,12 +49,9 @@ void Console::watch(Poller& poller) {
 }
 
 void Console::write_next() {
-  // The streams are shared with other processes, so they stay blocking. A pipe that polls as
-  // writable takes PIPE_BUF bytes at once, and does not mix them with another writer's.
   auto& [stream, bytes] = queue_.front();
-  const size_t whole_lines = std::string_view(bytes).substr(0, PIPE_BUF).rfind('\n') + 1;
   queued_ -= bytes.size();
-  if (!write_some(stream, bytes, whole_lines > 0 ? whole_lines : PIPE_BUF)) {
+  if (!write_some(stream, bytes)) {
     errors_[stream] = errno;
     bytes.clear();
   }

@@ -24,8 +24,8 @@ struct Job {
   bool tag = false;
   double grace = 2;
   int silence = 60;
-  std::vector<std::string> ssh;
-  std::string agent;  // where tutti-run lies on the other hosts
+  std::string ssh = "ssh";  // a shell reads it
+  std::string agent;        // where tutti-run lies on the other hosts
 };
 
 }  // namespace tutti::run

@@ -21,6 +21,8 @@ using namespace std::chrono_literals;
 
 // How long after the grace an agent may take to kill its ranks and say so.
 constexpr auto agent_delay = 4s;
+// How long hosts may take to answer before the user is told which are missing.
+constexpr auto patience = 10s;
 
 std::string make_secret() {
   std::array<uint64_t, 2> bits{};
@@ -103,7 +105,8 @@ class Launcher {
 
   void turn() {
     Poller poller;
-    Deadline deadline = give_up_at_;
+    if (Clock::now() >= name_missing_at_) name_missing();
+    Deadline deadline = std::min(give_up_at_, name_missing_at_);
     poller.watch(signals_.get(), POLLIN, [this] {
       while (const auto info = next_signal(signals_)) pass_on(info->ssi_signo);
     });
@@ -160,6 +163,13 @@ class Launcher {
       default:
         throw std::runtime_error(peer.host.name + " sent a message that is meant for an agent");
     }
+  }
+
+  void name_missing() {
+    name_missing_at_ = never;
+    std::string names;
+    for (const Peer& peer : peers_) names += peer.address ? "" : " " + peer.host.name;
+    if (!names.empty()) console_.notice("still waiting for ssh to reach" + names);
   }
 
   void reserve() {
@@ -219,7 +229,7 @@ class Launcher {
     const int wait_status = peer.disconnect(silent);
     const std::string cause =
         silent ? fmt::format("it was silent for {} s (see --silence)", job_.silence)
-               : fmt::format("{} {}", peer.is_remote() ? job_.ssh[0] : "its agent",
+               : fmt::format("{} {}", peer.is_remote() ? "ssh" : "its agent",
                              describe_end(wait_status));
     const int status = silent ? 1 : std::max(shell_status(wait_status), 1);
     if (peer.address) return fail(status, fmt::format("lost {}: {}", peer.host.name, cause));
@@ -284,7 +294,7 @@ class Launcher {
   bool started_ = false, ending_ = false, suspending_ = false, wants_input_ = false;
   std::optional<int> status_;  // of the first failure
   int stop_signal_ = 0;
-  Deadline grace_until_ = never, give_up_at_ = never;
+  Deadline grace_until_ = never, give_up_at_ = never, name_missing_at_ = Clock::now() + patience;
 };
 
 }  // namespace

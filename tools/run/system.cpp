@@ -34,8 +34,8 @@ std::optional<std::string> read_some(int descriptor) {
   return std::nullopt;
 }
 
-bool write_some(int descriptor, std::string& bytes, size_t limit) {
-  const ssize_t size = write(descriptor, bytes.data(), std::min(bytes.size(), limit));
+bool write_some(int descriptor, std::string& bytes) {
+  const ssize_t size = write(descriptor, bytes.data(), bytes.size());
   if (size < 0) return errno == EAGAIN || errno == EINTR;
   bytes.erase(0, size);
   return true;

@@ -49,8 +49,8 @@ void make_nonblocking(const Descriptor& descriptor);
 
 // One read: nothing at the end of the input or on an error, and empty if it would block.
 std::optional<std::string> read_some(int descriptor);
-// One write of at most `limit` bytes, which it removes from `bytes`. False on an error.
-bool write_some(int descriptor, std::string& bytes, size_t limit = std::string::npos);
+// One write, which removes what it wrote from `bytes`. False on an error.
+bool write_some(int descriptor, std::string& bytes);
 
 // Delivers these signals through a descriptor, and turns SIGPIPE into an error of write.
 Descriptor catch_signals(std::span<const int> signals);
