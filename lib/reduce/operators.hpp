@@ -117,7 +117,7 @@ template <class L, bool Least>
 struct ComplexChoice : Operator {
   template <class V>
   static V join(V a, V b) {
-    const V better = Least ? ordinal<L>(b) < ordinal<L>(a) : ordinal<L>(b) > ordinal<L>(a);
+    const V better = ordinal<L>(Least ? b : a) < ordinal<L>(Least ? a : b);
     const V wins = real(better) | (real(a == b) & imaginary(better));
     return ((wins | has_nan(b)) & ~has_nan(a)) ? b : a;
   }
