@@ -9,11 +9,15 @@ set_source_files_properties(flags.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 if(TARGET tutti)
 target_link_libraries(tutti_perf_driver PUBLIC tutti)
+add_custom_target(perf_programs)
 foreach(operation allreduce allgather reduce_scatter broadcast reduce gather scatter alltoall
                   alltoallv sendrecv barrier)
   add_executable(${operation}_perf main.cpp)
   target_compile_definitions(${operation}_perf PRIVATE TUTTI_PERF_OPERATION="${operation}")
   target_link_libraries(${operation}_perf PRIVATE tutti_perf_driver)
+  add_dependencies(perf_programs ${operation}_perf)
   install(TARGETS ${operation}_perf)
 endforeach()
 endif()
+
+add_subdirectory(yardstick)

@@ -1,0 +1,154 @@
+// A bare loop for two ranks, with no library in the way: no checks, no failure handling.
+//   YARDSTICK_FLOOR=mapped  buffers lie in memory that both ranks map; each sums half, and copies
+//   the other. YARDSTICK_FLOOR=staged  private buffers; data crosses through small shared slots.
+//   YARDSTICK_FLOOR=tcp     one busy-polled loopback connection; the bytes cross, and are summed.
+#include <arpa/inet.h>
+#include <immintrin.h>
+#include <netinet/tcp.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "harness.hpp"
+
+constexpr size_t slot_floats = 32 << 10, line_floats = 14;
+
+struct alignas(128) Line {
+  std::atomic<uint64_t> turn;
+  float data[line_floats];
+};
+
+struct Shared {
+  Line lines[2][2];
+  alignas(4096) float slots[2][2][slot_floats];
+};
+
+static void* map_shared(size_t bytes) {
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE,
+              -1, 0);
+}
+
+static void add(float* __restrict to, const float* __restrict from, size_t n) {
+  for (size_t i = 0; i < n; ++i) to[i] += from[i];
+}
+
+struct Floor {
+  // Not a power of two: on AMD Zen, addresses that agree in bits 6 to 27 evict each other from L1.
+  static constexpr size_t heap_floats = (size_t{1} << 28) + 37 * 1024;
+  int rank = 0, size = 2, socket = -1;
+  std::string way = std::getenv("YARDSTICK_FLOOR");
+  bool mapped = way == "mapped";
+  Shared* shared = static_cast<Shared*>(map_shared(sizeof(Shared)));
+  float* heap = static_cast<float*>(map_shared(2 * heap_floats * sizeof(float)));
+  size_t heap_used = 0;
+  uint64_t turn = 0;
+
+  bool offers(yardstick::Kind kind) { return kind == yardstick::Kind::allreduce; }
+
+  float* allocate(size_t count) {
+    if (!mapped) return yardstick::plain_memory(count);
+    float* memory = heap + rank * heap_floats + heap_used;
+    heap_used += (count / 1024 + 1) * 1024;
+    return memory;
+  }
+
+  // Publishes n floats with this turn's flag and returns the peer's.
+  const float* meet(const float* data = nullptr, size_t n = 0) {
+    ++turn;
+    Line &mine = shared->lines[rank][turn & 1], &theirs = shared->lines[1 - rank][turn & 1];
+    std::copy_n(data, n, mine.data);
+    mine.turn.store(turn, std::memory_order_release);
+    while (theirs.turn.load(std::memory_order_acquire) < turn) _mm_pause();
+    return theirs.data;
+  }
+
+  void exchange(const float* out, float* in, size_t n) {
+    const size_t bytes = n * sizeof(float);
+    for (size_t sent = 0, got = 0; sent < bytes || got < bytes;) {
+      if (sent < bytes)
+        sent +=
+            std::max<ssize_t>(0, send(socket, (const char*)out + sent, bytes - sent, MSG_DONTWAIT));
+      if (got < bytes)
+        got += std::max<ssize_t>(0, recv(socket, (char*)in + got, bytes - got, MSG_DONTWAIT));
+    }
+  }
+
+  void allreduce(const float*, float* data, size_t n) {
+    if (socket >= 0) {
+      static std::vector<float> incoming(2 * slot_floats);
+      for (size_t at = 0; at < n; at += incoming.size()) {
+        const size_t piece = std::min(incoming.size(), n - at);
+        exchange(data + at, incoming.data(), piece);
+        add(data + at, incoming.data(), piece);
+      }
+    } else if (n <= line_floats) {
+      add(data, meet(data, n), n);
+    } else if (mapped && n > 2048) {
+      const float* theirs = rank == 0 ? data + heap_floats : data - heap_floats;
+      meet();
+      for (size_t at = 0; at < n; at += 2 * slot_floats) {
+        const size_t piece = std::min(2 * slot_floats, n - at), half = piece / 2;
+        const size_t starts[] = {at, at + half}, lengths[] = {half, piece - half};
+        add(data + starts[rank], theirs + starts[rank], lengths[rank]);
+        meet();
+        std::memcpy(data + starts[1 - rank], theirs + starts[1 - rank],
+                    lengths[1 - rank] * sizeof(float));
+      }
+      meet();
+    } else {
+      for (size_t at = 0; at < n; at += slot_floats) {
+        const size_t piece = std::min(slot_floats, n - at);
+        std::memcpy(shared->slots[rank][~turn & 1], data + at, piece * sizeof(float));
+        meet();
+        add(data + at, shared->slots[1 - rank][turn & 1], piece);
+      }
+    }
+  }
+
+  void allgather(const float* in, float* out, size_t) {
+    out[rank] = *in;
+    out[1 - rank] = *meet(in, 1);
+  }
+  void barrier() { meet(); }
+  void reduce_scatter(const float*, float*, size_t) { std::abort(); }
+  void broadcast(float*, size_t, int) { std::abort(); }
+  void alltoall(const float*, float*, size_t) { std::abort(); }
+};
+
+static void connect_pair(int ends[2]) {
+  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  socklen_t length = sizeof address;
+  const int listener = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+  ends[0] = socket(AF_INET, SOCK_STREAM, 0);
+  if (bind(listener, (sockaddr*)&address, length) || listen(listener, 1) ||
+      getsockname(listener, (sockaddr*)&address, &length) ||
+      connect(ends[0], (sockaddr*)&address, length))
+    std::abort();
+  ends[1] = accept(listener, nullptr, nullptr);
+  for (int i : {0, 1}) setsockopt(ends[i], IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+static void pin_to_allowed_cpu(int index) {
+  cpu_set_t allowed, one;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  CPU_ZERO(&one);
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+    if (CPU_ISSET(cpu, &allowed) && index-- == 0) CPU_SET(cpu, &one);
+  sched_setaffinity(0, sizeof one, &one);
+}
+
+int main(int argc, char** argv) {
+  Floor floor;
+  int ends[2] = {-1, -1};
+  if (floor.way == "tcp") connect_pair(ends);
+  floor.rank = fork() == 0;
+  floor.socket = ends[floor.rank];
+  pin_to_allowed_cpu(floor.rank);
+  const int result = yardstick::run(floor, argc, argv);
+  if (floor.rank == 0) wait(nullptr);
+  return result;
+}

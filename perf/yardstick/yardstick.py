@@ -1,0 +1,310 @@
+#!/usr/bin/env python3
+"""Time tutti beside Open MPI, UCC, MPICH, Intel MPI and Gloo, with one harness, in one run."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("YARDSTICK_CACHE", Path(tempfile.gettempdir()) / "yardstick"))
+CONDA = {"ompi": ["openmpi=5", "ucc", "ucx"], "mpich": ["mpich>=4.3"], "impi": ["impi_rt"]}
+SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
+SCENES = ["shm2", "tcp2", "shm8", "tcp4"]
+COLLECTIVES = [
+    "allreduce",
+    "allreduce_out",
+    "allgather",
+    "reduce_scatter",
+    "broadcast",
+    "alltoall",
+    "barrier",
+]
+# Every run gets a network with loopback alone, so no library can pick another interface.
+INSIDE = 'ip link set lo up && hostname localhost && "$@" && grep lo: /proc/net/dev'
+ISOLATE = ["unshare", "--net", "--uts", "sh", "-c", INSIDE, "-"]
+
+Cell = tuple[str, int]
+Sample = tuple[float, bool]  # Microseconds, and whether the cores were in place.
+
+
+@dataclass
+class Entrant:
+    """One way to run the harness. A library's settings share a column, and the best counts."""
+
+    column: str
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    copies: int = 1
+
+
+def build(source: str, name: str, *flags: str) -> str:
+    binary = CACHE / name
+    newest = max((HERE / file).stat().st_mtime for file in (source, "harness.hpp", "placement.hpp"))
+    if name == "tutti" or not binary.exists() or binary.stat().st_mtime < newest:
+        subprocess.run(
+            ["g++", "-std=c++20", "-O3", "-march=native", HERE / source, "-o", binary, *flags],
+            check=True,
+        )
+    return str(binary)
+
+
+def linking(prefix: Path, library: str) -> list[str]:
+    return [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", f"-l{library}"]
+
+
+def install_peers() -> None:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    for name, packages in CONDA.items():
+        if not (CACHE / name / "bin/mpiexec").exists():
+            create = [
+                "micromamba",
+                "create",
+                "-y",
+                "-q",
+                "-p",
+                str(CACHE / name),
+                "-c",
+                "conda-forge",
+                *packages,
+            ]
+            subprocess.run(create, check=True, stdout=subprocess.DEVNULL)
+    if subprocess.run(["dpkg", "-s", "libgloo-dev", "iproute2"], capture_output=True).returncode:
+        subprocess.run(
+            "apt-get update -qq && apt-get install -y -qq libgloo-dev iproute2",
+            shell=True,
+            check=True,
+        )
+
+
+def choose_placement(hop: float | None) -> None:
+    """By default, the closest seen of two whole cores: under 45 ns they are threads of one core."""
+    os.environ["YARDSTICK_CORES"] = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    if hop is None:
+        hops = sorted(map(float, subprocess.check_output([build("hop.cpp", "hop")]).split()))
+        hops = [sample for sample in hops if sample >= 45] or hops
+        hop = statistics.median(sample for sample in hops if sample < 1.5 * hops[len(hops) // 50])
+    os.environ["YARDSTICK_HOP"] = str(hop)
+    print(f"Timing with the cores {hop:.0f} ns apart ({'close' if hop < 150 else 'far'}).")
+
+
+def peers(transport: str, ranks: int) -> list[Entrant]:
+    ompi, mpich, impi = (CACHE / name for name in CONDA)
+    crowded, tcp, n = ranks > len(os.sched_getaffinity(0)), transport == "tcp", ["-n", str(ranks)]
+
+    open_mpi = [f"{ompi}/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", *n]
+    open_mpi += ["--bind-to", "none" if crowded else "core"]
+    open_mpi += [build("with_mpi.cpp", "run-ompi", f"-I{ompi}/include", *linking(ompi, "mpi"))]
+    waiting = {"OMPI_MCA_mpi_yield_when_idle": str(int(crowded))}
+    ob1 = {
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,tcp" if tcp else "self,sm",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+    }
+    ucx = {"UCX_TLS": "self,tcp" if tcp else "self,sm"}
+    over_ucx = {
+        "OMPI_MCA_pml": "ucx",
+        "OMPI_MCA_pml_ucx_tls": "any",
+        "OMPI_MCA_pml_ucx_devices": "any",
+        **ucx,
+    }
+    ucc = {"OMPI_MCA_coll_ucc_enable": "1", "OMPI_MCA_coll_ucc_priority": "100", **ucx}
+
+    # Intel MPI ships no headers here; it keeps MPICH's ABI.
+    intel = [
+        f"{impi}/bin/mpiexec",
+        *n,
+        build("with_mpi.cpp", "run-impi", f"-I{mpich}/include", *linking(impi, "mpi")),
+    ]
+    fabric = {
+        "I_MPI_ROOT": str(impi),
+        "I_MPI_FABRICS": "ofi" if tcp else "shm",
+        "FI_PROVIDER": "tcp",
+    }
+    fabric |= {"FI_PROVIDER_PATH": f"{impi}/lib", "PATH": f"{impi}/bin:{os.environ['PATH']}"}
+    fabric |= {"I_MPI_SHM": "off", "I_MPI_COLL_INTRANODE": "pt2pt"} if tcp else {}
+    fabric |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"} if crowded else {}
+
+    entrants = [Entrant("Open MPI", open_mpi, waiting | ob1), Entrant("Intel MPI", intel, fabric)]
+    if not tcp:
+        entrants += [
+            Entrant(
+                "Intel MPI", intel, fabric | {"I_MPI_SHM_HEAP": "1", "YARDSTICK_OWN_MEMORY": "1"}
+            )
+        ]
+    if (
+        not crowded
+    ):  # These never yield the core: with more ranks than cores, one call takes milliseconds.
+        hydra = [f"{mpich}/bin/mpiexec", "-bind-to", "core", *n]
+        hydra += [build("with_mpi.cpp", "run-mpich", f"-I{mpich}/include", *linking(mpich, "mpi"))]
+        entrants += [
+            Entrant("Open MPI", open_mpi, over_ucx),
+            Entrant("UCC", open_mpi, ob1 | ucc),
+            Entrant(
+                "MPICH", hydra, ucx | {"MPIR_CVAR_NOLOCAL": str(int(tcp)), "FI_PROVIDER": "tcp"}
+            ),
+        ]
+    entrants += [
+        Entrant("Gloo", [build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread")], copies=ranks)
+    ]
+    if ranks == 2:
+        floor = [build("with_floor.cpp", "run-floor")]
+        ways = {"floor": "tcp"} if tcp else {"floor": "staged", "floor mapped": "mapped"}
+        entrants += [
+            Entrant(column, floor, {"YARDSTICK_FLOOR": way}) for column, way in ways.items()
+        ]
+    return entrants
+
+
+def ours(prefix: Path, transport: str, ranks: int) -> list[Entrant]:
+    command = [f"{prefix}/bin/tutti-run", "-n", str(ranks)]
+    command += [build("with_tutti.cpp", "tutti", f"-I{prefix}/include", *linking(prefix, "tutti"))]
+    if transport == "tcp":
+        return [Entrant("tutti", command, {"TUTTI_TRANSPORTS": "tcp"})]
+    return [
+        Entrant("tutti", command),
+        Entrant("tutti mapped", command, {"YARDSTICK_OWN_MEMORY": "1"}),
+    ]
+
+
+def measure(entrant: Entrant, cells: list[Cell], transport: str) -> dict[Cell, Sample]:
+    command = entrant.command + [f"{name}:{size}" for name, size in cells]
+    if entrant.copies > 1:
+        start = f'RANK=$r WORLD_SIZE={entrant.copies} "$@" &'
+        each = f"for r in $(seq 0 {entrant.copies - 1}); do {start} done; wait"
+        command = ["sh", "-c", each, "-", *command]
+    with tempfile.TemporaryDirectory() as store:
+        env = os.environ | entrant.env | {"YARDSTICK_STORE": store}
+        job = subprocess.Popen(
+            ISOLATE + command,
+            env=env,
+            text=True,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            output = job.communicate(timeout=20 + 20 * len(cells))[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGTERM)
+            output = job.communicate()[0] + "\ntimed out"
+    rows = (line.split() for line in output.splitlines() if line.startswith(("cell ", "astray ")))
+    times = {(name, int(size)): (float(us), kind == "cell") for kind, name, size, us in rows}
+    sent = 0 if job.returncode else int(output.rsplit("lo:", 1)[1].split()[0])
+    if job.returncode or (transport == "tcp" and sent < sum(size for _, size in times)):
+        print(
+            f"{entrant.column} failed, or did not use {transport}:\n{output[-600:]}",
+            file=sys.stderr,
+        )
+        if entrant.column.startswith("tutti"):
+            sys.exit(1)
+        return {}
+    return times
+
+
+def compete(
+    entrants: list[Entrant], cells: list[Cell], transport: str, rounds: int
+) -> dict[Cell, dict[str, float]]:
+    """Entrants take turns, and the best round counts: neighbours only ever slow one down."""
+    runs = [[measure(entrant, cells, transport) for entrant in entrants] for _ in range(rounds)]
+    table: dict[Cell, dict[str, float]] = {cell: {} for cell in cells}
+    for index, entrant in enumerate(entrants):
+        for cell, row in table.items():
+            samples = [run[index][cell] for run in runs if cell in run[index]]
+            times = [us for us, placed in samples if placed]
+            if samples and not times:
+                print(
+                    f"{entrant.column}, {cell[0]} of {cell[1]} B: the cores were never in place",
+                    file=sys.stderr,
+                )
+                times = [us for us, _ in samples]
+            if times:
+                row[entrant.column] = min(row.get(entrant.column, math.inf), *times)
+    return table
+
+
+def leads(row: dict[str, float]) -> dict[str, float]:
+    """How many times faster than the best peer each of tutti's columns, and each floor, is."""
+    ours_or_floor = [column for column in row if column.startswith(("tutti", "floor"))]
+    best = min(us for column, us in row.items() if column not in ours_or_floor)
+    return {column: best / row[column] for column in ours_or_floor}
+
+
+def size_text(size: int) -> str:
+    return next(
+        (f"{size >> shift} {unit}" for shift, unit in ((20, "MiB"), (10, "KiB")) if size >> shift),
+        f"{size} B",
+    )
+
+
+def report(scene: str, table: dict[Cell, dict[str, float]]) -> None:
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    print(f"\n{scene}: microseconds a call; in brackets, times faster than the best peer\n")
+    print(
+        "| collective | size | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 2) + "|"
+    )
+    for (name, size), row in table.items():
+        lead = leads(row)
+        texts = {c: f"{us:.3g}" if us < 1000 else f"{us:,.0f}" for c, us in row.items()}
+        texts = {c: f"{text} ({lead[c]:.2f}x)" if c in lead else text for c, text in texts.items()}
+        print(
+            f"| {name} | {size_text(size)} | "
+            + " | ".join(texts.get(c, "-") for c in columns)
+            + " |"
+        )
+    for column in columns:
+        if found := [leads(row)[column] for row in table.values() if column in leads(row)]:
+            mean = statistics.geometric_mean(found)
+            print(f"{scene} {column}: geometric mean {mean:.2f}x, worst {min(found):.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--prefix", type=Path, help="where tutti is installed; without it, the peers run alone"
+    )
+    parser.add_argument(
+        "--scenes", nargs="+", default=SCENES, help="shm or tcp, then the number of ranks"
+    )
+    parser.add_argument("--collectives", nargs="+", default=["allreduce"], choices=COLLECTIVES)
+    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--hop", type=float, help="time with the cores this many nanoseconds apart")
+    parser.add_argument("--json", type=Path, help="also write every figure here")
+    args = parser.parse_args()
+
+    install_peers()
+    choose_placement(args.hop)
+    cells = [
+        (name, size)
+        for name in args.collectives
+        for size in ([0] if name == "barrier" else args.sizes)
+    ]
+    records = []
+    for scene in args.scenes:
+        transport, ranks = scene[:3], int(scene[3:])
+        entrants = peers(transport, ranks) + (
+            ours(args.prefix.resolve(), transport, ranks) if args.prefix else []
+        )
+        table = compete(entrants, cells, transport, args.rounds)
+        report(scene, table)
+        records += [
+            {"scene": scene, "collective": name, "bytes": size, "us": row, "lead": leads(row)}
+            for (name, size), row in table.items()
+        ]
+    if args.json:
+        args.json.write_text(json.dumps(records, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+// allreduce_perf with a fault put in: on the last rank, one bit of each result is flipped.
+#include <tutti/tutti.h>
+
+#include "perf/driver.hpp"
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap chooses these names.
+extern "C" decltype(tutti_allreduce) __real_tutti_allreduce;
+
+extern "C" tutti_status __wrap_tutti_allreduce(tutti_comm* comm, const void* in, void* out,
+                                               size_t count, tutti_dtype dtype, tutti_op op,
+                                               const tutti_options* options, tutti_work** work) {
+  const tutti_status status =
+      __real_tutti_allreduce(comm, in, out, count, dtype, op, options, work);
+  // The driver's own figures travel one at a time.
+  if (count > 1 && tutti_comm_rank(comm) == tutti_comm_size(comm) - 1) {
+    static_cast<unsigned char*>(out)[count - 1] ^= 1;
+  }
+  return status;
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+int main(int argc, char** argv) { return tutti::perf::run("allreduce", argc, argv); }
