@@ -89,16 +89,17 @@ struct IntegerMean : Sum {
 
 // In a vector of complex numbers, puts part First of each in its first lane and Second in its
 // second.
-template <size_t First, size_t Second, class V>
-V parts(V x) {
-  return [x]<size_t... I>(std::index_sequence<I...>) {
-    return __builtin_shufflevector(x, x, (I - I % 2 + (I % 2 == 0 ? First : Second))...);
-  }
-  (std::make_index_sequence<lanes<V>>());
+template <size_t First, size_t Second, size_t... I>
+auto parts(auto x, std::index_sequence<I...>) {
+  return __builtin_shufflevector(x, x, (I - I % 2 + (1 - I % 2) * First + I % 2 * Second)...);
 }
 
-auto real(auto x) { return parts<0, 0>(x); }
-auto imaginary(auto x) { return parts<1, 1>(x); }
+template <class V>
+using Indices = std::make_index_sequence<lanes<V>>;
+
+auto real(auto x) { return parts<0, 0>(x, Indices<decltype(x)>()); }
+auto imaginary(auto x) { return parts<1, 1>(x, Indices<decltype(x)>()); }
+auto swapped(auto x) { return parts<1, 0>(x, Indices<decltype(x)>()); }
 
 // (p + qi)(r + si) = (pr - qs) + (ps + qr)i
 struct ComplexProduct : Operator {
@@ -107,7 +108,7 @@ struct ComplexProduct : Operator {
     V signs{};
 #pragma GCC unroll 16
     for (size_t i = 0; i < lanes<V>; ++i) signs[i] = i % 2 == 0 ? -1 : 1;
-    return real(a) * b + imaginary(a) * signs * parts<1, 0>(b);
+    return real(a) * b + imaginary(a) * signs * swapped(b);
   }
 };
 
@@ -122,7 +123,7 @@ struct ComplexChoice : Operator {
     return ((wins | has_nan(b)) & ~has_nan(a)) ? b : a;
   }
 
-  static auto has_nan(auto x) { return is_nan<L>(x) | parts<1, 0>(is_nan<L>(x)); }
+  static auto has_nan(auto x) { return is_nan<L>(x) | swapped(is_nan<L>(x)); }
 };
 
 }  // namespace tutti::TUTTI_LEVEL
