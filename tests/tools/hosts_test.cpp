@@ -88,7 +88,7 @@ TEST_CASE("ranks fill the hosts' slots in order, over one connection for each ho
       {"--hostfile file", "a slots=2 max_slots=4\nidle slots=0\nb max-slots=2\n", "a a b b"},
       {"--hostfile file -n 5", "a slots=1 max_slots=1\nb slots=2", "a b b b b"},
       {"--hostfile file", "a:2 user=me\nb\nb\n", "me@a me@a b b"},
-      {"--hostfile file", "\xef\xbb\xbf# rack\r\n\r\n a\tSlots = 2 # fast\r\nb : 1\r\n", "a a b"},
+      {"--hostfile file", "\xef\xbb\xbf# rack\r\n\r\n a\tSlots = 2 # fast\rb : 1\r\n", "a a b"},
       {"--hostfile file", "[2001:db8::1]:1", "2001:db8::1"},
       {"--hostfile file", R"([{"ssh": "a", "ips": ["192.0.2.1"]}, {"ssh": "b"}])", "a b"},
       {"--hostfile file", R"({"envs": ["EXTRA=+"], "hosts": [{"ssh": "a", "rdma": [null]}]})",

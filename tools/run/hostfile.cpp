@@ -164,7 +164,9 @@ bool is_json(const std::string& text) {
 std::string read_text(const std::string& path) {
   std::ifstream file(path);
   std::string text;
-  for (char letter = 0; text.size() <= longest_file && file.get(letter);) text += letter;
+  for (char letter = 0; text.size() <= longest_file && file.get(letter);) {
+    text += letter == '\r' && file.peek() != '\n' ? '\n' : letter;
+  }
   if (text.size() > longest_file) refuse("the file is too large to be a hostfile");
   if (!file.eof()) throw std::system_error(errno, std::generic_category());
   if (text.find('\0') != std::string::npos) refuse("the file is not UTF-8 text");
