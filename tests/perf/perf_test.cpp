@@ -56,7 +56,8 @@ TEST_CASE("each program checks its operation, in each way of calling it") {
   }));
   for (const std::string way : {"--separate 2", "--mapped --async", "--batch 3"}) {
     CAPTURE(name, way);
-    const Results results = measure(3, name + "_perf -b 12 -e 300K -f 150 -n 2 -r all " + way);
+    const Results results =
+        measure(3, fmt::format("{}_perf -b 12 -e 300K -f 150 -n 2 -r all {}", name, way));
     CHECK(results.all.at("operation") == name);
     CHECK(results.all.at("wrong") == 0);
     REQUIRE(results.rows.size() == 3 * rows);

@@ -144,7 +144,7 @@ TEST_CASE("over ssh, arguments, variables, the directory and stdin arrive unchan
               cat >input$TUTTI_RANK' sh "$PASSED" '' -n <numbers)",
                  R"(seq 100000 >numbers; PASSED=$(<odd); export PASSED TUTTI_NAME=job UNPASSED=1;)")
           .finish();
-  CHECK(outcome.out + outcome.err == "");
+  CHECK_THAT(outcome.out + outcome.err, Catch::Equals(""));
   CHECK(outcome.status == 0);
   for (const char* file : {"/host1", "/host2"}) {
     CHECK(cluster.folder.read(odd + file) == fmt::format("<{0}><><-n><{0}><{0}><job><>", odd));
