@@ -218,4 +218,8 @@ TEST_CASE("over ssh, the ranks end with the launcher or the connection") {
   CHECK(outcome.status == 1);
   CHECK_THAT(outcome.err, Contains("lost two: it was silent for 3 s"));
   await_deaths(outcome.out);
+  // The process of sshd that served the connection stays until it learns that ssh has gone.
+  cluster.hosts.mend(2);
+  await("sshd to hang up",
+        [&] { return cluster.hosts.run(2, "ss -Htn state established").empty(); });
 }
