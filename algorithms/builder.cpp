@@ -63,6 +63,7 @@ void Builder::reduce(Blocks blocks, const std::vector<Addend>& addends) {
 }
 
 void Builder::keep(Blocks blocks) {
+  if (collective_ == Collective::barrier) return;
   for (const int& block : blocks) {
     if (!belongs_in_output(block) || values_[block].place == Place::output) continue;
     move({&block, 1}, {values_[block].place}, {Place::output});
@@ -77,9 +78,7 @@ void Builder::move(Blocks blocks, Operand source, Operand destination) {
 }
 
 Plan Builder::finish() && {
-  if (collective_ != Collective::barrier) {
-    for (int block = 0; block < plan_.shape.blocks; ++block) keep({&block, 1});
-  }
+  for (int block = 0; block < plan_.shape.blocks; ++block) keep({&block, 1});
   // An input that leaves by a send alone cannot be summed, and so overwritten, before it is read.
   plan_.lends_input_in_place =
       collective_ != Collective::alltoall && std::ranges::none_of(values_, [](const Value& value) {

@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "algorithms/cost.hpp"
+
 namespace tutti {
 
 // Where a rank runs. Equal numbers mean the same thing; NUMA nodes and caches are numbered within
@@ -19,6 +21,7 @@ struct Cluster {
   bool shared_memory = true;  // Otherwise the ranks of one host talk through TCP.
   // Ranks for each core on the most crowded host. Above 1, ranks take turns.
   double crowding = 1;
+  Costs costs;
 };
 
 }  // namespace tutti

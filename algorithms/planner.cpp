@@ -1,91 +1,97 @@
-// Picks an algorithm from the catalogue, and runs its builder.
+// Picks the cheapest algorithm of the catalogue that meets a demand, and runs its builder.
 #include "algorithms/planner.hpp"
 
-#include <array>
-#include <numeric>
+#include <tutti/transport.hpp>
+
+#include <algorithm>
 #include <utility>
 
-#include "algorithms/direct.hpp"
+#include "algorithms/catalogue.hpp"
 
 namespace tutti {
-
-struct Algorithm {
-  Collective collective;
-  std::string_view name;
-};
-
 namespace {
 
-using enum Collective;
-constexpr std::array<Algorithm, 10> catalogue{{{barrier, "one_shot"},
-                                               {allreduce, "one_shot"},
-                                               {reduce, "one_shot"},
-                                               {broadcast, "one_shot"},
-                                               {reduce_scatter, "one_shot"},
-                                               {allgather, "one_shot"},
-                                               {alltoall, "one_shot"},
-                                               {gather, "one_shot"},
-                                               {scatter, "one_shot"},
-                                               {allreduce, "two_shot"}}};
+using algorithms::catalogue;
+using algorithms::Layout;
+
+// A message must have room for one element of each of its blocks.
+constexpr size_t largest_element_bytes = 16;
+// The size at which a block is priced when only its two ends know better.
+constexpr size_t typical_block_bytes = size_t{64} << 10;
+
+bool suits(const Algorithm& algorithm, const Demand& demand, const Layout& layout) {
+  if (demand.pairwise && algorithm.trait != Algorithm::pairwise) return false;
+  const bool adds = reduces(demand.collective) && demand.collective != Collective::barrier;
+  if (demand.reproducible && adds && algorithm.trait != Algorithm::ordered) return false;
+  return algorithm.shape(layout).message_blocks * largest_element_bytes <= max_message_bytes;
+}
+
+template <class Visit>
+void visit_candidates(const Demand& demand, const Layout& layout, const Visit& visit) {
+  const auto forced = [&](const Algorithm& algorithm) {
+    return algorithm.name == demand.forced || algorithm.family == demand.forced;
+  };
+  const std::span<const Algorithm> all = catalogue(demand.collective);
+  const bool any = std::ranges::none_of(all, [&](const Algorithm& algorithm) {
+    return forced(algorithm) && suits(algorithm, demand, layout);
+  });
+  for (const Algorithm& algorithm : all) {
+    if ((any || forced(algorithm)) && suits(algorithm, demand, layout)) visit(algorithm);
+  }
+}
 
 }  // namespace
 
 std::span<const std::string_view> algorithm_names() {
-  static constexpr std::string_view names[] = {"auto",     "direct",      "one_shot",
-                                               "two_shot", "ring",        "tree",
-                                               "halving",  "double_tree", "hierarchical"};
+  static const std::vector<std::string_view> names = [] {
+    std::vector<std::string_view> found{"auto"};
+    for (const auto field : {&Algorithm::family, &Algorithm::name}) {
+      for (int i = 0; i <= static_cast<int>(Collective::scatter); ++i) {
+        for (const Algorithm& algorithm : catalogue(static_cast<Collective>(i))) {
+          if (std::ranges::count(found, algorithm.*field) == 0) found.push_back(algorithm.*field);
+        }
+      }
+    }
+    return found;
+  }();
   return names;
 }
 
 std::string_view name_of(const Algorithm& algorithm) { return algorithm.name; }
 
-Planner::Planner(Cluster cluster) : cluster_(std::move(cluster)) {}
+Planner::Planner(Cluster cluster) : layout_(std::move(cluster)) {}
 
 const Algorithm& Planner::choose(const Demand& demand) const {
-  const bool large =
-      demand.forced == "two_shot" || (demand.forced != "one_shot" && demand.bytes > 32768);
-  if (demand.collective == allreduce && large) return catalogue.back();
-  return catalogue[static_cast<size_t>(demand.collective)];
+  const Algorithm* best = nullptr;
+  double least = 0;
+  visit_candidates(demand, layout_, [&](const Algorithm& algorithm) {
+    // Prices that differ only by rounding are a tie.
+    const double seconds = predicted_seconds(algorithm, demand);
+    if (best != nullptr && seconds >= least * (1 - 1e-9)) return;
+    best = &algorithm;
+    least = seconds;
+  });
+  return *best;
 }
 
 Plan Planner::plan(const Algorithm& algorithm, int rank, int root) const {
-  using namespace algorithms;
-  const int n = static_cast<int>(cluster_.sites.size());
-  const bool two_shot = &algorithm == &catalogue.back();
-  const bool whole = algorithm.collective <= broadcast && !two_shot;
-  std::vector<int> ranks(n);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  Builder plan(algorithm.collective, whole ? Shape{1, 1, 2} : Shape{n, 1, 2 * n}, n, rank, root);
-  const Team team = team_of(plan, ranks);
-  const Blocks block{ranks.data(), 1};
-  switch (algorithm.collective) {
-    case barrier:
-    case allreduce:
-      two_shot ? two_shot_allreduce(plan, team) : one_shot_allreduce(plan, team, block);
-      break;
-    case reduce:
-      direct_reduce_scatter(plan, owned_by_root(team, block));
-      break;
-    case broadcast:
-      direct_allgather(plan, owned_by_root(team, block));
-      break;
-    case reduce_scatter:
-      direct_reduce_scatter(plan, team);
-      break;
-    case allgather:
-      direct_allgather(plan, team);
-      break;
-    case alltoall:
-      direct_alltoall(plan, team);
-      break;
-    case gather:
-      direct_gather(plan, team);
-      break;
-    case scatter:
-      direct_scatter(plan, team);
-      break;
-  }
-  return std::move(plan).finish();
+  algorithms::Builder builder(algorithm.collective, algorithm.shape(layout_), layout_.size, rank,
+                              root);
+  algorithm.build(builder, layout_);
+  return std::move(builder).finish();
+}
+
+std::vector<const Algorithm*> Planner::candidates(const Demand& demand) const {
+  std::vector<const Algorithm*> found;
+  visit_candidates(demand, layout_,
+                   [&](const Algorithm& algorithm) { found.push_back(&algorithm); });
+  return found;
+}
+
+double Planner::predicted_seconds(const Algorithm& algorithm, const Demand& demand) const {
+  const size_t bytes = demand.pairwise ? layout_.size * typical_block_bytes : demand.bytes;
+  const algorithms::Model model(layout_, algorithm.shape(layout_), bytes);
+  return model.seconds(algorithm.price(model));
 }
 
 }  // namespace tutti

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "algorithms/cluster.hpp"
+#include "algorithms/layout.hpp"
 #include "algorithms/plan.hpp"
 
 namespace tutti {
@@ -20,7 +22,7 @@ struct Demand {
   // Only a block's two ends know its size (gatherv, scatterv, alltoallv), so it must travel alone
   // and straight between them. `bytes` is then 0.
   bool pairwise = false;
-  // Reduce in the order S(0, size). It overrides `forced`.
+  // Reduce in the order S(0, size). It overrides a `forced` algorithm that has another order.
   bool reproducible = false;
   std::string_view forced = "auto";
 };
@@ -28,6 +30,8 @@ struct Demand {
 // The values of the `algorithm` setting, "auto" first.
 std::span<const std::string_view> algorithm_names();
 std::string_view name_of(const Algorithm& algorithm);
+// A line on the plan's shape, then one for each step.
+std::string describe(const Plan& plan);
 
 class Planner {
  public:
@@ -39,8 +43,12 @@ class Planner {
   // `root` is 0 for a collective that has none.
   [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
 
+  // Those of which `choose` takes the first with the least predicted time. There is at least one.
+  [[nodiscard]] std::vector<const Algorithm*> candidates(const Demand& demand) const;
+  [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Demand& demand) const;
+
  private:
-  Cluster cluster_;
+  algorithms::Layout layout_;
 };
 
 }  // namespace tutti

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "algorithms/builder.hpp"
+#include "algorithms/layout.hpp"
 
 namespace tutti::algorithms {
 
@@ -22,7 +23,7 @@ struct Team {
   int root = 0;  // The root's.
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
-  // Positions wrap round, once, at either end.
+  // Positions wrap round, from -size() up.
   const Member& operator[](int position) const { return members[(position + size()) % size()]; }
 
   // Those of the members at [first, last).
@@ -42,22 +43,14 @@ struct Team {
 };
 
 // Each rank's share is the block with its number. The shares point into `ranks`.
-inline Team team_of(const Builder& plan, std::span<const int> ranks) {
-  Team team;
-  team.members.reserve(ranks.size());
-  for (const int& rank : ranks) {
-    if (rank == plan.rank()) team.me = team.size();
-    if (rank == plan.root()) team.root = team.size();
-    team.members.push_back({rank, {&rank, 1}});
-  }
-  return team;
-}
+Team team_of(const Builder& plan, std::span<const int> ranks);
 
 // Makes `blocks` the root's share, and leaves the others none.
-inline Team owned_by_root(Team team, Blocks blocks) {
-  for (Member& member : team.members) member.share = {};
-  team.members[team.root].share = blocks;
-  return team;
-}
+Team owned_by_root(Team team, Blocks blocks);
+
+// The team of a tier that stands above `rank`, which need not be in it. Each thing that the team
+// joins is led by `root` if it holds that rank, or else by its first, and the leader stands for all
+// its ranks. `backwards` reads the layout from its end.
+Team leaders_of(const Layout& layout, int tier, int rank, int root, bool backwards = false);
 
 }  // namespace tutti::algorithms

@@ -1,0 +1,258 @@
+// Each entry gives an algorithm's names, its shape, its price and its builder. A shape reads
+// {blocks, message_blocks, window_blocks, scratch_blocks}, and the tests prove it.
+#include "algorithms/catalogue.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "algorithms/direct.hpp"
+#include "algorithms/halving.hpp"
+#include "algorithms/hierarchical.hpp"
+#include "algorithms/ring.hpp"
+#include "algorithms/tree.hpp"
+
+namespace tutti::algorithms {
+namespace {
+
+using enum Collective;
+using enum Algorithm::Trait;
+
+// The buffer as one block.
+constexpr std::array whole{0};
+
+// clang-format off
+
+template <int Window, int Scratch = 0>
+Shape one_block(const Layout&) { return {1, 1, Window, Scratch}; }
+template <int Window>
+Shape by_rank(const Layout& l) { return {l.size, 1, Window}; }
+// Two tiles of every block are in flight.
+Shape all_at_once(const Layout& l) { return {l.size, 1, 2 * l.size}; }
+template <bool Scratch>
+Shape by_halves(const Layout& l) {
+  const int half = (l.size + 1) / 2;
+  return {l.size, half, l.size, Scratch ? half : 0};
+}
+Shape by_subtrees(const Layout& l) {
+  const int others = std::max(1, l.size - 1);
+  return {l.size, others, others, others};
+}
+// The most blocks in the lanes of a rank that has company on its host.
+int lane_blocks(const Layout& l) {
+  const int company = std::max(2, l.smallest_host);
+  return std::min(l.size, (l.largest_host + company - 1) / company * l.hosts());
+}
+
+Team everyone(const Builder& p, const Layout& l) { return team_of(p, l.ranks); }
+Team around_root(const Builder& p, const Layout& l) { return owned_by_root(everyone(p, l), whole); }
+Team neighbours(const Builder& p, const Layout& l) { return team_of(p, l.order); }
+Tree binomial(const Builder& p, const Layout& l) {
+  return binomial_tree(p.rank(), tiers_of(l, p.rank(), p.root()));
+}
+Tree ordered_binomial(const Builder& p, const Layout& l) {
+  return binomial_tree(p.rank(), std::array{everyone(p, l)});
+}
+Tree pipelined(const Builder& p, const Layout& l, int arity) {
+  return pipelined_tree(p.rank(), tiers_of(l, p.rank(), p.root()), arity);
+}
+
+// One way round the ring.
+Price lap(const Model& m) { return (m.n - 1) * m.ring().exchange(1, 1 / m.n); }
+Price halves(const Model& m) { return m.all().doubling(1 - 1 / m.n); }
+Price lanes_in(const Model& m, int lanes) {
+  return m.local().exchange(1.0 / lanes) + m.across(lanes).exchange(1.0 / lanes / m.layout.hosts());
+}
+Price lanes_out(const Model& m, int lanes) {
+  return m.across(lanes).share(1.0 / lanes / m.layout.hosts()) + m.local().share(1.0 / lanes);
+}
+
+constexpr std::array allreduces{
+  Algorithm{allreduce, "one_shot", "direct", ordered, one_block<2>,
+    [](const Model& m) { return m.all().share(1) + m.add(1); },
+    [](Builder& p, const Layout& l) { one_shot_allreduce(p, everyone(p, l), whole); }},
+  Algorithm{allreduce, "star", "direct", ordered, one_block<3>,
+    [](const Model& m) { return m.all().collect(1) + m.add(1) + m.all().announce(1); },
+    [](Builder& p, const Layout& l) { two_shot_allreduce(p, around_root(p, l)); }},
+  Algorithm{allreduce, "doubling", "halving", ordered, one_block<2, 1>,
+    [](const Model& m) {
+      return m.in_lockstep(m.all().doubling(m.all().rounds())) + m.add(m.all().rounds());
+    },
+    [](Builder& p, const Layout& l) { doubling_allreduce(p, everyone(p, l), whole); }},
+  Algorithm{allreduce, "binomial", "tree", plain, one_block<2, 1>,
+    [](const Model& m) { return m.in_lockstep(2 * m.binomial()) + m.add(m.all().rounds()); },
+    [](Builder& p, const Layout& l) { tree_allreduce(p, binomial(p, l), whole); }},
+  Algorithm{allreduce, "leaders", "hierarchical", plain, one_block<3, 1>,
+    [](const Model& m) {
+      return m.local().collect(1) + m.in_lockstep(m.across().doubling(m.across().rounds())) +
+             m.add(1 + m.across().rounds()) + m.local().announce(1);
+    },
+    [](Builder& p, const Layout& l) { leaders_allreduce(p, l, whole); }},
+  // Those above also serve as barriers.
+  Algorithm{allreduce, "ordered_tree", "ordered_tree", ordered, one_block<2, 1>,
+    [](const Model& m) { return m.in_lockstep(2 * m.all().binomial(1)) + m.add(m.all().rounds()); },
+    [](Builder& p, const Layout& l) { tree_allreduce(p, ordered_binomial(p, l), whole); }},
+  Algorithm{allreduce, "two_shot", "direct", ordered, all_at_once,
+    [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.all().share(1 / m.n); },
+    [](Builder& p, const Layout& l) { two_shot_allreduce(p, everyone(p, l)); }},
+  Algorithm{allreduce, "butterfly", "halving", ordered, by_halves<true>,
+    [](const Model& m) { return m.in_lockstep(2 * halves(m)) + m.add(1); },
+    [](Builder& p, const Layout& l) { butterfly_allreduce(p, everyone(p, l)); }},
+  Algorithm{allreduce, "ring", "ring", plain, by_rank<3>,
+    [](const Model& m) { return m.in_lockstep(2 * lap(m), 2) + m.add(1); },
+    [](Builder& p, const Layout& l) { ring_allreduce(p, neighbours(p, l)); }},
+  Algorithm{allreduce, "binary", "tree", plain, one_block<4>,
+    [](const Model& m) { return 2 * m.pipeline(2) + m.add(1); },
+    [](Builder& p, const Layout& l) { tree_allreduce(p, pipelined(p, l, 2), whole); }},
+  Algorithm{allreduce, "double_tree", "double_tree", plain,
+    [](const Layout&) { return Shape{2, 1, 8}; },
+    [](const Model& m) { return 2 * m.pipeline(2, 2) + m.add(1); },
+    double_tree_allreduce},
+  Algorithm{allreduce, "lanes", "hierarchical", plain,
+    [](const Layout& l) {
+      const int blocks = l.smallest_host * l.hosts();
+      return Shape{blocks, l.hosts(), 2 * (blocks + l.hosts()), 2 * l.hosts()};
+    },
+    [](const Model& m) {
+      return lanes_in(m, m.layout.smallest_host) + m.add(1) + lanes_out(m, m.layout.smallest_host);
+    },
+    lanes_allreduce},
+};
+
+constexpr auto barriers = [] {
+  std::array<Algorithm, 5> entries{};
+  std::copy_n(allreduces.begin(), entries.size(), entries.begin());
+  for (Algorithm& entry : entries) entry.collective = barrier;
+  return entries;
+}();
+
+constexpr std::array reductions{
+  Algorithm{reduce, "one_shot", "direct", ordered, one_block<1>,
+    [](const Model& m) { return m.all().collect(1) + m.add(1); },
+    [](Builder& p, const Layout& l) { direct_reduce_scatter(p, around_root(p, l)); }},
+  Algorithm{reduce, "two_shot", "direct", ordered, all_at_once,
+    [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.all().collect(1 / m.n); },
+    [](Builder& p, const Layout& l) {
+      const Team team = everyone(p, l);
+      direct_reduce_scatter(p, team);
+      direct_gather(p, team);
+    }},
+  Algorithm{reduce, "binomial", "tree", plain, one_block<1, 1>,
+    [](const Model& m) { return m.binomial() + m.add(m.all().rounds()); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, binomial(p, l), whole); }},
+  Algorithm{reduce, "ordered_tree", "ordered_tree", ordered, one_block<1, 1>,
+    [](const Model& m) { return m.all().binomial(1) + m.add(m.all().rounds()); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, ordered_binomial(p, l), whole); }},
+  Algorithm{reduce, "binary", "tree", plain, one_block<1>,
+    [](const Model& m) { return m.pipeline(2) + m.add(1); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, pipelined(p, l, 2), whole); }},
+  Algorithm{reduce, "ring", "ring", plain, one_block<1>,
+    [](const Model& m) { return m.pipeline(1) + m.add(1); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, pipelined(p, l, 1), whole); }},
+};
+
+constexpr std::array broadcasts{
+  Algorithm{broadcast, "one_shot", "direct", plain, one_block<1>,
+    [](const Model& m) { return m.all().announce(1); },
+    [](Builder& p, const Layout& l) { direct_allgather(p, around_root(p, l)); }},
+  Algorithm{broadcast, "binomial", "tree", plain, one_block<1>,
+    [](const Model& m) { return m.binomial(); },
+    [](Builder& p, const Layout& l) { tree_broadcast(p, binomial(p, l), whole); }},
+  Algorithm{broadcast, "binary", "tree", plain, one_block<1>,
+    [](const Model& m) { return m.pipeline(2); },
+    [](Builder& p, const Layout& l) { tree_broadcast(p, pipelined(p, l, 2), whole); }},
+  Algorithm{broadcast, "ring", "ring", plain, one_block<1>,
+    [](const Model& m) { return m.pipeline(1); },
+    [](Builder& p, const Layout& l) { tree_broadcast(p, pipelined(p, l, 1), whole); }},
+  Algorithm{broadcast, "leaders", "hierarchical", plain, one_block<1>,
+    [](const Model& m) { return m.across().binomial(1) + m.local().announce(1); },
+    [](Builder& p, const Layout& l) { leaders_broadcast(p, l, whole); }},
+  Algorithm{broadcast, "relay", "hierarchical", plain, one_block<1>,
+    [](const Model& m) { return m.across().pipeline(1, 1) + m.local().announce(1); },
+    [](Builder& p, const Layout& l) { relay_broadcast(p, l, whole); }},
+};
+
+constexpr std::array reduce_scatters{
+  Algorithm{reduce_scatter, "one_shot", "direct", ordered, all_at_once,
+    [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n); },
+    [](Builder& p, const Layout& l) { direct_reduce_scatter(p, everyone(p, l)); }},
+  Algorithm{reduce_scatter, "butterfly", "halving", ordered, by_halves<true>,
+    [](const Model& m) { return m.in_lockstep(halves(m)) + m.add(1) + m.copy(1); },
+    [](Builder& p, const Layout& l) { butterfly_reduce_scatter(p, everyone(p, l)); }},
+  Algorithm{reduce_scatter, "ring", "ring", plain, by_rank<2>,
+    [](const Model& m) { return m.in_lockstep(lap(m)) + m.add(1); },
+    [](Builder& p, const Layout& l) { ring_reduce_scatter(p, neighbours(p, l)); }},
+  Algorithm{reduce_scatter, "lanes", "hierarchical", plain,
+    [](const Layout& l) { return Shape{l.size, lane_blocks(l), 2 * l.size, 2 * lane_blocks(l)}; },
+    [](const Model& m) { return lanes_in(m, m.layout.largest_host) + m.add(1) + m.copy(1); },
+    lanes_reduce_scatter},
+};
+
+constexpr std::array allgathers{
+  Algorithm{allgather, "one_shot", "direct", plain, by_rank<2>,
+    [](const Model& m) { return m.all().share(1 / m.n); },
+    [](Builder& p, const Layout& l) { direct_allgather(p, everyone(p, l)); }},
+  Algorithm{allgather, "bruck", "halving", plain, by_halves<false>,
+    [](const Model& m) {
+      const int rounds = std::max(1, m.all().rounds());
+      return m.in_lockstep(rounds * m.all().exchange(1, (1 - 1 / m.n) / rounds)) + m.copy(1);
+    },
+    [](Builder& p, const Layout& l) { bruck_allgather(p, neighbours(p, l)); }},
+  Algorithm{allgather, "ring", "ring", plain, by_rank<2>,
+    [](const Model& m) { return m.in_lockstep(lap(m)); },
+    [](Builder& p, const Layout& l) { ring_allgather(p, neighbours(p, l)); }},
+  Algorithm{allgather, "lanes", "hierarchical", plain,
+    [](const Layout& l) { return Shape{l.size, lane_blocks(l), 2 * (lane_blocks(l) + 1)}; },
+    [](const Model& m) { return lanes_out(m, m.layout.largest_host) + m.copy(1); },
+    lanes_allgather},
+};
+
+constexpr std::array alltoalls{
+  Algorithm{alltoall, "one_shot", "direct", pairwise, all_at_once,
+    [](const Model& m) { return m.all().exchange(1 / m.n); },
+    [](Builder& p, const Layout& l) { direct_alltoall(p, everyone(p, l)); }},
+  Algorithm{alltoall, "pairwise", "direct", pairwise, by_rank<pairwise_lookahead + 1>,
+    [](const Model& m) {
+      const double rounds = std::max(1.0, (m.n - 1) / pairwise_lookahead);
+      return m.in_lockstep(rounds * m.all().exchange((m.n - 1) / rounds, 1 / m.n));
+    },
+    [](Builder& p, const Layout& l) { pairwise_alltoall(p, everyone(p, l)); }},
+  Algorithm{alltoall, "bruck", "halving", plain,
+    [](const Layout& l) { return Shape{l.size, (l.size + 1) / 2, l.size, l.size}; },
+    [](const Model& m) {
+      return m.in_lockstep(m.all().rounds() * (m.all().exchange(2, 0.25) + m.copy(1)));
+    },
+    [](Builder& p, const Layout& l) { bruck_alltoall(p, everyone(p, l)); }},
+};
+
+constexpr std::array gathers{
+  Algorithm{gather, "one_shot", "direct", pairwise, by_rank<1>,
+    [](const Model& m) { return m.all().collect(1 / m.n); },
+    [](Builder& p, const Layout& l) { direct_gather(p, everyone(p, l)); }},
+  Algorithm{gather, "binomial", "tree", plain, by_subtrees,
+    [](const Model& m) { return m.gathering(); },
+    [](Builder& p, const Layout& l) { tree_gather(p, binomial(p, l)); }},
+};
+
+constexpr std::array scatters{
+  Algorithm{scatter, "one_shot", "direct", pairwise, by_rank<1>,
+    [](const Model& m) { return m.all().deal(1 / m.n); },
+    [](Builder& p, const Layout& l) { direct_scatter(p, everyone(p, l)); }},
+  Algorithm{scatter, "binomial", "tree", plain, by_subtrees,
+    [](const Model& m) { return m.gathering(); },
+    [](Builder& p, const Layout& l) { tree_scatter(p, binomial(p, l)); }},
+};
+
+// clang-format on
+
+// In the order of Collective.
+constexpr std::array<std::span<const Algorithm>, 9> tables{barriers,   allreduces,      reductions,
+                                                           broadcasts, reduce_scatters, allgathers,
+                                                           alltoalls,  gathers,         scatters};
+
+}  // namespace
+
+std::span<const Algorithm> catalogue(Collective collective) {
+  return tables[static_cast<size_t>(collective)];
+}
+
+}  // namespace tutti::algorithms

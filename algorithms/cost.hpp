@@ -1,0 +1,71 @@
+// The constants of the cost model, in seconds and in bytes per second.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace tutti {
+
+struct LinkCosts {
+  double latency;  // From the end of a send until the message can be received.
+  double send;     // The processor's time for a message, at each end.
+  double receive;
+  double bandwidth;  // What a rank can send while it receives as much.
+
+  bool operator==(const LinkCosts&) const = default;
+};
+
+struct Costs {
+  // Shared memory between ranks that have a cache, a NUMA node, or only the host in common.
+  LinkCosts cache{0.08e-6, 0.03e-6, 0.03e-6, 14e9};
+  LinkCosts numa = cache;
+  LinkCosts host = cache;
+  // TCP within a host.
+  LinkCosts loopback{1e-6, 3e-6, 1.5e-6, 5e9};
+  // Between hosts. The ranks of a host share this bandwidth, and each is held to loopback's too.
+  LinkCosts network{15e-6, 3e-6, 1.5e-6, 1.25e9};
+
+  double copy = 20e9;
+  // Counts only what a sum costs beyond the reading of the messages that go into it.
+  double reduce = 160e9;
+  // What each round waits on a crowded core, for each rank on that core.
+  double turn = 1.5e-6;
+
+  bool operator==(const Costs&) const = default;
+};
+
+struct CostField {
+  std::string_view name;
+  double* value;
+};
+
+// Every constant by name, for a tuning file.
+inline auto fields_of(Costs& costs) {
+  return std::to_array<CostField>({
+      {"cache.latency", &costs.cache.latency},
+      {"cache.send", &costs.cache.send},
+      {"cache.receive", &costs.cache.receive},
+      {"cache.bandwidth", &costs.cache.bandwidth},
+      {"numa.latency", &costs.numa.latency},
+      {"numa.send", &costs.numa.send},
+      {"numa.receive", &costs.numa.receive},
+      {"numa.bandwidth", &costs.numa.bandwidth},
+      {"host.latency", &costs.host.latency},
+      {"host.send", &costs.host.send},
+      {"host.receive", &costs.host.receive},
+      {"host.bandwidth", &costs.host.bandwidth},
+      {"loopback.latency", &costs.loopback.latency},
+      {"loopback.send", &costs.loopback.send},
+      {"loopback.receive", &costs.loopback.receive},
+      {"loopback.bandwidth", &costs.loopback.bandwidth},
+      {"network.latency", &costs.network.latency},
+      {"network.send", &costs.network.send},
+      {"network.receive", &costs.network.receive},
+      {"network.bandwidth", &costs.network.bandwidth},
+      {"copy", &costs.copy},
+      {"reduce", &costs.reduce},
+      {"turn", &costs.turn},
+  });
+}
+
+}  // namespace tutti

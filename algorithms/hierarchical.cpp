@@ -1,0 +1,119 @@
+// Composes the flat algorithms over the teams within and across hosts. The phases lie at successive
+// stages, so the network carries one tile while the hosts work on others.
+#include "algorithms/hierarchical.hpp"
+
+#include "algorithms/direct.hpp"
+#include "algorithms/halving.hpp"
+#include "algorithms/tree.hpp"
+
+namespace tutti::algorithms {
+namespace {
+
+Team host_team(const Builder& plan, const Layout& layout) {
+  return team_of(plan, layout.ranks_of(host_tier, layout.host_of(plan.rank())));
+}
+
+struct Leaders {
+  Leaders(const Builder& plan, const Layout& layout, Blocks blocks)
+      : local(owned_by_root(host_team(plan, layout), blocks)),
+        across(leaders_of(layout, host_tier, plan.rank(), plan.root())) {}
+
+  [[nodiscard]] bool leading() const { return local.me == local.root; }
+
+  Team local;
+  Team across;
+};
+
+class Lanes {
+ public:
+  // `share_of(host, lane)` gives the blocks that the host's member of a lane owns.
+  template <class ShareOf>
+  Lanes(const Builder& plan, const Layout& layout, int count, const ShareOf& share_of)
+      : local_(host_team(plan, layout)), duties_(local_.size()) {
+    for (int lane = 0; lane < count; ++lane) {
+      Team team{.me = layout.host_of(plan.rank())};
+      for (int host = 0; host < layout.hosts(); ++host) {
+        const std::span<const int> ranks = layout.ranks_of(host_tier, host);
+        team.members.push_back(
+            {ranks[lane % ranks.size()], share_of(host, lane), static_cast<int>(ranks.size())});
+      }
+      const int agent = lane % local_.size();
+      for (int block : team.shares(0, team.size())) duties_[agent].push_back(block);
+      if (agent == local_.me) across_.push_back(std::move(team));
+    }
+    for (int i = 0; i < local_.size(); ++i) local_.members[i].share = duties_[i];
+  }
+
+  // Stages 0 to 2.
+  void reduce_scatter(Builder& plan) const {
+    direct_reduce_scatter(plan, local_);
+    for (const Team& lane : across_) {
+      plan.set_stage(1);
+      direct_reduce_scatter(plan, lane);
+    }
+  }
+
+  // Stages 2 to 4.
+  void allgather(Builder& plan) const {
+    for (const Team& lane : across_) {
+      plan.set_stage(2);
+      direct_allgather(plan, lane);
+    }
+    plan.set_stage(3);
+    direct_allgather(plan, local_);
+  }
+
+ private:
+  Team local_;
+  std::vector<std::vector<int>> duties_;  // For each rank of this host, the blocks of its lanes.
+  std::vector<Team> across_;              // This rank's lanes.
+};
+
+// Where blocks belong to ranks, each lies in its owner's first lane.
+Lanes lanes_by_rank(const Builder& plan, const Layout& layout) {
+  return {plan, layout, layout.largest_host, [&](int host, size_t lane) {
+            const Blocks ranks = layout.ranks_of(host_tier, host);
+            return lane < ranks.size() ? ranks.subspan(lane, 1) : Blocks{};
+          }};
+}
+
+}  // namespace
+
+void leaders_allreduce(Builder& plan, const Layout& layout, Blocks blocks) {
+  const Leaders teams(plan, layout, blocks);
+  direct_reduce_scatter(plan, teams.local);
+  if (teams.leading()) doubling_allreduce(plan, teams.across, blocks);
+  direct_allgather(plan, teams.local);
+}
+
+void leaders_broadcast(Builder& plan, const Layout& layout, Blocks blocks) {
+  const Leaders teams(plan, layout, blocks);
+  if (teams.leading()) tree_broadcast(plan, binomial_tree(plan.rank(), {&teams.across, 1}), blocks);
+  direct_allgather(plan, teams.local);
+}
+
+void relay_broadcast(Builder& plan, const Layout& layout, Blocks blocks) {
+  const Leaders teams(plan, layout, blocks);
+  if (teams.leading()) {
+    tree_broadcast(plan, pipelined_tree(plan.rank(), {&teams.across, 1}, 1), blocks);
+  }
+  direct_allgather(plan, teams.local);
+}
+
+void lanes_reduce_scatter(Builder& plan, const Layout& layout) {
+  lanes_by_rank(plan, layout).reduce_scatter(plan);
+}
+
+void lanes_allgather(Builder& plan, const Layout& layout) {
+  lanes_by_rank(plan, layout).allgather(plan);
+}
+
+void lanes_allreduce(Builder& plan, const Layout& layout) {
+  const Lanes lanes(plan, layout, layout.smallest_host, [&](int host, int lane) {
+    return Blocks(layout.ranks).subspan(lane * layout.hosts() + host, 1);
+  });
+  lanes.reduce_scatter(plan);
+  lanes.allgather(plan);
+}
+
+}  // namespace tutti::algorithms

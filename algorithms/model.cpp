@@ -1,0 +1,193 @@
+// Prices the patterns of traffic. It uses only arithmetic that IEEE 754 defines exactly, so ranks
+// on different processors choose alike.
+#include "algorithms/model.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "algorithms/halving.hpp"
+
+namespace tutti::algorithms {
+namespace {
+
+// How much of each block goes in one tile.
+size_t slice_bytes(const Shape& shape) {
+  return std::max<size_t>(
+      16, std::min({(256 << 10) / shape.message_blocks, (1 << 20) / shape.window_blocks,
+                    (4 << 20) / std::max(1, shape.scratch_blocks)}));
+}
+
+}  // namespace
+
+Model::Model(const Layout& agreed, const Shape& shape, size_t bytes)
+    : layout(agreed), n(agreed.size), bytes_(static_cast<double>(bytes)) {
+  const size_t tiles = bytes == 0 ? 1 : (bytes - 1) / (slice_bytes(shape) * shape.blocks) + 1;
+  tiles_ = static_cast<double>(tiles);
+  const Cluster& cluster = layout.cluster;
+  turn_ = cluster.crowding > 1 ? cluster.crowding * cluster.costs.turn : 0;
+}
+
+Scope Model::all() const {
+  if (layout.hosts() == 1) return local();
+  const double neighbours = layout.largest_host;
+  return {.model = *this,
+          .link = layout.cluster.costs.network,
+          .size = layout.size,
+          .crossing = (n - neighbours) / (n - 1),
+          .sharers = neighbours};
+}
+
+Scope Model::ring() const {
+  Scope scope = all();
+  if (layout.hosts() == 1) return scope;
+  scope.crossing = scope.sharers = 1;
+  // A block's way round leaves each host once.
+  const double remote = layout.hosts() / n;
+  scope.link.latency = remote * scope.link.latency + (1 - remote) * layout.local_link.latency;
+  return scope;
+}
+
+Scope Model::local() const {
+  return {*this, layout.local_link, layout.largest_host, layout.hosts(),
+          layout.cluster.shared_memory};
+}
+
+Scope Model::across(int lanes) const {
+  return {.model = *this,
+          .link = layout.cluster.costs.network,
+          .size = layout.hosts(),
+          .teams = lanes,
+          .crossing = 1,
+          .sharers = static_cast<double>(lanes)};
+}
+
+Scope Model::tier(int level) const {
+  if (level == host_tier) return across();
+  const Tier& tier = layout.tiers[level];
+  return {*this, tier.link, tier.widest, tier.teams, layout.cluster.shared_memory};
+}
+
+Price Model::binomial() const {
+  Price price;
+  for (int level = 0; level < tier_count; ++level) price = price + tier(level).binomial(1);
+  return price;
+}
+
+Price Model::gathering() const {
+  Price price;
+  for (int level = 0; level < tier_count; ++level) {
+    const Scope scope = tier(level);
+    if (scope.size == 1) continue;
+    const double gathered = (scope.size - 1.0) / scope.size / scope.teams;
+    price = price + scope.binomial(gathered / scope.rounds());
+  }
+  return price + copy(0.5);
+}
+
+Price Model::pipeline(int arity, int trees) const {
+  Price price;
+  for (int level = 0; level < tier_count; ++level) {
+    price = price + tier(level).pipeline(arity, 1.0 / trees, trees);
+  }
+  return price;
+}
+
+Price Model::add(double part) const {
+  return {.path = part * bytes_ / layout.cluster.costs.reduce};
+}
+
+Price Model::copy(double part) const {
+  const double seconds = part * bytes_ / layout.cluster.costs.copy;
+  return {.path = seconds, .total = n * seconds};
+}
+
+Price Model::in_lockstep(Price price, int in_flight) const {
+  price.waiting *= 1 + (tiles_ - 1) / in_flight;
+  return price;
+}
+
+double Model::seconds(const Price& price) const {
+  const double cores = n / std::max(1.0, layout.cluster.crowding);
+  return price.waiting + std::max({price.path, price.total / cores, price.wire});
+}
+
+Scope::Message Scope::message(double part) const {
+  const double bytes = part * model.bytes_;
+  const double speed =
+      crossing > 0 ? model.layout.cluster.costs.loopback.bandwidth : link.bandwidth;
+  const double copy = bytes / (2 * speed);
+  return {.waiting = size > 1 ? link.latency + model.turn_ : 0,
+          .send = model.tiles_ * link.send + copy,
+          .resend = model.tiles_ * link.send + (shared_memory ? 0 : copy),
+          .receive = model.tiles_ * link.receive + copy,
+          .wire = crossing * bytes / link.bandwidth};
+}
+
+int Scope::rounds() const { return static_cast<int>(std::bit_width(size - 1U)); }
+
+Price Scope::exchange(double peers, double part) const {
+  const Message m = message(part);
+  const double work = peers * (m.send + m.receive);
+  return {m.waiting, work, teams * size * work, sharers * peers * m.wire};
+}
+
+Price Scope::share(double part) const {
+  if (size == 1) return {};
+  const Message m = message(part);
+  const double work = m.send + (size - 2) * m.resend + (size - 1) * m.receive;
+  return {m.waiting, work, teams * size * work, sharers * (size - 1) * m.wire};
+}
+
+// The others work side by side, and overlap with the root on all but one tile.
+Price Scope::rooted(const Message& m, double root, double other) const {
+  if (size == 1) return {};
+  return {m.waiting, root + other / model.tiles_, teams * (root + (size - 1) * other),
+          (size - 1) * m.wire};
+}
+
+Price Scope::collect(double part) const {
+  const Message m = message(part);
+  return rooted(m, (size - 1) * m.receive, m.send);
+}
+
+Price Scope::deal(double part) const {
+  const Message m = message(part);
+  return rooted(m, (size - 1) * m.send, m.receive);
+}
+
+Price Scope::announce(double part) const {
+  const Message m = message(part);
+  return rooted(m, m.send + (size - 2) * m.resend, m.receive);
+}
+
+Price Scope::doubling(double volume) const {
+  if (size == 1) return {};
+  Price price = rounds() * exchange(1, volume / rounds());
+  const double unevenness = static_cast<double>(most_partners(size)) / rounds();
+  price.path *= unevenness;
+  price.wire *= unevenness;
+  return price;
+}
+
+Price Scope::binomial(double part) const {
+  if (size == 1) return {};
+  const Message m = message(part);
+  const double hop = m.send + m.receive;
+  return {rounds() * m.waiting, rounds() * hop, teams * (size - 1) * hop,
+          rounds() * sharers * m.wire};
+}
+
+// The busiest member sets the pace, and the first tile pays for each level on its way.
+Price Scope::pipeline(int arity, double part, int trees) const {
+  if (size == 1) return {};
+  const Message m = message(part);
+  const int children = std::min(arity, size - 1);
+  const int depth = arity == 1 ? size - 1 : static_cast<int>(std::bit_width(size / 2U));
+  const double filling = (depth - 1) / model.tiles_;
+  const double work = children * m.send + trees * m.receive;
+  return {depth * m.waiting, work * (1 + filling),
+          trees * teams * (size - 1) * (m.send + m.receive),
+          std::max(children, trees) * m.wire * (1 + filling)};
+}
+
+}  // namespace tutti::algorithms

@@ -1,0 +1,105 @@
+// The cost model. An algorithm's price is a sum of a few patterns of traffic, in which the size of
+// a message is a fraction of the call's larger buffer.
+#pragma once
+
+#include <cstddef>
+
+#include "algorithms/layout.hpp"
+#include "algorithms/plan.hpp"
+
+namespace tutti::algorithms {
+
+// In seconds. Waiting adds to the greatest of the other three, which overlap.
+struct Price {
+  double waiting = 0;  // For latency, and for a turn on a crowded core.
+  double path = 0;     // The work that has to be done one piece after another.
+  double total = 0;    // The work of all the ranks, which their cores share.
+  double wire = 0;     // The time of the busiest host's link.
+
+  friend Price operator+(const Price& a, const Price& b) {
+    return {a.waiting + b.waiting, a.path + b.path, a.total + b.total, a.wire + b.wire};
+  }
+  friend Price operator*(double times, const Price& a) {
+    return {times * a.waiting, times * a.path, times * a.total, times * a.wire};
+  }
+};
+
+class Model;
+
+// Teams of one kind, which all work at the same time.
+struct Scope {
+  // What one message costs, over all its tiles.
+  struct Message {
+    double waiting;
+    double send;
+    double resend;  // To a further peer, in the same step.
+    double receive;
+    double wire;
+  };
+
+  // One round, in which each member sends to some peers and receives from as many.
+  [[nodiscard]] Price exchange(double peers, double part) const;
+  // The same with all the others. In `share` they all get the same bytes.
+  [[nodiscard]] Price exchange(double part) const { return exchange(size - 1, part); }
+  [[nodiscard]] Price share(double part) const;
+  // One round between the root and all the others. In `announce` they all get the same bytes.
+  [[nodiscard]] Price collect(double part) const;
+  [[nodiscard]] Price deal(double part) const;
+  [[nodiscard]] Price announce(double part) const;
+  // Partners at distance 1, 2, 4, ..., with `volume` in all of a member's messages together.
+  [[nodiscard]] Price doubling(double volume) const;
+  // One way along a tree.
+  [[nodiscard]] Price binomial(double part) const;
+  [[nodiscard]] Price pipeline(int arity, double part, int trees = 1) const;
+
+  [[nodiscard]] int rounds() const;
+  [[nodiscard]] Message message(double part) const;
+  [[nodiscard]] Price rooted(const Message& m, double root, double other) const;
+
+  const Model& model;
+  LinkCosts link;
+  int size;
+  int teams = 1;
+  bool shared_memory = false;
+  double crossing = 0;  // The fraction of the messages that leave their host.
+  double sharers = 1;   // How many members send them through one host's link.
+};
+
+// Prices one call in plans of one shape.
+class Model {
+ public:
+  Model(const Layout& agreed, const Shape& shape, size_t bytes);
+
+  // All the ranks, with peers anywhere, or with peers next to them in the layout.
+  [[nodiscard]] Scope all() const;
+  [[nodiscard]] Scope ring() const;
+  // The ranks of each host, and teams with one rank from each host.
+  [[nodiscard]] Scope local() const;
+  [[nodiscard]] Scope across(int lanes = 1) const;
+
+  // One way along a tree over all the tiers. In `gathering`, messages grow towards the root.
+  [[nodiscard]] Price binomial() const;
+  [[nodiscard]] Price gathering() const;
+  [[nodiscard]] Price pipeline(int arity, int trees = 1) const;
+
+  // Work of the busiest rank on its own memory.
+  [[nodiscard]] Price add(double part) const;
+  [[nodiscard]] Price copy(double part) const;
+  // For a plan that waits anew for each tile, or for each few that are in flight together.
+  [[nodiscard]] Price in_lockstep(Price price, int in_flight = 1) const;
+
+  [[nodiscard]] double seconds(const Price& price) const;
+
+  const Layout& layout;
+  double n;  // The number of ranks.
+
+ private:
+  friend struct Scope;
+  [[nodiscard]] Scope tier(int level) const;
+
+  double bytes_;
+  double tiles_;
+  double turn_;
+};
+
+}  // namespace tutti::algorithms
