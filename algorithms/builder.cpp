@@ -29,6 +29,12 @@ Builder::Builder(Collective collective, const Shape& shape, int size, int rank, 
       values_(shape.blocks, {.terms = reduces(collective) ? 1 : size}),
       plan_{shape} {}
 
+void Builder::reserve(size_t steps) {
+  plan_.steps.reserve(steps);
+  plan_.block_pool.reserve(steps);
+  plan_.operand_pool.reserve(4 * steps);
+}
+
 void Builder::send(Blocks blocks, int peer) {
   if (blocks.empty()) return;
   const Operand source = locate(blocks);
@@ -51,15 +57,15 @@ void Builder::receive(Blocks blocks, int peer) {
 
 void Builder::reduce(Blocks blocks, const std::vector<Addend>& addends) {
   if (blocks.empty() || addends.size() == 1) return;
-  std::vector<Operand> sources;
+  sources_.clear();
   int terms = 0;
   for (const Addend& addend : addends) {
     const bool local = addend.rank == rank_;
-    sources.push_back(local ? locate(blocks) : operand(Place::peer, addend.terms, addend.rank));
+    sources_.push_back(local ? locate(blocks) : operand(Place::peer, addend.terms, addend.rank));
     terms += local ? values_[blocks.front()].terms : addend.terms;
   }
   for (int block : blocks) values_[block].input_added = true;
-  store(blocks, sources, terms);
+  store(blocks, sources_, terms);
 }
 
 void Builder::keep(Blocks blocks) {
@@ -77,6 +83,15 @@ void Builder::move(Blocks blocks, Operand source, Operand destination) {
   for (int block : blocks) values_[block].place = Place::output;
 }
 
+void Builder::interleave_stages() {
+  auto next = plan_.steps.begin();
+  auto late = std::ranges::find(plan_.steps, stage_, &Step::stage);
+  for (const Step& early : std::vector(next, late)) {
+    *next++ = early;
+    if (late != plan_.steps.end()) *next++ = *late++;
+  }
+}
+
 Plan Builder::finish() && {
   for (int block = 0; block < plan_.shape.blocks; ++block) keep({&block, 1});
   // An input that leaves by a send alone cannot be summed, and so overwritten, before it is read.
@@ -86,7 +101,7 @@ Plan Builder::finish() && {
       });
   drop_unread_scratch();
   assign_scratch();
-  order_steps();
+  count_stages();
   return std::move(plan_);
 }
 
@@ -167,23 +182,12 @@ void Builder::assign_scratch() {
   }
 }
 
-void Builder::order_steps() {
+void Builder::count_stages() {
   if (plan_.steps.empty()) return;
   const int first = std::ranges::min(plan_.steps, {}, &Step::stage).stage;
   for (Step& step : plan_.steps) {
     step.stage -= first;
     plan_.stages = std::max(plan_.stages, step.stage + 1);
-  }
-  if (!interleaved_) return;
-
-  std::vector<std::vector<Step>> stages(plan_.stages);
-  const size_t count = plan_.steps.size();
-  for (const Step& step : plan_.steps) stages[step.stage].push_back(step);
-  plan_.steps.clear();
-  for (size_t turn = 0; plan_.steps.size() < count; ++turn) {
-    for (const auto& stage : stages) {
-      if (turn < stage.size()) plan_.steps.push_back(stage[turn]);
-    }
   }
 }
 

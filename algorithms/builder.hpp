@@ -28,6 +28,9 @@ class Builder {
   // This rank's current value. The builder counts its terms.
   [[nodiscard]] Addend own() const { return {rank_}; }
 
+  // Only saves time, in a long plan.
+  void reserve(size_t steps);
+
   // Joins the step before if that was about the same blocks, so that they are staged once and a
   // value that is only passed on is never stored.
   void send(Blocks blocks, int peer);
@@ -43,8 +46,9 @@ class Builder {
   // on one link must be received the same number of stages after they were sent.
   void set_stage(int stage) { stage_ = stage; }
   void next_stage() { ++stage_; }
-  // Lets the stages take turns step by step, where they would run one after the other.
-  void interleave_stages() { interleaved_ = true; }
+  // Lets the steps of this stage and the earlier ones take turns. No step may follow, and neither
+  // part may use scratch.
+  void interleave_stages();
 
   Plan finish() &&;
 
@@ -63,15 +67,15 @@ class Builder {
   void append(Blocks blocks, std::span<const Operand> sources, Operand destination);
   void drop_unread_scratch();
   void assign_scratch();
-  void order_steps();
+  void count_stages();
 
   Collective collective_;
   int size_;
   int rank_;
   int root_;
   int stage_ = 0;
-  bool interleaved_ = false;
   std::vector<Value> values_;
+  std::vector<Operand> sources_;  // Kept between reductions for its capacity.
   Plan plan_;
 };
 

@@ -107,8 +107,13 @@ Price Model::in_lockstep(Price price, int in_flight) const {
 }
 
 double Model::seconds(const Price& price) const {
-  const double cores = n / std::max(1.0, layout.cluster.crowding);
-  return price.waiting + std::max({price.path, price.total / cores, price.wire});
+  double work = price.path;
+  if (layout.cluster.crowding > 1) {
+    // Graham's bound: while the work on the path is done, the other cores may have none.
+    const double cores = std::max(1.0, n / layout.cluster.crowding);
+    work = std::max(work, price.path + (price.total - price.path) / cores);
+  }
+  return price.waiting + std::max(work, price.wire);
 }
 
 Scope::Message Scope::message(double part) const {

@@ -9,7 +9,7 @@
 
 namespace tutti::algorithms {
 
-// In seconds. Waiting adds to the greatest of the other three, which overlap.
+// In seconds. The wire works while the processors do, and waiting adds to both.
 struct Price {
   double waiting = 0;  // For latency, and for a turn on a crowded core.
   double path = 0;     // The work that has to be done one piece after another.

@@ -24,6 +24,7 @@ void ring_allgather(Builder& plan, const Team& ring) {
 
 // Two tiles go round at once, so a link carries one while the other is being added.
 void ring_allreduce(Builder& plan, const Team& ring) {
+  plan.reserve(2 * ring.members.size());
   ring_reduce_scatter(plan, ring);
   plan.next_stage();
   ring_allgather(plan, ring);

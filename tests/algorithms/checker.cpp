@@ -311,10 +311,10 @@ class Simulation {
   }
 
   void list_live(int rank, const Step& step, int tile, std::vector<int>& blocks) const {
-    blocks.clear();
-    for (int block : job_.plans[rank].blocks(step)) {
-      if (is_live(rank, step, block, tile)) blocks.push_back(block);
-    }
+    const std::span<const int> all = job_.plans[rank].blocks(step);
+    blocks.assign(all.begin(), all.end());
+    if (trial_.uneven == 0) return;
+    std::erase_if(blocks, [&](int block) { return !is_live(rank, step, block, tile); });
   }
 
   // Appends the oldest message's values to `terms_`, and releases it.
@@ -378,17 +378,19 @@ class Simulation {
     }
 
     const Operand& first = destinations.front();
+    const bool sends = destinations.back().place == Place::peer;
     results_.clear();
     for (size_t i = 0; i < live_.size(); ++i) {
-      results_.push_back(add_up(0, sources.size(), [&](size_t source) {
-        const Value& term = terms_[source * live_.size() + i];
-        check_flag(sources[source], term);
-        return term;
-      }));
-      if (first.place != Place::peer) write(rank, first.place, live_[i], tile, results_.back());
-      check_flag(first, results_.back());
+      const auto term = [&](size_t source) { return terms_[source * live_.size() + i]; };
+      for (size_t source = 0; source < sources.size(); ++source) {
+        check_flag(sources[source], term(source));
+      }
+      const Value result = sources.size() == 1 ? terms_[i] : add_up(0, sources.size(), term);
+      if (first.place != Place::peer) write(rank, first.place, live_[i], tile, result);
+      check_flag(first, result);
+      if (sends) results_.push_back(result);
     }
-    if (destinations.back().place == Place::peer) send(rank, step, tile);
+    if (sends) send(rank, step, tile);
   }
 
   const Job& job_;
