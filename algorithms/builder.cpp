@@ -153,15 +153,16 @@ void Builder::append(Blocks blocks, std::span<const Operand> sources, Operand de
 
 void Builder::drop_unread_scratch() {
   std::vector<bool> read_later(values_.size());
-  for (auto step = plan_.steps.rbegin(); step != plan_.steps.rend(); ++step) {
-    const Blocks blocks = plan_.blocks(*step);
-    if (names_scratch(plan_.destinations(*step))) {
+  for (size_t i = plan_.steps.size(); i-- > 0;) {
+    Step& step = plan_.steps[i];
+    const Blocks blocks = plan_.blocks(step);
+    if (names_scratch(plan_.destinations(step))) {
       if (std::ranges::none_of(blocks, [&](int block) -> bool { return read_later[block]; })) {
-        step->destinations = {step->destinations.first + 1, step->destinations.count - 1};
+        step.destinations = {step.destinations.first + 1, step.destinations.count - 1};
       }
       for (int block : blocks) read_later[block] = false;
     }
-    if (!names_scratch(plan_.sources(*step))) continue;
+    if (!names_scratch(plan_.sources(step))) continue;
     for (int block : blocks) read_later[block] = true;
   }
 }

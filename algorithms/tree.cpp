@@ -73,8 +73,8 @@ void tree_reduce(Builder& plan, const Tree& tree, Blocks blocks) {
 
 void tree_broadcast(Builder& plan, const Tree& tree, Blocks blocks) {
   if (tree.parent >= 0) plan.receive(blocks, tree.parent);
-  for (auto branch = tree.branches.rbegin(); branch != tree.branches.rend(); ++branch) {
-    plan.send(blocks, branch->child.rank);
+  for (size_t i = tree.branches.size(); i-- > 0;) {
+    plan.send(blocks, tree.branches[i].child.rank);
   }
 }
 
@@ -93,8 +93,8 @@ void tree_gather(Builder& plan, const Tree& tree) {
 
 void tree_scatter(Builder& plan, const Tree& tree) {
   plan.receive(tree.shares, tree.parent);
-  for (auto branch = tree.branches.rbegin(); branch != tree.branches.rend(); ++branch) {
-    plan.send(branch->shares, branch->child.rank);
+  for (size_t i = tree.branches.size(); i-- > 0;) {
+    plan.send(tree.branches[i].shares, tree.branches[i].child.rank);
   }
 }
 
