@@ -1,1 +1,5 @@
+# Each folder uses only those above it.
+add_subdirectory(base)
 add_subdirectory(reduce)
+add_subdirectory(settings)
+add_subdirectory(control)

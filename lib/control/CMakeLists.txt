@@ -1,0 +1,12 @@
+add_library(tutti_control STATIC
+  channel.cpp
+  courier.cpp
+  dial.cpp
+  history.cpp
+  member.cpp
+  reception.cpp
+  roster.cpp
+  service.cpp
+  switchboard.cpp
+  watch.cpp)
+target_link_libraries(tutti_control PUBLIC tutti_settings PRIVATE PkgConfig::sodium)

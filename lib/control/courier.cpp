@@ -1,0 +1,66 @@
+#include "lib/control/courier.hpp"
+
+#include <algorithm>
+
+namespace tutti {
+
+class Courier::Question final : public Errand {
+ public:
+  Question(Courier& courier, Request request, double patience, Callback then)
+      : courier_(courier),
+        request_(std::move(request)),
+        patience_(patience),
+        then_(std::move(then)) {}
+
+  [[nodiscard]] pollfd entry() const override { return dial_->entry(); }
+
+  bool advance(double time) override {
+    if (!dial_) {
+      dial_.emplace(route(), courier_.desk_.roster().key, encode(request_),
+                    Reception::max_frame_bytes);
+      deadline_ = time + patience_;
+    }
+    const Dial::State state = dial_->advance(time);
+    if (state == Dial::State::pending && time < deadline_) return false;
+    if (state == Dial::State::answered) {
+      if (request_.rail == 0) courier_.proven_[request_.to] = dial_->address();
+      then_({Outcome::Kind::answered, "", decode<Reply>(dial_->answer()),
+             std::move(dial_->channel().socket())});
+    } else {
+      const bool silent = state == Dial::State::pending;
+      then_({silent ? Outcome::Kind::silent : Outcome::Kind::gone, dial_->attempts()});
+    }
+    return true;
+  }
+
+ private:
+  [[nodiscard]] Route route() const {
+    const Roster& roster = courier_.desk_.roster();
+    if (request_.purpose == Purpose::link) return roster.link_route(request_.to, request_.rail);
+    Route route = roster.control_route(request_.to);
+    const auto known = courier_.proven_.find(request_.to);
+    if (known == courier_.proven_.end()) return route;
+    const auto address = std::ranges::find(route.addresses, known->second);
+    route.proven = address != route.addresses.end();
+    if (route.proven) std::rotate(route.addresses.begin(), address, std::next(address));
+    return route;
+  }
+
+  Courier& courier_;
+  Request request_;
+  double patience_;
+  Callback then_;
+  std::optional<Dial> dial_;
+  double deadline_ = 0;
+};
+
+void Courier::send(int peer, Request request, double patience, Callback then) {
+  request.communicator = desk_.roster().id;
+  request.from = desk_.roster().rank;
+  request.to = peer;
+  request.nonce = random_number();
+  service_.post(desk_,
+                std::make_unique<Question>(*this, std::move(request), patience, std::move(then)));
+}
+
+}  // namespace tutti

@@ -1,0 +1,42 @@
+// Carries one rank's requests to its peers, on the service thread.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "lib/control/service.hpp"
+
+namespace tutti {
+
+struct Outcome {
+  enum class Kind {
+    answered,
+    gone,    // Its host says that it is not there.
+    silent,  // No answer came in time.
+  };
+
+  Kind kind = Kind::silent;
+  std::string attempts;
+  Reply reply;
+  Descriptor socket;
+};
+
+class Courier {
+ public:
+  using Callback = std::function<void(Outcome)>;
+
+  Courier(Service& service, const Desk& desk) : service_(service), desk_(desk) {}
+
+  // Fills in who the request is from. `then` runs on the service thread, within `patience` seconds.
+  void send(int peer, Request request, double patience, Callback then);
+
+ private:
+  class Question;
+
+  Service& service_;
+  const Desk& desk_;
+  std::map<int, Address> proven_;  // The service thread's: where each peer last answered.
+};
+
+}  // namespace tutti

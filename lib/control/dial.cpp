@@ -1,0 +1,92 @@
+#include "lib/control/dial.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace tutti {
+namespace {
+
+constexpr double connect_seconds = 0.3;
+constexpr double pause_seconds = 0.02;
+
+}  // namespace
+
+Dial::Dial(Route route, const Key& key, Bytes request, size_t answer_limit)
+    : route_(std::move(route)),
+      request_(key, std::move(request)),
+      session_key_(request_.session_key(key)),
+      answer_limit_(answer_limit),
+      errors_(route_.addresses.size(), untried) {}
+
+Dial::State Dial::advance(double time) {
+  if (route_.addresses.empty()) return State::absent;
+  while (channel_ || current_ > 0 || time >= due_) {
+    if (!channel_) start(time);
+    const std::optional<int> error = channel_ ? pursue(time) : errno;
+    if (!error) break;
+    if (*error == 0) return State::answered;
+    errors_[current_] = *error;
+    channel_.reset();
+    if (++current_ < errors_.size() && !(route_.proven && first_refused())) continue;
+    // Only the first address can show that the party is gone. The others may lead to other hosts.
+    if (first_refused()) {
+      return std::ranges::count(errors_, EKEYREJECTED) > 0 ? State::rejected : State::absent;
+    }
+    current_ = 0;
+    due_ = time + pause_seconds * std::min(++round_, 25);
+  }
+  return State::pending;
+}
+
+void Dial::start(double time) {
+  Descriptor socket = start_connecting(address());
+  if (!socket) {
+    if (errno == EMFILE || errno == ENFILE) throw system_failure("open a socket");
+    return;
+  }
+  channel_.emplace(std::move(socket));
+  channel_->send(request_);
+  due_ = time + connect_seconds * (1 << std::min(round_, 4));
+}
+
+std::optional<int> Dial::pursue(double time) {
+  if (channel_->flush()) {
+    if (std::optional<Frame> frame = channel_->receive(answer_limit_)) {
+      if (frame->sealed_with(session_key_)) {
+        answer_ = std::move(frame->body);
+        return 0;
+      }
+      // A socket that tries a free port of its own host may be given that port, and hear itself.
+      return frame->seal == request_.seal ? ECONNREFUSED : EKEYREJECTED;
+    }
+  }
+  if (channel_->ended()) return channel_->error() == 0 ? ECONNRESET : channel_->error();
+  // Once connected it waits on: the kernel accepts for a stopped process, which answers later.
+  if (!channel_->has_written() && time >= due_) return ETIMEDOUT;
+  return std::nullopt;
+}
+
+bool Dial::first_refused() const {
+  return errors_.front() == ECONNREFUSED || errors_.front() == EKEYREJECTED;
+}
+
+pollfd Dial::entry() const { return channel_ ? channel_->entry() : pollfd{-1, 0, 0}; }
+
+std::string Dial::attempts() const {
+  std::vector<std::string> lines;
+  for (size_t index = 0; index < errors_.size(); ++index) {
+    const bool open = index == current_ && channel_;
+    const int error = errors_[index];
+    if (error == untried && !open) continue;
+    std::string fate = std::generic_category().message(error == untried ? ETIMEDOUT : error);
+    if (error == EKEYREJECTED) fate = "somebody else listens there";
+    if (open && channel_->has_written()) fate = "connected, but no answer";
+    lines.push_back(fmt::format("{} ({})", route_.addresses[index].text(), fate));
+  }
+  return fmt::format("{}", fmt::join(lines, ", "));
+}
+
+}  // namespace tutti

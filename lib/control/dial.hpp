@@ -1,0 +1,62 @@
+// One request to a party that has several addresses. It tries each in turn, round after round,
+// until an answer comes that is sealed with the right key. It never waits.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/control/channel.hpp"
+
+namespace tutti {
+
+struct Route {
+  std::vector<Address> addresses;  // The most trusted first.
+  bool proven = false;             // The first one has answered before.
+};
+
+class Dial {
+ public:
+  enum class State {
+    pending,
+    answered,
+    absent,    // Nobody listens at the first address, and no other one answered.
+    rejected,  // Likewise, but a listener answered that has another key.
+  };
+
+  Dial(Route route, const Key& key, Bytes request, size_t answer_limit);
+
+  // Call when `entry` fires, and every so often. Throws if this process cannot open a socket.
+  State advance(double time);
+  [[nodiscard]] pollfd entry() const;
+
+  // Each address, with what became of it.
+  [[nodiscard]] std::string attempts() const;
+
+  // Once answered:
+  [[nodiscard]] const Bytes& answer() const { return answer_; }
+  [[nodiscard]] const Address& address() const { return route_.addresses[current_]; }
+  [[nodiscard]] const Key& session_key() const { return session_key_; }
+  Channel& channel() { return *channel_; }
+
+ private:
+  static constexpr int untried = -1;
+
+  void start(double time);
+  // Returns the errno that ends the attempt, or 0 for an answer.
+  std::optional<int> pursue(double time);
+  [[nodiscard]] bool first_refused() const;
+
+  Route route_;
+  Frame request_;
+  Key session_key_;
+  size_t answer_limit_;
+  std::vector<int> errors_;
+  size_t current_ = 0;
+  int round_ = 0;
+  double due_ = 0;  // When to give up connecting, or to start the next round.
+  std::optional<Channel> channel_;
+  Bytes answer_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,98 @@
+#include "lib/control/history.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "lib/base/log.hpp"
+#include "lib/reduce/types.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr std::array<std::string_view, 9> collective_names{
+    "barrier",   "allreduce", "reduce", "broadcast", "reduce_scatter",
+    "allgather", "alltoall",  "gather", "scatter"};
+
+}  // namespace
+
+std::string describe(const Call& call, std::string_view label) {
+  using enum Collective;
+  const auto kind = static_cast<size_t>(call.collective);
+  if (kind >= collective_names.size() || call.dtype >= types.size() || call.op >= op_names.size()) {
+    return "an unknown call";
+  }
+  std::vector<std::string> arguments;
+  if (call.collective != barrier) {
+    const std::string_view type = types[call.dtype].name;
+    arguments.push_back(call.pairwise() ? std::string(type)
+                                        : fmt::format("{} x {}", call.count, type));
+    if (reduces(call.collective)) arguments.emplace_back(op_names[call.op]);
+  }
+  if (std::set{reduce, broadcast, gather, scatter}.contains(call.collective)) {
+    arguments.push_back(fmt::format("root {}", call.root));
+  }
+  if (!label.empty()) arguments.push_back(fmt::format("label \"{}\"", printable(label)));
+  return fmt::format("{}{}({})", collective_names[kind], call.uneven ? "v" : "",
+                     fmt::join(arguments, ", "));
+}
+
+const Streak* Past::at(uint64_t number) const {
+  const auto found = std::find_if(streaks.rbegin(), streaks.rend(),
+                                  [&](const Streak& streak) { return streak.first <= number; });
+  return found == streaks.rend() || number > calls ? nullptr : &*found;
+}
+
+std::string Past::last_call() const {
+  const Streak* streak = at(calls);
+  if (streak == nullptr) return "init";
+  return fmt::format("call {}, {}", calls, describe(streak->call, streak->label));
+}
+
+std::optional<std::string> find_difference(int rank, const Past& past, int other_rank,
+                                           const Past& other) {
+  if (other_rank < rank) return find_difference(other_rank, other, rank, past);
+  std::set<uint64_t> turning_points;
+  for (const Streak& streak : past.streaks) turning_points.insert(streak.first);
+  for (const Streak& streak : other.streaks) turning_points.insert(streak.first);
+  for (const uint64_t number : turning_points) {
+    const Streak* one = past.at(number);
+    const Streak* two = other.at(number);
+    if (one == nullptr || two == nullptr || one->chain == two->chain) continue;
+    if (one->call == two->call) {
+      return fmt::format("rank {} and rank {} differed in a call before call {}", rank, other_rank,
+                         number);
+    }
+    const std::string first = describe(one->call, one->label);
+    const std::string second = describe(two->call, two->label);
+    return fmt::format("call {} differs: rank {} is in {}, rank {} in {}{}", number, rank, first,
+                       other_rank, second, first == second ? " with other counts or labels" : "");
+  }
+  return std::nullopt;
+}
+
+void History::start_streak(const Call& call, std::string_view label) {
+  latest_ = call;
+  chain_ = mix(chain_ + calls_, call.hash());
+  const std::lock_guard lock(mutex_);
+  Entry& entry = entries_[streaks_++ % entries_.size()];
+  entry.first = calls_ + 1;
+  entry.chain = chain_;
+  entry.call = call;
+  entry.label_size = label.copy(entry.label.data(), entry.label.size());
+}
+
+Past History::past() const {
+  const std::lock_guard lock(mutex_);
+  const uint64_t progress = progress_.load(std::memory_order_relaxed);
+  Past past{(progress + 1) / 2, progress % 2 == 1};
+  for (uint64_t index = streaks_ - std::min(streaks_, entries_.size()); index < streaks_; ++index) {
+    const Entry& entry = entries_[index % entries_.size()];
+    past.streaks.push_back(
+        {entry.first, entry.chain, entry.call, {entry.label.data(), entry.label_size}});
+  }
+  return past;
+}
+
+}  // namespace tutti

@@ -1,0 +1,192 @@
+#include "lib/control/member.hpp"
+
+#include "lib/base/log.hpp"
+
+namespace tutti {
+namespace {
+
+// A stopped peer cannot acknowledge a notice, but its kernel keeps the notice for it.
+constexpr double acknowledgement_seconds = 0.3;
+// How long the service thread may take to get a turn.
+constexpr double turn_seconds = 5;
+constexpr size_t max_failure_bytes = 4000;
+
+}  // namespace
+
+Member::Member(Service& service, Roster roster, Settings settings)
+    : service_(service),
+      roster_(std::move(roster)),
+      settings_(std::move(settings)),
+      courier_(service, *this),
+      switchboard_(service, *this, courier_, settings_) {}
+
+void Member::set_awaited(int peer, double since) {
+  const std::lock_guard lock(mutex_);
+  awaited_ = peer;
+  awaited_since_ = since;
+}
+
+void Member::fail(const Failure& failure) {
+  std::unique_lock lock(mutex_);
+  if (failure_) return;
+  failure_ = failure;
+  notices_ = 1;
+  spread_until_ = now() + turn_seconds;
+  failed_.store(true, std::memory_order_release);
+  const std::vector<FailureCallback> callbacks = std::move(callbacks_);
+  lock.unlock();
+
+  spread();
+  changed_.notify_all();
+  switchboard_.doorbell(Traffic::collective).ring();
+  switchboard_.doorbell(Traffic::point_to_point).ring();
+  log(settings_.verbosity, TUTTI_LOG_INFO, failure.what());
+  for (const FailureCallback& callback : callbacks) callback(failure);
+}
+
+void Member::fail_here(const Failure& failure) {
+  fail({failure.status(), fmt::format("{}: {}", roster_.describe(roster_.rank), failure.what())});
+}
+
+// The ranks at distances 1, 2, 4, ... pass the news on to everyone, around any that are lost. Linked
+// peers are told directly, since they will be the first to see this rank go.
+void Member::spread() {
+  std::set<int> peers = switchboard_.linked_peers();
+  for (int distance = 1; distance < roster_.size(); distance *= 2) {
+    peers.insert((roster_.rank + distance) % roster_.size());
+    peers.insert((roster_.rank + roster_.size() - distance) % roster_.size());
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    notices_ += static_cast<int>(peers.size());
+  }
+  for (const int peer : peers) {
+    ask(peer, settings_.silence, [this](const Outcome&) { settle_one(notices_); });
+  }
+  // By the time that this runs, each notice has had its first attempt.
+  service_.post(*this, [this] {
+    const std::lock_guard lock(mutex_);
+    --notices_;
+    spread_until_ = now() + acknowledgement_seconds;
+    changed_.notify_all();
+  });
+}
+
+void Member::settle_one(int& counter) {
+  const std::lock_guard lock(mutex_);
+  --counter;
+  changed_.notify_all();
+}
+
+Failure Member::announced_failure() {
+  std::unique_lock lock(mutex_);
+  while (notices_ > 0 && now() < spread_until_ && !service_.is_current_thread()) {
+    changed_.wait_for(lock, as_duration(spread_until_ - now()));
+  }
+  return *failure_;
+}
+
+void Member::on_failure(FailureCallback callback) {
+  std::unique_lock lock(mutex_);
+  if (!failure_) return callbacks_.push_back(std::move(callback));
+  lock.unlock();
+  callback(*failure_);
+}
+
+void Member::ask(int peer, double patience, Courier::Callback then) {
+  courier_.send(peer, {.report = report()}, patience,
+                [this, peer, then = std::move(then)](Outcome outcome) {
+                  if (outcome.kind == Outcome::Kind::answered) absorb(peer, outcome.reply.report);
+                  then(std::move(outcome));
+                });
+}
+
+Outcome Member::ask_and_wait(int peer, double patience) {
+  const auto result = std::make_shared<std::optional<Outcome>>();
+  ask(peer, patience, [this, result](Outcome outcome) {
+    const std::lock_guard lock(mutex_);
+    *result = std::move(outcome);
+    changed_.notify_all();
+  });
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, as_duration(patience + turn_seconds),
+                    [&] { return result->has_value() || failure_; });
+  return std::move(*result).value_or(Outcome());
+}
+
+bool Member::await_failure(double seconds) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, as_duration(seconds), [&] { return failure_.has_value(); });
+}
+
+std::optional<Report> Member::recall_farewell(int peer) {
+  std::unique_lock lock(mutex_);
+  if (!farewells_.contains(peer)) return std::nullopt;
+  Report farewell = farewells_.at(peer);
+  lock.unlock();
+  absorb(peer, farewell);
+  return farewell;
+}
+
+void Member::say_goodbye() {
+  {
+    const std::lock_guard lock(mutex_);
+    leaving_ = true;
+  }
+  for (const int peer : switchboard_.linked_peers()) {
+    if (recall_farewell(peer)) continue;
+    {
+      const std::lock_guard lock(mutex_);
+      ++goodbyes_;
+    }
+    ask(peer, settings_.silence, [this](const Outcome&) { settle_one(goodbyes_); });
+  }
+  for (bool over = false; !over; over = over || settings_.interrupt.requested()) {
+    std::unique_lock lock(mutex_);
+    over = changed_.wait_for(lock, as_duration(nap_seconds),
+                             [&] { return goodbyes_ == 0 || failure_; });
+  }
+}
+
+void Member::serve(const Request& request, Channel channel, const Key& session_key) {
+  const bool from_peer =
+      request.from >= 0 && request.from < roster_.size() && request.from != roster_.rank;
+  if (request.purpose == Purpose::link) {
+    if (from_peer) switchboard_.serve(request, std::move(channel), session_key);
+    return;
+  }
+  if (from_peer) absorb(request.from, request.report);
+  service_.answer(*this, std::move(channel), Frame(session_key, encode(Reply{true, report()})));
+}
+
+Report Member::report() const {
+  Report mine{history_.past()};
+  const std::lock_guard lock(mutex_);
+  if (awaited_ >= 0) {
+    mine.awaited = awaited_;
+    mine.waited = now() - awaited_since_;
+  }
+  mine.leaving = leaving_;
+  if (failure_) {
+    mine.status = failure_->status();
+    mine.failure = std::string_view(failure_->what()).substr(0, max_failure_bytes);
+  }
+  return mine;
+}
+
+void Member::absorb(int peer, const Report& theirs) {
+  if (theirs.status != TUTTI_OK) {
+    const bool known = theirs.status > TUTTI_OK && theirs.status <= TUTTI_SYSTEM_ERROR;
+    return fail({known ? theirs.status : TUTTI_SYSTEM_ERROR, printable(theirs.failure)});
+  }
+  if (theirs.leaving) {
+    const std::lock_guard lock(mutex_);
+    farewells_[peer] = theirs;
+  }
+  if (const auto difference = find_difference(roster_.rank, history_.past(), peer, theirs.past)) {
+    const std::string of = roster_.name.empty() ? "" : fmt::format("in \"{}\", ", roster_.name);
+    fail({TUTTI_MISMATCH, of + *difference});
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,83 @@
+// One rank's place in the failure plane of one communicator. It keeps the first cause of a failure
+// and spreads it, tells any peer what this rank is doing, and says goodbye.
+//
+// Every exchange carries a report in each direction. Whoever reads one adopts the failure in it, or
+// else compares its calls with their own.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "lib/control/switchboard.hpp"
+
+namespace tutti {
+
+class Member final : public Desk {
+ public:
+  using FailureCallback = std::function<void(const Failure&)>;
+
+  // The service must outlive every use of the member but its destruction.
+  Member(Service& service, Roster roster, Settings settings);
+
+  [[nodiscard]] const Roster& roster() const override { return roster_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  History& history() { return history_; }
+  Switchboard& switchboard() { return switchboard_; }
+  // For reports: whom the current collective call is asleep for, or -1, and since when.
+  void set_awaited(int peer, double since);
+
+  // Only the first failure counts.
+  void fail(const Failure& failure);
+  void fail_here(const Failure& failure) override;
+  [[nodiscard]] bool failed() const { return failed_.load(std::memory_order_acquire); }
+  // The first cause. It first gives the news a moment to leave: a caller that gets an error is
+  // likely to exit, and a peer that had not heard the cause would then blame this rank.
+  Failure announced_failure();
+  // Calls back when the communicator fails, or at once if it has.
+  void on_failure(FailureCallback callback);
+
+  // Exchanges reports with a peer. `then` runs on the service thread.
+  void ask(int peer, double patience, Courier::Callback then);
+  // Gives up early, as if the peer were silent, if the communicator fails.
+  Outcome ask_and_wait(int peer, double patience);
+  // Returns whether the communicator has failed, by `seconds` from now.
+  bool await_failure(double seconds);
+  // What the peer said if it left in good order. Its calls are compared once more, since this rank
+  // may not have made them all by then.
+  std::optional<Report> recall_farewell(int peer);
+  // Compares calls with the peers that this rank has exchanged data with, and tells them it leaves.
+  void say_goodbye();
+
+  void serve(const Request& request, Channel channel, const Key& session_key) override;
+
+ private:
+  [[nodiscard]] Report report() const;
+  void absorb(int peer, const Report& theirs);
+  void spread();
+  void settle_one(int& counter);
+
+  Service& service_;
+  const Roster roster_;
+  const Settings settings_;
+  std::atomic<bool> failed_ = false;
+  History history_;
+  Courier courier_;
+  Switchboard switchboard_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<Failure> failure_;
+  std::vector<FailureCallback> callbacks_;
+  int notices_ = 0;  // Peers that have yet to acknowledge the failure.
+  double spread_until_ = 0;
+  int goodbyes_ = 0;
+  bool leaving_ = false;
+  int awaited_ = -1;
+  double awaited_since_ = 0;
+  std::map<int, Report> farewells_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,40 @@
+// Takes connections from listeners, and holds them until their first frame has come. A stranger
+// gets a bounded share of descriptors, memory and time, and delays nobody.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "lib/control/channel.hpp"
+
+namespace tutti {
+
+struct Visit {
+  Channel channel;
+  Frame frame;
+
+  // Tells the caller that it has reached somebody else.
+  void turn_away() { channel.send(Frame({}, {})); }
+};
+
+class Reception {
+ public:
+  static constexpr size_t max_frame_bytes = 64 << 10;
+
+  // Throws if this process has no descriptor left for a caller.
+  void admit(const Descriptor& listener, double time);
+  // The callers whose frame is now whole.
+  std::vector<Visit> collect(double time);
+  void add_entries(std::vector<pollfd>& entries) const;
+  [[nodiscard]] bool empty() const { return waiting_.empty(); }
+
+ private:
+  struct Caller {
+    Channel channel;
+    double since;
+  };
+
+  std::deque<Caller> waiting_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,140 @@
+#include "lib/control/roster.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <numeric>
+
+#include "lib/base/log.hpp"
+
+namespace tutti {
+namespace {
+
+bool allows(const Card& card, TransportKind kind) {
+  return std::ranges::count(card.transports, kind) > 0;
+}
+
+bool share_unix_sockets(const Card& one, const Card& other) {
+  return one.host == other.host && one.user == other.user && !one.local_name.empty() &&
+         !other.local_name.empty();
+}
+
+// On one host, loopback comes first. From another host, loopback and any address that both hosts
+// have, such as a container bridge's, would lead back here, so they are a last resort.
+std::vector<Address> tcp_addresses(const Card& from, const Card& to, int rail) {
+  std::vector<Address> addresses = to.addresses;
+  if (from.host == to.host) {
+    std::ranges::stable_partition(addresses, &Address::is_loopback);
+    return addresses;
+  }
+  if (to.interfaces > 1 && to.interfaces <= addresses.size()) {
+    std::swap(addresses.front(), addresses[rail % to.interfaces]);
+  }
+  std::ranges::stable_partition(addresses, [&](const Address& address) {
+    return !address.is_loopback() &&
+           std::ranges::count(from.addresses, address.host, &Address::host) == 0;
+  });
+  return addresses;
+}
+
+// Ranks for each processor on the most crowded host of the job.
+double crowding_of(const std::vector<Card>& cards) {
+  struct Load {
+    int ranks = 0;
+    std::vector<uint64_t> cpus;
+  };
+  std::map<uint64_t, Load> hosts;
+  for (const Card& card : cards) {
+    Load& load = hosts[card.host];
+    ++load.ranks;
+    load.cpus.resize(std::max(load.cpus.size(), card.cpus.size()));
+    for (size_t word = 0; word < card.cpus.size(); ++word) load.cpus[word] |= card.cpus[word];
+  }
+  double crowding = 1;
+  for (const auto& [host, load] : hosts) {
+    double cpus = 0;
+    for (const uint64_t word : load.cpus) cpus += std::popcount(word);
+    if (cpus > 0) crowding = std::max(crowding, load.ranks / cpus);
+  }
+  return crowding;
+}
+
+}  // namespace
+
+std::optional<TransportKind> transport_between(const Card& lower, const Card& higher) {
+  for (const TransportKind kind : lower.transports) {
+    const bool reaches = kind != TransportKind::shm || share_unix_sockets(lower, higher);
+    if (reaches && allows(higher, kind)) return kind;
+  }
+  return std::nullopt;
+}
+
+std::string Roster::describe(int peer) const {
+  const Card& its = card(peer);
+  const std::string of = name.empty() ? "" : fmt::format(" of \"{}\"", name);
+  return fmt::format("rank {}{} (host {}, pid {})", peer, of, printable(its.host_name), its.process);
+}
+
+Cluster Roster::cluster() const {
+  Cluster cluster;
+  std::map<uint64_t, int> first_rank_on;
+  std::map<uint64_t, int> numbers;
+  for (int of = 0; of < size(); ++of) {
+    const Card& its = card(of);
+    const int host = numbers.try_emplace(its.host, numbers.size()).first->second;
+    const int first = first_rank_on.try_emplace(its.host, of).first->second;
+    cluster.sites.push_back({host, its.numa, its.cache});
+    if (first != of && transport_between(card(first), its) != TransportKind::shm) {
+      cluster.shared_memory = false;
+    }
+  }
+  cluster.crowding = crowding_of(*cards);
+  return cluster;
+}
+
+Route Roster::control_route(int peer) const {
+  Route route{tcp_addresses(card(rank), card(peer), 0)};
+  if (share_unix_sockets(card(rank), card(peer))) {
+    route.addresses.insert(route.addresses.begin(), {Address::Family::local, card(peer).local_name});
+  }
+  return route;
+}
+
+int Roster::rails(int peer) const {
+  const Card& mine = card(rank);
+  const Card& theirs = card(peer);
+  if (mine.host == theirs.host) return 1;
+  const int interfaces = std::min(mine.interfaces, theirs.interfaces);
+  return std::clamp(interfaces * std::min(mine.connections, theirs.connections), 1, UINT8_MAX);
+}
+
+// The kind of socket that connects decides the transport, so shared memory is used only between
+// ranks that have proved that they can pass descriptors.
+Route Roster::link_route(int peer, int rail) const {
+  const Card& lower = card(std::min(rank, peer));
+  const Card& higher = card(std::max(rank, peer));
+  if (transport_between(lower, higher) != TransportKind::shm) {
+    return {tcp_addresses(card(rank), card(peer), rail)};
+  }
+  Route route = control_route(peer);
+  if (!allows(lower, TransportKind::tcp) || !allows(higher, TransportKind::tcp)) {
+    route.addresses.resize(1);
+  }
+  return route;
+}
+
+FlatRoster FlatRoster::from(const Roster& roster) {
+  FlatRoster flat{roster.id, roster.key, roster.name, roster.rank};
+  for (int of = 0; of < roster.size(); ++of) flat.cards.push_back(roster.card(of));
+  return flat;
+}
+
+Roster FlatRoster::unfold() && {
+  if (rank < 0 || rank >= std::ssize(cards)) throw Malformed();
+  std::vector<int> card_of_rank(cards.size());
+  std::iota(card_of_rank.begin(), card_of_rank.end(), 0);
+  auto shared = std::make_shared<const std::vector<Card>>(std::move(cards));
+  return {id, std::move(key), std::move(name), rank, std::move(shared), std::move(card_of_rank)};
+}
+
+}  // namespace tutti

@@ -1,0 +1,109 @@
+// The process's service thread. It owns the listeners, and does all the talking outside the data
+// path, so that links are made and questions are answered while the caller computes. It sleeps when
+// there is nothing to do, and lives for as long as a communicator does.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "lib/base/clock.hpp"
+#include "lib/control/protocol.hpp"
+#include "lib/control/reception.hpp"
+#include "lib/control/roster.hpp"
+
+namespace tutti {
+
+// Where the service delivers the requests for one rank of one communicator.
+class Desk {
+ public:
+  virtual ~Desk() = default;
+  [[nodiscard]] virtual const Roster& roster() const = 0;
+  // The request has been proved to come from the job. The reply is sealed with `session_key`.
+  virtual void serve(const Request& request, Channel channel, const Key& session_key) = 0;
+  // Something went wrong in this process while the service worked for this desk.
+  virtual void fail_here(const Failure& failure) = 0;
+};
+
+// Something that takes the service thread several turns.
+class Errand {
+ public:
+  virtual ~Errand() = default;
+  [[nodiscard]] virtual pollfd entry() const = 0;
+  // Called at first, when the entry fires, and every so often. Returns true when it is over.
+  virtual bool advance(double time) = 0;
+};
+
+struct Listener {
+  Address address;
+  Descriptor socket;
+};
+
+class Service {
+ public:
+  static std::shared_ptr<Service> get(std::span<const int> cpus);
+  explicit Service(std::span<const int> cpus);
+  ~Service();
+
+  // The name of the Unix listener; empty if Unix sockets are denied.
+  [[nodiscard]] std::string local_name() const { return local_ ? local_->address.host : ""; }
+  // Listens at `host`, on one of `ports` or on any, for as long as the result is held. All the
+  // process's communicators share a listener that suits them.
+  std::shared_ptr<const Listener> listen(const Address& host, std::span<const int> ports);
+
+  void open(const std::shared_ptr<Desk>& desk);
+  // Afterwards the service does nothing more for the desk.
+  void close(const Desk& desk);
+
+  // Runs the task or the errand on the service thread, unless the desk is closed by then.
+  void post(const Desk& desk, std::function<void()> task);
+  void post(const Desk& desk, std::unique_ptr<Errand> errand);
+  // Writes a frame, and hands the socket to `then`; it is empty if the caller has hung up.
+  void answer(const Desk& desk, Channel channel, const Frame& frame,
+              std::function<void(Descriptor)> then = {});
+  [[nodiscard]] bool is_current_thread() const;
+
+ private:
+  using DeskKey = std::pair<uint64_t, int>;
+
+  struct Job {
+    DeskKey desk;
+    std::unique_ptr<Errand> errand;
+    bool due = true;
+  };
+
+  static DeskKey key_of(const Desk& desk) { return {desk.roster().id, desk.roster().rank}; }
+
+  void run();
+  void take_turn();
+  void receive(Visit visit);
+  void list_rosters(Visit visit);
+  bool advance(Job& job, double time);
+  void enqueue(DeskKey desk, std::unique_ptr<Errand> errand);
+  std::shared_ptr<Desk> find(DeskKey key);
+  std::vector<std::shared_ptr<Desk>> all_desks();
+
+  Doorbell doorbell_;
+  std::shared_ptr<const Listener> local_;
+
+  std::mutex mutex_;
+  std::map<DeskKey, std::shared_ptr<Desk>> desks_;
+  std::vector<std::weak_ptr<const Listener>> listeners_;
+  std::list<Job> posted_;
+  bool stopping_ = false;
+
+  // The thread's own.
+  Stopwatch clock_;
+  double last_tick_ = 0;
+  Reception reception_;
+  std::list<Job> jobs_;
+  std::thread thread_;
+};
+
+// Listens at `host` on the first free one of `ports`, or on any port if none are given.
+Listener open_listener(const Address& host, std::span<const int> ports);
+
+}  // namespace tutti

@@ -1,0 +1,78 @@
+// Makes one rank's links, on the service thread, when either end first needs one. It leaves each
+// finished link for the lane that will use it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "lib/control/courier.hpp"
+
+namespace tutti {
+
+struct Connection {
+  int peer = 0;
+  std::vector<Descriptor> sockets;
+  std::unique_ptr<Link> link;  // Destroyed before its sockets close.
+};
+
+class Switchboard {
+ public:
+  Switchboard(Service& service, const Desk& desk, Courier& courier, const Settings& settings);
+
+  // These may be called on any thread.
+
+  // Dials whatever the link still lacks. It does no harm to ask again.
+  void request(Traffic traffic, int peer);
+  [[nodiscard]] bool has_arrivals(Traffic traffic) const {
+    return trays_[size_t(traffic)].filled.load(std::memory_order_relaxed);
+  }
+  std::vector<Connection> take_arrivals(Traffic traffic);
+  // Rings when a link arrives. Others may ring it too, to wake whoever drives the lane.
+  [[nodiscard]] const Doorbell& doorbell(Traffic traffic) const {
+    return trays_[size_t(traffic)].doorbell;
+  }
+  [[nodiscard]] std::set<int> linked_peers() const;
+
+  void serve(const Request& request, Channel channel, const Key& session_key);
+
+ private:
+  class Handshake;
+
+  enum class RailState { idle, dialling, taken };
+
+  // A link in the making. It stays afterwards, with all its rails taken.
+  struct Line {
+    std::vector<RailState> rails;
+    std::vector<Descriptor> sockets;
+  };
+
+  struct Tray {
+    Doorbell doorbell;
+    std::vector<Connection> connections;
+    std::atomic<bool> filled = false;
+  };
+
+  Line& line(Traffic traffic, int peer);
+  void dial(Traffic traffic, int peer, int rail);
+  void plug(Traffic traffic, int peer, int rail, Descriptor socket);
+  std::unique_ptr<Link> connect(Traffic traffic, const std::vector<Descriptor>& sockets);
+  void deliver(Traffic traffic, Connection connection);
+
+  Service& service_;
+  const Desk& desk_;
+  Courier& courier_;
+  const Settings& settings_;
+
+  // The service thread's.
+  std::map<std::pair<Traffic, int>, Line> lines_;
+  std::unique_ptr<Transport> collective_shm_;
+
+  mutable std::mutex mutex_;
+  std::array<Tray, 2> trays_;
+  std::set<int> linked_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,92 @@
+#include "lib/control/watch.hpp"
+
+#include <set>
+
+#include "lib/base/log.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr double answer_seconds = 2;
+// A peer that left because of a failure has sent its notice first. This lets the notice in.
+constexpr double grace_seconds = 0.05;
+constexpr double max_interval_seconds = 0.5;
+
+}  // namespace
+
+std::optional<std::string> Watch::check(int peer, double since, bool linked) {
+  const double silence = member_.settings().silence;
+  const double waited = now() - since;
+  if (waited < nap_seconds) return std::nullopt;
+
+  std::shared_ptr<Inquiry>& inquiry = inquiries_[peer];
+  if (inquiry && !inquiry->over) return std::nullopt;
+  // What was learnt in an earlier wait says nothing about this one.
+  if (inquiry && inquiry->asked_at >= since) {
+    const Outcome& outcome = inquiry->outcome;
+    if (outcome.kind == Outcome::Kind::silent) {
+      return fmt::format(
+          "it has been silent for {} s, so it is stopped or cannot be reached; tried {}", silence,
+          outcome.attempts);
+    }
+    if (outcome.kind == Outcome::Kind::gone) {
+      if (linked && now() - inquiry->asked_at < silence) return std::nullopt;
+      return fmt::format("it has exited, was killed, or has destroyed the communicator; tried {}",
+                         outcome.attempts);
+    }
+    if (now() - inquiry->asked_at < std::min(waited / 2, max_interval_seconds)) return std::nullopt;
+  }
+
+  inquiry = std::make_shared<Inquiry>();
+  inquiry->asked_at = now();
+  member_.ask(peer, silence, [asked = inquiry](Outcome outcome) {
+    asked->outcome = {outcome.kind, std::move(outcome.attempts)};
+    asked->over = true;
+  });
+  return std::nullopt;
+}
+
+Failure Watch::lost(int peer, std::string_view during, std::string how) {
+  if (how.empty()) {
+    const bool alive = member_.ask_and_wait(peer, answer_seconds).kind == Outcome::Kind::answered;
+    how = alive ? "it is running, but the connection to it was closed"
+                : "its connection closed, so it has exited or was killed; see its own output";
+  }
+  member_.await_failure(grace_seconds);
+  if (const std::optional<Report> farewell = member_.recall_farewell(peer)) {
+    how = fmt::format("it destroyed the communicator after {}", farewell->past.last_call());
+  }
+  return {TUTTI_PEER_LOST,
+          fmt::format("{} is lost, in {}: {}", member_.roster().describe(peer), during, how)};
+}
+
+Failure Watch::differs(int peer, const std::string& suspicion) {
+  if (member_.ask_and_wait(peer, answer_seconds).kind == Outcome::Kind::gone) {
+    member_.await_failure(grace_seconds);
+  }
+  member_.recall_farewell(peer);
+  return {TUTTI_MISMATCH, suspicion};
+}
+
+std::string Watch::find_straggler(int peer) {
+  const Roster& roster = member_.roster();
+  for (std::set<int> visited{roster.rank, peer};;) {
+    const Outcome outcome = member_.ask_and_wait(peer, answer_seconds);
+    const Report& report = outcome.reply.report;
+    const std::string who = roster.describe(peer);
+    if (outcome.kind != Outcome::Kind::answered) {
+      return fmt::format("{} does not answer; tried {}", who, outcome.attempts);
+    }
+    if (!report.past.in_call) {
+      return fmt::format("{} has not arrived; its last call was {}", who, report.past.last_call());
+    }
+    if (report.awaited < 0 || report.awaited >= roster.size() ||
+        !visited.insert(report.awaited).second) {
+      return fmt::format("{} is in {}, but no data passes; check the network", who,
+                         report.past.last_call());
+    }
+    peer = report.awaited;
+  }
+}
+
+}  // namespace tutti

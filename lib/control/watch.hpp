@@ -1,0 +1,46 @@
+// Finds out why a wait does not end, and whom to name for it. Each lane has one, which whoever
+// drives the lane uses.
+//
+// A rank watches only the peers that it waits for. Every rank in a chain of waits does so, and the
+// failure spreads, so the dead, the silent and the ones in another call are found wherever they are.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "lib/control/member.hpp"
+
+namespace tutti {
+
+// In these, `during` is what this rank is doing, such as "call 17, barrier()".
+class Watch {
+ public:
+  explicit Watch(Member& member) : member_(member) {}
+
+  // Never waits. It keeps asking a peer that has sent nothing since `since`, and tells how it was
+  // lost once it knows. If `linked`, a dead peer's data may still be on the way.
+  std::optional<std::string> check(int peer, double since, bool linked);
+
+  // These ask, and wait a moment for the answer. If that shows an earlier cause, the communicator
+  // has failed with it by the time that they return.
+
+  // `how` is from `check`, or empty if the peer's link has closed.
+  Failure lost(int peer, std::string_view during, std::string how = "");
+  // The peer's message has the wrong signature.
+  Failure differs(int peer, const std::string& suspicion);
+  // Follows the waits from `peer`, and says what the rank at their end is doing.
+  std::string find_straggler(int peer);
+
+ private:
+  struct Inquiry {
+    double asked_at = 0;
+    std::atomic<bool> over = false;  // Set after the outcome.
+    Outcome outcome;
+  };
+
+  Member& member_;
+  std::map<int, std::shared_ptr<Inquiry>> inquiries_;
+};
+
+}  // namespace tutti

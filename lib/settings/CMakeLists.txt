@@ -1,0 +1,2 @@
+add_library(tutti_settings STATIC settings.cpp)
+target_link_libraries(tutti_settings PUBLIC tutti_base tutti_algorithms)

@@ -1,0 +1,277 @@
+#include "lib/settings/settings.hpp"
+
+#include <fmt/format.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <numeric>
+
+#include "algorithms/planner.hpp"
+#include "lib/base/log.hpp"
+
+namespace tutti {
+namespace {
+
+using Text = std::string_view;
+
+constexpr std::array<Text, 5> transport_names{"cuda_ipc", "shm", "verbs", "ucx", "tcp"};
+constexpr std::array<Text, 5> level_names{"off", "error", "warn", "info", "debug"};
+
+struct Expected : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+Text trimmed(Text text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == Text::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
+}
+
+std::string recased(Text text, int (*convert)(int)) {
+  std::string result(text);
+  for (char& character : result) character = static_cast<char>(convert(uint8_t(character)));
+  return result;
+}
+
+std::string keyword(Text text) { return recased(trimmed(text), tolower); }
+
+std::vector<std::string> items(Text list) {
+  std::vector<std::string> result;
+  for (size_t start = 0; start <= list.size();) {
+    const size_t end = std::min(list.find(',', start), list.size());
+    if (const Text item = trimmed(list.substr(start, end - start)); !item.empty()) {
+      result.emplace_back(item);
+    }
+    start = end + 1;
+  }
+  return result;
+}
+
+template <class Number>
+std::optional<Number> number(Text text) {
+  text = trimmed(text);
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+int integer(Text text, int least, int most) {
+  const auto value = number<int>(text);
+  if (value && *value >= least && *value <= most) return *value;
+  throw Expected(fmt::format("a whole number from {} to {}", least, most));
+}
+
+double seconds(Text text) {
+  if (const auto value = number<double>(text); value > 0) return *value;
+  throw Expected("a positive number of seconds, or inf");
+}
+
+size_t choice(Text text, std::span<const Text> names) {
+  const auto found = std::ranges::find(names, keyword(text));
+  if (found == names.end()) throw Expected(fmt::format("one of {}", fmt::join(names, ", ")));
+  return found - names.begin();
+}
+
+bool flag(Text text) {
+  constexpr std::array<Text, 8> names{"0", "1", "false", "true", "no", "yes", "off", "on"};
+  return choice(text, names) % 2 == 1;
+}
+
+// Reads a list such as "3, 8-11".
+std::vector<int> ranges(Text list, int least, int most) {
+  std::vector<bool> listed(most + 1);
+  for (const std::string& item : items(list)) {
+    const size_t dash = item.find('-');
+    const auto first = number<int>(Text(item).substr(0, dash));
+    const auto last = dash == Text::npos ? first : number<int>(Text(item).substr(dash + 1));
+    if (!first || !last || *first < least || *first > *last || *last > most) {
+      throw Expected(fmt::format("numbers or ranges (first-last) from {} to {}", least, most));
+    }
+    std::fill(listed.begin() + *first, listed.begin() + *last + 1, true);
+  }
+  std::vector<int> result;
+  for (int value = least; value <= most; ++value) {
+    if (listed[value]) result.push_back(value);
+  }
+  return result;
+}
+
+void set_address(Settings& settings, Text value) {
+  settings.address = parse_host_and_port(value);
+  if (!settings.address) throw Expected("host:port or [v6]:port, with a port from 1 to 65535");
+}
+
+void set_transports(Settings& settings, Text value) {
+  settings.transports.clear();
+  for (const std::string& item : items(value)) {
+    const auto kind = static_cast<TransportKind>(choice(item, transport_names));
+    if (std::ranges::count(settings.transports, kind) == 0) settings.transports.push_back(kind);
+  }
+  if (settings.transports.empty()) choice(value, transport_names);
+}
+
+void set_spin(Settings& settings, Text value) {
+  settings.spin = number<double>(value);
+  if (keyword(value) != "auto" && !(settings.spin >= 0)) throw Expected("seconds, inf or auto");
+}
+
+void set_name(Settings& settings, Text value) {
+  if (value.size() > TUTTI_LABEL_MAX) throw Expected("at most 255 bytes");
+  settings.name = printable(value);
+}
+
+void set_survive(Settings& /*settings*/, Text value) {
+  if (flag(value)) {
+    throw Failure(TUTTI_UNSUPPORTED, "this version of tutti does not support survive=1");
+  }
+}
+
+constexpr auto table = std::to_array<Setting>({
+    {"rank", "", "this process's rank; by default, from the launcher",
+     [](Settings& s, Text v) { s.rank = integer(v, 0, max_ranks - 1); }},
+    {"size", "", "the number of ranks; by default, from the launcher",
+     [](Settings& s, Text v) { s.size = integer(v, 1, max_ranks); }},
+    {"address", "", "the host:port or [v6]:port at which rank 0 listens", set_address},
+    {"ticket", "", "the text from tutti_ticket_create, in place of an address",
+     [](Settings& s, Text v) { s.ticket = trimmed(v); }, true},
+    {"strict", "0", "with no sign of a launcher, fail instead of forming a group of one",
+     [](Settings& s, Text v) { s.strict = flag(v); }},
+    {"timeout", "600", "seconds, or inf, to wait for a live rank, in init and in each operation",
+     [](Settings& s, Text v) { s.timeout = seconds(v); }},
+    {"silence", "20", "seconds, or inf, after which a rank that answers nothing counts as lost",
+     [](Settings& s, Text v) { s.silence = seconds(v); }},
+    {"transports", "cuda_ipc,shm,verbs,tcp",
+     "those that may carry data, best first; the unusable ones are passed over", set_transports},
+    {"algorithm", "auto", "forces an algorithm; a collective that lacks it uses auto",
+     [](Settings& s, Text v) { s.algorithm = algorithm_names()[choice(v, algorithm_names())]; }},
+    {"reproducible", "0", "add in one fixed order; it overrides algorithm",
+     [](Settings& s, Text v) { s.reproducible = flag(v); }},
+    {"survive", "0", "carry on without lost ranks; 1 is refused as unsupported", set_survive},
+    {"single_copy", "0", "on one host, read peers' private buffers with process_vm_readv",
+     [](Settings& s, Text v) { s.single_copy = flag(v); }},
+    {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
+     [](Settings& s, Text v) { s.interfaces = items(v); }},
+    {"ports", "", "the TCP ports that a process may listen at, such as 5000-5007",
+     [](Settings& s, Text v) { s.ports = ranges(v, 1, UINT16_MAX); }},
+    {"connections", "1", "TCP connections to each peer on another host, for each interface",
+     [](Settings& s, Text v) { s.connections = integer(v, 1, 16); }},
+    {"secret", "", "only ranks that know it can join; tutti-run and tickets bring their own",
+     [](Settings& s, Text v) { s.secret = v; }, true},
+    {"name", "", "the communicator's name in errors and store keys", set_name},
+    {"spin", "auto", "seconds, or inf, for which a waiter spins before it sleeps", set_spin},
+    {"cpus", "", "the processors on which the library's own threads run, such as 0,4-7",
+     [](Settings& s, Text v) { s.cpus = ranges(v, 0, CPU_SETSIZE - 1); }},
+    {"log", "warn", "the level of messages: off, error, warn, info or debug",
+     [](Settings& s, Text v) { s.verbosity = static_cast<int>(choice(v, level_names)); }},
+});
+
+std::string variable_of(const Setting& setting) { return "TUTTI_" + recased(setting.key, toupper); }
+
+const Setting& setting_named(Text key) {
+  const auto* found = std::ranges::find(table, keyword(key), &Setting::key);
+  if (found != table.end()) return *found;
+  std::array<Text, table.size()> keys;
+  std::ranges::transform(table, keys.begin(), &Setting::key);
+  refuse("there is no setting \"{}\"; the keys are {}", key, fmt::join(keys, ", "));
+}
+
+void apply(Settings& settings, const Setting& setting, Text value, Text origin) {
+  try {
+    setting.apply(settings, value);
+    settings.texts[setting.key] = value;
+  } catch (const Expected& expected) {
+    refuse("{} is \"{}\", but must be {}", origin, value, expected.what());
+  }
+}
+
+size_t edit_distance(Text from, Text to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char character : from) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (character == to[i - 1] ? 0 : 1);
+      diagonal = row[i];
+      row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+void warn_of_unknown_variables(int verbosity) {
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const Text name = Text(*entry).substr(0, Text(*entry).find('='));
+    if (!name.starts_with("TUTTI_")) continue;
+    const Setting& nearest = *std::ranges::min_element(table, {}, [&](const Setting& setting) {
+      return edit_distance(recased(name, toupper), variable_of(setting));
+    });
+    if (variable_of(nearest) == name) continue;
+    warn_once(verbosity, fmt::format("ignoring the unknown variable {}; did you mean {}?", name,
+                                     variable_of(nearest)));
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(TransportKind kind) { return transport_names.at(size_t(kind)); }
+
+std::span<const Setting> setting_table() { return table; }
+
+std::optional<HostAndPort> parse_host_and_port(std::string_view text) {
+  text = trimmed(text);
+  const size_t colon = text.rfind(':');
+  if (colon == Text::npos) return std::nullopt;
+  Text host = trimmed(text.substr(0, colon));
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  } else if (host.find_first_of(":[]") != Text::npos) {
+    return std::nullopt;
+  }
+  const auto port = number<uint16_t>(text.substr(colon + 1));
+  if (host.empty() || port.value_or(0) == 0) return std::nullopt;
+  return HostAndPort{keyword(host), *port};
+}
+
+void Config::set(std::string_view key, std::string_view value) {
+  const Setting& setting = setting_named(key);
+  // An empty value leaves unset a setting that has no default, whatever its variable says.
+  if (Settings trial; !value.empty() || !setting.fallback.empty()) {
+    apply(trial, setting, value, fmt::format("the setting {}", setting.key));
+  }
+  values[setting.key] = value;
+}
+
+Settings Settings::resolve(const Config* config) {
+  Settings settings;
+  for (const Setting& setting : table) {
+    if (config != nullptr && config->values.contains(setting.key)) continue;
+    const std::string variable = variable_of(setting);
+    const char* given = std::getenv(variable.c_str());
+    const Text value = given != nullptr && *given != 0 ? given : setting.fallback;
+    if (!value.empty()) apply(settings, setting, value, variable);
+  }
+  settings = settings.overridden_by(config);
+  warn_of_unknown_variables(settings.verbosity);
+  return settings;
+}
+
+Settings Settings::overridden_by(const Config* config) const {
+  Settings settings = *this;
+  if (config == nullptr) return settings;
+  for (const auto& [key, value] : config->values) {
+    if (!value.empty()) apply(settings, setting_named(key), value, key);
+  }
+  if (config->store) settings.store = config->store;
+  if (config->interrupt.callback != nullptr) settings.interrupt = config->interrupt;
+  return settings;
+}
+
+std::vector<std::string> Settings::shared() const {
+  return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible)};
+}
+
+}  // namespace tutti
