@@ -1,0 +1,104 @@
+#include "lib/rendezvous/card.hpp"
+
+#include <fmt/format.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include "lib/base/log.hpp"
+#include "transports/shm/shm.hpp"
+
+namespace tutti {
+namespace {
+
+bool is_usable(TransportKind kind) {
+  return kind == TransportKind::tcp || (kind == TransportKind::shm && shm_is_usable());
+}
+
+std::vector<uint64_t> allowed_cpus() {
+  std::vector<uint64_t> mask(128);
+  sched_getaffinity(0, mask.size() * sizeof mask[0], reinterpret_cast<cpu_set_t*>(mask.data()));
+  while (!mask.empty() && mask.back() == 0) mask.pop_back();
+  return mask;
+}
+
+// The address that is known to work comes first, and then those of its family.
+void sort_by_likeness(std::vector<Address>& addresses, const Address& proven) {
+  std::ranges::stable_sort(addresses, {}, [&](const Address& address) {
+    return std::pair(address.host != proven.host, address.family != proven.family);
+  });
+}
+
+std::string transports_of(const Card& card) {
+  std::vector<std::string_view> names;
+  for (const TransportKind kind : card.transports) names.push_back(name_of(kind));
+  return names.empty() ? "none" : fmt::format("{}", fmt::join(names, ", "));
+}
+
+}  // namespace
+
+Card make_card(const Settings& settings, const Host& host, const Service& service) {
+  Card card{.host_name = host.name,
+            .process = getpid(),
+            .host = host.key,
+            .user = geteuid(),
+            .local_name = service.local_name(),
+            .connections = static_cast<uint8_t>(settings.connections),
+            .cpus = allowed_cpus()};
+  std::ranges::copy_if(settings.transports, std::back_inserter(card.transports), is_usable);
+  return card;
+}
+
+Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& settings,
+                           const Host& host, Service& service) {
+  Listeners listeners;
+  const auto listen = [&](const Address& address) {
+    return listeners.emplace_back(service.listen(address, settings.ports))->address;
+  };
+  std::vector<Interface> chosen;
+  if (!settings.interfaces.empty()) chosen = host.matching(settings.interfaces);
+
+  if (verdict.one_host) {
+    card.addresses = {listen(Address::loopback(0))};
+  } else if (chosen.empty()) {
+    const uint16_t port = listen(Address::any(0)).port;
+    card.addresses = host.outside_addresses();
+    if (!host.has(verdict.own_address)) card.addresses.push_back(verdict.own_address);
+    sort_by_likeness(card.addresses, verdict.own_address);
+    card.addresses.resize(std::min(card.addresses.size(), max_addresses - 1));
+    card.addresses.push_back(Address::loopback(0));
+    for (Address& address : card.addresses) address.port = port;
+  } else {
+    chosen.resize(std::min(chosen.size(), max_addresses));
+    for (Interface& interface : chosen) {
+      sort_by_likeness(interface.addresses, verdict.own_address);
+      card.addresses.push_back(listen(interface.addresses.front()));
+    }
+    std::ranges::stable_partition(card.addresses, std::not_fn(&Address::is_loopback));
+    card.interfaces = std::max<ptrdiff_t>(
+        1, std::ranges::count_if(card.addresses, std::not_fn(&Address::is_loopback)));
+  }
+  return listeners;
+}
+
+void prefer_proven_address(std::vector<Card>& cards, const Verdict& verdict) {
+  if (verdict.one_host) return;
+  for (Card& card : cards) {
+    if (card.host != cards.front().host || card.interfaces > 1) continue;
+    sort_by_likeness(card.addresses, verdict.root_address);
+  }
+}
+
+void check_transports(const Roster& roster) {
+  for (int peer = 0; peer < roster.size(); ++peer) {
+    const auto [lower, higher] = std::minmax(roster.rank, peer);
+    if (lower == higher || transport_between(roster.card(lower), roster.card(higher))) continue;
+    throw Failure(
+        TUTTI_UNSUPPORTED,
+        fmt::format("no transport joins {}, which can use {}, and {}, which can use {}; shm needs "
+                    "one host and one user, so allow tcp in the setting transports",
+                    roster.describe(lower), transports_of(roster.card(lower)),
+                    roster.describe(higher), transports_of(roster.card(higher))));
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,124 @@
+// A meeting as the ranks other than 0 see it.
+#include "lib/base/log.hpp"
+#include "lib/rendezvous/meeting.hpp"
+
+namespace tutti {
+namespace {
+
+// How long rank 0 may take to say who is missing.
+constexpr double answer_seconds = 2;
+constexpr size_t max_card_bytes = 4 << 10;
+constexpr size_t max_note_bytes = 64 << 10;
+
+class Guest final : public Meeting {
+ public:
+  Guest(Venue venue, Key key, Hello hello, Patience& patience)
+      : venue_(std::move(venue)),
+        key_(std::move(key)),
+        hello_(std::move(hello)),
+        patience_(patience) {}
+
+  Verdict gather() override {
+    arrive();
+    auto verdict = hear<Verdict>();
+    if (verdict.own_address == Address()) {
+      verdict.own_address = local_address(dial_->channel().socket()).value_or(Address());
+    }
+    return verdict;
+  }
+
+  std::vector<Card> exchange(const Card& mine) override {
+    say(note_of(mine));
+    auto cards = hear<std::vector<Card>>();
+    if (std::ssize(cards) != hello_.size) throw Malformed();
+    return cards;
+  }
+
+  void conclude() override {
+    say(note_of(Nothing()));
+    hear<Nothing>();
+  }
+
+  void abandon(const Failure& failure) override {
+    if (dial_) say(note_of(failure));
+  }
+
+ private:
+  // Rank 0 may not be there yet, or may still be in an earlier meeting at the same address.
+  void arrive() {
+    std::string attempts;
+    for (; !patience_.exhausted(); patience_.pause()) {
+      Dial dial(venue_.route, key_, encode(hello_), max_note_bytes);
+      const Dial::State state = pursue(dial);
+      if (state == Dial::State::answered) {
+        read_note<Nothing>(dial.answer());
+        dial_.emplace(std::move(dial));
+        return;
+      }
+      if (state != Dial::State::pending || attempts.empty()) attempts = dial.attempts();
+      if (state == Dial::State::rejected) attempts += "; all ranks need the same secret and name";
+      if (state != Dial::State::pending && venue_.opened_first) throw ticket_is_void(attempts);
+    }
+    throw patience_.timeout("rank 0; tried " + attempts);
+  }
+
+  Dial::State pursue(Dial& dial) {
+    for (;; patience_.pause(dial.entry())) {
+      const Dial::State state = dial.advance(patience_.time());
+      if (state != Dial::State::pending || patience_.exhausted()) return state;
+    }
+  }
+
+  static Failure ticket_is_void(const std::string& attempts) {
+    return {TUTTI_PEER_LOST,
+            "rank 0 is not where its ticket says: it has left, or the ticket (in a store, the "
+            "name) has served an earlier init; tried " +
+                attempts};
+  }
+
+  void say(Bytes note) { dial_->channel().send(Frame(dial_->session_key(), std::move(note))); }
+
+  template <class Content>
+  Content hear() {
+    std::optional<Bytes> note = listen([&] { return patience_.exhausted(); });
+    if (!note) {
+      // Only rank 0 knows who is missing. It answers a timeout with a failure that names them.
+      const Failure timeout = patience_.timeout("rank 0, which has stopped answering");
+      say(note_of(timeout));
+      const double until = patience_.time() + answer_seconds;
+      note = listen([&] { return patience_.time() >= until; });
+      if (!note) throw Failure(timeout);
+    }
+    return read_note<Content>(*note);
+  }
+
+  std::optional<Bytes> listen(const std::function<bool()>& over) {
+    Channel& channel = dial_->channel();
+    for (;; patience_.wait(channel.entry())) {
+      channel.flush();
+      if (auto frame = channel.receive(max_note_bytes + hello_.size * max_card_bytes)) {
+        if (!frame->sealed_with(dial_->session_key())) throw Malformed();
+        return std::move(frame->body);
+      }
+      if (channel.ended()) {
+        throw Failure(TUTTI_PEER_LOST,
+                      fmt::format("rank 0 (at {}) left during init", dial_->address().text()));
+      }
+      if (over()) return std::nullopt;
+    }
+  }
+
+  Venue venue_;
+  Key key_;
+  Hello hello_;
+  Patience& patience_;
+  std::optional<Dial> dial_;  // Once rank 0 has answered.
+};
+
+}  // namespace
+
+std::unique_ptr<Meeting> attend_meeting(Venue venue, Key key, Hello hello, Patience& patience) {
+  return std::make_unique<Guest>(std::move(venue), std::move(key), std::move(hello), patience);
+}
+
+}  // namespace tutti

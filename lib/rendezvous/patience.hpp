@@ -1,0 +1,52 @@
+// The one deadline of an init. Every wait in it goes through here, so each can be interrupted.
+#pragma once
+
+#include <fmt/core.h>
+
+#include "lib/base/clock.hpp"
+#include "lib/base/thread.hpp"
+#include "lib/settings/settings.hpp"
+#include "transports/descriptor.hpp"
+
+namespace tutti {
+
+class Patience {
+ public:
+  explicit Patience(const Settings& settings)
+      : timeout_(settings.timeout), interrupt_(settings.interrupt) {}
+
+  double time() { return clock_.read(); }
+  bool exhausted() { return time() >= timeout_; }
+
+  // Throws if the caller wants an end.
+  void heed_interrupt() {
+    if (time() < asked_at_ + nap_seconds / 2) return;
+    asked_at_ = time();
+    if (interrupt_.requested()) throw Failure(TUTTI_ABORTED, "init was interrupted");
+  }
+  // Sleeps until an entry fires, for a nap at most.
+  void wait(std::span<pollfd> entries, double seconds = nap_seconds) {
+    poll_for(entries, std::min(seconds, nap_seconds));
+    heed_interrupt();
+  }
+  void wait(pollfd entry) { wait(std::span(&entry, 1)); }
+  // Between two tries. The pause grows with the time spent, so that it adds little to any wait.
+  void pause(pollfd entry = {-1, 0, 0}) { wait(std::span(&entry, 1), 0.001 + time() / 8); }
+
+  // `awaited` completes "waiting for ...".
+  [[nodiscard]] Failure timeout(std::string_view awaited) const {
+    return timeout(timeout_, awaited);
+  }
+  static Failure timeout(double seconds, std::string_view awaited) {
+    return {TUTTI_TIMEOUT,
+            fmt::format("init timed out after {} s, waiting for {}", seconds, awaited)};
+  }
+
+ private:
+  double timeout_;
+  Interrupt interrupt_;
+  Stopwatch clock_;
+  double asked_at_ = 0;
+};
+
+}  // namespace tutti

@@ -1,0 +1,26 @@
+// Where a meeting takes place: rank 0's listener, and the others' way to it.
+#pragma once
+
+#include <string>
+
+#include "lib/control/dial.hpp"
+#include "lib/rendezvous/host.hpp"
+#include "lib/rendezvous/patience.hpp"
+
+namespace tutti {
+
+struct Venue {
+  std::string secret;
+  Descriptor listener;  // Rank 0's.
+  Route route;          // The others'.
+  // Rank 0 listened before anyone knew the route, so a refused connection means that it has gone.
+  bool opened_first = false;
+};
+
+// The venue of `rank` in a job that was given rank 0's address.
+Venue venue_at(const HostAndPort& address, int rank, const Host& host, Patience& patience);
+
+// Never looks up this host's own name, which may map to nothing or to an address that it lacks.
+std::vector<Address> resolve(const HostAndPort& address, const Host& host, Patience& patience);
+
+}  // namespace tutti
