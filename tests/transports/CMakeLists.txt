@@ -1,0 +1,5 @@
+if(TARGET tutti)
+  tutti_test(conformance
+    SOURCES conformance_test.cpp ends.cpp
+    LIBRARIES tutti_test_support tutti_transports)
+endif()

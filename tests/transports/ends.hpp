@@ -1,0 +1,68 @@
+// Runs a function at both ends of some links, in two processes or in two threads, and drives a link
+// as the transport interface asks its callers to.
+#pragma once
+
+#include <tutti/transport.hpp>
+
+#include <functional>
+
+#include "tests/support/job.hpp"
+
+namespace tutti::testing {
+
+// A transport in one of its configurations.
+struct Subject {
+  std::string name;
+  std::function<std::unique_ptr<Transport>()> make;
+  bool unix_sockets = false;
+  int rails = 1;
+};
+
+enum class Way : uint8_t { copy, lend, reserve };
+
+// Bytes that follow from their seed, so that a reader can tell which message it has.
+std::vector<std::byte> pattern(uint64_t seed, size_t size);
+
+class End {
+ public:
+  // Connects a link over each set of sockets, all from one transport.
+  End(Rank& me, const Subject& subject, std::vector<std::vector<Descriptor>> sockets);
+
+  [[nodiscard]] bool first() const { return me.rank == 0; }
+  [[nodiscard]] Link& link(size_t index = 0) const { return *links_.at(index); }
+  // Destroys the links and closes their sockets.
+  void close();
+
+  // Sleeps until `ready`, and fails if no link wakes it. Returns false if one has closed instead.
+  bool sleep_until(bool receiving, const std::function<bool()>& ready) const;
+  // After `has_room`. Bytes that were sent by copy are spoilt at once.
+  void put(size_t index, uint64_t signature, std::span<std::byte> bytes, Way way) const;
+  // Sends pattern(signature, size), and waits until the link is no longer busy.
+  void send(uint64_t signature, size_t size, Way way = Way::copy, size_t index = 0) const;
+  // The bytes of the link's oldest message, or null while they are not all there.
+  const std::byte* try_read(size_t index, std::byte* target) const;
+  // The link's oldest message, at `data`, must be pattern(signature, size). Releases it.
+  void check_and_release(size_t index, const std::byte* data, uint64_t signature,
+                         size_t size) const;
+  void receive(uint64_t signature, size_t size, size_t index = 0) const;
+  void finish_sending() const;
+
+  Rank& me;
+
+ private:
+  std::vector<std::vector<Descriptor>> sockets_;
+  std::vector<std::unique_ptr<Link>> links_;
+};
+
+struct Scene {
+  Subject subject;
+  bool threads = false;
+  int links = 1;
+};
+
+std::unique_ptr<Job> start_ends(const Scene& scene, const std::function<void(End&)>& body);
+inline void run_ends(const Scene& scene, const std::function<void(End&)>& body) {
+  start_ends(scene, body)->finish();
+}
+
+}  // namespace tutti::testing
