@@ -6,7 +6,7 @@
 #include <deque>
 #include <thread>
 
-#include "tests/api/messages.hpp"
+#include "tests/support/messages.hpp"
 
 namespace tutti::testing {
 namespace {

@@ -2,7 +2,7 @@
 #include <catch2/catch.hpp>
 #include <deque>
 
-#include "tests/api/messages.hpp"
+#include "tests/support/messages.hpp"
 
 namespace tutti::testing {
 namespace {

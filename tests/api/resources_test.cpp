@@ -5,7 +5,7 @@
 #include <fstream>
 #include <thread>
 
-#include "tests/api/messages.hpp"
+#include "tests/support/messages.hpp"
 
 namespace {
 thread_local size_t allocations = 0;

@@ -214,6 +214,10 @@ void Job::kill(int rank, int signal_number) {
 
 void Job::stop(int rank) {
   kill(rank, SIGSTOP);
+  await_stop(rank);
+}
+
+void Job::await_stop(int rank) {
   poll_until(fmt::format("rank {} to stop", rank), [&] {
     siginfo_t change{};
     return waitid(P_PID, pid(rank), &change, WSTOPPED | WNOHANG) == 0 && change.si_pid != 0;

@@ -141,6 +141,8 @@ class Job {
   void kill(int rank, int signal_number = SIGKILL);
   // Returns once the rank has stopped.
   void stop(int rank);
+  // For a rank that stops itself.
+  void await_stop(int rank);
   void resume(int rank) { kill(rank, SIGCONT); }
 
   // The rank's exit status, or minus the signal that ended it. finish() then accepts that end.

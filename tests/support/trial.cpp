@@ -296,20 +296,29 @@ tutti_status Trial::post(tutti_work** work, tutti_options options) const {
   fail_rank({__FILE__, __LINE__, "a known operation"});
 }
 
+std::string Trial::context() const {
+  return fmt::format("{} as rank {} of {}", describe(call_, placement_), rank_, size_);
+}
+
 void Trial::verify() const {
-  const auto context = [&] {
-    return fmt::format("{} as rank {} of {}", describe(call_, placement_), rank_, size_);
-  };
   for (int from = 0; from < std::ssize(outs_); ++from) {
     const std::string wrong = difference(call_, outs_[from], expected(from));
     RANK_CHECK(wrong.empty(), "{}: in output block {}, {}", context(), from, wrong);
   }
+  verify_surroundings();
+}
+
+void Trial::verify_surroundings() const {
   for (int to = 0; to < std::ssize(ins_); ++to) {
     const bool is_output =
         std::ranges::any_of(outs_, [&](auto out) { return out.data() == ins_[to].data(); });
     RANK_CHECK(is_output || holds(ins_[to], input(rank_, to)), "{}: input block {}", context(), to);
   }
   for (const Buffer& buffer : buffers_) RANK_CHECK(buffer.guards_intact(), "{}", context());
+}
+
+void Trial::spoil() const {
+  for (const Buffer& buffer : buffers_) std::ranges::fill(buffer.bytes(), std::byte{0x5b});
 }
 
 std::span<const std::byte> Trial::output() const {

@@ -69,12 +69,17 @@ class Trial {
   tutti_status post(tutti_work** work = nullptr, tutti_options options = {}) const;
   // The outputs are right, the inputs unchanged, and the bytes around them untouched.
   void verify() const;
+  // All of that but the outputs, which a failure leaves undefined.
+  void verify_surroundings() const;
+  // Overwrites the buffers, as their owner may once the call has ended.
+  void spoil() const;
   // The first output block, or nothing on a rank that has none.
   std::span<const std::byte> output() const;
 
  private:
   using Blocks = std::vector<std::span<std::byte>>;
 
+  std::string context() const;
   size_t block_size(int from, int to) const;
   Blocks allocate(const std::vector<size_t>& sizes, Memory memory);
   double factor(int rank) const;
