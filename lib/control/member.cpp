@@ -48,8 +48,8 @@ void Member::fail_here(const Failure& failure) {
   fail({failure.status(), fmt::format("{}: {}", roster_.describe(roster_.rank), failure.what())});
 }
 
-// The ranks at distances 1, 2, 4, ... pass the news on to everyone, around any that are lost. Linked
-// peers are told directly, since they will be the first to see this rank go.
+// The ranks at distances 1, 2, 4, ... pass the news on to everyone, around any that are lost.
+// Linked peers are told directly, since they will be the first to see this rank go.
 void Member::spread() {
   std::set<int> peers = switchboard_.linked_peers();
   for (int distance = 1; distance < roster_.size(); distance *= 2) {
@@ -61,7 +61,11 @@ void Member::spread() {
     notices_ += static_cast<int>(peers.size());
   }
   for (const int peer : peers) {
-    ask(peer, settings_.silence, [this](const Outcome&) { settle_one(notices_); });
+    ask(peer, settings_.silence, [this](const Outcome&) {
+      const std::lock_guard lock(mutex_);
+      --notices_;
+      changed_.notify_all();
+    });
   }
   // By the time that this runs, each notice has had its first attempt.
   service_.post(*this, [this] {
@@ -70,12 +74,6 @@ void Member::spread() {
     spread_until_ = now() + acknowledgement_seconds;
     changed_.notify_all();
   });
-}
-
-void Member::settle_one(int& counter) {
-  const std::lock_guard lock(mutex_);
-  --counter;
-  changed_.notify_all();
 }
 
 Failure Member::announced_failure() {
@@ -116,7 +114,16 @@ Outcome Member::ask_and_wait(int peer, double patience) {
 
 bool Member::await_failure(double seconds) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, as_duration(seconds), [&] { return failure_.has_value(); });
+  if (changed_.wait_for(lock, as_duration(seconds), [&] { return failed(); })) return true;
+  // On a crowded host, a notice may lie unread for longer than any fixed time.
+  const auto read = std::make_shared<bool>(false);
+  service_.post_after_callers(*this, [this, read] {
+    const std::lock_guard again(mutex_);
+    *read = true;
+    changed_.notify_all();
+  });
+  changed_.wait_for(lock, as_duration(turn_seconds), [&] { return *read || failed(); });
+  return failed();
 }
 
 std::optional<Report> Member::recall_farewell(int peer) {
@@ -129,23 +136,28 @@ std::optional<Report> Member::recall_farewell(int peer) {
 }
 
 void Member::say_goodbye() {
+  const std::set<int> peers = switchboard_.linked_peers();
   {
     const std::lock_guard lock(mutex_);
     leaving_ = true;
+    unparted_ = peers;
   }
-  for (const int peer : switchboard_.linked_peers()) {
+  for (const int peer : peers) {
     if (recall_farewell(peer)) continue;
-    {
-      const std::lock_guard lock(mutex_);
-      ++goodbyes_;
-    }
-    ask(peer, settings_.silence, [this](const Outcome&) { settle_one(goodbyes_); });
+    ask(peer, std::min(settings_.silence, settings_.timeout),
+        [this, peer](const Outcome&) { part_from(peer); });
   }
   for (bool over = false; !over; over = over || settings_.interrupt.requested()) {
     std::unique_lock lock(mutex_);
     over = changed_.wait_for(lock, as_duration(nap_seconds),
-                             [&] { return goodbyes_ == 0 || failure_; });
+                             [&] { return unparted_.empty() || failed(); });
   }
+}
+
+void Member::part_from(int peer) {
+  const std::lock_guard lock(mutex_);
+  unparted_.erase(peer);
+  changed_.notify_all();
 }
 
 void Member::serve(const Request& request, Channel channel, const Key& session_key) {
@@ -187,6 +199,8 @@ void Member::absorb(int peer, const Report& theirs) {
     const std::string of = roster_.name.empty() ? "" : fmt::format("in \"{}\", ", roster_.name);
     fail({TUTTI_MISMATCH, of + *difference});
   }
+  // A peer that leaves may close before it answers this rank's own goodbye.
+  if (theirs.leaving) part_from(peer);
 }
 
 }  // namespace tutti

@@ -43,7 +43,7 @@ class Member final : public Desk {
   void ask(int peer, double patience, Courier::Callback then);
   // Gives up early, as if the peer were silent, if the communicator fails.
   Outcome ask_and_wait(int peer, double patience);
-  // Returns whether the communicator has failed, by `seconds` from now.
+  // Returns whether the communicator has failed, given the notices that come within `seconds`.
   bool await_failure(double seconds);
   // What the peer said if it left in good order. Its calls are compared once more, since this rank
   // may not have made them all by then.
@@ -57,7 +57,7 @@ class Member final : public Desk {
   [[nodiscard]] Report report() const;
   void absorb(int peer, const Report& theirs);
   void spread();
-  void settle_one(int& counter);
+  void part_from(int peer);
 
   Service& service_;
   const Roster roster_;
@@ -73,7 +73,7 @@ class Member final : public Desk {
   std::vector<FailureCallback> callbacks_;
   int notices_ = 0;  // Peers that have yet to acknowledge the failure.
   double spread_until_ = 0;
-  int goodbyes_ = 0;
+  std::set<int> unparted_;  // Peers whose answer to the goodbye is awaited.
   bool leaving_ = false;
   int awaited_ = -1;
   double awaited_since_ = 0;

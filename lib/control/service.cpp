@@ -82,7 +82,8 @@ std::shared_ptr<Service> Service::get(std::span<const int> cpus) {
 
 Service::Service(std::span<const int> cpus) {
   // tutti-info finds a job by these names.
-  const Address name{Address::Family::local, fmt::format("tutti-{}-{:x}", getpid(), random_number())};
+  const Address name{Address::Family::local,
+                     fmt::format("tutti-{}-{:x}", getpid(), random_number())};
   if (Descriptor socket = listen_at(name)) {
     local_ = std::make_shared<Listener>(Listener{name, std::move(socket)});
     listeners_.push_back(local_);
@@ -139,6 +140,11 @@ void Service::post(const Desk& desk, std::function<void()> task) {
 
 void Service::post(const Desk& desk, std::unique_ptr<Errand> errand) {
   enqueue(key_of(desk), std::move(errand));
+}
+
+// What one turn posts runs in the next, and the listeners are read between the two.
+void Service::post_after_callers(const Desk& desk, std::function<void()> task) {
+  post(desk, [this, &desk, task = std::move(task)] { post(desk, task); });
 }
 
 void Service::answer(const Desk& desk, Channel channel, const Frame& frame,

@@ -61,6 +61,8 @@ class Service {
   // Runs the task or the errand on the service thread, unless the desk is closed by then.
   void post(const Desk& desk, std::function<void()> task);
   void post(const Desk& desk, std::unique_ptr<Errand> errand);
+  // Likewise, but first serves the requests that have reached the listeners by now.
+  void post_after_callers(const Desk& desk, std::function<void()> task);
   // Writes a frame, and hands the socket to `then`; it is empty if the caller has hung up.
   void answer(const Desk& desk, Channel channel, const Frame& frame,
               std::function<void(Descriptor)> then = {});
