@@ -8,7 +8,7 @@
 #include <deque>
 #include <random>
 
-#include "tests/support/trial.hpp"
+#include "tests/support/dice.hpp"
 
 namespace tutti::testing {
 namespace {
@@ -282,41 +282,6 @@ TEST_CASE("threads gather unequal rows, and scatter them by the balanced partiti
   });
 }
 
-class Dice {
- public:
-  explicit Dice(uint64_t seed) : random_(seed) {}
-  uint64_t below(uint64_t limit) { return random_() % limit; }
-  bool one_in(uint64_t odds) { return below(odds) == 0; }
-  template <class Item>
-  Item pick(const std::vector<Item>& items) {
-    return items[below(items.size())];
-  }
-
- private:
-  std::mt19937_64 random_;
-};
-
-Call random_call(Dice& dice, int size, bool any_floats) {
-  Call call{.operation = dice.pick(all_operations), .dtype = dice.pick(all_dtypes)};
-  do call.op = dice.pick(all_ops);
-  while (!has_meaning(call.dtype, call.op));
-  const size_t most_bytes =
-      dice.one_in(16) ? (sanitized ? 2 : 16) * mebi / size : 1 << dice.below(18);
-  call.count = dice.below(most_bytes / element_size(call.dtype) + 2);
-  call.root = static_cast<int>(dice.below(size));
-  call.seed = dice.below(1'000'000);
-  call.rounding = any_floats && !dice.one_in(4);
-  call.factors = reduces(call.operation) && is_floating(call.dtype) && !call.rounding &&
-                 (call.op == TUTTI_SUM || call.op == TUTTI_AVG) && dice.one_in(2);
-  return call;
-}
-
-Placement random_placement(Dice& dice) {
-  const std::vector memories{Memory::heap, Memory::heap, Memory::mapped, Memory::fenced};
-  return {dice.one_in(3), dice.pick(memories), dice.pick(memories),
-          dice.one_in(3) ? dice.below(64) : 0};
-}
-
 // Each call goes to the whole job or to this rank's part of it. Ranks throw `shared` alike, and
 // `own` decides what a rank may decide alone, such as whether to block.
 void run_random_program(Rank& me, uint64_t seed) {
@@ -348,11 +313,6 @@ void run_random_program(Rank& me, uint64_t seed) {
   }
   while (!pending.empty()) finish_oldest();
   RANK_OK(tutti_comm_destroy(part));
-}
-
-uint64_t from_environment(const char* name, uint64_t otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : otherwise;
 }
 
 TEST_CASE("random programs agree with the scalar reference") {
