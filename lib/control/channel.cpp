@@ -38,7 +38,9 @@ uint64_t random_number() {
   return std::uniform_int_distribution<uint64_t>()(device);
 }
 
-std::string random_text() { return fmt::format("{:016x}{:016x}", random_number(), random_number()); }
+std::string random_text() {
+  return fmt::format("{:016x}{:016x}", random_number(), random_number());
+}
 
 Frame::Frame(const Key& key, Bytes content)
     : seal(seal_of(key, content)), body(std::move(content)) {}

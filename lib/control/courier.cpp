@@ -16,11 +16,17 @@ class Courier::Question final : public Errand {
 
   bool advance(double time) override {
     if (!dial_) {
-      dial_.emplace(route(), courier_.desk_.roster().key, encode(request_),
-                    Reception::max_frame_bytes);
+      start();
       deadline_ = time + patience_;
+      last_try_ = time + 0.9 * patience_;
     }
-    const Dial::State state = dial_->advance(time);
+    Dial::State state = dial_->advance(time);
+    // Retries grow far apart, TCP's too, so a network that has come back may not have been tried.
+    if (state == Dial::State::pending && time >= last_try_ && time < deadline_) {
+      last_try_ = forever;
+      start();
+      state = dial_->advance(time);
+    }
     if (state == Dial::State::pending && time < deadline_) return false;
     if (state == Dial::State::answered) {
       if (request_.rail == 0) courier_.proven_[request_.to] = dial_->address();
@@ -34,6 +40,11 @@ class Courier::Question final : public Errand {
   }
 
  private:
+  void start() {
+    dial_.emplace(route(), courier_.desk_.roster().key, encode(request_),
+                  Reception::max_frame_bytes);
+  }
+
   [[nodiscard]] Route route() const {
     const Roster& roster = courier_.desk_.roster();
     if (request_.purpose == Purpose::link) return roster.link_route(request_.to, request_.rail);
@@ -51,6 +62,7 @@ class Courier::Question final : public Errand {
   double patience_;
   Callback then_;
   std::optional<Dial> dial_;
+  double last_try_ = 0;
   double deadline_ = 0;
 };
 

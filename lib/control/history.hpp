@@ -29,7 +29,8 @@ struct Call {
 
   // Only the two ends of a block know its count.
   [[nodiscard]] bool pairwise() const {
-    return uneven && collective != Collective::allgather && collective != Collective::reduce_scatter;
+    return uneven && collective != Collective::allgather &&
+           collective != Collective::reduce_scatter;
   }
   [[nodiscard]] uint64_t hash() const {
     const uint64_t kind = uint64_t(collective) | uint64_t(uneven) << 8 | dtype << 16 |

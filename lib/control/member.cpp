@@ -187,10 +187,7 @@ Report Member::report() const {
 }
 
 void Member::absorb(int peer, const Report& theirs) {
-  if (theirs.status != TUTTI_OK) {
-    const bool known = theirs.status > TUTTI_OK && theirs.status <= TUTTI_SYSTEM_ERROR;
-    return fail({known ? theirs.status : TUTTI_SYSTEM_ERROR, printable(theirs.failure)});
-  }
+  if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
   if (theirs.leaving) {
     const std::lock_guard lock(mutex_);
     farewells_[peer] = theirs;

@@ -1,5 +1,6 @@
 #include "lib/control/watch.hpp"
 
+#include <bit>
 #include <set>
 
 #include "lib/base/log.hpp"
@@ -8,8 +9,7 @@ namespace tutti {
 namespace {
 
 constexpr double answer_seconds = 2;
-// A peer that left because of a failure has sent its notice first. This lets the notice in.
-constexpr double grace_seconds = 0.05;
+constexpr double witness_seconds = 0.5;
 constexpr double max_interval_seconds = 0.5;
 
 }  // namespace
@@ -52,7 +52,7 @@ Failure Watch::lost(int peer, std::string_view during, std::string how) {
     how = alive ? "it is running, but the connection to it was closed"
                 : "its connection closed, so it has exited or was killed; see its own output";
   }
-  member_.await_failure(grace_seconds);
+  seek_cause(peer);
   if (const std::optional<Report> farewell = member_.recall_farewell(peer)) {
     how = fmt::format("it destroyed the communicator after {}", farewell->past.last_call());
   }
@@ -61,11 +61,21 @@ Failure Watch::lost(int peer, std::string_view during, std::string how) {
 }
 
 Failure Watch::differs(int peer, const std::string& suspicion) {
-  if (member_.ask_and_wait(peer, answer_seconds).kind == Outcome::Kind::gone) {
-    member_.await_failure(grace_seconds);
-  }
+  if (member_.ask_and_wait(peer, answer_seconds).kind == Outcome::Kind::gone) seek_cause(peer);
   member_.recall_farewell(peer);
   return {TUTTI_MISMATCH, suspicion};
+}
+
+// A rank that leaves because of a failure has first told those at distances 1, 2, 4, ... So on a
+// path of such hops from the peer to this rank, the first one that is still there knows the cause.
+void Watch::seek_cause(int peer) {
+  const int rank = member_.roster().rank;
+  const int size = member_.roster().size();
+  do {
+    const auto distance = static_cast<unsigned>((rank - peer + size) % size);
+    peer = (peer + static_cast<int>(std::bit_floor(distance))) % size;
+  } while (peer != rank && member_.ask_and_wait(peer, witness_seconds).kind == Outcome::Kind::gone);
+  member_.await_failure(0);
 }
 
 std::string Watch::find_straggler(int peer) {

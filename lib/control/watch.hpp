@@ -2,7 +2,8 @@
 // drives the lane uses.
 //
 // A rank watches only the peers that it waits for. Every rank in a chain of waits does so, and the
-// failure spreads, so the dead, the silent and the ones in another call are found wherever they are.
+// failure spreads, so the dead, the silent and the ones in another call are found wherever they
+// are.
 #pragma once
 
 #include <map>
@@ -38,6 +39,8 @@ class Watch {
     std::atomic<bool> over = false;  // Set after the outcome.
     Outcome outcome;
   };
+
+  void seek_cause(int peer);
 
   Member& member_;
   std::map<int, std::shared_ptr<Inquiry>> inquiries_;

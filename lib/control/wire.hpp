@@ -26,7 +26,9 @@ namespace wire {
 template <class T>
 concept Number = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 template <class T>
-concept List = requires(T list) { list.push_back({}); };
+concept List = requires(T list) {
+  list.push_back({});
+};
 
 inline auto fields_of(Address& address) {
   return std::tie(address.family, address.host, address.port);
@@ -57,6 +59,9 @@ void read(std::span<const std::byte>& bytes, T& value) {
     if (bytes.size() < sizeof value) throw Malformed();
     std::memcpy(&value, bytes.data(), sizeof value);
     bytes = bytes.subspan(sizeof value);
+    if constexpr (std::is_same_v<T, tutti_status>) {
+      if (value < TUTTI_OK || value > TUTTI_SYSTEM_ERROR) throw Malformed();
+    }
   } else if constexpr (List<T>) {
     // The length reserves nothing: a list grows only as its elements turn out to be there.
     uint32_t length = 0;
