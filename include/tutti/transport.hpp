@@ -54,7 +54,8 @@ class Link {
   // cannot succeed with bytes that it reads from there.
   virtual ~Link() = default;
 
-  // Called whenever the first socket may be readable, until it returns true, and before all the rest.
+  // Called whenever the first socket may be readable, until it returns true, and before all the
+  // rest.
   virtual bool handshake() = 0;
 
   // Whether a message of `size` bytes can be sent now, in one of the two ways that follow.
@@ -83,8 +84,8 @@ class Link {
   virtual const std::byte* fetch(std::byte* target) = 0;
   // Returns false if the sender withdrew the bytes, in which case what was read is worthless.
   [[nodiscard]] virtual bool release() = 0;
-  // Reads no more. A peer's withdrawal may wait for this, so a rank calls it on all its links before
-  // it destroys any.
+  // Reads no more. A peer's withdrawal may wait for this, so a rank calls it on all its links
+  // before it destroys any.
   virtual void stop_reading() {}
 
   // To sleep: `arm` adds what to poll for, the caller looks once more for what it needs, polls,
@@ -94,14 +95,20 @@ class Link {
   virtual void disarm(bool fired) = 0;
   // The peer is gone: an attempt that fails from now on will fail for ever.
   [[nodiscard]] bool closed() const { return closed_; }
+  // What went wrong on the way to the peer, if the link knows more than that it is gone.
+  [[nodiscard]] const std::string& why_closed() const { return why_closed_; }
 
  protected:
   void set_busy(bool busy) { busy_ = busy; }
-  void set_closed() { closed_ = true; }
+  void set_closed(const std::string& why = {}) {
+    if (!closed_) why_closed_ = why;
+    closed_ = true;
+  }
 
  private:
   bool busy_ = false;
   bool closed_ = false;
+  std::string why_closed_;
 };
 
 // Makes links that share one window, and that one thread at a time uses.

@@ -8,5 +8,6 @@ add_library(tutti_control STATIC
   roster.cpp
   service.cpp
   switchboard.cpp
+  transports.cpp
   watch.cpp)
 target_link_libraries(tutti_control PUBLIC tutti_settings PRIVATE PkgConfig::sodium)

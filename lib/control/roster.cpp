@@ -6,12 +6,13 @@
 #include <numeric>
 
 #include "lib/base/log.hpp"
+#include "lib/modules/loader.hpp"
 
 namespace tutti {
 namespace {
 
-bool allows(const Card& card, TransportKind kind) {
-  return std::ranges::count(card.transports, kind) > 0;
+bool allows(const Card& card, std::string_view name) {
+  return std::ranges::count(card.transports, name, transport_name) > 0;
 }
 
 bool share_unix_sockets(const Card& one, const Card& other) {
@@ -61,18 +62,26 @@ double crowding_of(const std::vector<Card>& cards) {
 
 }  // namespace
 
-std::optional<TransportKind> transport_between(const Card& lower, const Card& higher) {
-  for (const TransportKind kind : lower.transports) {
-    const bool reaches = kind != TransportKind::shm || share_unix_sockets(lower, higher);
-    if (reaches && allows(higher, kind)) return kind;
+std::vector<std::string> transports_between(const Card& lower, const Card& higher) {
+  std::vector<std::string> names;
+  for (const std::string& transport : lower.transports) {
+    const std::string name = transport_name(transport);
+    if (!allows(higher, name) || (name == "shm" && !share_unix_sockets(lower, higher))) continue;
+    names.push_back(name);
+    if (name == "shm" || name == "tcp") break;
   }
-  return std::nullopt;
+  return names;
+}
+
+bool prefer_shm(const Card& lower, const Card& higher) {
+  return transports_between(lower, higher) == std::vector<std::string>{"shm"};
 }
 
 std::string Roster::describe(int peer) const {
   const Card& its = card(peer);
   const std::string of = name.empty() ? "" : fmt::format(" of \"{}\"", name);
-  return fmt::format("rank {}{} (host {}, pid {})", peer, of, printable(its.host_name), its.process);
+  return fmt::format("rank {}{} (host {}, pid {})", peer, of, printable(its.host_name),
+                     its.process);
 }
 
 Cluster Roster::cluster() const {
@@ -84,7 +93,7 @@ Cluster Roster::cluster() const {
     const int host = numbers.try_emplace(its.host, numbers.size()).first->second;
     const int first = first_rank_on.try_emplace(its.host, of).first->second;
     cluster.sites.push_back({host, its.numa, its.cache});
-    if (first != of && transport_between(card(first), its) != TransportKind::shm) {
+    if (first != of && !prefer_shm(card(first), its)) {
       cluster.shared_memory = false;
     }
   }
@@ -95,7 +104,8 @@ Cluster Roster::cluster() const {
 Route Roster::control_route(int peer) const {
   Route route{tcp_addresses(card(rank), card(peer), 0)};
   if (share_unix_sockets(card(rank), card(peer))) {
-    route.addresses.insert(route.addresses.begin(), {Address::Family::local, card(peer).local_name});
+    route.addresses.insert(route.addresses.begin(),
+                           {Address::Family::local, card(peer).local_name});
   }
   return route;
 }
@@ -108,16 +118,16 @@ int Roster::rails(int peer) const {
   return std::clamp(interfaces * std::min(mine.connections, theirs.connections), 1, UINT8_MAX);
 }
 
-// The kind of socket that connects decides the transport, so shared memory is used only between
-// ranks that have proved that they can pass descriptors.
+// The kind of socket that connects decides between shm and tcp, so shared memory is used only
+// between ranks that have proved that they can pass descriptors.
 Route Roster::link_route(int peer, int rail) const {
   const Card& lower = card(std::min(rank, peer));
   const Card& higher = card(std::max(rank, peer));
-  if (transport_between(lower, higher) != TransportKind::shm) {
+  if (std::ranges::count(transports_between(lower, higher), "shm") == 0) {
     return {tcp_addresses(card(rank), card(peer), rail)};
   }
   Route route = control_route(peer);
-  if (!allows(lower, TransportKind::tcp) || !allows(higher, TransportKind::tcp)) {
+  if (!allows(lower, "tcp") || !allows(higher, "tcp")) {
     route.addresses.resize(1);
   }
   return route;

@@ -22,19 +22,23 @@ struct Card {
   std::vector<Address> addresses;  // Of its TCP listeners, best first.
   uint8_t interfaces = 1;          // How many of the first addresses share the load.
   uint8_t connections = 1;
-  std::vector<TransportKind> transports;
+  std::vector<std::string> transports;  // Those that it may and can use, best first.
+  std::string passed_over;              // Why it cannot use the others that it may.
   int32_t numa = -1;
   int32_t cache = -1;
   std::vector<uint64_t> cpus;  // A mask of the processors that it may run on.
 
   auto fields() {
     return std::tie(host_name, process, host, user, local_name, addresses, interfaces, connections,
-                    transports, numa, cache, cpus);
+                    transports, passed_over, numa, cache, cpus);
   }
 };
 
-// The transport that carries data between two ranks: the first of `lower`'s that both can use.
-std::optional<TransportKind> transport_between(const Card& lower, const Card& higher);
+// The names of the transports that two ranks try in turn: those of `lower`'s that both can use, up
+// to shm or tcp, which need no fallback.
+std::vector<std::string> transports_between(const Card& lower, const Card& higher);
+// Whether shm is the first of them.
+bool prefer_shm(const Card& lower, const Card& higher);
 
 struct Listener;
 

@@ -6,36 +6,96 @@
 #include <utility>
 
 #include "lib/base/log.hpp"
+#include "lib/control/transports.hpp"
+#include "lib/modules/loader.hpp"
+#include "lib/modules/negotiation.hpp"
 #include "transports/shm/shm.hpp"
 #include "transports/tcp/tcp.hpp"
 
 namespace tutti {
 
+// Tries the transports that two ranks have in common, until one of them gives a link.
 class Switchboard::Handshake final : public Errand {
  public:
   Handshake(Switchboard& switchboard, Traffic traffic, Connection connection)
-      : switchboard_(switchboard), traffic_(traffic), connection_(std::move(connection)) {}
-
-  [[nodiscard]] pollfd entry() const override {
-    return {connection_.sockets.front().get(), POLLIN, 0};
+      : switchboard_(switchboard),
+        roster_(switchboard.desk_.roster()),
+        traffic_(traffic),
+        connection_(std::move(connection)),
+        untried_(transports_between(roster_.card(std::min(roster_.rank, connection_.peer)),
+                                    roster_.card(std::max(roster_.rank, connection_.peer)))) {
+    if (untried_.back() == "shm" && local_address(socket())) untried_.back() = "tcp";
   }
 
-  bool advance(double /*time*/) override {
+  [[nodiscard]] pollfd entry() const override {
+    return negotiation_ ? negotiation_->entry() : pollfd{socket().get(), POLLIN, 0};
+  }
+
+  bool advance(double time) override {
     try {
+      while (!connection_.link) {
+        if (!try_first(time)) return false;
+      }
       if (!connection_.link->handshake()) return false;
     } catch (const Failure& failure) {
       // Whoever needs the link will find out what became of the peer.
       if (failure.status() == TUTTI_PEER_LOST) return true;
       throw;
     }
+    log(switchboard_.settings_.verbosity, TUTTI_LOG_INFO,
+        fmt::format("rank {} is linked to rank {} through {}", roster_.rank, connection_.peer,
+                    untried_.front()));
     switchboard_.deliver(traffic_, std::move(connection_));
     return true;
   }
 
  private:
+  static constexpr double max_test_seconds = 10;
+
+  [[nodiscard]] const Descriptor& socket() const { return connection_.sockets.front(); }
+
+  // Returns whether the first untried transport has given its link, or has been given up.
+  bool try_first(double time) {
+    const std::string& name = untried_.front();
+    if (name == "shm" || name == "tcp") {
+      connection_.link = switchboard_.connect(traffic_, connection_.sockets);
+      return true;
+    }
+    if (!negotiation_) {
+      const auto open = [this, name] {
+        return switchboard_.module_named(name).open(socket().get());
+      };
+      negotiation_.emplace(socket().get(), open,
+                           std::min(switchboard_.settings_.silence / 2, max_test_seconds),
+                           roster_.describe(roster_.rank));
+    }
+    if (!negotiation_->advance(time)) return false;
+    connection_.link = negotiation_->take_link();
+    if (!connection_.link) give_up(negotiation_->problem());
+    negotiation_.reset();
+    return true;
+  }
+
+  void give_up(const std::string& problem) {
+    const std::string name = untried_.front();
+    untried_.erase(untried_.begin());
+    const std::string text =
+        fmt::format("{} cannot link rank {} and rank {}", name, roster_.rank, connection_.peer);
+    if (untried_.empty()) {
+      throw Failure(TUTTI_SYSTEM_ERROR,
+                    fmt::format("{}, and no other transport is allowed: {}", text, problem));
+    }
+    const bool first = switchboard_.given_up_.insert(name).second;
+    log(switchboard_.settings_.verbosity, first ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,
+        fmt::format("{}, so they fall back to {}: {}", text, untried_.front(), problem));
+  }
+
   Switchboard& switchboard_;
+  const Roster& roster_;
   Traffic traffic_;
   Connection connection_;
+  std::vector<std::string> untried_;
+  std::optional<Negotiation> negotiation_;  // Destroyed before the sockets close.
 };
 
 Switchboard::Switchboard(Service& service, const Desk& desk, Courier& courier,
@@ -88,7 +148,8 @@ void Switchboard::dial(Traffic traffic, int peer, int rail) {
 void Switchboard::serve(const Request& request, Channel channel, const Key& session_key) {
   const auto [traffic, peer, rail] = std::tuple(request.traffic, request.from, request.rail);
   const int socket = channel.socket().get();
-  const bool other_user = !local_address(channel.socket()) && credentials_of(socket).uid != geteuid();
+  const bool other_user =
+      !local_address(channel.socket()) && credentials_of(socket).uid != geteuid();
   if (other_user || traffic > Traffic::point_to_point || rail >= desk_.roster().rails(peer)) return;
   RailState& state = line(traffic, peer).rails[rail];
   const bool accepted =
@@ -107,10 +168,6 @@ void Switchboard::plug(Traffic traffic, int peer, int rail, Descriptor socket) {
   its.sockets[rail] = std::move(socket);
   if (!std::ranges::all_of(its.sockets, [](const Descriptor& one) { return bool(one); })) return;
   Connection connection{peer, std::move(its.sockets)};
-  connection.link = connect(traffic, connection.sockets);
-  log(settings_.verbosity, TUTTI_LOG_INFO,
-      fmt::format("rank {} is linked to rank {} through {}", desk_.roster().rank, peer,
-                  local_address(connection.sockets.front()) ? "tcp" : "shm"));
   {
     const std::lock_guard lock(mutex_);
     linked_.insert(peer);
@@ -128,6 +185,13 @@ std::unique_ptr<Link> Switchboard::connect(Traffic traffic,
   if (traffic == Traffic::point_to_point) return make_shm_transport(options)->connect(numbers);
   if (!collective_shm_) collective_shm_ = make_shm_transport(options);
   return collective_shm_->connect(numbers);
+}
+
+Module& Switchboard::module_named(const std::string& name) {
+  const std::vector<std::string>& own = desk_.roster().card(desk_.roster().rank).transports;
+  std::unique_ptr<Module>& made = modules_[name];
+  if (!made) made = make_module(*std::ranges::find(own, name, transport_name), settings_);
+  return *made;
 }
 
 void Switchboard::deliver(Traffic traffic, Connection connection) {

@@ -59,6 +59,7 @@ class Switchboard {
   void dial(Traffic traffic, int peer, int rail);
   void plug(Traffic traffic, int peer, int rail, Descriptor socket);
   std::unique_ptr<Link> connect(Traffic traffic, const std::vector<Descriptor>& sockets);
+  Module& module_named(const std::string& name);
   void deliver(Traffic traffic, Connection connection);
 
   Service& service_;
@@ -69,6 +70,8 @@ class Switchboard {
   // The service thread's.
   std::map<std::pair<Traffic, int>, Line> lines_;
   std::unique_ptr<Transport> collective_shm_;
+  std::map<std::string, std::unique_ptr<Module>> modules_;
+  std::set<std::string> given_up_;  // The transports of whose failure it has warned.
 
   mutable std::mutex mutex_;
   std::array<Tray, 2> trays_;

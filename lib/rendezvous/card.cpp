@@ -5,14 +5,10 @@
 #include <unistd.h>
 
 #include "lib/base/log.hpp"
-#include "transports/shm/shm.hpp"
+#include "lib/control/transports.hpp"
 
 namespace tutti {
 namespace {
-
-bool is_usable(TransportKind kind) {
-  return kind == TransportKind::tcp || (kind == TransportKind::shm && shm_is_usable());
-}
 
 std::vector<uint64_t> allowed_cpus() {
   std::vector<uint64_t> mask(128);
@@ -29,9 +25,9 @@ void sort_by_likeness(std::vector<Address>& addresses, const Address& proven) {
 }
 
 std::string transports_of(const Card& card) {
-  std::vector<std::string_view> names;
-  for (const TransportKind kind : card.transports) names.push_back(name_of(kind));
-  return names.empty() ? "none" : fmt::format("{}", fmt::join(names, ", "));
+  const std::string names = fmt::format("{}", fmt::join(card.transports, ", "));
+  const std::string why = card.passed_over.empty() ? "" : " (" + card.passed_over + ")";
+  return printable((names.empty() ? "none" : names) + why);
 }
 
 }  // namespace
@@ -44,7 +40,16 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
             .local_name = service.local_name(),
             .connections = static_cast<uint8_t>(settings.connections),
             .cpus = allowed_cpus()};
-  std::ranges::copy_if(settings.transports, std::back_inserter(card.transports), is_usable);
+  std::vector<std::string> problems;
+  for (const std::string& transport : settings.transports) {
+    const std::string problem = problem_with(transport, settings);
+    if (problem.empty()) card.transports.push_back(transport);
+    if (!problem.empty()) problems.push_back(problem);
+  }
+  // They are wanted only if no transport joins two ranks, which tcp all but rules out.
+  if (std::ranges::count(card.transports, "tcp") == 0) {
+    card.passed_over = fmt::format("{:.1000}", fmt::format("{}", fmt::join(problems, "; ")));
+  }
   return card;
 }
 
@@ -91,7 +96,8 @@ void prefer_proven_address(std::vector<Card>& cards, const Verdict& verdict) {
 void check_transports(const Roster& roster) {
   for (int peer = 0; peer < roster.size(); ++peer) {
     const auto [lower, higher] = std::minmax(roster.rank, peer);
-    if (lower == higher || transport_between(roster.card(lower), roster.card(higher))) continue;
+    if (lower == higher || !transports_between(roster.card(lower), roster.card(higher)).empty())
+      continue;
     throw Failure(
         TUTTI_UNSUPPORTED,
         fmt::format("no transport joins {}, which can use {}, and {}, which can use {}; shm needs "

@@ -88,7 +88,7 @@ std::vector<std::shared_ptr<Member>> join_threads(const Settings& settings, int 
   const Host host = Host::survey();
   Card card = make_card(settings, host, service);
   Listeners listeners;
-  if (size > 1 && transport_between(card, card) != TransportKind::shm) {
+  if (size > 1 && !prefer_shm(card, card)) {
     listeners = listen_for_peers(card, {}, settings, host, service);
   }
   Roster roster = make_roster(random_number(), random_text(), settings, 0,

@@ -1,2 +1,2 @@
 add_library(tutti_settings STATIC settings.cpp)
-target_link_libraries(tutti_settings PUBLIC tutti_base tutti_algorithms)
+target_link_libraries(tutti_settings PUBLIC tutti_modules tutti_algorithms)

@@ -6,18 +6,19 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <numeric>
 
 #include "algorithms/planner.hpp"
 #include "lib/base/log.hpp"
+#include "lib/modules/loader.hpp"
 
 namespace tutti {
 namespace {
 
 using Text = std::string_view;
 
-constexpr std::array<Text, 5> transport_names{"cuda_ipc", "shm", "verbs", "ucx", "tcp"};
 constexpr std::array<Text, 5> level_names{"off", "error", "warn", "info", "debug"};
 
 struct Expected : std::runtime_error {
@@ -106,12 +107,24 @@ void set_address(Settings& settings, Text value) {
 }
 
 void set_transports(Settings& settings, Text value) {
+  const std::vector<std::string> known = transport_names();
+  const Expected expected(
+      fmt::format("a list of {}, or the paths of modules", fmt::join(known, ", ")));
   settings.transports.clear();
   for (const std::string& item : items(value)) {
-    const auto kind = static_cast<TransportKind>(choice(item, transport_names));
-    if (std::ranges::count(settings.transports, kind) == 0) settings.transports.push_back(kind);
+    const std::string name = is_module_path(item) ? item : keyword(item);
+    if (!is_module_path(name) && std::ranges::count(known, name) == 0) throw Expected(expected);
+    if (std::ranges::count(settings.transports, name) == 0) settings.transports.push_back(name);
   }
-  if (settings.transports.empty()) choice(value, transport_names);
+  if (settings.transports.empty()) throw Expected(expected);
+}
+
+void set_verbs_mtu(Settings& settings, Text value) {
+  const unsigned bytes = number<unsigned>(value).value_or(0);
+  if (!std::has_single_bit(bytes) || bytes < 256 || bytes > 4096) {
+    throw Expected("256, 512, 1024, 2048 or 4096");
+  }
+  settings.verbs.mtu = bytes;
 }
 
 void set_spin(Settings& settings, Text value) {
@@ -159,6 +172,19 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.ports = ranges(v, 1, UINT16_MAX); }},
     {"connections", "1", "TCP connections to each peer on another host, for each interface",
      [](Settings& s, Text v) { s.connections = integer(v, 1, 16); }},
+    {"verbs_devices", "",
+     "the RDMA devices or ports to use, such as mlx5_0,mlx5_1:2; by default, the nearest",
+     [](Settings& s, Text v) { s.verbs.devices = items(v); }},
+    {"verbs_gid", "", "the index of the GID to use; by default, a routable RoCE v2 entry",
+     [](Settings& s, Text v) { s.verbs.gid = integer(v, 0, UINT8_MAX); }},
+    {"verbs_mtu", "", "the largest RDMA packet, in bytes; by default, what both ports allow",
+     set_verbs_mtu},
+    {"verbs_traffic_class", "0", "the traffic class of RoCE and routed InfiniBand packets",
+     [](Settings& s, Text v) { s.verbs.traffic_class = integer(v, 0, UINT8_MAX); }},
+    {"verbs_service_level", "0", "the service level of RDMA packets",
+     [](Settings& s, Text v) { s.verbs.service_level = integer(v, 0, 15); }},
+    {"verbs_pin", "1", "pin an unregistered buffer for each large message; with 0 it is copied",
+     [](Settings& s, Text v) { s.verbs.pin = flag(v); }},
     {"secret", "", "only ranks that know it can join; tutti-run and tickets bring their own",
      [](Settings& s, Text v) { s.secret = v; }, true},
     {"name", "", "the communicator's name in errors and store keys", set_name},
@@ -217,7 +243,13 @@ void warn_of_unknown_variables(int verbosity) {
 
 }  // namespace
 
-std::string_view name_of(TransportKind kind) { return transport_names.at(size_t(kind)); }
+std::vector<std::string> transport_names() {
+  std::vector<std::string> names{"cuda_ipc", "shm", "verbs", "ucx", "tcp"};
+  for (const std::string& name : installed_modules()) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return names;
+}
 
 std::span<const Setting> setting_table() { return table; }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <tutti/tutti.h>
+#include <tutti/module.hpp>
 
 #include <cstdint>
 #include <map>
@@ -16,8 +17,8 @@ namespace tutti {
 
 inline constexpr int max_ranks = 1 << 20;
 
-enum class TransportKind : uint8_t { cuda_ipc, shm, verbs, ucx, tcp };
-std::string_view name_of(TransportKind kind);
+// The transports that tutti knows of, and any others that are installed.
+std::vector<std::string> transport_names();
 
 struct HostAndPort {
   std::string host;
@@ -57,7 +58,8 @@ struct Settings {
   bool strict = false;
   double timeout = 0;
   double silence = 0;
-  std::vector<TransportKind> transports;
+  std::vector<std::string> transports;  // Names, or paths of modules.
+  VerbsSettings verbs;
   std::string_view algorithm;
   bool reproducible = false;
   bool single_copy = false;

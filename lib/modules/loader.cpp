@@ -1,0 +1,117 @@
+#include "lib/modules/loader.hpp"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <map>
+#include <mutex>
+
+#include "lib/base/log.hpp"
+#include "transports/descriptor.hpp"
+
+namespace tutti {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path find_module_folder() {
+  Dl_info info{};
+  link_map* own = nullptr;
+  dladdr1(reinterpret_cast<void*>(&find_module_folder), &info, reinterpret_cast<void**>(&own),
+          RTLD_DL_LINKMAP);
+  std::error_code ignored;
+  if (own != nullptr && *own->l_name != 0) {
+    return fs::canonical(own->l_name, ignored).parent_path() / "tutti";
+  }
+  // This code is part of a program, which lies beside the folder of libraries.
+  const fs::path prefix = fs::canonical("/proc/self/exe", ignored).parent_path().parent_path();
+  return prefix / TUTTI_LIBDIR / "tutti";
+}
+
+// Found as the library is loaded, since its path may be relative to a directory that is then left.
+// It is never destroyed, since the library's threads may outlive `main`.
+const fs::path& module_folder = *new fs::path(find_module_folder());
+
+// Some libraries, UCX among them, install signal handlers and a stack for them as they are loaded.
+class KeptSignals {
+ public:
+  KeptSignals() {
+    for (int number = 1; number < NSIG; ++number) sigaction(number, nullptr, &actions_[number]);
+    sigaltstack(nullptr, &stack_);
+  }
+  KeptSignals(const KeptSignals&) = delete;
+
+  ~KeptSignals() {
+    for (int number = 1; number < NSIG; ++number) {
+      struct sigaction current {};
+      sigaction(number, nullptr, &current);
+      if (current.sa_handler != actions_[number].sa_handler) {
+        sigaction(number, &actions_[number], nullptr);
+      }
+    }
+    sigaltstack(&stack_, nullptr);
+  }
+
+ private:
+  std::array<struct sigaction, NSIG> actions_{};
+  stack_t stack_{};
+};
+
+const ModuleEntry& open_module(const fs::path& file, tutti_status if_absent) {
+  if (std::error_code ignored; !fs::exists(file, ignored)) {
+    throw Failure(if_absent, printable(file.string()) + " does not exist");
+  }
+  const KeptSignals signals;
+  void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) throw Failure(if_absent, printable(dlerror()));
+  const auto* entry = static_cast<const ModuleEntry*>(dlsym(handle, "tutti_module"));
+  if (entry == nullptr) refuse("{} is no transport: it lacks tutti_module", file.string());
+  if (entry->version != module_interface_version) {
+    refuse(
+        "{} was built for version {} of the transport interface, and this tutti has version {}; "
+        "build it again",
+        file.string(), entry->version, module_interface_version);
+  }
+  return *entry;
+}
+
+struct LoadedModules {
+  std::mutex mutex;
+  std::map<std::string, const ModuleEntry*> entries;
+};
+
+}  // namespace
+
+bool is_module_path(std::string_view transport) { return transport.find('/') != transport.npos; }
+
+std::string transport_name(std::string_view transport) {
+  return is_module_path(transport) ? fs::path(transport).stem().string() : std::string(transport);
+}
+
+std::vector<std::string> installed_modules() {
+  std::vector<std::string> names;
+  std::error_code ignored;
+  for (const auto& file : fs::directory_iterator(module_folder, ignored)) {
+    if (file.path().extension() == ".so") names.push_back(file.path().stem());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+const ModuleEntry& load_module(std::string_view transport) {
+  const std::string text(transport);
+  auto& loaded = per_process<LoadedModules>();
+  const std::lock_guard lock(loaded.mutex);
+  const ModuleEntry*& entry = loaded.entries[text];
+  if (entry == nullptr) {
+    entry = is_module_path(text) ? &open_module(text, TUTTI_INVALID_ARGUMENT)
+                                 : &open_module(module_folder / (text + ".so"), TUTTI_UNSUPPORTED);
+  }
+  return *entry;
+}
+
+}  // namespace tutti
