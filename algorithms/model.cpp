@@ -8,16 +8,6 @@
 #include "algorithms/halving.hpp"
 
 namespace tutti::algorithms {
-namespace {
-
-// How much of each block goes in one tile.
-size_t slice_bytes(const Shape& shape) {
-  return std::max<size_t>(
-      16, std::min({(256 << 10) / shape.message_blocks, (1 << 20) / shape.window_blocks,
-                    (4 << 20) / std::max(1, shape.scratch_blocks)}));
-}
-
-}  // namespace
 
 Model::Model(const Layout& agreed, const Shape& shape, size_t bytes)
     : layout(agreed), n(agreed.size), bytes_(static_cast<double>(bytes)) {

@@ -10,6 +10,8 @@
 // any number of tiles.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -82,6 +84,12 @@ struct Shape {
 
   bool operator==(const Shape&) const = default;
 };
+
+// The most of each block that goes in one tile: a message, the window and the scratch are bounded.
+inline size_t slice_bytes(const Shape& shape) {
+  return std::max(16, std::min({(256 << 10) / shape.message_blocks, (1 << 20) / shape.window_blocks,
+                                (4 << 20) / std::max(1, shape.scratch_blocks)}));
+}
 
 struct Plan {
   Shape shape;

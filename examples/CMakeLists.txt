@@ -1,7 +1,3 @@
-if(NOT TARGET tutti)
-  return()
-endif()
-
 # example(SOURCE OUTPUT [LAUNCHER...]): builds an example, and tests that it prints OUTPUT.
 function(example source output)
   cmake_path(GET source STEM name)

@@ -7,7 +7,6 @@ target_link_libraries(tutti_perf_driver PUBLIC tutti_internal
 # These two are never timed, and optimising their header-only libraries takes long.
 set_source_files_properties(flags.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-if(TARGET tutti)
 target_link_libraries(tutti_perf_driver PUBLIC tutti)
 add_custom_target(perf_programs)
 foreach(operation allreduce allgather reduce_scatter broadcast reduce gather scatter alltoall
@@ -18,6 +17,5 @@ foreach(operation allreduce allgather reduce_scatter broadcast reduce gather sca
   add_dependencies(perf_programs ${operation}_perf)
   install(TARGETS ${operation}_perf)
 endforeach()
-endif()
 
 add_subdirectory(yardstick)

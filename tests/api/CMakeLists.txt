@@ -1,7 +1,3 @@
-if(NOT TARGET tutti)
-  return()
-endif()
-
 tutti_test(api
   SOURCES arguments_test.cpp collectives_test.cpp lifetimes_test.cpp messages_test.cpp wrapper_test.cpp
   LIBRARIES tutti_test_support)

@@ -1,0 +1,80 @@
+// The life of a communicator, from init to destroy.
+#include <algorithm>
+
+#include "lib/api/handles.hpp"
+#include "lib/engine/split.hpp"
+#include "lib/rendezvous/rendezvous.hpp"
+
+using namespace tutti;
+
+tutti_status tutti_comm_init(const tutti_config* config, tutti_comm** comm) {
+  return guarded([&] {
+    required(comm, "comm") = nullptr;
+    const Settings settings = Settings::resolve(config);
+    const std::shared_ptr<Service> service = Service::get(settings.cpus);
+    *comm = handle_of(Communicator::create(service, join_job(settings, *service)));
+  });
+}
+
+tutti_status tutti_comm_init_all(const tutti_config* config, int size, tutti_comm** comms) {
+  return guarded([&] {
+    if (size < 1 || size > max_ranks)
+      refuse("size is {}, but must be from 1 to {}", size, max_ranks);
+    std::fill_n(&required(comms, "comms"), size, nullptr);
+    const Settings settings = Settings::resolve(config);
+    const std::shared_ptr<Service> service = Service::get(settings.cpus);
+    const std::vector<std::shared_ptr<Member>> members = join_threads(settings, size, *service);
+    try {
+      for (int rank = 0; rank < size; ++rank) {
+        comms[rank] = handle_of(Communicator::create(service, members[rank]));
+      }
+    } catch (const std::exception&) {
+      for (int rank = 0; rank < size; ++rank) {
+        if (comms[rank] == nullptr) service->close(*members[rank]);
+        tutti_comm_destroy(std::exchange(comms[rank], nullptr));
+      }
+      throw;
+    }
+  });
+}
+
+tutti_status tutti_comm_split(tutti_comm* comm, int color, int key, const tutti_config* config,
+                              tutti_comm** part) {
+  return guarded([&] {
+    required(part, "part") = nullptr;
+    *part = handle_of(split(communicator_of(comm), color, key, config));
+  });
+}
+
+int tutti_comm_rank(const tutti_comm* comm) {
+  return comm == nullptr ? -1 : reinterpret_cast<const Communicator*>(comm)->rank();
+}
+
+int tutti_comm_size(const tutti_comm* comm) {
+  return comm == nullptr ? -1 : reinterpret_cast<const Communicator*>(comm)->size();
+}
+
+tutti_status tutti_comm_status(tutti_comm* comm) {
+  return guarded([&] { communicator_of(comm).check(); });
+}
+
+tutti_status tutti_comm_active(tutti_comm* comm, int32_t* mask) {
+  return guarded([&] { std::fill_n(&required(mask, "mask"), communicator_of(comm).size(), 1); });
+}
+
+tutti_status tutti_comm_abort(tutti_comm* comm, const char* reason) {
+  return guarded([&] { communicator_of(comm).abort(reason ? reason : "no reason was given"); });
+}
+
+tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback, void* context) {
+  return guarded([&] {
+    required(callback, "callback");
+    communicator_of(comm).refuse_if_inherited();
+    communicator_of(comm).member().on_failure(
+        [=](const Failure& failure) { callback(context, failure.status(), failure.what()); });
+  });
+}
+
+tutti_status tutti_comm_destroy(tutti_comm* comm) {
+  return comm == nullptr ? TUTTI_OK : guarded([&] { communicator_of(comm).destroy(); });
+}

@@ -1,0 +1,89 @@
+// The calls that need no communicator: errors, logs, configs and tickets.
+#include <algorithm>
+#include <cstring>
+
+#include "lib/api/handles.hpp"
+#include "lib/rendezvous/rendezvous.hpp"
+
+using namespace tutti;
+
+namespace {
+
+thread_local std::string last_error;
+
+}  // namespace
+
+tutti_status tutti::remember_failure() noexcept {
+  try {
+    const Failure failure = current_failure();
+    last_error = failure.what();
+    return failure.status();
+  } catch (const std::bad_alloc&) {
+    last_error = "out of memory";  // Short enough to need none.
+    return TUTTI_SYSTEM_ERROR;
+  }
+}
+
+const char* tutti_version() { return TUTTI_VERSION; }
+
+const char* tutti_last_error() { return last_error.c_str(); }
+
+tutti_status tutti_set_log_callback(tutti_log_callback callback, void* context) {
+  return guarded([&] { set_log_callback(callback, context); });
+}
+
+tutti_status tutti_partition(size_t count, int parts, int index, size_t* begin, size_t* end) {
+  return guarded([&] {
+    if (parts < 1) refuse("parts is {}, but must be at least 1", parts);
+    if (index < 0 || index >= parts) refuse("index is {}, but there are {} parts", index, parts);
+    const auto edge = [&](size_t part) {
+      return count / parts * part + std::min(part, count % parts);
+    };
+    required(end, "end");
+    required(begin, "begin") = edge(index);
+    *end = edge(index + 1);
+  });
+}
+
+tutti_status tutti_config_create(tutti_config** config) {
+  return guarded([&] {
+    tutti_config*& result = required(config, "config");
+    result = new tutti_config;
+  });
+}
+
+tutti_status tutti_config_set(tutti_config* config, const char* key, const char* value) {
+  return guarded(
+      [&] { required(config, "config").set(&required(key, "key"), &required(value, "value")); });
+}
+
+tutti_status tutti_config_set_store(tutti_config* config, const tutti_store* store) {
+  return guarded([&] {
+    if (required(store, "store").struct_size < sizeof *store) {
+      refuse("the struct_size of store is {}, but must be sizeof(tutti_store)", store->struct_size);
+    }
+    if (store->set == nullptr || store->get == nullptr) refuse("store needs both set and get");
+    required(config, "config").store = *store;
+  });
+}
+
+tutti_status tutti_config_set_interrupt(tutti_config* config, tutti_interrupt_callback callback,
+                                        void* context) {
+  return guarded([&] { required(config, "config").interrupt = {callback, context}; });
+}
+
+tutti_status tutti_config_destroy(tutti_config* config) {
+  delete config;
+  return TUTTI_OK;
+}
+
+tutti_status tutti_ticket_create(const tutti_config* config, char* ticket, size_t capacity) {
+  return guarded([&] {
+    required(ticket, "ticket");
+    if (capacity < TUTTI_TICKET_SIZE) {
+      refuse("capacity is {}, but a ticket needs TUTTI_TICKET_SIZE, which is {}", capacity,
+             TUTTI_TICKET_SIZE);
+    }
+    ticket[create_ticket(Settings::resolve(config)).copy(ticket, capacity - 1)] = '\0';
+  });
+}

@@ -1,0 +1,91 @@
+#include "lib/api/submission.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tutti {
+namespace {
+
+// No later version of the struct will be this large, so the field is garbage.
+constexpr size_t max_struct_size = 4096;
+
+// A program built for another version passes a shorter struct, or a longer one.
+tutti_options widen(const tutti_options& given) {
+  const size_t size = given.struct_size;
+  if (size < sizeof size || size > max_struct_size) {
+    refuse("struct_size is {}, but must be sizeof(tutti_options)", size);
+  }
+  tutti_options options{};
+  const std::span bytes(reinterpret_cast<const char*>(&given), size);
+  const size_t known = std::min(size, sizeof options);
+  std::memcpy(&options, bytes.data(), known);
+  if (std::ranges::any_of(bytes.subspan(known), std::identity())) {
+    throw Failure(TUTTI_UNSUPPORTED, "options sets a field that this version of tutti lacks");
+  }
+  return options;
+}
+
+Failure factor_does_not_apply() {
+  return {TUTTI_UNSUPPORTED, "a factor applies only to a sum or a mean of floats"};
+}
+
+}  // namespace
+
+void Submission::read(const tutti_options& given) {
+  const tutti_options options = widen(given);
+  if (!(options.timeout >= 0)) refuse("timeout is {}, but must be 0 or more", options.timeout);
+  if (options.timeout > 0) timeout_ = options.timeout;
+
+  if (options.label != nullptr)
+    label_ = {options.label, strnlen(options.label, TUTTI_LABEL_MAX + 1)};
+  if (label_.size() > TUTTI_LABEL_MAX) refuse("label is longer than {} bytes", TUTTI_LABEL_MAX);
+
+  if ((options.flags & ~TUTTI_USE_FACTOR) != 0)
+    refuse("flags has unknown bits: {:#x}", options.flags);
+  if ((options.flags & TUTTI_USE_FACTOR) != 0) factor_ = options.factor;
+
+  if (options.memory == TUTTI_MEMORY_CUDA) {
+    throw Failure(TUTTI_UNSUPPORTED, "CUDA memory is not supported");
+  }
+  if (options.memory != TUTTI_MEMORY_HOST) {
+    refuse("memory is {}, which is no tutti_memory", int(options.memory));
+  }
+
+  batch_ = options.batch;
+  if (batch_ == nullptr) return;
+  if (work_ != nullptr) refuse("work must be null in a batch, which has one handle for all");
+  if (&batch_->draft->communicator() != &comm_) refuse("batch belongs to another communicator");
+}
+
+void Submission::check_factor(const Call& call) {
+  const bool adds = reduces(call.collective) && (call.op == TUTTI_SUM || call.op == TUTTI_AVG);
+  if (!adds || !types[call.dtype].floating) throw factor_does_not_apply();
+}
+
+void Submission::defer(const Operation& operation) const {
+  if (batch_ != nullptr) return batch_->draft->add(operation);
+  WorkHandle work = comm_.new_work();
+  work->add(operation);
+  launch(std::move(work), work_);
+}
+
+void Submission::submit(Transfer transfer) const {
+  if (factor_) throw factor_does_not_apply();
+  transfer.timeout = timeout_;
+  transfer.label = label_;
+  if (batch_ != nullptr) return batch_->draft->add(transfer);
+  WorkHandle work = comm_.new_work();
+  work->add(transfer);
+  launch(std::move(work), work_);
+}
+
+void check_op(tutti_dtype dtype, tutti_op op) {
+  if (static_cast<unsigned>(op) >= op_names.size())
+    refuse("op is {}, which is no tutti_op", int(op));
+  if (!can_reduce(dtype, op)) {
+    throw Failure(TUTTI_UNSUPPORTED,
+                  fmt::format("{} has no meaning for {}", op_names[op], types[dtype].name));
+  }
+}
+
+}  // namespace tutti

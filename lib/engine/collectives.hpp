@@ -1,0 +1,52 @@
+// The lane of a communicator's collectives. It runs them one after another, and finds out why when
+// one of them stands still.
+#pragma once
+
+#include "lib/engine/executor.hpp"
+#include "lib/engine/fusion.hpp"
+#include "lib/engine/lane.hpp"
+
+namespace tutti {
+
+class CollectiveLane final : public Lane {
+ public:
+  CollectiveLane(Member& member, const Cluster& cluster);
+
+  enum class Result : uint8_t { done, failed, lane_is_busy };
+  // Runs a blocking call on the caller's thread, if nothing else is in the lane.
+  Result run(const Operation& operation);
+
+ private:
+  // A wait in which nothing has moved.
+  struct Stall {
+    double since = now();
+    Stopwatch stopwatch;
+  };
+
+  bool advance() override;
+  void examine() override;
+  [[nodiscard]] bool awaits_message(int peer) const override;
+  void discard(const Failure& cause) override;
+
+  void begin(const Operation& operation);
+  bool execute();
+  void end();
+  Failure explain(const BadMessage& bad);
+  [[nodiscard]] std::string current_call() const;
+
+  Repertoire repertoire_;
+  Executor executor_;
+  const Operation* current_ = nullptr;
+  bool discarded_ = false;
+
+  // Unless the current operation is a blocking caller's own: its work, and what remains of that.
+  Work* work_ = nullptr;
+  std::span<const Operation> remaining_;
+  Fusion fusion_;
+
+  std::optional<Stall> stall_;
+  bool has_waited_ = false;
+  bool has_warned_ = false;
+};
+
+}  // namespace tutti

@@ -1,0 +1,171 @@
+#include "lib/engine/communicator.hpp"
+
+#include "lib/base/log.hpp"
+#include "lib/base/thread.hpp"
+
+namespace tutti {
+
+Communicator* Communicator::create(std::shared_ptr<Service> service,
+                                   std::shared_ptr<Member> member) {
+  try {
+    const auto made = std::make_shared<Communicator>(service, member, member->roster().cluster());
+    made->self_ = made;
+    return made.get();
+  } catch (const std::exception&) {
+    service->close(*member);
+    throw;
+  }
+}
+
+Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,
+                           const Cluster& cluster)
+    : rank_(member->roster().rank),
+      size_(member->roster().size()),
+      timeout_(member->settings().timeout),
+      service_(std::move(service)),
+      member_(std::move(member)),
+      collectives_(*member_, cluster),
+      messages_(*member_, cluster) {}
+
+void Communicator::destroy() {
+  if (is_inherited()) return;
+  // A callback in one lane may post to the other.
+  do {
+    collectives_.drain();
+    messages_.drain();
+  } while (!collectives_.is_empty() || !messages_.is_empty());
+  const std::shared_ptr<Communicator> self = self_;
+  collectives_.stop();
+  messages_.stop();
+  self_.reset();
+
+  try {
+    await_delivery();
+    if (!member_->failed()) member_->say_goodbye();
+  } catch (const std::exception&) {
+    member_->fail_here(current_failure());
+  }
+  const std::optional failure =
+      member_->failed() ? std::optional(member_->announced_failure()) : std::nullopt;
+  service_->close(*member_);
+  collectives_.close();
+  messages_.close();
+  if (failure && !failure_reported_) throw Failure(*failure);
+}
+
+// Closing a socket that has unread data resets it, and what it had yet to send is then lost.
+void Communicator::await_delivery() {
+  const Settings& settings = member_->settings();
+  Stopwatch stopwatch;
+  double pause = 50e-6;
+  while (!member_->failed() && !(collectives_.delivered() && messages_.delivered()) &&
+         stopwatch.read() < settings.silence) {
+    member_->await_failure(pause);
+    pause = std::min(2 * pause, nap_seconds);
+    if (pause == nap_seconds && settings.interrupt.requested()) return;
+  }
+}
+
+void Communicator::refuse_if_inherited() const {
+  if (is_inherited()) refuse("comm was made before a fork, and belongs to the parent process");
+}
+
+Failure Communicator::report_failure() {
+  failure_reported_ = true;
+  return member_->announced_failure();
+}
+
+void Communicator::check() {
+  refuse_if_inherited();
+  if (member_->failed()) throw report_failure();
+}
+
+void Communicator::admit() {
+  refuse_if_inherited();
+  if (member_->failed()) throw failed_earlier(report_failure());
+}
+
+void Communicator::abort(std::string_view reason) {
+  refuse_if_inherited();
+  member_->fail({TUTTI_ABORTED, fmt::format("{} aborted: {}", member_->roster().describe(rank_),
+                                            printable(reason))});
+  report_failure();
+}
+
+void Communicator::run(const Operation& operation) {
+  admit();
+  const CollectiveLane::Result result = collectives_.run(operation);
+  if (result == CollectiveLane::Result::done) [[likely]] {
+    return;
+  }
+  if (result == CollectiveLane::Result::failed) throw report_failure();
+  WorkHandle work = new_work();
+  work->add(operation);
+  run(std::move(work));
+}
+
+void Communicator::run(WorkHandle work) {
+  admit();
+  // A caller can drive only one lane at a time.
+  if (!work->operations().empty() && !work->transfers().empty()) {
+    post(*work);
+  } else {
+    enqueue(*work);
+  }
+  wait(*work, forever);
+}
+
+WorkHandle Communicator::new_work() {
+  refuse_if_inherited();
+  return pool_.take(self_);
+}
+
+void Communicator::for_lanes_of(const Work& work, const auto& visit) {
+  if (!work.is_done(Traffic::collective)) visit(collectives_);
+  if (!work.is_done(Traffic::point_to_point)) visit(messages_);
+}
+
+void Communicator::enqueue(Work& work) {
+  work.start();
+  if (!work.operations().empty()) collectives_.post(work, 1);
+  if (!work.transfers().empty()) messages_.post(work, work.transfers().size());
+}
+
+void Communicator::post(Work& work) {
+  admit();
+  if (!work.operations().empty()) collectives_.start_progress_thread();
+  if (!work.transfers().empty()) messages_.start_progress_thread();
+  enqueue(work);
+  for_lanes_of(work, [&](Lane& lane) { lane.leave_running(work); });
+}
+
+bool Communicator::outcome(const Work& work) {
+  if (!work.is_done()) return false;
+  if (!work.failure()) return true;
+  if (member_->failed()) failure_reported_ = true;
+  throw Failure(*work.failure());
+}
+
+bool Communicator::test(Work& work) {
+  if (!work.is_done()) refuse_if_inherited();
+  // The thread that drives may need this very core.
+  for_lanes_of(work, [](Lane& lane) {
+    if (!lane.poll()) sched_yield();
+  });
+  return outcome(work);
+}
+
+bool Communicator::wait(Work& work, double deadline) {
+  if (!work.is_done()) refuse_if_inherited();
+  for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
+  return outcome(work);
+}
+
+// Who asks for a callback is unlikely to come and drive.
+void Communicator::on_done(Work& work, tutti_callback callback, void* context) {
+  refuse_if_inherited();
+  for_lanes_of(work, [](Lane& lane) { lane.hurry(); });
+  work.on_done(callback, context);
+}
+
+}  // namespace tutti

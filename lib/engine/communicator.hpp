@@ -1,0 +1,71 @@
+// One rank of a group: its place in the failure plane, its two lanes, and their work.
+#pragma once
+
+#include "lib/engine/collectives.hpp"
+#include "lib/engine/messages.hpp"
+
+namespace tutti {
+
+class Communicator {
+ public:
+  // The member must be open at the service. The result lives until `destroy`, and after that for as
+  // long as one of its works does.
+  static Communicator* create(std::shared_ptr<Service> service, std::shared_ptr<Member> member);
+  Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,
+               const Cluster& cluster);
+  // Throws a failure that has not been reported yet, but only once all is freed.
+  void destroy();
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] double timeout() const { return timeout_; }
+  [[nodiscard]] Member& member() const { return *member_; }
+  [[nodiscard]] const std::shared_ptr<Service>& service() const { return service_; }
+  // A forked child has none of the threads and connections, and its locks may be held for ever.
+  [[nodiscard]] bool is_inherited() const {
+    return generation_ != fork_generation.load(std::memory_order_relaxed);
+  }
+  void refuse_if_inherited() const;
+  // Counts this communicator's splits.
+  uint64_t next_split() { return ++splits_; }
+
+  // Throws the failure that the communicator has met.
+  void check();
+  void abort(std::string_view reason);
+
+  // These block.
+  void run(const Operation& operation);
+  void run(WorkHandle work);
+
+  WorkHandle new_work();
+  // The work then advances by itself.
+  void post(Work& work);
+  // Return whether the work is done, and throw its failure if so.
+  bool test(Work& work);
+  bool wait(Work& work, double deadline);
+  void on_done(Work& work, tutti_callback callback, void* context);
+
+ private:
+  void admit();
+  void enqueue(Work& work);
+  bool outcome(const Work& work);
+  Failure report_failure();
+  void await_delivery();
+  // Calls `visit` with each lane in which the work has unfinished parts.
+  void for_lanes_of(const Work& work, const auto& visit);
+
+  const int rank_;
+  const int size_;
+  const double timeout_;
+  const int generation_ = fork_generation;
+  const std::shared_ptr<Service> service_;
+  const std::shared_ptr<Member> member_;
+  CollectiveLane collectives_;
+  MessageLane messages_;
+  WorkPool pool_;
+  std::atomic<uint64_t> splits_ = 0;
+  std::atomic<bool> failure_reported_ = false;
+  std::shared_ptr<Communicator> self_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,48 @@
+// What travels on a point-to-point link. A small message goes at once, while the receiver's budget
+// lasts. Any other is offered, and its chunks follow only when a receive has been found for it.
+#pragma once
+
+#include <tutti/transport.hpp>
+
+#include <string_view>
+
+namespace tutti {
+
+// The low byte of a link message's signature. The rest is a number.
+enum class Packet : uint8_t {
+  eager,   // An envelope and the data.
+  offer,   // An envelope. The number names the message from now on.
+  grant,   // A receive is ready for it.
+  drop,    // The receive did not match, so the data is not wanted.
+  cancel,  // The send has timed out.
+  chunk,   // The next part of the data.
+  credit,  // This much of the eager budget is free again.
+};
+
+constexpr uint64_t signature_of(Packet packet, uint64_t number) {
+  return number << 8 | static_cast<uint8_t>(packet);
+}
+
+inline constexpr size_t max_eager_bytes = 32 << 10;
+inline constexpr size_t eager_budget = 256 << 10;
+inline constexpr size_t chunk_bytes = 128 << 10;
+
+// What an eager message takes from the budget, with the receiver's bookkeeping.
+constexpr size_t eager_cost(size_t bytes) { return bytes + 128; }
+
+struct Envelope {
+  uint64_t tag = 0;
+  size_t count = 0;
+  tutti_dtype dtype = TUTTI_UINT8;
+  std::string_view label;
+  std::span<const std::byte> data;  // Empty in an offer.
+
+  // Throws unless the bytes are an envelope of that kind. The result points into them.
+  static Envelope read(Packet packet, std::span<const std::byte> bytes);
+  [[nodiscard]] size_t size() const;
+  void write(std::byte* out) const;
+};
+
+Failure malformed_packet();
+
+}  // namespace tutti

@@ -1,0 +1,208 @@
+#include "lib/engine/lane.hpp"
+
+#include "lib/base/log.hpp"
+#include "lib/base/thread.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr auto tick = std::chrono::milliseconds(1);
+constexpr int ticks_before_parking = 10;
+// Work up to this size is begun by its poster, and so is on its way while the poster computes.
+constexpr size_t small_work_bytes = 64 << 10;
+
+constexpr double spin_seconds = 20e-6;
+constexpr double awake_seconds = 200e-6;
+constexpr int crowded_yields = 16;
+
+Backoff::Policy policy_for(double awake, bool crowded) {
+  if (crowded) return {0, awake, awake > 0 ? crowded_yields : 0};
+  return {std::min(spin_seconds, awake), awake, 0};
+}
+
+}  // namespace
+
+Failure failed_earlier(const Failure& cause) {
+  return {cause.status(), fmt::format("failed earlier: {}", cause.what())};
+}
+
+// The progress thread may share a core with a caller that computes. A yield would then cost it a
+// whole time slice, whereas a sleeper is let in as soon as it is woken.
+Lane::Lane(Member& member, Traffic traffic, bool crowded)
+    : member_(member),
+      links_(member.switchboard(), traffic, member.roster().size()),
+      watch_(member),
+      callers_policy_(policy_for(member.settings().spin.value_or(awake_seconds), crowded)),
+      traffic_(traffic),
+      progress_policy_(
+          policy_for(member.settings().spin.value_or(crowded ? 0 : spin_seconds), crowded)) {}
+
+void Lane::start_progress_thread() {
+  if (has_thread_) return;
+  const std::lock_guard lock(mutex_);
+  if (has_thread_) return;
+  thread_ = start_thread("tutti-progress", member_.settings().cpus, [this] { progress(); });
+  has_thread_ = true;
+}
+
+void Lane::post(Work& work, size_t parts) {
+  {
+    const std::lock_guard lock(mutex_);
+    posted_.push_back(&work);
+    state_ += parts * one_part;
+    has_posted_ = true;
+  }
+  if (asleep_) links_.wake();
+}
+
+Work* Lane::pop_posted() {
+  const std::lock_guard lock(mutex_);
+  Work* work = posted_[first_posted_++];
+  if (2 * first_posted_ >= posted_.size()) {
+    posted_.erase(posted_.begin(), posted_.begin() + static_cast<ptrdiff_t>(first_posted_));
+    first_posted_ = 0;
+    has_posted_ = !posted_.empty();
+  }
+  return work;
+}
+
+void Lane::leave_running(const Work& work) {
+  if (work.bytes() > small_work_bytes) return hurry();
+  // Anything that was posted before may be large.
+  if (state_ == one_part && poll()) return;
+  const std::lock_guard lock(mutex_);
+  start_ticking();
+}
+
+void Lane::hurry() {
+  const std::lock_guard lock(mutex_);
+  ticks_left_ = ticks_before_parking;
+  hurried_ = true;
+  roused_.notify_one();
+}
+
+void Lane::start_ticking() {
+  if (std::exchange(ticks_left_, ticks_before_parking) == 0) roused_.notify_one();
+}
+
+bool Lane::poll() {
+  if (!take_wheel()) return false;
+  turn();
+  leave_wheel();
+  return true;
+}
+
+void Lane::wait(const Work& work, double deadline) {
+  wait_until([&] { return work.is_done(traffic_); }, deadline);
+}
+
+void Lane::wait_until(const std::function<bool()>& done, double deadline) {
+  while (!done()) {
+    if (take_wheel()) {
+      drive(done, callers_policy_, deadline);
+      return leave_wheel();
+    }
+    if (now() >= deadline) return;
+    std::unique_lock lock(mutex_);
+    ++waiters_;
+    if (asleep_) links_.wake();
+    changed_.wait_for(lock, as_duration(std::min(nap_seconds, deadline - now())),
+                      [&] { return done() || (state_ & driven) == 0; });
+    --waiters_;
+    lock.unlock();
+    if (!done()) ask_interrupt();
+  }
+}
+
+void Lane::hand_over() {
+  const std::lock_guard lock(mutex_);
+  if (waiters_ > 0) changed_.notify_all();
+  if (!is_empty()) start_ticking();
+}
+
+void Lane::finish_part(Work& work, const Failure* failure) {
+  work.finish_part(traffic_, failure);
+  state_ -= one_part;
+  if (waiters_ == 0) return;
+  const std::lock_guard lock(mutex_);
+  changed_.notify_all();
+}
+
+// Buffers go back to their owners only once no link and no peer can touch them.
+bool Lane::turn() {
+  try {
+    if (!member_.failed()) return advance();
+  } catch (const std::exception&) {
+    member_.fail_here(current_failure());
+  }
+  links_.stop_reading();
+  const Failure cause = member_.announced_failure();
+  links_.close();
+  discard(cause);
+  return true;
+}
+
+// Returns whether anything changed.
+bool Lane::rest(const std::function<bool()>& done, double seconds) {
+  try {
+    asleep_ = true;
+    links_.arm([this](int peer) { return awaits_message(peer); });
+    const bool moved = turn();
+    if (!member_.failed()) examine();
+    if (!moved && !member_.failed() && !done()) links_.sleep(seconds);
+    asleep_ = false;
+    links_.disarm();
+    if (!moved && !progress_drives_) ask_interrupt();
+    return moved;
+  } catch (const std::exception&) {
+    member_.fail_here(current_failure());
+    return true;
+  }
+}
+
+void Lane::ask_interrupt() {
+  const double moment = now();
+  if (moment - interrupt_asked_at_ < nap_seconds / 2 || member_.failed()) return;
+  interrupt_asked_at_ = moment;
+  if (member_.settings().interrupt.requested()) {
+    member_.fail_here({TUTTI_ABORTED, "its interrupt callback ended a wait"});
+  }
+}
+
+void Lane::progress() {
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    roused_.wait(lock, [&] { return ticks_left_ > 0 || stopping_; });
+    roused_.wait_for(lock, tick, [&] { return hurried_ || stopping_; });
+    hurried_ = false;
+    const uint64_t state = state_;
+    // A driver that leaves work behind starts the ticks again.
+    if (state < one_part || (state & driven) != 0) {
+      --ticks_left_;
+    } else if (waiters_ == 0 && take_wheel()) {
+      lock.unlock();
+      progress_drives_ = true;
+      drive([&] { return is_empty() || waiters_ > 0; }, progress_policy_);
+      progress_drives_ = false;
+      leave_wheel();
+      lock.lock();
+    }
+  }
+}
+
+void Lane::drain() {
+  wait_until([&] { return is_empty(); }, forever);
+}
+
+void Lane::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    roused_.notify_one();
+  }
+  if (thread_.joinable()) thread_.join();
+  // Another thread may be on its way out of a wait for a handle.
+  while (!take_wheel()) sched_yield();
+}
+
+}  // namespace tutti

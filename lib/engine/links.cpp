@@ -1,0 +1,82 @@
+#include "lib/engine/links.hpp"
+
+#include <algorithm>
+
+#include "lib/base/thread.hpp"
+
+namespace tutti {
+
+Links::Links(Switchboard& switchboard, Traffic traffic, int size)
+    : switchboard_(switchboard), traffic_(traffic), by_peer_(size) {}
+
+int Links::peer_of(const Link& link) const {
+  const auto owns = [&](const Connection& connection) { return connection.link.get() == &link; };
+  return std::ranges::find_if(connections_, owns)->peer;
+}
+
+bool Links::take_arrivals() {
+  for (Connection& connection : switchboard_.take_arrivals(traffic_)) {
+    const Connection& kept = connections_.emplace_back(std::move(connection));
+    by_peer_[kept.peer] = kept.link.get();
+  }
+  // The first sleep may come in any later call, which must not allocate.
+  size_t sockets = 0;
+  for (const Connection& connection : connections_) sockets += connection.sockets.size();
+  entries_.reserve(1 + 2 * sockets);
+  armed_.reserve(connections_.size());
+  return true;
+}
+
+void Links::arm(const std::function<bool(int peer)>& is_awaited) {
+  entries_.assign(1, switchboard_.doorbell(traffic_).entry());
+  armed_.clear();
+  for (const Connection& connection : connections_) {
+    if (!connection.link || connection.link->closed()) continue;
+    connection.link->arm(is_awaited(connection.peer), entries_);
+    armed_.push_back({connection.peer, entries_.size()});
+  }
+  // Shared memory counts on a system call between arming and the last look.
+  sleep(0);
+}
+
+void Links::sleep(double seconds) { poll_for(entries_, seconds); }
+
+void Links::disarm() {
+  if (entries_.front().revents != 0) switchboard_.doorbell(traffic_).clear();
+  size_t begin = 1;
+  for (const auto [peer, end] : armed_) {
+    const std::span its = std::span(entries_).subspan(begin, end - begin);
+    const bool fired = std::ranges::any_of(its, [](const pollfd& one) { return one.revents != 0; });
+    if (by_peer_[peer] != nullptr) by_peer_[peer]->disarm(fired);
+    begin = end;
+  }
+}
+
+bool Links::delivered() {
+  return std::ranges::all_of(connections_, [](const Connection& connection) {
+    return !connection.link || connection.link->closed() || connection.link->delivered();
+  });
+}
+
+void Links::stop_reading() {
+  for (const Connection& connection : connections_) {
+    if (connection.link) connection.link->stop_reading();
+  }
+}
+
+void Links::close(int peer) {
+  const auto found = std::ranges::find(connections_, peer, &Connection::peer);
+  if (found == connections_.end() || !found->link) return;
+  found->link->stop_reading();
+  found->link.reset();
+  found->sockets.clear();
+  by_peer_[peer] = nullptr;
+}
+
+void Links::close() {
+  stop_reading();
+  for (const Connection& connection : connections_) by_peer_[connection.peer] = nullptr;
+  connections_.clear();
+}
+
+}  // namespace tutti

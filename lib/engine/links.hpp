@@ -1,0 +1,55 @@
+// The links of one lane, by peer. Only the lane's driver uses them.
+#pragma once
+
+#include <vector>
+
+#include "lib/control/switchboard.hpp"
+
+namespace tutti {
+
+class Links {
+ public:
+  Links(Switchboard& switchboard, Traffic traffic, int size);
+  Links(const Links&) = delete;
+  Links& operator=(const Links&) = delete;
+  ~Links() { close(); }
+
+  // Null until the link has been requested by either end, made, and collected.
+  Link* operator[](int peer) const { return by_peer_[peer]; }
+  [[nodiscard]] int peer_of(const Link& link) const;
+  void request(int peer) { switchboard_.request(traffic_, peer); }
+  // Returns whether any link has arrived.
+  bool collect() { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
+
+  // To sleep: arm, look once more, sleep unless that found something, and disarm. A message wakes
+  // the sleeper if it comes from a peer for which `is_awaited` holds.
+  void arm(const std::function<bool(int peer)>& is_awaited);
+  void sleep(double seconds);
+  void disarm();
+  // On any thread.
+  void wake() const { switchboard_.doorbell(traffic_).ring(); }
+
+  // Whether all that was sent would arrive if this process ended now.
+  bool delivered();
+  void stop_reading();
+  // These withdraw what was lent.
+  void close(int peer);
+  void close();
+
+ private:
+  struct Armed {
+    int peer;
+    size_t end;  // Of its poll entries, which follow those of the one before.
+  };
+
+  bool take_arrivals();
+
+  Switchboard& switchboard_;
+  Traffic traffic_;
+  std::vector<Link*> by_peer_;
+  std::vector<Connection> connections_;
+  std::vector<Armed> armed_;
+  std::vector<pollfd> entries_;
+};
+
+}  // namespace tutti

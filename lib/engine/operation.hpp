@@ -1,0 +1,48 @@
+// What a caller asks for, once its arguments have been checked.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "lib/control/history.hpp"
+
+namespace tutti {
+
+struct Block {
+  std::byte* data = nullptr;
+  size_t count = 0;
+};
+
+// A collective. Nothing writes through `in` or `ins`.
+struct Operation {
+  Call call;
+  std::byte* in = nullptr;
+  std::byte* out = nullptr;
+  // In an uneven form these take the place of `in` and `out`, with a block for each rank. Except in
+  // alltoall, they have the same counts.
+  std::span<const Block> ins;
+  std::span<const Block> outs;
+  bool in_place = false;
+  std::optional<double> factor;
+  double timeout = 0;
+  std::string_view label;
+};
+
+// A send, a receive or a probe.
+struct Transfer {
+  enum class Kind : uint8_t { send, receive, probe };
+
+  Kind kind = Kind::send;
+  tutti_dtype dtype = TUTTI_UINT8;
+  int peer = 0;
+  uint64_t tag = 0;
+  Block block;
+  size_t* probed_count = nullptr;
+  tutti_dtype* probed_dtype = nullptr;
+  double timeout = 0;
+  std::string_view label;
+};
+
+}  // namespace tutti

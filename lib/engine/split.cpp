@@ -1,0 +1,97 @@
+#include "lib/engine/split.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "lib/base/log.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr std::string_view label = "split";
+
+struct Wish {
+  int32_t color;
+  int32_t key;
+  int32_t rank;
+  std::array<char, 116> settings;  // Those that a part must agree on.
+
+  [[nodiscard]] std::string_view settings_text() const {
+    return {settings.data(), strnlen(settings.data(), settings.size())};
+  }
+};
+
+Operation collective(const Communicator& parent, Collective kind, size_t bytes = 0) {
+  return {.call = {.collective = kind, .count = bytes, .detail = mix(0, label)},
+          .timeout = parent.timeout(),
+          .label = label};
+}
+
+// The wishes of this rank's color, in the order of the part.
+std::vector<Wish> gather_wishes(Communicator& parent, Wish mine) {
+  std::vector<Wish> wishes(parent.size());
+  Operation allgather = collective(parent, Collective::allgather, sizeof mine);
+  allgather.in = reinterpret_cast<std::byte*>(&mine);
+  allgather.out = reinterpret_cast<std::byte*>(wishes.data());
+  parent.run(allgather);
+  for (int rank = 0; rank < parent.size(); ++rank) wishes[rank].rank = rank;
+  std::erase_if(wishes, [&](const Wish& wish) { return wish.color != mine.color; });
+  std::ranges::stable_sort(wishes, {}, &Wish::key);
+  return wishes;
+}
+
+Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes, uint64_t number) {
+  Roster part = whole;
+  part.id = mix(mix(whole.id, number), wishes.front().color);
+  part.key = derive_key({whole.key, "part", std::to_string(part.id)});
+  part.card_of_rank.clear();
+  for (const Wish& wish : wishes) {
+    if (wish.rank == whole.rank) part.rank = part.size();
+    part.card_of_rank.push_back(whole.card_of_rank[wish.rank]);
+  }
+  return part;
+}
+
+}  // namespace
+
+Communicator* split(Communicator& parent, int color, int key, const Config* config) {
+  const Member& member = parent.member();
+  Settings settings = member.settings().overridden_by(config);
+  Wish mine{color, key};
+  fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
+                   fmt::join(settings.shared(), ", "));
+  const std::vector<Wish> wishes = gather_wishes(parent, mine);
+  const uint64_t number = parent.next_split();
+  const Wish& first = wishes.front();
+  const auto odd = std::ranges::find_if(
+      wishes, [&](const Wish& wish) { return wish.settings != first.settings; });
+
+  std::shared_ptr<Member> part;
+  Service& service = *parent.service();
+  try {
+    if (color >= 0 && odd == wishes.end()) {
+      if (config == nullptr || !config->values.contains("name")) {
+        settings.name = fmt::format("{}/part {}.{}", settings.name, number, color);
+      }
+      Roster roster = roster_of_part(member.roster(), wishes, number);
+      roster.name = settings.name;
+      part = std::make_shared<Member>(service, std::move(roster), std::move(settings));
+      service.open(part);
+    }
+    // After this, every member of a part answers for it.
+    parent.run(collective(parent, Collective::barrier));
+  } catch (const std::exception&) {
+    parent.member().fail_here(current_failure());
+    if (part) service.close(*part);
+    parent.check();
+  }
+  if (part) return Communicator::create(parent.service(), part);
+  if (color < 0) return nullptr;
+  throw Failure(
+      TUTTI_MISMATCH,
+      fmt::format("the settings of a part differ: rank {} has {}, rank {} has {}", first.rank,
+                  printable(first.settings_text()), odd->rank, printable(odd->settings_text())));
+}
+
+}  // namespace tutti

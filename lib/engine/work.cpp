@@ -1,0 +1,96 @@
+#include "lib/engine/work.hpp"
+
+#include "lib/reduce/types.hpp"
+
+namespace tutti {
+
+Work::Storage& Work::store(std::string_view label) {
+  const size_t index = operations_.size() + transfers_.size();
+  Storage& storage = index < storage_.size() ? storage_[index] : storage_.emplace_back();
+  storage.label = label;
+  return storage;
+}
+
+void Work::add(const Operation& operation) {
+  Storage& storage = store(operation.label);
+  storage.blocks.assign(operation.ins.begin(), operation.ins.end());
+  storage.blocks.insert(storage.blocks.end(), operation.outs.begin(), operation.outs.end());
+  Operation& copy = operations_.emplace_back(operation);
+  copy.label = storage.label;
+  copy.ins = std::span(storage.blocks).first(operation.ins.size());
+  copy.outs = std::span(storage.blocks).last(operation.outs.size());
+
+  size_t count = operation.call.count;
+  for (const Block& block : storage.blocks) count += block.count;
+  bytes_ += count * types[operation.call.dtype].size;
+}
+
+void Work::add(const Transfer& transfer) {
+  const Storage& storage = store(transfer.label);
+  transfers_.emplace_back(transfer).label = storage.label;
+  bytes_ += transfer.block.count * types[transfer.dtype].size;
+}
+
+void Work::start() {
+  // Relaxed: the lanes learn of the work under their mutexes.
+  parts_[size_t(Traffic::collective)].store(operations_.empty() ? 0 : 1, std::memory_order_relaxed);
+  parts_[size_t(Traffic::point_to_point)].store(transfers_.size(), std::memory_order_relaxed);
+  if (!is_done()) references_.store(2, std::memory_order_relaxed);
+}
+
+void Work::finish_part(Traffic traffic, const Failure* failure) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (failure != nullptr && !failure_) failure_ = *failure;
+    --parts_[size_t(traffic)];
+    if (!is_done()) return;
+  }
+  for (const Callback& callback : callbacks_) call(callback);
+  release();
+}
+
+void Work::on_done(tutti_callback callback, void* context) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!is_done()) return callbacks_.push_back({callback, context});
+    ++references_;  // The callback may release the handle while it holds the failure's text.
+  }
+  call({callback, context});
+  release();
+}
+
+void Work::call(const Callback& callback) const {
+  callback.function(callback.context, failure_ ? failure_->status() : TUTTI_OK,
+                    failure_ ? failure_->what() : "");
+}
+
+void Work::release() {
+  if (--references_ > 0) return;
+  const std::shared_ptr<Communicator> owner_of_the_pool = std::move(communicator_);
+  operations_.clear();
+  transfers_.clear();
+  callbacks_.clear();
+  failure_.reset();
+  bytes_ = 0;
+  pool_.give_back(this);
+}
+
+WorkHandle WorkPool::take(std::shared_ptr<Communicator> owner) {
+  std::unique_ptr<Work> work;
+  if (const std::lock_guard lock(mutex_); !spare_.empty()) {
+    work = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  if (!work) work = std::make_unique<Work>(*this);
+  work->communicator_ = std::move(owner);
+  work->references_.store(1, std::memory_order_relaxed);
+  return WorkHandle(work.release());
+}
+
+void WorkPool::give_back(Work* work) {
+  std::unique_ptr<Work> owned(work);
+  const std::lock_guard lock(mutex_);
+  if (spare_.size() < max_spare) spare_.push_back(std::move(owned));
+}
+
+}  // namespace tutti
