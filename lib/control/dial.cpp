@@ -83,7 +83,7 @@ std::string Dial::attempts() const {
     if (error == untried && !open) continue;
     std::string fate = std::generic_category().message(error == untried ? ETIMEDOUT : error);
     if (error == EKEYREJECTED) fate = "somebody else listens there";
-    if (open && channel_->has_written()) fate = "connected, but no answer";
+    if (open && connected()) fate = "connected, but no answer";
     lines.push_back(fmt::format("{} ({})", route_.addresses[index].text(), fate));
   }
   return fmt::format("{}", fmt::join(lines, ", "));

@@ -30,6 +30,7 @@ class Dial {
   State advance(double time);
   [[nodiscard]] pollfd entry() const;
 
+  [[nodiscard]] bool connected() const { return channel_ && channel_->has_written(); }
   // Each address, with what became of it.
   [[nodiscard]] std::string attempts() const;
 

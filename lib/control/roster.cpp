@@ -77,6 +77,14 @@ bool prefer_shm(const Card& lower, const Card& higher) {
   return transports_between(lower, higher) == std::vector<std::string>{"shm"};
 }
 
+Route control_route_between(const Card& from, const Card& to) {
+  Route route{tcp_addresses(from, to, 0)};
+  if (share_unix_sockets(from, to)) {
+    route.addresses.insert(route.addresses.begin(), {Address::Family::local, to.local_name});
+  }
+  return route;
+}
+
 std::string Roster::describe(int peer) const {
   const Card& its = card(peer);
   const std::string of = name.empty() ? "" : fmt::format(" of \"{}\"", name);
@@ -102,12 +110,7 @@ Cluster Roster::cluster() const {
 }
 
 Route Roster::control_route(int peer) const {
-  Route route{tcp_addresses(card(rank), card(peer), 0)};
-  if (share_unix_sockets(card(rank), card(peer))) {
-    route.addresses.insert(route.addresses.begin(),
-                           {Address::Family::local, card(peer).local_name});
-  }
-  return route;
+  return control_route_between(card(rank), card(peer));
 }
 
 int Roster::rails(int peer) const {

@@ -40,6 +40,9 @@ std::vector<std::string> transports_between(const Card& lower, const Card& highe
 // Whether shm is the first of them.
 bool prefer_shm(const Card& lower, const Card& higher);
 
+// How one rank's service reaches another's.
+Route control_route_between(const Card& from, const Card& to);
+
 struct Listener;
 
 struct Roster {

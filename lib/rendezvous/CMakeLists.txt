@@ -1,3 +1,5 @@
+find_package(nlohmann_json 3.9 REQUIRED)
+
 add_library(tutti_rendezvous STATIC
   callers_store.cpp
   card.cpp
@@ -5,7 +7,18 @@ add_library(tutti_rendezvous STATIC
   guest.cpp
   host.cpp
   launch.cpp
+  launchers.cpp
+  mlx_hostfile.cpp
+  pmi.cpp
+  pmix.cpp
+  relay.cpp
   rendezvous.cpp
   ticket.cpp
+  torch_store.cpp
+  variables.cpp
   venue.cpp)
-target_link_libraries(tutti_rendezvous PUBLIC tutti_control)
+target_link_libraries(tutti_rendezvous
+  PUBLIC tutti_control
+  PRIVATE tutti_topology nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+# Nothing here is hot, and the JSON library is slow to optimise.
+set_source_files_properties(mlx_hostfile.cpp PROPERTIES COMPILE_OPTIONS -O1)

@@ -1,21 +1,14 @@
 #include "lib/rendezvous/card.hpp"
 
 #include <fmt/format.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include "lib/base/log.hpp"
 #include "lib/control/transports.hpp"
+#include "lib/topology/topology.hpp"
 
 namespace tutti {
 namespace {
-
-std::vector<uint64_t> allowed_cpus() {
-  std::vector<uint64_t> mask(128);
-  sched_getaffinity(0, mask.size() * sizeof mask[0], reinterpret_cast<cpu_set_t*>(mask.data()));
-  while (!mask.empty() && mask.back() == 0) mask.pop_back();
-  return mask;
-}
 
 // The address that is known to work comes first, and then those of its family.
 void sort_by_likeness(std::vector<Address>& addresses, const Address& proven) {
@@ -53,6 +46,12 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
   return card;
 }
 
+void add_position(Card& card) {
+  const Position position = position_on_this_host(card.cpus);
+  card.numa = position.numa;
+  card.cache = position.cache;
+}
+
 Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& settings,
                            const Host& host, Service& service) {
   Listeners listeners;
@@ -85,12 +84,9 @@ Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& s
   return listeners;
 }
 
-void prefer_proven_address(std::vector<Card>& cards, const Verdict& verdict) {
-  if (verdict.one_host) return;
-  for (Card& card : cards) {
-    if (card.host != cards.front().host || card.interfaces > 1) continue;
-    sort_by_likeness(card.addresses, verdict.root_address);
-  }
+void prefer_proven_address(Card& card, const Verdict& verdict) {
+  if (verdict.one_host || card.host != verdict.root_host || card.interfaces > 1) return;
+  sort_by_likeness(card.addresses, verdict.root_address);
 }
 
 void check_transports(const Roster& roster) {

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <set>
+#include <utility>
 
 #include "lib/base/log.hpp"
 #include "lib/control/reception.hpp"
@@ -10,10 +11,11 @@
 namespace tutti {
 namespace {
 
-// For how long latecomers are told of a mismatch, since they would otherwise wait out their
-// timeout.
+// For how long latecomers are told of a failure, since they would otherwise wait out their timeout.
 constexpr double linger_seconds = 2;
 constexpr size_t max_named_ranks = 8;
+// For its listeners, its shared memory and the relay.
+constexpr size_t spare_descriptors = 16;
 
 std::optional<std::string> find_difference(const Hello& mine, const Hello& theirs) {
   const auto both = [&](std::string_view what, const auto& my_value, const auto& their_value) {
@@ -53,34 +55,40 @@ class Chair final : public Meeting {
         patience_(patience) {}
 
   Verdict gather() override {
-    while (std::ssize(seats_) + 1 < hello_.size) {
-      take_turn();
+    // Seated guests seldom speak now, and to watch them all at each arrival would be quadratic.
+    for (double heard_at = 0; std::ssize(seats_) + 1 < hello_.size;) {
+      const bool due = patience_.time() >= heard_at + nap_seconds / 2;
+      if (due) heard_at = patience_.time();
+      due ? take_turn() : wait();
       while (std::optional<Seat> newcomer = next_newcomer()) admit(std::move(*newcomer));
     }
     // Before anyone can finish, so that no guest of the next meeting finds this listener.
     listener_ = {};
     reception_ = {};
 
-    Verdict verdict{.job = random_number()};
+    Verdict verdict{.job = random_number(), .root_host = hello_.host};
     for (auto& [rank, seat] : seats_) {
-      if (seat.hello.host == hello_.host) continue;
-      const Address reached = local_address(seat.channel.socket()).value_or(Address());
-      if (verdict.one_host) verdict = {verdict.job, false, reached, reached};
+      if (seat.hello.host == hello_.host || !std::exchange(verdict.one_host, false)) continue;
+      verdict.root_address = local_address(seat.channel.socket()).value_or(Address());
+      verdict.own_address = verdict.root_address;
     }
     for (auto& [rank, seat] : seats_) seat.say(note_of(verdict_for(seat, verdict)));
     return verdict;
   }
 
-  std::vector<Card> exchange(const Card& mine) override {
-    hear_all();
+  std::vector<Card> exchange(const Card& mine, Relay& relay) override {
+    hear_all(relay);
     std::vector<Card> cards{mine};
-    for (auto& [rank, seat] : seats_) cards.push_back(read_note<Card>(*seat.note));
-    tell_all(note_of(cards));
+    for (auto& [rank, seat] : seats_) {
+      cards.push_back(read_note<Card>(std::exchange(seat.note, {}).value_or(Bytes())));
+    }
+    relay.offer(encode(cards));
+    for (auto& [rank, seat] : seats_) seat.say(note_of(cards[Relay::parent_of(rank)]));
     return cards;
   }
 
-  void conclude() override {
-    hear_all();
+  void conclude(const Relay& relay) override {
+    hear_all(relay);
     tell_all(note_of(Nothing()));
   }
 
@@ -112,11 +120,21 @@ class Chair final : public Meeting {
     }
   }
 
+  void wait() {
+    std::vector<pollfd> entries;
+    wait(entries);
+  }
+
   void wait(std::vector<pollfd>& entries) {
     reception_.add_entries(entries);
     entries.push_back({listener_.get(), POLLIN, 0});
     patience_.wait(entries);
-    if (entries.back().revents != 0) reception_.admit(listener_, patience_.time());
+    try {
+      if (entries.back().revents != 0) reception_.admit(listener_, patience_.time());
+    } catch (const Failure& failure) {
+      if (guests_know_failure_) throw;
+      linger(with_need(failure));
+    }
     visits_ = reception_.collect(patience_.time());
   }
 
@@ -140,32 +158,40 @@ class Chair final : public Meeting {
       difference = fmt::format("two processes claim one rank: {} and {}", other.describe(),
                                newcomer.hello.describe());
     }
-    if (difference) linger({TUTTI_MISMATCH, *difference}, std::move(newcomer));
+    if (difference) linger({TUTTI_MISMATCH, *difference}, &newcomer);
     newcomer.say(note_of(Nothing()));
     seats_.emplace(rank, std::move(newcomer));
   }
 
   // A process that comes again has gone on to its next init. It is dropped, and so dials again.
-  [[noreturn]] void linger(const Failure& mismatch, Seat odd_one) {
+  [[noreturn]] void linger(const Failure& failure, Seat* odd_one = nullptr) {
     std::set<std::tuple<uint64_t, int, int>> told;
     std::set<int> ranks{0};
     int size = hello_.size;
     const auto tell = [&](Seat& seat) {
       if (!told.emplace(seat.hello.host, seat.hello.process, seat.hello.rank).second) return;
-      seat.say(note_of(mismatch));
+      seat.say(note_of(failure));
       ranks.insert(seat.hello.rank);
       size = std::max(size, seat.hello.size);
     };
     guests_know_failure_ = true;
     for (auto& [rank, seat] : seats_) tell(seat);
-    told.erase({odd_one.hello.host, odd_one.hello.process, odd_one.hello.rank});
-    tell(odd_one);
-    const double until = patience_.time() + linger_seconds;
-    for (std::vector<pollfd> entries;; entries.clear()) {
-      while (std::optional<Seat> newcomer = next_newcomer()) tell(*newcomer);
-      if (std::ssize(ranks) >= size || patience_.time() >= until) throw Failure(mismatch);
-      wait(entries);
+    seats_.clear();
+    if (odd_one != nullptr) {
+      told.erase({odd_one->hello.host, odd_one->hello.process, odd_one->hello.rank});
+      tell(*odd_one);
     }
+    for (const double until = patience_.time() + linger_seconds;; wait()) {
+      while (std::optional<Seat> newcomer = next_newcomer()) tell(*newcomer);
+      if (std::ssize(ranks) >= size || patience_.time() >= until) throw Failure(failure);
+    }
+  }
+
+  [[nodiscard]] Failure with_need(const Failure& shortage) const {
+    return {shortage.status(),
+            fmt::format("{} needs about {} more descriptors for the init of {} ranks: {}",
+                        hello_.describe(), hello_.size - seats_.size() + spare_descriptors,
+                        hello_.size, shortage.what())};
   }
 
   Verdict verdict_for(Seat& seat, Verdict verdict) const {
@@ -190,17 +216,15 @@ class Chair final : public Meeting {
     }
   }
 
-  void hear_all() {
+  void hear_all(const Relay& relay) {
     while (!std::ranges::all_of(seats_, [](const auto& entry) { return !!entry.second.note; })) {
+      relay.check();
       take_turn();
     }
   }
 
   void tell_all(const Bytes& note) {
-    for (auto& [rank, seat] : seats_) {
-      seat.note.reset();
-      seat.say(note);
-    }
+    for (auto& [rank, seat] : seats_) seat.say(note);
   }
 
   [[noreturn]] void fail(const Failure& failure) {

@@ -1,6 +1,6 @@
 // A meeting as the ranks other than 0 see it.
 #include "lib/base/log.hpp"
-#include "lib/rendezvous/meeting.hpp"
+#include "lib/rendezvous/card.hpp"
 
 namespace tutti {
 namespace {
@@ -20,23 +20,27 @@ class Guest final : public Meeting {
 
   Verdict gather() override {
     arrive();
-    auto verdict = hear<Verdict>();
-    if (verdict.own_address == Address()) {
-      verdict.own_address = local_address(dial_->channel().socket()).value_or(Address());
+    verdict_ = hear<Verdict>();
+    if (verdict_.own_address == Address()) {
+      verdict_.own_address = local_address(dial_->channel().socket()).value_or(Address());
     }
-    return verdict;
+    return verdict_;
   }
 
-  std::vector<Card> exchange(const Card& mine) override {
+  std::vector<Card> exchange(const Card& mine, Relay& relay) override {
     say(note_of(mine));
-    auto cards = hear<std::vector<Card>>();
+    auto parent = hear<Card>();
+    prefer_proven_address(parent, verdict_);
+    Bytes bytes = fetch(relay, mine, parent);
+    auto cards = decode<std::vector<Card>>(bytes);
     if (std::ssize(cards) != hello_.size) throw Malformed();
+    relay.offer(std::move(bytes));
     return cards;
   }
 
-  void conclude() override {
+  void conclude(const Relay& relay) override {
     say(note_of(Nothing()));
-    hear<Nothing>();
+    hear<Nothing>([&] { relay.check(); });
   }
 
   void abandon(const Failure& failure) override {
@@ -58,15 +62,48 @@ class Guest final : public Meeting {
       if (state != Dial::State::pending || attempts.empty()) attempts = dial.attempts();
       if (state == Dial::State::rejected) attempts += "; all ranks need the same secret and name";
       if (state != Dial::State::pending && venue_.opened_first) throw ticket_is_void(attempts);
+      heed_noticeboard();
     }
     throw patience_.timeout("rank 0; tried " + attempts);
   }
 
   Dial::State pursue(Dial& dial) {
-    for (;; patience_.pause(dial.entry())) {
+    for (double heeded_at = patience_.time();; patience_.pause(dial.entry())) {
       const Dial::State state = dial.advance(patience_.time());
       if (state != Dial::State::pending || patience_.exhausted()) return state;
+      if (patience_.time() < heeded_at + answer_seconds) continue;
+      heeded_at = patience_.time();
+      heed_noticeboard();
     }
+  }
+
+  void heed_noticeboard() const {
+    if (venue_.superseded && !patience_.exhausted() && venue_.superseded()) throw Superseded();
+  }
+
+  // A parent that has gone may have left for a cause that rank 0 is about to tell.
+  Bytes fetch(const Relay& relay, const Card& mine, const Card& parent) {
+    Dial dial = relay.ask_parent(control_route_between(mine, parent), hello_.size * max_card_bytes);
+    const double silent_at = patience_.time() + patience_.silence();
+    Dial::State state{};
+    while ((state = dial.advance(patience_.time())) == Dial::State::pending) {
+      if (const std::optional<Bytes> note = listen([] { return true; })) read_note<Nothing>(*note);
+      relay.check();
+      if (!dial.connected() && (patience_.time() >= silent_at || patience_.exhausted())) break;
+      if (patience_.exhausted()) hear<Nothing>();
+      std::array entries{dial.entry(), dial_->channel().entry()};
+      patience_.wait(entries);
+    }
+    if (state == Dial::State::answered) return dial.answer();
+    const double until = patience_.time() + (state == Dial::State::pending ? 0 : answer_seconds);
+    if (const auto note = listen([&] { return patience_.time() >= until; })) {
+      read_note<Nothing>(*note);
+    }
+    const Hello its{.rank = Relay::parent_of(hello_.rank),
+                    .host_name = parent.host_name,
+                    .process = parent.process};
+    throw Failure(TUTTI_PEER_LOST,
+                  fmt::format("cannot reach {}; tried {}", its.describe(), dial.attempts()));
   }
 
   static Failure ticket_is_void(const std::string& attempts) {
@@ -79,8 +116,11 @@ class Guest final : public Meeting {
   void say(Bytes note) { dial_->channel().send(Frame(dial_->session_key(), std::move(note))); }
 
   template <class Content>
-  Content hear() {
-    std::optional<Bytes> note = listen([&] { return patience_.exhausted(); });
+  Content hear(const std::function<void()>& meanwhile = [] {}) {
+    std::optional<Bytes> note = listen([&] {
+      meanwhile();
+      return patience_.exhausted();
+    });
     if (!note) {
       // Only rank 0 knows who is missing. It answers a timeout with a failure that names them.
       const Failure timeout = patience_.timeout("rank 0, which has stopped answering");
@@ -96,7 +136,7 @@ class Guest final : public Meeting {
     Channel& channel = dial_->channel();
     for (;; patience_.wait(channel.entry())) {
       channel.flush();
-      if (auto frame = channel.receive(max_note_bytes + hello_.size * max_card_bytes)) {
+      if (auto frame = channel.receive(max_note_bytes)) {
         if (!frame->sealed_with(dial_->session_key())) throw Malformed();
         return std::move(frame->body);
       }
@@ -112,6 +152,7 @@ class Guest final : public Meeting {
   Key key_;
   Hello hello_;
   Patience& patience_;
+  Verdict verdict_;
   std::optional<Dial> dial_;  // Once rank 0 has answered.
 };
 

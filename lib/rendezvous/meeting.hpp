@@ -6,6 +6,7 @@
 
 #include "lib/control/protocol.hpp"
 #include "lib/control/roster.hpp"
+#include "lib/rendezvous/relay.hpp"
 #include "lib/rendezvous/venue.hpp"
 
 namespace tutti {
@@ -31,13 +32,14 @@ struct Hello {
 
 struct Verdict {
   uint64_t job = 0;
+  uint64_t root_host = 0;
   bool one_host = true;
   // In a job on several hosts, the two ends of a connection that has worked between them: an
   // address of this rank's host, and one of rank 0's. On rank 0's host they are the same.
   Address own_address;
   Address root_address;
 
-  auto fields() { return std::tie(job, one_host, own_address, root_address); }
+  auto fields() { return std::tie(job, root_host, one_host, own_address, root_address); }
 };
 
 class Meeting {
@@ -46,12 +48,16 @@ class Meeting {
 
   // Until all have come, and agree on the size and the settings.
   virtual Verdict gather() = 0;
-  virtual std::vector<Card> exchange(const Card& mine) = 0;
+  // Rank 0 collects the cards, and tells each guest that of its parent in the relay.
+  virtual std::vector<Card> exchange(const Card& mine, Relay& relay) = 0;
   // Until all are ready to be dialled.
-  virtual void conclude() = 0;
+  virtual void conclude(const Relay& relay) = 0;
   // Tells the others why this rank's init has failed, unless they were the ones to tell it.
   virtual void abandon(const Failure& failure) = 0;
 };
+
+// Thrown by a guest's `gather` when its venue has been superseded.
+struct Superseded {};
 
 std::unique_ptr<Meeting> chair_meeting(Descriptor listener, Key key, Hello hello,
                                        Patience& patience);

@@ -13,10 +13,12 @@ namespace tutti {
 class Patience {
  public:
   explicit Patience(const Settings& settings)
-      : timeout_(settings.timeout), interrupt_(settings.interrupt) {}
+      : timeout_(settings.timeout), silence_(settings.silence), interrupt_(settings.interrupt) {}
 
   double time() { return clock_.read(); }
   bool exhausted() { return time() >= timeout_; }
+  // For how long to try a rank that is known to be listening.
+  [[nodiscard]] double silence() const { return silence_; }
 
   // Throws if the caller wants an end.
   void heed_interrupt() {
@@ -44,6 +46,7 @@ class Patience {
 
  private:
   double timeout_;
+  double silence_;
   Interrupt interrupt_;
   Stopwatch clock_;
   double asked_at_ = 0;

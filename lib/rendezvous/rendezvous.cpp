@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <numeric>
-
 #include "lib/base/log.hpp"
 #include "lib/rendezvous/card.hpp"
 #include "lib/rendezvous/launch.hpp"
@@ -12,40 +10,50 @@
 namespace tutti {
 namespace {
 
+Venue read_noticeboard(Noticeboard& board, const std::string& key, int rank, const Host& host,
+                       Patience& patience) {
+  const std::string ticket = board.await(key, patience);
+  Venue venue = venue_of(ticket, rank, host);
+  if (board.keeps_old_tickets()) {
+    venue.opened_first = false;
+    venue.superseded = [&, key, ticket] { return board.await(key, patience) != ticket; };
+  }
+  return venue;
+}
+
 Venue find_venue(const Launch& launch, const Settings& settings, const Host& host,
                  Patience& patience) {
   if (!launch.ticket.empty()) return venue_of(launch.ticket, launch.rank, host);
   Venue venue;
   const std::string key = "tutti/ticket/" + settings.name;
   if (!launch.noticeboard) {
-    venue = venue_at(launch.address.value(), launch.rank, host, patience);
+    venue = venue_at(launch.address.value(), launch.spare_ports, launch.rank, host, patience);
+    venue.secret = launch.job_name;
   } else if (launch.rank == 0) {
     Ticket ticket = open_ticket(settings, host, launch.one_host);
     launch.noticeboard->post(key, ticket.text, patience);
     venue = std::move(ticket.venue);
   } else {
-    venue = venue_of(launch.noticeboard->await(key, patience), launch.rank, host);
+    venue = read_noticeboard(*launch.noticeboard, key, launch.rank, host, patience);
   }
   // Whoever can read a noticeboard has its ticket, so the user's secret counts there too.
   venue.secret += settings.secret;
   return venue;
 }
 
-Roster make_roster(uint64_t job, const std::string& secret, const Settings& settings, int rank,
+Roster make_roster(uint64_t job, const Key& key, const Settings& settings, int rank,
                    std::vector<Card> cards, Listeners listeners) {
-  const Key key = derive_key({secret, "job", std::to_string(job)});
   Roster roster = FlatRoster{job, key, settings.name, rank, std::move(cards)}.unfold();
   roster.listeners = std::move(listeners);
   check_transports(roster);
   return roster;
 }
 
-std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Service& service) {
+std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Service& service,
+                             Patience& patience) {
   const Host host = Host::survey();
-  Patience patience(settings);
   Venue venue = find_venue(launch, settings, host, patience);
-  const std::string secret = venue.secret;
-  const Key key = derive_key({secret, settings.name});
+  const Key key = derive_key({venue.secret, settings.name});
   const Hello hello{wire_version, launch.rank, launch.size,      settings.shared(), host.key,
                     host.name,    getpid(),    settings.timeout, random_number()};
   const std::unique_ptr<Meeting> meeting =
@@ -55,14 +63,17 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
   try {
     const Verdict verdict = meeting->gather();
     Card card = make_card(settings, host, service);
+    add_position(card);
     Listeners listeners = listen_for_peers(card, verdict, settings, host, service);
-    std::vector<Card> cards = meeting->exchange(card);
-    prefer_proven_address(cards, verdict);
-    Roster roster = make_roster(verdict.job, secret, settings, launch.rank, std::move(cards),
+    const Key job_key = derive_key({key, "job", std::to_string(verdict.job)});
+    Relay relay(service, verdict.job, job_key, launch.rank);
+    std::vector<Card> cards = meeting->exchange(card, relay);
+    for (Card& each : cards) prefer_proven_address(each, verdict);
+    Roster roster = make_roster(verdict.job, job_key, settings, launch.rank, std::move(cards),
                                 std::move(listeners));
     member = std::make_shared<Member>(service, std::move(roster), settings);
     service.open(member);
-    meeting->conclude();
+    meeting->conclude(relay);
     return member;
   } catch (const std::exception&) {
     meeting->abandon(current_failure());
@@ -74,10 +85,17 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
 }  // namespace
 
 std::shared_ptr<Member> join_job(const Settings& settings, Service& service) {
-  const Launch launch = find_launch(settings);
+  Patience patience(settings);
+  const Launch launch = find_launch(settings, patience);
   log(settings.verbosity, TUTTI_LOG_DEBUG,
       fmt::format("init as rank {} of {}, from {}", launch.rank, launch.size, launch.launcher));
-  if (launch.size > 1) return meet(launch, settings, service);
+  while (launch.size > 1) {
+    try {
+      return meet(launch, settings, service, patience);
+    } catch (const Superseded&) {
+      continue;
+    }
+  }
   // Nobody will come, so the ticket's listener can close.
   if (!launch.ticket.empty()) venue_of(launch.ticket, 0, Host::survey());
   return join_threads(settings, 1, service).front();

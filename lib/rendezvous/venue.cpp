@@ -1,5 +1,6 @@
 #include "lib/rendezvous/venue.hpp"
 
+#include <fmt/format.h>
 #include <netdb.h>
 
 #include <algorithm>
@@ -38,17 +39,18 @@ Lookup look_up(const HostAndPort& name) {
 }
 
 // A name, or an address that a gateway translates, may lead to any of this host's addresses.
-Descriptor listen_for_ranks(const HostAndPort& address) {
-  const Address any = Address::any(address.port);
-  Descriptor listener = listen_at(literal(address).value_or(any));
-  if (!listener && errno == EADDRNOTAVAIL) listener = listen_at(any);
-  if (listener) return listener;
-  if (errno != EADDRINUSE) throw system_failure(fmt::format("listen at port {}", address.port));
-  throw Failure(
-      TUTTI_SYSTEM_ERROR,
-      fmt::format("rank 0 cannot listen at port {}, which is busy: another job or program "
-                  "holds it, or two processes claim rank 0",
-                  address.port));
+Descriptor listen_for_ranks(const HostAndPort& address, std::span<const uint16_t> ports) {
+  for (const uint16_t port : ports) {
+    const Address any = Address::any(port);
+    Descriptor listener = listen_at(literal(address).value_or(any).with_port(port));
+    if (!listener && errno == EADDRNOTAVAIL) listener = listen_at(any);
+    if (listener) return listener;
+    if (errno != EADDRINUSE) throw system_failure(fmt::format("listen at port {}", port));
+  }
+  throw Failure(TUTTI_SYSTEM_ERROR,
+                fmt::format("rank 0 cannot listen at port {}, which is busy: another job or "
+                            "program holds it, or two processes claim rank 0",
+                            fmt::join(ports, " or ")));
 }
 
 }  // namespace
@@ -72,9 +74,17 @@ std::vector<Address> resolve(const HostAndPort& address, const Host& host, Patie
                                      printable(address.host), trouble));
 }
 
-Venue venue_at(const HostAndPort& address, int rank, const Host& host, Patience& patience) {
-  if (rank == 0) return {.listener = listen_for_ranks(address)};
-  return {.route = {resolve(address, host, patience)}};
+Venue venue_at(const HostAndPort& address, std::span<const uint16_t> spare_ports, int rank,
+               const Host& host, Patience& patience) {
+  std::vector<uint16_t> ports{address.port};
+  ports.insert(ports.end(), spare_ports.begin(), spare_ports.end());
+  if (rank == 0) return {.listener = listen_for_ranks(address, ports)};
+  const std::vector<Address> hosts = resolve(address, host, patience);
+  Venue venue;
+  for (const uint16_t port : ports) {
+    for (const Address& one : hosts) venue.route.addresses.push_back(one.with_port(port));
+  }
+  return venue;
 }
 
 }  // namespace tutti

@@ -1,0 +1,33 @@
+// Passes the job's cards down a tree. Every rank needs them all, and if rank 0 alone sent them, its
+// work would grow with the square of the number of ranks.
+#pragma once
+
+#include "lib/control/service.hpp"
+
+namespace tutti {
+
+// A desk at the process's service for as long as it lives, at which a rank's children ask.
+class Relay {
+ public:
+  static int parent_of(int rank) { return (rank - 1) / fan_out; }
+
+  Relay(Service& service, uint64_t job, const Key& key, int rank);
+  Relay(const Relay&) = delete;
+  Relay& operator=(const Relay&) = delete;
+  ~Relay();
+
+  // Its answer is what the parent offers, as soon as it does.
+  [[nodiscard]] Dial ask_parent(Route route, size_t limit) const;
+  void offer(Bytes cards);
+  // Throws if the service could not take a child's call.
+  void check() const;
+
+ private:
+  static constexpr int fan_out = 8;
+  class Counter;
+
+  Service& service_;
+  std::shared_ptr<Counter> counter_;
+};
+
+}  // namespace tutti
