@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "lib/base/log.hpp"
-#include "lib/rendezvous/conversation.hpp"
+#include "lib/rendezvous/dialogue.hpp"
 #include "lib/rendezvous/noticeboard.hpp"
 
 namespace tutti {
@@ -39,7 +39,7 @@ struct Session {
 
   // Reads byte by byte, so as to take nothing that is meant for MPI.
   std::string ask(const std::string& request, Patience& patience) {
-    const Conversation launcher{socket, "mpiexec", patience};
+    const Dialogue launcher{socket, "mpiexec", patience};
     launcher.say(request + "\n");
     std::string line;
     for (++unanswered; unanswered > 0; --unanswered) {

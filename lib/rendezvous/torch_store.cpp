@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "lib/rendezvous/conversation.hpp"
+#include "lib/rendezvous/dialogue.hpp"
 #include "lib/rendezvous/noticeboard.hpp"
 #include "lib/rendezvous/venue.hpp"
 
@@ -34,13 +34,13 @@ class TorchStore final : public Noticeboard {
       : address_(std::move(address)), prefix_(std::move(run) + "/") {}
 
   void post(const std::string& key, const std::string& ticket, Patience& patience) override {
-    const Conversation store = converse(patience);
+    const Dialogue store = converse(patience);
     store.say(raw(Query::set) + sized(prefix_ + key) + sized(ticket));
     if (!holds(store, key)) throw misunderstanding(store);
   }
 
   std::string await(const std::string& key, Patience& patience) override {
-    const Conversation store = converse(patience);
+    const Dialogue store = converse(patience);
     for (; !holds(store, key); patience.pause()) {
       if (patience.exhausted()) throw patience.timeout("rank 0, which has not called init");
     }
@@ -55,8 +55,8 @@ class TorchStore final : public Noticeboard {
   [[nodiscard]] bool keeps_old_tickets() const override { return true; }
 
  private:
-  Conversation converse(Patience& patience) {
-    const Conversation store{
+  Dialogue converse(Patience& patience) {
+    const Dialogue store{
         socket_, fmt::format("torchrun's store at {}:{}", address_.host, address_.port), patience};
     if (socket_) return store;
     const std::vector<Address> addresses = resolve(address_, Host::survey(), patience);
@@ -69,12 +69,12 @@ class TorchStore final : public Noticeboard {
     return store;
   }
 
-  [[nodiscard]] bool holds(const Conversation& store, const std::string& key) const {
+  [[nodiscard]] bool holds(const Dialogue& store, const std::string& key) const {
     store.say(raw(Query::check) + raw(uint64_t{1}) + sized(prefix_ + key));
     return store.hear(1).front() == 0;
   }
 
-  static Failure misunderstanding(const Conversation& store) {
+  static Failure misunderstanding(const Dialogue& store) {
     return {TUTTI_SYSTEM_ERROR, store.party + " gave an answer that makes no sense; set address"};
   }
 

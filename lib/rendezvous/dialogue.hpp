@@ -7,7 +7,7 @@
 namespace tutti {
 
 // The socket may be a blocking one, so each transfer follows a poll.
-struct Conversation {
+struct Dialogue {
   void say(std::string_view text) const {
     for (auto rest = std::as_bytes(std::span(text)); !rest.empty();) {
       await(POLLOUT);
