@@ -1,0 +1,6 @@
+tutti_test(failures
+  SOURCES abort_test.cpp chaos_test.cpp loss_test.cpp mismatch_test.cpp process_test.cpp
+          silence_test.cpp waiting_test.cpp
+  LIBRARIES tutti_test_support tutti_test_program)
+target_compile_options(failures_test PRIVATE -O0)
+add_dependencies(failures_test allreduce_perf)
