@@ -1,0 +1,79 @@
+// A peer's point-to-point packets, among this rank's own sends, receives, probes and timeouts.
+#include "lib/engine/conversation.hpp"
+#include "tests/fuzz/fuzz.hpp"
+#include "transports/tcp/tcp.hpp"
+
+namespace tutti::testing {
+namespace {
+
+// Each buffer has its exact size, so that the sanitizer sees any write beyond it.
+struct Posted {
+  Transfer transfer;
+  Bytes buffer;
+  size_t probed_count = 0;
+  tutti_dtype probed_dtype = TUTTI_UINT8;
+};
+
+void prepare(Posted& posted, size_t choice, size_t count) {
+  posted.buffer.resize(count == UINT8_MAX ? max_eager_bytes + 1 : count % 4);
+  posted.transfer = {.kind = static_cast<Transfer::Kind>(choice % 3),
+                     .peer = 1,
+                     .tag = choice / 3 % 2,
+                     .block = {posted.buffer.data(), posted.buffer.size()},
+                     .probed_count = &posted.probed_count,
+                     .probed_dtype = &posted.probed_dtype,
+                     .timeout = 1};
+}
+
+// Random bytes are seldom an envelope, so most packets get a good one or nothing.
+Bytes payload_for(Packet packet, Input& input) {
+  const size_t choice = take_byte(input);
+  if (choice >= 128) {
+    const Input raw = take(input, choice - 128);
+    return {raw.begin(), raw.end()};
+  }
+  const Bytes data(choice % 4);
+  if (packet > Packet::offer) return data;
+  const Envelope envelope{choice / 4 % 2, data.size(), TUTTI_UINT8, choice < 112 ? "" : "label",
+                          packet == Packet::eager ? data : Input()};
+  Bytes bytes(envelope.size());
+  envelope.write(bytes.data());
+  return bytes;
+}
+
+}  // namespace
+
+void fuzz(Input input) {
+  const SocketPair pair;
+  const std::unique_ptr<Link> link = make_tcp_transport()->connect(std::array{pair.near.get()});
+  const std::unique_ptr<Link> peer = make_tcp_transport()->connect(std::array{pair.far.get()});
+  WorkPool pool;
+  Work work(pool);
+  std::deque<Posted> posted;
+  size_t finished = 0;
+  const Conversation::Finish finish = [&](Work&, const Failure*) { ++finished; };
+  Conversation conversation(0, 1, finish);
+  const Failure failure(TUTTI_TIMEOUT, "too late");
+
+  try {
+    for (double time = 0; !input.empty(); conversation.advance(*link)) {
+      const size_t action = take_byte(input) % 12;
+      const size_t choice = take_byte(input);
+      if (action > 8) {
+        prepare(posted.emplace_back(), choice, take_byte(input));
+        conversation.add(posted.back().transfer, work);
+      } else if (action == 8) {
+        conversation.expire(++time, [&](const Transfer&) -> const Failure& { return failure; });
+      } else if (peer->has_room(0)) {
+        const auto packet = static_cast<Packet>(action);
+        peer->send(signature_of(packet, choice % 4), payload_for(packet, input), Lending::copy);
+      }
+    }
+  } catch (const Failure&) {
+    // The communicator would now fail, and discard what is left.
+  }
+  conversation.fail_all(failure);
+  assert(finished == posted.size());
+}
+
+}  // namespace tutti::testing

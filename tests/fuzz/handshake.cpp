@@ -1,0 +1,20 @@
+// What ranks tell each other in init: the hello, and the note of each round.
+#include "lib/rendezvous/meeting.hpp"
+#include "tests/fuzz/fuzz.hpp"
+
+namespace tutti::testing {
+
+void fuzz(Input input) {
+  const size_t round = take_byte(input) % 4;
+  const Bytes bytes(input.begin(), input.end());
+  try {
+    if (round == 0) decode_checked<Hello>(input);
+    if (round == 1) encode(read_note<Verdict>(bytes));
+    if (round == 2) encode(read_note<Card>(bytes));
+    if (round == 3) encode(read_note<std::vector<Card>>(bytes));
+  } catch (const Failure& failure) {
+    assert(failure.status() > TUTTI_OK && failure.status() <= TUTTI_SYSTEM_ERROR);
+  }
+}
+
+}  // namespace tutti::testing

@@ -1,0 +1,19 @@
+// A ticket, as a user or a store hands it over.
+#include "lib/rendezvous/ticket.hpp"
+
+#include "tests/fuzz/fuzz.hpp"
+
+namespace tutti::testing {
+
+void fuzz(Input input) {
+  const std::string head = take_byte(input) % 2 == 0 ? "" : "tutti1,secret,0000000000000001,";
+  const std::string text =
+      head + std::string(reinterpret_cast<const char*>(input.data()), input.size());
+  const Venue venue = venue_of(text, 1, Host{.key = 1});
+  assert(text.size() < TUTTI_TICKET_SIZE && !venue.route.addresses.empty());
+  for (const Address& address : venue.route.addresses) {
+    assert(address.host.size() == (address.family == Address::Family::ipv4 ? 4 : 16));
+  }
+}
+
+}  // namespace tutti::testing
