@@ -116,7 +116,8 @@ std::string Address::text() const {
 Descriptor listen_at(const Address& address) {
   const Native native(address);
   Descriptor listener = open_socket(native);
-  if (!listener && errno == EAFNOSUPPORT && address == Address::any(address.port)) {
+  // The kernel may lack IPv6, or a sandbox deny it.
+  if (!listener && address == Address::any(address.port)) {
     return listen_at({Family::ipv4, std::string(4, 0), address.port});
   }
   if (!listener) return {};
