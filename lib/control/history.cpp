@@ -9,13 +9,6 @@
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
-namespace {
-
-constexpr std::array<std::string_view, 9> collective_names{
-    "barrier",   "allreduce", "reduce", "broadcast", "reduce_scatter",
-    "allgather", "alltoall",  "gather", "scatter"};
-
-}  // namespace
 
 std::string describe(const Call& call, std::string_view label) {
   using enum Collective;
@@ -30,7 +23,7 @@ std::string describe(const Call& call, std::string_view label) {
                                         : fmt::format("{} x {}", call.count, type));
     if (reduces(call.collective)) arguments.emplace_back(op_names[call.op]);
   }
-  if (std::set{reduce, broadcast, gather, scatter}.contains(call.collective)) {
+  if (is_rooted(call.collective)) {
     arguments.push_back(fmt::format("root {}", call.root));
   }
   if (!label.empty()) arguments.push_back(fmt::format("label \"{}\"", printable(label)));

@@ -17,6 +17,15 @@
 
 namespace tutti {
 
+inline constexpr std::array<std::string_view, 9> collective_names{
+    "barrier",   "allreduce", "reduce", "broadcast", "reduce_scatter",
+    "allgather", "alltoall",  "gather", "scatter"};
+
+constexpr bool is_rooted(Collective collective) {
+  return collective == Collective::reduce || collective == Collective::broadcast ||
+         collective == Collective::gather || collective == Collective::scatter;
+}
+
 // All that the ranks must agree on about a call.
 struct Call {
   Collective collective = Collective::barrier;

@@ -195,8 +195,6 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.verbosity = static_cast<int>(choice(v, level_names)); }},
 });
 
-std::string variable_of(const Setting& setting) { return "TUTTI_" + recased(setting.key, toupper); }
-
 const Setting& setting_named(Text key) {
   const auto* found = std::ranges::find(table, keyword(key), &Setting::key);
   if (found != table.end()) return *found;
@@ -250,6 +248,8 @@ std::vector<std::string> transport_names() {
   }
   return names;
 }
+
+std::string variable_of(const Setting& setting) { return "TUTTI_" + recased(setting.key, toupper); }
 
 std::span<const Setting> setting_table() { return table; }
 

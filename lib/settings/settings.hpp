@@ -87,5 +87,7 @@ struct Setting {
 };
 
 std::span<const Setting> setting_table();
+// Such as "TUTTI_TIMEOUT".
+std::string variable_of(const Setting& setting);
 
 }  // namespace tutti

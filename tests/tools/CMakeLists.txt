@@ -7,3 +7,8 @@ add_dependencies(tutti_test_program tutti-run)
 
 tutti_test(run SOURCES hosts_test.cpp run_test.cpp LIBRARIES tutti_test_program tutti_test_support)
 target_compile_options(run_test PRIVATE -O0)
+
+tutti_test(info SOURCES info_test.cpp LIBRARIES tutti_test_program tutti_test_support)
+target_compile_options(info_test PRIVATE -O0)
+target_compile_definitions(info_test PRIVATE TUTTI_SOURCE="${PROJECT_SOURCE_DIR}")
+add_dependencies(info_test tutti-info)

@@ -1,0 +1,193 @@
+#include "tools/info/job.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <list>
+#include <map>
+#include <set>
+
+#include "lib/base/clock.hpp"
+#include "lib/base/log.hpp"
+#include "lib/base/thread.hpp"
+#include "lib/control/protocol.hpp"
+#include "lib/control/reception.hpp"
+#include "lib/control/roster.hpp"
+#include "tools/info/table.hpp"
+
+namespace tutti::info {
+namespace {
+
+constexpr size_t max_open_questions = 256;
+constexpr size_t max_roster_bytes = size_t{1} << 30;
+
+// Puts questions 0 to count - 1, many at a time, and hands over each when it has ended.
+void ask_all(size_t count, double patience, const std::function<Dial(size_t)>& dial,
+             const std::function<void(size_t, Dial::State, Dial&)>& hear) {
+  struct Question {
+    size_t index;
+    Dial dial;
+    double deadline;
+  };
+  std::list<Question> open;
+  for (size_t next = 0; next < count || !open.empty();) {
+    for (; next < count && open.size() < max_open_questions; ++next) {
+      open.push_back({next, dial(next), now() + patience});
+    }
+    std::vector<pollfd> entries;
+    open.remove_if([&](Question& question) {
+      const Dial::State state = question.dial.advance(now());
+      if (state == Dial::State::pending && now() < question.deadline) {
+        entries.push_back(question.dial.entry());
+        return false;
+      }
+      hear(question.index, state, question.dial);
+      return true;
+    });
+    if (!entries.empty()) poll_for(entries, 0.02);
+  }
+}
+
+// The names of the service threads' listeners, which start with "tutti-PID-".
+std::vector<std::string> find_services(std::optional<int> process) {
+  const std::string prefix = process ? fmt::format(" @tutti-{}-", *process) : " @tutti-";
+  std::set<std::string> names;
+  std::ifstream sockets("/proc/net/unix");
+  for (std::string line; std::getline(sockets, line);) {
+    const size_t found = line.find(prefix);
+    if (found != std::string::npos) names.insert(line.substr(found + 2));
+  }
+  return {names.begin(), names.end()};
+}
+
+// Anyone may take such a name, so only this user's processes are believed, unless it is root.
+std::map<uint64_t, Roster> find_rosters(std::optional<int> process, double patience) {
+  const std::vector<std::string> names = find_services(process);
+  std::map<uint64_t, Roster> rosters;
+  bool silent = false;
+  const auto dial = [&](size_t index) {
+    return Dial({{{Address::Family::local, names[index]}}}, {},
+                encode(Request{.purpose = Purpose::rosters}), max_roster_bytes);
+  };
+  ask_all(names.size(), patience, dial, [&](size_t, Dial::State state, Dial& asked) {
+    silent = silent || state == Dial::State::pending;
+    if (state != Dial::State::answered) return;
+    if (geteuid() != 0 && credentials_of(asked.channel().socket().get()).uid != geteuid()) return;
+    for (FlatRoster& flat : decode<std::vector<FlatRoster>>(asked.answer())) {
+      // A rank that is still in init has no cards.
+      const uint64_t id = flat.id;
+      if (!flat.cards.empty()) rosters.try_emplace(id, std::move(flat).unfold());
+    }
+  });
+  if (!rosters.empty()) return rosters;
+  const std::string who = process ? fmt::format("process {}", *process) : "every process found";
+  if (silent) throw std::runtime_error(who + " is silent, as if stopped; ask another rank");
+  if (!names.empty()) throw std::runtime_error(who + " is still in init, or is another user's");
+  throw std::runtime_error(process ? who + " is no rank; with no PID, all on this host are asked"
+                                   : "no process on this host has a communicator");
+}
+
+struct Answer {
+  std::optional<Report> report;
+  std::string trouble;  // If there is none.
+
+  [[nodiscard]] bool waits() const {
+    return report && report->awaited >= 0 && report->waited >= nap_seconds;
+  }
+};
+
+std::vector<Answer> ask_ranks(const Roster& roster, double patience) {
+  std::vector<Answer> answers(roster.size());
+  const auto dial = [&](size_t rank) {
+    const Request request{.communicator = roster.id, .to = int(rank), .nonce = random_number()};
+    return Dial(roster.control_route(int(rank)), roster.key, encode(request),
+                Reception::max_frame_bytes);
+  };
+  ask_all(answers.size(), patience, dial, [&](size_t rank, Dial::State state, Dial& asked) {
+    if (state == Dial::State::answered) answers[rank].report = decode<Reply>(asked.answer()).report;
+    answers[rank].trouble = state == Dial::State::pending ? "silent: stopped or out of reach"
+                                                          : "gone: it has left or died";
+  });
+  return answers;
+}
+
+// For each rank, how it stands out, if it does. In a job that runs, ranks are in different calls at
+// different moments, so one is behind only if another has fallen asleep in a later call.
+std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
+  uint64_t awaited_call = 0;
+  uint64_t common_call = UINT64_MAX;
+  for (const Answer& answer : answers) {
+    if (answer.report) common_call = std::min(common_call, answer.report->past.calls);
+    if (answer.waits()) awaited_call = std::max(awaited_call, answer.report->past.calls);
+  }
+  const auto streak_of = [&](const Answer& answer) {
+    return answer.report ? answer.report->past.at(common_call) : nullptr;
+  };
+  std::map<uint64_t, int> votes;
+  for (const Answer& answer : answers) {
+    if (const Streak* streak = streak_of(answer)) ++votes[streak->chain];
+  }
+  const auto is_outvoted = [&](const Streak& streak) {
+    return std::ranges::any_of(votes, [&](const auto& other) {
+      return other.first != streak.chain && other.second >= votes.at(streak.chain);
+    });
+  };
+
+  std::vector<std::string> marks;
+  for (const Answer& answer : answers) {
+    std::string& mark = marks.emplace_back();
+    if (!answer.report) {
+      mark = answer.trouble;
+    } else if (const Streak* streak = streak_of(answer);
+               streak != nullptr && is_outvoted(*streak)) {
+      mark = "its calls differ";
+    } else if (!answer.waits() && answer.report->past.calls < awaited_call) {
+      mark = fmt::format("has not reached call {}", awaited_call);
+    }
+  }
+  return marks;
+}
+
+void print_job(const Roster& roster, double patience) {
+  const std::vector<Answer> answers = ask_ranks(roster, patience);
+  const std::vector<std::string> marks = find_odd_ones(answers);
+  std::vector<Row> rows{{"rank", "host", "pid", "node/cache", "call", "waiting"}};
+  std::set<std::string> failures;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const Card& card = roster.card(rank);
+    const auto number = [](int value) { return value < 0 ? "-" : std::to_string(value); };
+    std::string call = "?";
+    std::string wait;
+    if (const std::optional<Report>& report = answers[rank].report) {
+      call = (report->past.in_call ? "in " : "after ") + report->past.last_call();
+      if (report->leaving) wait = "in destroy";
+      if (report->awaited >= 0) {
+        wait = fmt::format("{:.1f} s for rank {}", report->waited, report->awaited);
+      }
+      if (report->status != TUTTI_OK) failures.insert(report->failure);
+    }
+    rows.push_back({std::to_string(rank), card.host_name, std::to_string(card.process),
+                    number(card.numa) + "/" + number(card.cache), call, wait,
+                    marks[rank].empty() ? "" : "<- " + marks[rank]});
+  }
+  fmt::print("communicator {}, size {}\n",
+             roster.name.empty() ? fmt::format("{:016x}", roster.id)
+                                 : fmt::format("\"{}\"", printable(roster.name)),
+             roster.size());
+  print_table(rows);
+  for (const std::string& failure : failures) fmt::print("failed: {}\n", printable(failure));
+}
+
+}  // namespace
+
+void print_jobs(std::optional<int> process, double patience) {
+  const char* gap = "";
+  for (const auto& [id, roster] : find_rosters(process, patience)) {
+    fmt::print("{}", gap);
+    gap = "\n";
+    print_job(roster, patience);
+  }
+}
+
+}  // namespace tutti::info

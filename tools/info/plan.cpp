@@ -1,0 +1,111 @@
+#include "tools/info/plan.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <sstream>
+
+#include "algorithms/planner.hpp"
+#include "lib/base/log.hpp"
+#include "lib/control/history.hpp"
+#include "tools/info/table.hpp"
+
+namespace tutti::info {
+namespace {
+
+// 0 if the text is anything but a number.
+template <class Number>
+Number number_in(std::string_view text) {
+  Number value = 0;
+  return std::from_chars(text.begin(), text.end(), value).ptr == text.end() ? value : 0;
+}
+
+void set_cost(Costs& costs, std::string_view assignment) {
+  const size_t equals = std::min(assignment.find('='), assignment.size());
+  const auto fields = fields_of(costs);
+  const auto* field = std::ranges::find(fields, assignment.substr(0, equals), &CostField::name);
+  if (field == fields.end()) {
+    std::vector<std::string_view> names(fields.size());
+    std::ranges::transform(fields, names.begin(), &CostField::name);
+    refuse("--cost {}: the names are {}", assignment, fmt::join(names, ", "));
+  }
+  *field->value = number_in<double>(assignment.substr(std::min(equals + 1, assignment.size())));
+  if (!std::isfinite(*field->value) || *field->value <= 0) {
+    refuse("--cost {}: the value must be a positive number", assignment);
+  }
+}
+
+Cluster imagine(const PlanQuestion& question, const Settings& settings) {
+  std::vector<std::pair<int, Site>> places;  // With the place in its host.
+  for (int host = 0; host < std::ssize(question.hosts); ++host) {
+    for (int local = 0; local < question.hosts[host]; ++local) {
+      const int node = static_cast<int>(int64_t{local} * question.nodes / question.hosts[host]);
+      places.emplace_back(local, Site{host, node, node});
+    }
+  }
+  if (question.interleaved) std::ranges::stable_sort(places, {}, &std::pair<int, Site>::first);
+
+  Cluster cluster;
+  for (const auto& [local, site] : places) cluster.sites.push_back(site);
+  cluster.shared_memory =
+      std::ranges::find(settings.transports, "shm") < std::ranges::find(settings.transports, "tcp");
+  if (question.cores > 0) {
+    cluster.crowding = std::max(1.0, double(std::ranges::max(question.hosts)) / question.cores);
+  }
+  for (const std::string& assignment : question.costs) set_cost(cluster.costs, assignment);
+  return cluster;
+}
+
+}  // namespace
+
+std::vector<int> parse_hosts(const std::string& list) {
+  std::string packed = list;
+  std::erase(packed, ' ');
+  std::istringstream items(packed + ",");
+  std::vector<int> hosts;
+  int64_t size = 0;
+  for (std::string item; std::getline(items, item, ',');) {
+    const size_t times = item.find_first_of("xX");
+    const int count = times == std::string::npos ? 1 : number_in<int>(item.substr(0, times));
+    const int ranks = number_in<int>(item.substr(times + 1));
+    if (count < 1 || ranks < 1) refuse("--ranks is \"{}\", but must be like 8, 4,2 or 16x8", list);
+    size += int64_t{count} * ranks;
+    if (size > max_ranks) refuse("--ranks asks for more than the limit of {}", max_ranks);
+    hosts.insert(hosts.end(), count, ranks);
+  }
+  return hosts;
+}
+
+void print_plan(const PlanQuestion& question, const Settings& settings) {
+  Cluster cluster = imagine(question, settings);
+  const int size = static_cast<int>(cluster.sites.size());
+  if (question.rank >= size || question.root >= size) {
+    refuse("--rank and --root must be less than {}, the number of ranks", size);
+  }
+  const Planner planner(std::move(cluster));
+  const Collective collective = question.collective;
+  const size_t bytes = collective == Collective::barrier ? 0 : question.bytes;
+  const Demand demand{collective, bytes, false, settings.reproducible, settings.algorithm};
+  const Algorithm& chosen = planner.choose(demand);
+
+  fmt::print("{} of {} bytes, {} ranks on {} host{}\n\n", collective_names[size_t(collective)],
+             bytes, size, question.hosts.size(), question.hosts.size() == 1 ? "" : "s");
+  const auto seconds = [&](const Algorithm* one) {
+    return planner.predicted_seconds(*one, demand);
+  };
+  std::vector<const Algorithm*> candidates = planner.candidates(demand);
+  std::ranges::stable_sort(candidates, {}, seconds);
+  std::vector<Row> rows{{"algorithm", "predicted (us)"}};
+  for (const Algorithm* one : candidates) {
+    rows.push_back({std::string(name_of(*one)), fmt::format("{:14.2f}", seconds(one) * 1e6),
+                    one == &chosen ? "chosen" : ""});
+  }
+  print_table(rows);
+  const int root = is_rooted(collective) ? question.root : 0;
+  fmt::print("\n{} on rank {}\n{}", name_of(chosen), question.rank,
+             describe(planner.plan(chosen, question.rank, root)));
+}
+
+}  // namespace tutti::info
