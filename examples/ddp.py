@@ -1,0 +1,32 @@
+"""DistributedDataParallel: each rank has the whole model, and the gradients are averaged.
+
+torchrun --nproc-per-node 2 examples/ddp.py
+"""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import tutti.torch  # noqa: F401 (needed only before PyTorch 2.14)
+
+dist.init_process_group("tutti")
+
+torch.manual_seed(0)
+truth = torch.randn(16, 4) / 4
+model = DistributedDataParallel(nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4)))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+torch.manual_seed(1 + dist.get_rank())  # each rank has its own data
+losses = []
+for _ in range(60):
+    x = torch.randn(32, 16)
+    loss = nn.functional.mse_loss(model(x), x @ truth)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+
+if dist.get_rank() == 0:
+    print(f"the loss fell from {losses[0]:.4f} to {losses[-1]:.4f}")
+dist.destroy_process_group()

@@ -1,0 +1,19 @@
+# Built by `pip install`, through scikit-build-core.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS core/calls.cpp core/communicator.cpp
+                    core/mailbox.cpp core/module.cpp core/operations.cpp)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(_core PRIVATE tutti)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+install(TARGETS _core LIBRARY DESTINATION .)
+
+# Each program that has been installed in the package gets a namesake on the PATH.
+install(CODE "
+  file(GLOB programs \"\${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_BINDIR}/*\")
+  foreach(program \${programs})
+    cmake_path(GET program FILENAME name)
+    file(INSTALL \"${CMAKE_CURRENT_SOURCE_DIR}/program.py\" DESTINATION \"${SKBUILD_SCRIPTS_DIR}\"
+         TYPE PROGRAM RENAME \${name})
+  endforeach()")

@@ -1,0 +1,57 @@
+// How Python calls the library: without the GIL, open to Ctrl-C, and with failures as exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <tutti/tutti.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace tutti::python {
+
+namespace nb = nanobind;
+
+class WithoutGil {
+ public:
+  WithoutGil() : thread_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil();
+
+ private:
+  PyThreadState* thread_;
+};
+
+// The tutti.Error that stands for a status.
+nb::object error_for(tutti_status status, const std::string& text);
+[[noreturn]] void fail(tutti_status status, const std::string& text);
+
+// Raises what a signal handler raised during the call, or else the call's own failure.
+inline void check(tutti_status status) {
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (status != TUTTI_OK) fail(status, tutti_last_error());
+}
+
+// Even a call that does not wait gives up the GIL, because the main thread may need the GIL, to run
+// signal handlers, in the middle of a call that this one has to follow.
+template <class Function>
+tutti_status unlocked(Function&& function) {
+  const WithoutGil without_gil;
+  return function();
+}
+
+// Whether this thread is running a signal handler from inside a call.
+bool in_signal_handler();
+
+// The C string of a text that a zero would otherwise cut short.
+const char* whole(const std::string& text, const char* what);
+
+using Settings = std::vector<std::pair<std::string, std::string>>;
+using Config = std::unique_ptr<tutti_config, decltype(&tutti_config_destroy)>;
+
+// A config whose waits run Python's signal handlers, and end if one of them raises.
+Config make_config(const Settings& settings);
+
+}  // namespace tutti::python

@@ -1,0 +1,141 @@
+// tutti._core: the C ABI, made safe for the package's Python code. tutti/_core.pyi has its types.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "python/core/mailbox.hpp"
+#include "python/core/operations.hpp"
+
+namespace tutti::python {
+namespace {
+
+nb::object adopt(tutti_comm* comm) {
+  if (comm == nullptr) return nb::none();
+  return nb::cast(new Communicator(comm), nb::rv_policy::take_ownership);
+}
+
+nb::object init(const Settings& settings) {
+  const Config config = make_config(settings);
+  tutti_comm* comm = nullptr;
+  check(unlocked([&] { return tutti_comm_init(config.get(), &comm); }));
+  return adopt(comm);
+}
+
+nb::list init_all(const Settings& settings, uint16_t size) {
+  const Config config = make_config(settings);
+  std::vector<tutti_comm*> comms(size);
+  check(unlocked([&] { return tutti_comm_init_all(config.get(), size, comms.data()); }));
+  nb::list result;
+  for (tutti_comm* comm : comms) result.append(adopt(comm));
+  return result;
+}
+
+std::string create_ticket(const Settings& settings) {
+  const Config config = make_config(settings);
+  std::array<char, TUTTI_TICKET_SIZE> ticket{};
+  check(unlocked([&] { return tutti_ticket_create(config.get(), ticket.data(), ticket.size()); }));
+  return ticket.data();
+}
+
+nb::object split(Communicator& parent, int color, int key, const Settings& settings) {
+  const Config config = make_config(settings);
+  tutti_comm* part = nullptr;
+  check(parent.attempt(
+      [&](tutti_comm* comm) { return tutti_comm_split(comm, color, key, config.get(), &part); }));
+  return adopt(part);
+}
+
+void abort(Communicator& self, const std::string& reason) {
+  check(self.attempt([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
+}
+
+void notify(Communicator& self, uintptr_t token) {
+  check(self.attempt(
+      [&](tutti_comm* comm) { return tutti_comm_on_abort(comm, deliver, as_context(token)); }));
+}
+
+std::pair<size_t, size_t> partition(size_t count, int parts, int index) {
+  std::pair<size_t, size_t> range;
+  check(tutti_partition(count, parts, index, &range.first, &range.second));
+  return range;
+}
+
+nb::ndarray<nb::numpy, uint8_t> allocate(size_t bytes) {
+  void* memory = nullptr;
+  check(unlocked([&] { return tutti_mem_alloc(bytes, &memory); }));
+  const nb::capsule owner(memory, [](void* freed) noexcept { tutti_mem_free(freed); });
+  return {memory, {bytes}, owner};
+}
+
+// The span of a NumPy array, or None if it is not contiguous. Asking for no format is quicker, and
+// admits the types that have none, such as bfloat16.
+nb::object locate(nb::handle array, bool writable) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const bool contiguous = PyBuffer_IsContiguous(&view, 'C') != 0;
+  const Py_buffer seen = view;
+  PyBuffer_Release(&view);
+  if (writable && seen.readonly != 0) fail(TUTTI_INVALID_ARGUMENT, "the output is read-only");
+  if (!contiguous) return nb::none();
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(seen.buf), seen.len, array);
+}
+
+// The same memory, with elements of another type and the same width. NumPy can then hold an array
+// of any library as unsigned integers, though it knows no bfloat16 or float8.
+template <class... Traits>
+nb::ndarray<nb::array_api, Traits...> retyped(const nb::ndarray<Traits...>& array, uint8_t code) {
+  const nb::capsule owner(new nb::ndarray<Traits...>(array), [](void* held) noexcept {
+    delete static_cast<nb::ndarray<Traits...>*>(held);
+  });
+  const std::vector<size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  return {array.data(),        shape.size(),
+          shape.data(),        owner,
+          array.stride_ptr(),  {code, array.dtype().bits, array.dtype().lanes},
+          array.device_type(), array.device_id()};
+}
+
+}  // namespace
+}  // namespace tutti::python
+
+NB_MODULE(_core, module) {
+  using namespace tutti::python;
+  using namespace nb::literals;
+  // What a daemon thread or running work holds at exit stays, by design.
+  nb::set_leak_warnings(false);
+
+  module.def("version", tutti_version);
+  module.def("check_settings", [](const Settings& settings) { make_config(settings); });
+  module.def("init", init);
+  module.def("init_all", init_all);
+  module.def("create_ticket", create_ticket);
+  module.def("partition", partition);
+  module.def("allocate", allocate);
+  module.def("locate", locate);
+  module.def("dlpack_type", [](const nb::ndarray<nb::ro>& array) {
+    return std::pair(array.dtype().code, array.dtype().bits);
+  });
+  module.def("retyped", retyped<>);
+  module.def("retyped", retyped<nb::ro>);
+  module.def("next_delivery", next_delivery);
+
+  nb::class_<Work>(module, "Work")
+      .def("wait", &Work::wait, "seconds"_a = nb::none())
+      .def("ends_within", &Work::ends_within)
+      .def("notify", &Work::notify);
+
+  nb::class_<Communicator> communicator(module, "Communicator");
+  communicator.def_ro("rank", &Communicator::rank)
+      .def_ro("size", &Communicator::size)
+      .def_prop_ro("closed", &Communicator::closed)
+      .def("split", split)
+      .def("check", [](Communicator& self) { check(self.attempt(tutti_comm_status)); })
+      .def("abort", tutti::python::abort)
+      .def("notify", notify)
+      .def("close", &Communicator::close)
+      .def("close_if_settled", &Communicator::close_if_settled);
+  bind_operations(module, communicator);
+}

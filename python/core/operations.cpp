@@ -1,0 +1,291 @@
+// Every operation takes (source, target, dtype, its own arguments, options, post). A buffer is a
+// span, the tuple (address, bytes, owner), or None; the uneven forms take a list with one for each
+// rank. Counts come from the spans, which are checked against each other here, so that no mistake
+// about a shape further up can make the library touch memory outside them.
+#include "python/core/operations.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <array>
+
+namespace tutti::python {
+namespace {
+
+using namespace nb::literals;
+
+class Batch {
+ public:
+  explicit Batch(Communicator& comm) : comm_(comm) {
+    check(comm.attempt([&](tutti_comm* raw) { return tutti_batch_create(raw, &handle_); }));
+  }
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
+  ~Batch() { tutti_batch_destroy(handle_); }
+
+  tutti_batch* admit(nb::handle source, nb::handle target) {
+    buffers_.append(nb::make_tuple(source, target));
+    return handle_;
+  }
+
+  nb::object start(bool post) {
+    const auto call = [&](tutti_comm*, tutti_work** work) {
+      return tutti_batch_post(handle_, work);
+    };
+    return comm_.start(post, call, std::exchange(buffers_, {}));
+  }
+
+ private:
+  Communicator& comm_;
+  tutti_batch* handle_ = nullptr;
+  nb::list buffers_;
+};
+
+struct Options {
+  std::optional<double> timeout;
+  std::string label;
+  std::optional<double> factor;
+  Batch* batch;
+};
+
+struct Blocks {
+  std::vector<void*> addresses;
+  std::vector<size_t> counts;
+};
+
+struct Buffer {
+  void* address = nullptr;
+  std::optional<size_t> count;  // none if this rank has no such buffer
+};
+
+[[noreturn]] void refuse(const std::string& text) { fail(TUTTI_INVALID_ARGUMENT, text); }
+
+// What all operations have in common.
+class Call {
+ public:
+  Call(Communicator& comm, nb::handle source, nb::handle target, int type, const Options* options,
+       bool post)
+      : dtype(static_cast<tutti_dtype>(type)),
+        comm_(comm),
+        source_(source),
+        target_(target),
+        post_(post) {
+    if (options == nullptr) return;
+    // The library would take 0 for no timeout at all.
+    if (options->timeout && !(options->timeout > 0)) refuse("timeout must be above 0 seconds");
+    options_.timeout = options->timeout.value_or(0);
+    if (!options->label.empty()) options_.label = whole(options->label, "the label");
+    options_.flags = options->factor ? TUTTI_USE_FACTOR : 0;
+    options_.factor = options->factor.value_or(0);
+    if (options->batch != nullptr) options_.batch = options->batch->admit(source, target);
+  }
+
+  const tutti_dtype dtype;
+
+  [[nodiscard]] Buffer in() const { return buffer(source_); }
+  [[nodiscard]] Buffer out() const { return buffer(target_); }
+  [[nodiscard]] Blocks ins() const { return blocks(source_); }
+  [[nodiscard]] Blocks outs() const { return blocks(target_); }
+
+  // The count of one block, where the input holds `in_blocks` of them and the output `out_blocks`.
+  static size_t block(const Buffer& in, size_t in_blocks, const Buffer& out, size_t out_blocks) {
+    const size_t count = in.count ? *in.count / in_blocks : out.count.value_or(0) / out_blocks;
+    if (in.count && *in.count != count * in_blocks) {
+      refuse("the input's " + std::to_string(*in.count) + " elements do not divide among " +
+             std::to_string(in_blocks) + " ranks");
+    }
+    if (out.count && *out.count != count * out_blocks) {
+      refuse("the output has " + std::to_string(*out.count) + " elements, but needs " +
+             std::to_string(count * out_blocks));
+    }
+    return count;
+  }
+
+  // Calls function(comm, arguments..., options, work).
+  nb::object operator()(auto function, auto... arguments) const {
+    const auto call = [&](tutti_comm* comm, tutti_work** work) {
+      return function(comm, arguments..., &options_, work);
+    };
+    return comm_.start(post_, call, source_, target_);
+  }
+
+  [[nodiscard]] size_t ranks() const { return comm_.size; }
+
+ private:
+  [[nodiscard]] Buffer buffer(nb::handle span) const {
+    // In the order of tutti_dtype.
+    constexpr std::array<size_t, 17> widths{1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
+    if (span.is_none()) return {};
+    const auto fields = nb::cast<nb::tuple>(span);
+    return {reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])),
+            nb::cast<size_t>(fields[1]) / widths.at(dtype)};
+  }
+
+  [[nodiscard]] Blocks blocks(nb::handle spans) const {
+    Blocks result;
+    if (spans.is_none()) return result;
+    for (const nb::handle span : spans) {
+      const Buffer one = buffer(span);
+      result.addresses.push_back(one.address);
+      result.counts.push_back(one.count.value_or(0));
+    }
+    if (result.counts.size() != ranks()) {
+      refuse("a list has " + std::to_string(result.counts.size()) + " entries, but the group has " +
+             std::to_string(ranks()) + " ranks");
+    }
+    return result;
+  }
+
+  Communicator& comm_;
+  nb::handle source_;
+  nb::handle target_;
+  bool post_;
+  tutti_options options_{.struct_size = sizeof(tutti_options)};
+};
+
+tutti_op op_of(int op) { return static_cast<tutti_op>(op); }
+
+nb::object allreduce(const Call& call, int op) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_allreduce, in.address, out.address, Call::block(in, 1, out, 1), call.dtype,
+              op_of(op));
+}
+
+nb::object reduce(const Call& call, int op, int root) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_reduce, in.address, out.address, Call::block(in, 1, out, 1), call.dtype,
+              op_of(op), root);
+}
+
+nb::object broadcast(const Call& call, int root) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_broadcast, in.address, out.address, Call::block(in, 1, out, 1), call.dtype,
+              root);
+}
+
+nb::object barrier(const Call& call) { return call(tutti_barrier); }
+
+nb::object reduce_scatter(const Call& call, int op) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_reduce_scatter, in.address, out.address, Call::block(in, call.ranks(), out, 1),
+              call.dtype, op_of(op));
+}
+
+nb::object allgather(const Call& call) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_allgather, in.address, out.address, Call::block(in, 1, out, call.ranks()),
+              call.dtype);
+}
+
+nb::object alltoall(const Call& call) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_alltoall, in.address, out.address,
+              Call::block(in, call.ranks(), out, call.ranks()), call.dtype);
+}
+
+nb::object gather(const Call& call, int root) {
+  const Buffer in = call.in(), out = call.out();
+  return call(tutti_gather, in.address, out.address, Call::block(in, 1, out, call.ranks()),
+              call.dtype, root);
+}
+
+nb::object reduce_scatterv(const Call& call, int op) {
+  const Blocks ins = call.ins();
+  const Buffer out = call.out();
+  return call(tutti_reduce_scatterv, ins.addresses.data(), ins.counts.data(), out.address,
+              out.count.value_or(0), call.dtype, op_of(op));
+}
+
+nb::object allgatherv(const Call& call) {
+  const Buffer in = call.in();
+  const Blocks outs = call.outs();
+  return call(tutti_allgatherv, in.address, in.count.value_or(0), outs.addresses.data(),
+              outs.counts.data(), call.dtype);
+}
+
+nb::object alltoallv(const Call& call) {
+  const Blocks ins = call.ins(), outs = call.outs();
+  return call(tutti_alltoallv, ins.addresses.data(), ins.counts.data(), outs.addresses.data(),
+              outs.counts.data(), call.dtype);
+}
+
+nb::object gatherv(const Call& call, int root) {
+  const Buffer in = call.in();
+  const Blocks outs = call.outs();
+  return call(tutti_gatherv, in.address, in.count.value_or(0), outs.addresses.data(),
+              outs.counts.data(), call.dtype, root);
+}
+
+nb::object scatterv(const Call& call, int root) {
+  const Blocks ins = call.ins();
+  const Buffer out = call.out();
+  return call(tutti_scatterv, ins.addresses.data(), ins.counts.data(), out.address,
+              out.count.value_or(0), call.dtype, root);
+}
+
+nb::object send(const Call& call, int peer, uint64_t tag) {
+  const Buffer in = call.in();
+  return call(tutti_send, in.address, in.count.value_or(0), call.dtype, peer, tag);
+}
+
+nb::object recv(const Call& call, int peer, uint64_t tag) {
+  const Buffer out = call.out();
+  return call(tutti_recv, out.address, out.count.value_or(0), call.dtype, peer, tag);
+}
+
+// Its target takes the count and the type of the message.
+nb::object probe(const Call& call, int peer, uint64_t tag) {
+  const Buffer out = call.out();
+  if (call.dtype != TUTTI_UINT64 || out.count != 2) refuse("a probe needs 2 x uint64");
+  auto* answer = static_cast<size_t*>(out.address);
+  return call(tutti_probe, answer, reinterpret_cast<tutti_dtype*>(answer + 1), peer, tag);
+}
+
+template <class>
+nb::arg unnamed() {
+  return nb::arg();
+}
+
+template <class... Arguments>
+void bind(nb::class_<Communicator>& communicator, const char* name,
+          nb::object (*operation)(const Call&, Arguments...)) {
+  communicator.def(
+      name,
+      [operation](Communicator& comm, nb::handle source, nb::handle target, int dtype,
+                  Arguments... arguments, const Options* options, bool post) {
+        return operation(Call(comm, source, target, dtype, options, post), arguments...);
+      },
+      nb::arg().none(), nb::arg().none(), nb::arg(), unnamed<Arguments>()..., nb::arg().none(),
+      nb::arg());
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module, nb::class_<Communicator>& communicator) {
+  nb::class_<Batch>(module, "Batch")
+      .def(nb::init<Communicator&>(), nb::keep_alive<1, 2>())
+      .def("start", &Batch::start);
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<std::optional<double>, std::string, std::optional<double>, Batch*>(),
+           "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(),
+           "batch"_a = nb::none(), nb::keep_alive<1, 5>());
+
+  bind(communicator, "allreduce", allreduce);
+  bind(communicator, "reduce", reduce);
+  bind(communicator, "broadcast", broadcast);
+  bind(communicator, "barrier", barrier);
+  bind(communicator, "reduce_scatter", reduce_scatter);
+  bind(communicator, "allgather", allgather);
+  bind(communicator, "alltoall", alltoall);
+  bind(communicator, "gather", gather);
+  bind(communicator, "reduce_scatterv", reduce_scatterv);
+  bind(communicator, "allgatherv", allgatherv);
+  bind(communicator, "alltoallv", alltoallv);
+  bind(communicator, "gatherv", gatherv);
+  bind(communicator, "scatterv", scatterv);
+  bind(communicator, "send", send);
+  bind(communicator, "recv", recv);
+  bind(communicator, "probe", probe);
+}
+
+}  // namespace tutti::python

@@ -1,0 +1,305 @@
+"""The public types. A result has the type of the input, and async_op wraps it in a Work."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
+
+from tutti._arrays import ShapeLike, empty
+from tutti._calls import CallOptions, blocks
+from tutti._errors import (
+    Aborted,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    PeerLost,
+    SystemFailure,
+    Timeout,
+    Unsupported,
+)
+from tutti._init import create_ticket
+from tutti._work import Work
+
+__all__ = [
+    "Aborted",
+    "Error",
+    "Group",
+    "InvalidArgument",
+    "Mismatch",
+    "PeerLost",
+    "SystemFailure",
+    "Threads",
+    "Timeout",
+    "Unsupported",
+    "Work",
+    "blocks",
+    "create_ticket",
+    "empty",
+    "init",
+]
+__version__: str
+
+_A = TypeVar("_A")
+_T = TypeVar("_T")
+_Rows: TypeAlias = Sequence[int] | None
+
+def init(strict: bool = False, **settings: object) -> Group: ...
+
+class Threads:
+    size: int
+    def __init__(self, size: int, **settings: object) -> None: ...
+    def run(self, function: Callable[[Group], _T]) -> list[_T]: ...
+    def abort(self, reason: object = ...) -> None: ...
+    @property
+    def aborted(self) -> bool: ...
+    def on_abort(self, callback: Callable[[], object]) -> None: ...
+
+class Group:
+    rank: int
+    size: int
+    @overload
+    def allreduce(
+        self,
+        x: _A,
+        op: str = "sum",
+        out: _A | None = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def allreduce(
+        self,
+        x: _A,
+        op: str = "sum",
+        out: _A | None = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    @overload
+    def reduce(
+        self,
+        x: _A,
+        op: str = "sum",
+        root: int = 0,
+        out: _A | None = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A | None: ...
+    @overload
+    def reduce(
+        self,
+        x: _A,
+        op: str = "sum",
+        root: int = 0,
+        out: _A | None = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A | None]: ...
+    @overload
+    def broadcast(
+        self,
+        x: _A,
+        root: int = 0,
+        out: _A | None = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def broadcast(
+        self,
+        x: _A,
+        root: int = 0,
+        out: _A | None = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _A,
+        op: str = "sum",
+        out: _A | None = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _A,
+        op: str = "sum",
+        out: _A | None = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    @overload
+    def barrier(
+        self, *, async_op: Literal[False] = False, **options: Unpack[CallOptions]
+    ) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True], **options: Unpack[CallOptions]) -> Work[None]: ...
+    @overload
+    def allgather(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def allgather(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    @overload
+    def gather(
+        self,
+        x: _A,
+        root: int = 0,
+        out: _A | None = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A | None: ...
+    @overload
+    def gather(
+        self,
+        x: _A,
+        root: int = 0,
+        out: _A | None = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A | None]: ...
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = 0,
+        out: object = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = 0,
+        out: object = None,
+        *,
+        rows: _Rows = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[Any]: ...
+    @overload
+    def alltoall(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        send_rows: _Rows = None,
+        recv_rows: _Rows = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def alltoall(
+        self,
+        x: _A,
+        out: _A | None = None,
+        *,
+        send_rows: _Rows = None,
+        recv_rows: _Rows = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    @overload
+    def send(
+        self,
+        x: object,
+        dst: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> None: ...
+    @overload
+    def send(
+        self,
+        x: object,
+        dst: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[None]: ...
+    @overload
+    def recv(
+        self,
+        shape: ShapeLike,
+        dtype: object,
+        src: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    @overload
+    def recv(
+        self,
+        shape: ShapeLike,
+        dtype: object,
+        src: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[Any]: ...
+    @overload
+    def recv_like(
+        self,
+        x: _A,
+        src: int,
+        tag: int = 0,
+        out: _A | None = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def recv_like(
+        self,
+        x: _A,
+        src: int,
+        tag: int = 0,
+        out: _A | None = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    def split(self, color: int | None, key: int = 0, **settings: object) -> Group | None: ...
+    def abort(self, reason: object = ...) -> None: ...
+    @property
+    def aborted(self) -> bool: ...
+    def on_abort(self, callback: Callable[[], object]) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None: ...

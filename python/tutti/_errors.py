@@ -1,0 +1,48 @@
+"""One exception for each status of the C ABI."""
+
+
+class Error(RuntimeError):
+    """Any failure that tutti reports."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The call was refused and never made. The other ranks still wait: correct it, or abort."""
+
+
+class Unsupported(Error):
+    """The call was refused for its type, operator or device, and never made."""
+
+
+class Mismatch(Error):
+    """Ranks disagree about a call or a setting."""
+
+
+class PeerLost(Error):
+    """A rank died, left or went silent."""
+
+
+class Timeout(Error):
+    """A live rank did not arrive."""
+
+
+class Aborted(Error):
+    """A rank aborted the group, or was interrupted."""
+
+
+class SystemFailure(Error):
+    """The system refused a resource."""
+
+
+BY_STATUS: dict[int, type[Error]] = {
+    1: InvalidArgument,
+    2: Unsupported,
+    3: Mismatch,
+    4: PeerLost,
+    5: Timeout,
+    6: Aborted,
+    7: SystemFailure,
+}
+
+# Tracebacks and pickles then show the public names.
+for _type in (Error, *BY_STATUS.values()):
+    _type.__module__ = "tutti"

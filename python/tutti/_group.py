@@ -1,0 +1,450 @@
+"""A group of ranks, and its operations on arrays."""
+
+import contextlib
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+from tutti import _arrays, _callbacks, _core, _settings
+from tutti._arrays import Kind, Shape, ShapeLike, Span, kind_of
+from tutti._calls import (
+    CallOptions,
+    checked_rows,
+    cut,
+    destination,
+    nothing,
+    operator_code,
+    options_for,
+    share_rows,
+    whole_number,
+)
+from tutti._errors import Error, InvalidArgument, Mismatch
+from tutti._work import Work
+
+_MOST_DIMENSIONS = 64
+_GRACE_SECONDS = 2.0
+
+# By key, for compiled code, which can hold a string but not an object.
+GROUPS: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Group:
+    """Ranks that communicate. It comes from tutti.init, Group.split or Threads.run.
+
+    Every operation takes `timeout` (seconds) and `label` (a name that must agree between the
+    ranks). Its result is `out`, or else a new array of the input's kind. With async_op=True it
+    returns a Work, whose `wait` gives that result.
+    """
+
+    def __init__(self, comm: _core.Communicator) -> None:
+        self.rank = comm.rank
+        self.size = comm.size
+        self._comm = comm
+        self._alarm: _callbacks.Alarm | None = None
+        self._key = f"tutti:{next(_numbers)}"
+        GROUPS[self._key] = self
+        weakref.finalize(self, leave, comm, _GRACE_SECONDS)
+
+    def __repr__(self) -> str:
+        return f"<tutti.Group: rank {self.rank} of {self.size}>"
+
+    # Collectives whose arrays have one shape on all ranks
+
+    def allreduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        out: Any = None,
+        *,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """The elementwise reduction of all ranks' x."""
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        target, finish = destination(kind, shape, dtype, out)
+        call = options_for(shape, **options)
+        handle = self._comm.allreduce(source, target, dtype, operator_code(op), call, async_op)
+        return Work(self, handle, finish) if handle else finish()
+
+    def reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        root: int = 0,
+        out: Any = None,
+        *,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """The elementwise reduction of all ranks' x on the root, and None elsewhere."""
+        on_root = self._rank(root, "root") == self.rank
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        target, finish = destination(kind, shape, dtype, out) if on_root else (None, nothing)
+        call = options_for(shape, **options)
+        handle = self._comm.reduce(source, target, dtype, operator_code(op), root, call, async_op)
+        return Work(self, handle, finish) if handle else finish()
+
+    def broadcast(
+        self,
+        x: Any,
+        root: int = 0,
+        out: Any = None,
+        *,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """The root's x. On the other ranks, x gives only the shape, the type and the kind."""
+        on_root = self._rank(root, "root") == self.rank
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        target, finish = destination(kind, shape, dtype, out)
+        call = options_for(shape, **options)
+        handle = self._comm.broadcast(
+            source if on_root else None, target, dtype, root, call, async_op
+        )
+        return Work(self, handle, finish) if handle else finish()
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        out: Any = None,
+        *,
+        rows: Sequence[int] | None = None,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """This rank's rows of the reduction. Rank r gets rows[r], by default by `blocks`."""
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        rows = share_rows(shape, self.size, rows, "rows")
+        target, finish = destination(kind, (rows[self.rank], *shape[1:]), dtype, out)
+        rest = target, dtype, operator_code(op), options_for(shape, **options), async_op
+        if min(rows) == max(rows):
+            handle = self._comm.reduce_scatter(source, *rest)
+        else:
+            handle = self._comm.reduce_scatterv(cut(source, rows), *rest)
+        return Work(self, handle, finish) if handle else finish()
+
+    def barrier(self, *, async_op: bool = False, **options: Unpack[CallOptions]) -> Any:
+        """Ends once every rank has called it."""
+        return self._barrier(nothing, async_op, options)
+
+    # Collectives that may first need a round, which blocks, to learn the shape of their result
+
+    def allgather(
+        self,
+        x: Any,
+        out: Any = None,
+        *,
+        rows: Sequence[int] | None = None,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """All ranks' x, joined along axis 0. A scalar counts as one row.
+
+        If all ranks pass `rows`, the row count of each, they save a round.
+        """
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        mine, *row = shape or (1,)
+        counts = rows
+        if counts is None:
+            first = _first_round("allgather", options)
+            counts = self.allgather(np.int64(mine), rows=[1] * self.size, **first).tolist()
+        with self._committed(rows is None):
+            counts = self._stated_rows(counts, mine, "rows")
+            if self.size == 1 and shape and out is None:
+                return self._barrier(lambda: x, async_op, options)
+            target, finish = destination(kind, (sum(counts), *row), dtype, out)
+            rest = dtype, options_for(("n", *row), **options), async_op
+            if min(counts) == max(counts):
+                handle = self._comm.allgather(source, target, *rest)
+            else:
+                handle = self._comm.allgatherv(source, cut(target, counts), *rest)
+        return Work(self, handle, finish) if handle else finish()
+
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        out: Any = None,
+        *,
+        rows: Sequence[int] | None = None,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """As allgather on the root, and None elsewhere."""
+        on_root = self._rank(root, "root") == self.rank
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        mine, *row = shape or (1,)
+        counts = rows
+        if counts is None:
+            first = _first_round("gather", options)
+            counts = self.gather(np.int64(mine), root, rows=[1] * self.size, **first)
+        with self._committed(rows is None):
+            targets, finish = None, nothing
+            if counts is not None:
+                counts = self._stated_rows(counts, mine, "rows")
+                if self.size == 1 and shape and out is None:
+                    return self._barrier(lambda: x, async_op, options)
+                if on_root:
+                    target, finish = destination(kind, (sum(counts), *row), dtype, out)
+                    targets = cut(target, counts)
+            call = options_for(("n", *row), **options)
+            handle = self._comm.gatherv(source, targets, dtype, root, call, async_op)
+        return Work(self, handle, finish) if handle else finish()
+
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        out: Any = None,
+        *,
+        rows: Sequence[int] | None = None,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """This rank's rows of the root's x. Rank r gets rows[r] of them, by default by `blocks`.
+
+        Only the root's x and rows are read. The others get a tensor if x is one, or else NumPy's.
+        """
+        sources: list[Span] | None = None
+        notices = None
+        if self._rank(root, "root") == self.rank:
+            kind = kind_of(x)
+            source, dtype, shape = kind.read(x)
+            rows = share_rows(shape, self.size, rows, "rows")
+            if self.size == 1 and out is None:
+                return self._barrier(lambda: x, async_op, options)
+            sources = cut(source, rows)
+            notices = [_notice(kind, dtype, (count, *shape[1:])) for count in rows]
+        span, notice = _arrays.NUMPY.new((3 + _MOST_DIMENSIONS,), _arrays.CODES["int64"])
+        first = options_for((), **_first_round("scatter", options))
+        self._comm.scatterv(notices, span, _arrays.CODES["int64"], root, first, False)
+        with self._committed(True):
+            is_torch, dtype, dimensions, *lengths = notice.tolist()
+            shape = tuple(lengths[:dimensions])
+            if sources is None:
+                kind = _arrays.torch_kind() if is_torch else _arrays.NUMPY
+            target, finish = destination(kind, shape, dtype, out)
+            call = options_for(("n", *shape[1:]), **options)
+            handle = self._comm.scatterv(sources, target, dtype, root, call, async_op)
+        return Work(self, handle, finish) if handle else finish()
+
+    def alltoall(
+        self,
+        x: Any,
+        out: Any = None,
+        *,
+        send_rows: Sequence[int] | None = None,
+        recv_rows: Sequence[int] | None = None,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """Sends rank r the next send_rows[r] rows of x, and joins those that come, in rank order.
+
+        Without send_rows, x has one shape on all ranks and is cut by `blocks`. With it, the ranks
+        save a round if they all pass recv_rows too.
+        """
+        kind = kind_of(x)
+        source, dtype, shape = kind.read(x)
+        sent = share_rows(shape, self.size, send_rows, "send_rows")
+        counts = recv_rows
+        if counts is None and send_rows is None:
+            counts = [sent[self.rank]] * self.size
+        elif counts is None:
+            counts = self.alltoall(np.array(sent), **_first_round("alltoall", options)).tolist()
+        with self._committed(send_rows is not None and recv_rows is None):
+            counts = self._stated_rows(counts, sent[self.rank], "recv_rows")
+            target, finish = destination(kind, (sum(counts), *shape[1:]), dtype, out)
+            if send_rows is None and recv_rows is None and min(sent) == max(sent):
+                call = options_for(shape, **options)
+                handle = self._comm.alltoall(source, target, dtype, call, async_op)
+            else:
+                call = options_for(("n", *shape[1:]), **options)
+                spans = cut(source, sent), cut(target, counts)
+                handle = self._comm.alltoallv(*spans, dtype, call, async_op)
+        return Work(self, handle, finish) if handle else finish()
+
+    # Point-to-point
+
+    def send(
+        self,
+        x: Any,
+        dst: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """Sends x to rank dst. It may wait for the receive, so one to oneself needs async_op."""
+        source, dtype, shape = kind_of(x).read(x)
+        rest = self._rank(dst, "dst"), _tag(tag), options_for(shape, **options), async_op
+        handle = self._comm.send(source, None, dtype, *rest)
+        return Work(self, handle, nothing) if handle else None
+
+    def recv(
+        self,
+        shape: ShapeLike,
+        dtype: Any,
+        src: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """The next message from rank src, which must have this shape and type.
+
+        It is a tensor if dtype is PyTorch's, and otherwise a NumPy array.
+        """
+        kind, code = _arrays.kind_of_dtype(dtype)
+        return self._recv(kind, _arrays.shape_of(shape), code, src, tag, None, async_op, options)
+
+    def recv_like(
+        self,
+        x: Any,
+        src: int,
+        tag: int = 0,
+        out: Any = None,
+        *,
+        async_op: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """As recv, with the shape, the type and the kind of x."""
+        kind = kind_of(x)
+        _, dtype, shape = kind.read(x)
+        return self._recv(kind, shape, dtype, src, tag, out, async_op, options)
+
+    # The group itself
+
+    def split(self, color: int | None, key: int = 0, **settings: object) -> "Group | None":
+        """A collective: the ranks of one color form a group, ordered by key and then by rank.
+
+        A color that is None or negative gives None.
+        """
+        color = -1 if color is None else whole_number(color, "color", -(2**31), 2**31 - 1)
+        key = whole_number(key, "key", -(2**31), 2**31 - 1)
+        part = self._comm.split(color, key, _settings.encode(settings))
+        return Group(part) if part else None
+
+    def abort(self, reason: object = "no reason was given") -> None:
+        """Fails the group on every rank, with Aborted and the reason. Any thread may call it."""
+        if not self._comm.closed:
+            self._comm.abort(str(reason).encode(errors="replace").decode().replace("\0", " "))
+
+    @property
+    def aborted(self) -> bool:
+        """Whether the group has been aborted or has failed."""
+        try:
+            self._comm.check()
+        except InvalidArgument:
+            raise
+        except Error:
+            return True
+        return False
+
+    def on_abort(self, callback: Callable[[], object]) -> None:
+        """Calls back once, on any thread, when the group is aborted or fails, or now if it has."""
+        if self.aborted:
+            callback()
+            return
+        if self._alarm is None:
+            self._alarm = _callbacks.Alarm()
+            token = _callbacks.subscribe(self._comm, self._alarm.ring)
+            weakref.finalize(self, _callbacks.cancel, token)
+        self._alarm.add(callback)
+
+    def close(self) -> None:
+        """Finishes posted work, and leaves the group. Raises a failure that no call has raised."""
+        self._comm.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            self.close()
+            return
+        self.abort(f"{type(error).__name__}: {error}")
+        with contextlib.suppress(Error):
+            self.close()
+
+    def _rank(self, rank: int, name: str) -> int:
+        return whole_number(rank, f"the rank {name}", 0, self.size - 1)
+
+    def _stated_rows(self, rows: Sequence[int], mine: int, name: str) -> list[int]:
+        counts = checked_rows(rows, self.size, name)
+        if counts[self.rank] != mine:
+            raise InvalidArgument(
+                f"{name}[{self.rank}] is {counts[self.rank]}, not this rank's {mine}"
+            )
+        return counts
+
+    @contextlib.contextmanager
+    def _committed(self, after_first_round: bool) -> Iterator[None]:
+        """Half a collective can be neither taken back nor made again, so an error must abort."""
+        try:
+            yield
+        except Exception as error:
+            if after_first_round:
+                self.abort(error)
+            raise
+
+    def _barrier(self, finish: Callable[[], Any], async_op: bool, options: CallOptions) -> Any:
+        handle = self._comm.barrier(None, None, 0, options_for((), **options), async_op)
+        return Work(self, handle, finish) if handle else finish()
+
+    def _recv(
+        self,
+        kind: Kind,
+        shape: Shape,
+        dtype: int,
+        src: int,
+        tag: int,
+        out: Any,
+        async_op: bool,
+        options: CallOptions,
+    ) -> Any:
+        target, finish = destination(kind, shape, dtype, out)
+        rest = self._rank(src, "src"), _tag(tag), options_for(shape, **options), async_op
+        handle = self._comm.recv(None, target, dtype, *rest)
+        return Work(self, handle, finish) if handle else finish()
+
+
+def leave(comm: _core.Communicator, grace: float | None) -> None:
+    """Closes where nobody could act on an error. Work that outlasts the grace leaves it open."""
+    try:
+        if grace is None:
+            comm.close()
+        else:
+            comm.close_if_settled(grace)
+    except Mismatch as error:
+        warnings.warn(f"tutti: {error}", RuntimeWarning, stacklevel=2)
+    except Error:
+        pass  # another rank's trouble, which no longer concerns this one
+
+
+def _tag(tag: int) -> int:
+    return whole_number(tag, "tag", 0, 2**64 - 1)
+
+
+def _first_round(operation: str, options: CallOptions) -> CallOptions:
+    return {**options, "label": f"rows of {operation} {options.get('label', '')}".rstrip()}
+
+
+def _notice(kind: Kind, dtype: int, shape: Shape) -> Span:
+    """Tells a rank what a scatter will bring it."""
+    if len(shape) > _MOST_DIMENSIONS:
+        raise InvalidArgument(f"scatter takes at most {_MOST_DIMENSIONS} dimensions")
+    notice = np.zeros(3 + _MOST_DIMENSIONS, np.int64)
+    notice[: 3 + len(shape)] = kind.is_torch, dtype, len(shape), *shape
+    return _arrays.NUMPY.read(notice)[0]

@@ -1,0 +1,38 @@
+"""The group of all the job's ranks, of which a process has one."""
+
+import threading
+import warnings
+
+from tutti import _core, _settings
+from tutti._group import Group
+
+_lock = threading.Lock()
+_world: Group | None = None
+_world_settings: dict[str, str] = {}
+
+
+def init(strict: bool = False, **settings: object) -> Group:
+    """Joins the job. Later calls return the same group, until it is closed.
+
+    With no launcher and no settings it is a group of one, which `strict` makes an error.
+    """
+    global _world, _world_settings
+    given = _settings.encode({**settings, "strict": True} if strict else settings)
+    with _lock:
+        if _world is None or _world._comm.closed:
+            _world, _world_settings = Group(_core.init(given)), dict(given)
+            return _world
+        _core.check_settings(given)
+        if strict and _world.size == 1 and "strict" not in _world_settings:
+            # Only the library knows what counts as a launcher.
+            _core.init([*_world_settings.items(), ("strict", "1")]).close()
+        late = [key for key, text in given if key != "strict" and _world_settings.get(key) != text]
+        if late:
+            text = f"tutti.init has already made the group, so it ignores {', '.join(late)}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return _world
+
+
+def create_ticket(**settings: object) -> str:
+    """Opens a free port in rank 0's process, and gives all ranks' `ticket` setting for one init."""
+    return _core.create_ticket(_settings.encode(settings))

@@ -1,0 +1,96 @@
+"""Threads as ranks."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from tutti import _core, _settings
+from tutti._callbacks import Alarm
+from tutti._calls import whole_number
+from tutti._errors import Aborted, PeerLost
+from tutti._group import Group, leave
+
+T = TypeVar("T")
+
+
+class Threads:
+    """Runs a function on `size` threads, each a rank of one group. Once aborted, it stays so."""
+
+    def __init__(self, size: int, **settings: object) -> None:
+        self.size = whole_number(size, "size", 1, 2**16 - 1)
+        self._settings = _settings.encode(settings)
+        _core.check_settings(self._settings)
+        self._alarm = Alarm()
+        self._reason: object = None
+        self._groups: set[Group] = set()
+
+    def run(self, function: Callable[[Group], T]) -> list[T]:
+        """Gives function(group) of each rank, in rank order. A single rank runs on this thread.
+
+        If a rank raises, the others are released, and this raises the same exception.
+        """
+        # Each run has groups of its own, so a rank that returns too early is seen to have left.
+        groups = [Group(comm) for comm in _core.init_all(self._settings, self.size)]
+        self._groups.update(groups)
+        results: dict[int, T] = {}
+        errors: list[BaseException] = []
+
+        def serve(group: Group) -> None:
+            try:
+                if self.aborted:
+                    raise Aborted(f"failed earlier: {self._reason or 'a group failed'}")
+                group.on_abort(self._alarm.ring)
+                results[group.rank] = function(group)
+                if not group._comm.closed and group.aborted:
+                    self._alarm.ring()
+                group.close()
+            except BaseException as error:
+                errors.append(error)
+                self.abort(f"rank {group.rank} raised {type(error).__name__}: {error}")
+
+        try:
+            if self.size == 1:
+                serve(groups[0])
+            else:
+                self._serve_on_threads(serve, groups)
+        finally:
+            self._groups.difference_update(groups)
+            for group in groups:
+                leave(group._comm, None)
+        if errors:
+            # A cause may be slower to arrive here than its effects.
+            raise min(errors, key=lambda error: isinstance(error, Aborted | PeerLost))
+        return [results[rank] for rank in range(self.size)]
+
+    def abort(self, reason: object = "no reason was given") -> None:
+        """Releases all ranks with Aborted, and runs the callbacks. Any thread may call it."""
+        self._reason = self._reason or reason
+        for group in list(self._groups):
+            group.abort(reason)
+        self._alarm.ring()
+
+    @property
+    def aborted(self) -> bool:
+        """Whether a rank has raised, or a group has been aborted or has failed."""
+        return self._reason is not None or self._alarm.rung
+
+    def on_abort(self, callback: Callable[[], object]) -> None:
+        """Calls back once, on any thread, when `aborted` becomes true, or now if it is."""
+        self._alarm.add(callback)
+
+    def _serve_on_threads(self, serve: Callable[[Group], None], groups: list[Group]) -> None:
+        threads = [
+            threading.Thread(target=serve, args=[group], name=f"rank {group.rank}", daemon=True)
+            for group in groups
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except BaseException as error:  # Ctrl-C, or no more threads
+            self.abort(f"the caller of run raised {type(error).__name__}: {error}")
+            for thread in threads:
+                if thread.is_alive():
+                    thread.join()
+            raise

@@ -1,0 +1,22 @@
+"""tutti for PyTorch: the torch.distributed backend "tutti", and differentiable collectives."""
+
+from typing import TYPE_CHECKING, Any
+
+from tutti.torch._backend import Options, register
+
+if TYPE_CHECKING:
+    from tutti.torch._functions import allgather, allreduce, reduce_scatter, replicated
+
+__all__ = ["Options", "allgather", "allreduce", "reduce_scatter", "replicated"]
+
+register()
+
+
+def __getattr__(name: str) -> Any:
+    # The differentiable collectives import PyTorch's compiler, which takes seconds.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tutti.torch import _functions
+
+    function = globals()[name] = getattr(_functions, name)
+    return function

@@ -1,0 +1,96 @@
+"""A receive from any rank: it probes them all, and receives from the first that has a message."""
+
+import concurrent.futures
+import functools
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from tutti import _arrays, _callbacks, _core
+from tutti._errors import Error, PeerLost, Timeout
+from tutti.torch._work import BaseWork, Tensors, seconds_until
+
+# A probe cannot be withdrawn, so each is brief and renewed. Those left over soon lapse.
+_BRIEF = _core.Options(timeout=0.25)
+
+
+class AnySourceWork(BaseWork):
+    def __init__(
+        self,
+        comm: _core.Communicator,
+        tensors: Tensors,
+        tag: int,
+        timeout: float,
+        receive: Callable[[int], BaseWork],
+        previous: "AnySourceWork | None",
+    ) -> None:
+        super().__init__(tensors)
+        self._comm = comm
+        self._tag = tag
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+        self._receive = receive
+        self._peers = set(range(comm.size))
+        self._lock = threading.RLock()
+        self._matched: concurrent.futures.Future[BaseWork] = concurrent.futures.Future()
+        # Two receives that probed at once would both go for one message.
+        if previous is None:
+            self._start()
+        else:
+            previous._matched.add_done_callback(lambda _: self._start())
+
+    def is_matched(self) -> bool:
+        return self._matched.done()
+
+    def _end(self, seconds: float | None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        try:
+            work = self._matched.result(seconds)
+        except TimeoutError:
+            return False
+        return work._end(seconds_until(deadline))
+
+    def _when_ended(self, callback: Callable[[], object]) -> None:
+        self._matched.add_done_callback(
+            lambda matched: (
+                callback() if matched.exception() else matched.result()._when_ended(callback)
+            )
+        )
+
+    def _start(self) -> None:
+        if self._comm.size > 1:
+            self._peers.remove(self._comm.rank)
+        for peer in sorted(self._peers):
+            self._step(functools.partial(self._probe, peer))
+
+    def _step(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._matched.done():
+                try:
+                    action()
+                except Error as error:
+                    self._matched.set_exception(error)
+
+    def _probe(self, peer: int) -> None:
+        span, dtype, _ = _arrays.NUMPY.read(np.empty(2, np.uint64))
+        probe = self._comm.probe(None, span, dtype, peer, self._tag, _BRIEF, True)
+        assert probe
+        _callbacks.subscribe(probe, lambda error: self._step(lambda: self._answered(peer, error)))
+
+    def _answered(self, peer: int, error: Error | None) -> None:
+        if error is None:
+            self._source = peer
+            self._matched.set_result(self._receive(peer))
+        elif isinstance(error, PeerLost) and len(self._peers) > 1:
+            self._peers.remove(peer)  # it may have finished, while others still send
+        elif not isinstance(error, Timeout):
+            raise error
+        elif time.monotonic() < self._deadline:
+            self._probe(peer)
+        else:
+            raise Timeout(
+                f"no rank has sent rank {self._comm.rank} a message with tag {self._tag} "
+                f"within {self._timeout:g} s"
+            )

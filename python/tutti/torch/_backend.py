@@ -1,0 +1,202 @@
+"""Registers the backend "tutti" with torch.distributed.
+
+PyTorch takes either a whole ProcessGroup or, from 2.14, a Backend for one device. A ProcessGroup's
+methods are called directly, which is several times quicker, but it displaces any other backend. So
+it serves when tutti is alone, and a Backend serves in strings such as "cpu:tutti,cuda:nccl".
+"""
+
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from tutti import _core, _settings
+from tutti._errors import Unsupported
+from tutti._group import Group
+from tutti.torch import _meeting
+from tutti.torch._operations import Operations
+
+_HAS_BACKENDS = torch.__version__ >= (2, 14)  # type: ignore[operator]
+
+
+class Options:
+    """The pg_options of init_process_group and new_group: tutti's settings, as keywords."""
+
+    def __init__(self, **settings: object) -> None:
+        _core.check_settings(_settings.encode(settings))
+        self.settings = settings
+
+
+def _join(
+    store: c10d.Store, rank: int, size: int, timeout: timedelta, name: str, options: Options
+) -> Group:
+    settings = {"name": f"process group {name}", **options.settings}
+    return Group(_meeting.join(store, rank, size, timeout.total_seconds(), settings))
+
+
+class Backend(Operations, c10d.Backend):
+    supports_coalescing = (
+        False  # so that batch_isend_irecv gives a work for each message, as Gloo's
+    )
+    supports_splitting = True
+
+    def __init__(self, group: Group, timeout: timedelta, options: Options) -> None:
+        c10d.Backend.__init__(self, group.rank, group.size)
+        Operations.__init__(self, group, timeout.total_seconds())
+        self._own_options = options
+        self._torch_options = c10d.Backend.Options("tutti", timeout)
+
+    @property
+    def options(self) -> c10d.Backend.Options:
+        return self._torch_options
+
+    def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
+        if self.group.rank not in ranks:
+            return None
+        rank = ranks.index(self.group.rank)
+        group = _join(store, rank, len(ranks), opts._timeout, opts.group_name, self._own_options)
+        return Backend(group, opts._timeout, self._own_options)
+
+
+def _overload(name: str, options_type: type, count: int) -> Callable[..., Any]:
+    """The method that takes `count` arguments and options, as PyTorch itself calls it.
+
+    A call in another form, such as group.allreduce(tensor), goes to PyTorch's own method, which
+    puts it in that form and calls back.
+    """
+    method = getattr(Operations, name)
+
+    def call(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > count and isinstance(arguments[count], options_type):
+            return method(self, *arguments, **keywords)
+        if len(arguments) == count and (not keywords or "opts" in keywords):
+            if count == 0 or name.endswith("single") or isinstance(arguments[-1], list):
+                return method(self, *arguments, keywords.get("opts") or options_type())
+        return getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)
+
+    return call
+
+
+class ProcessGroup(Operations, dist.ProcessGroup):
+    def __init__(
+        self, store: c10d.Store, group: Group, timeout: timedelta, options: Options
+    ) -> None:
+        dist.ProcessGroup.__init__(self, store, group.rank, group.size)
+        Operations.__init__(self, group, timeout.total_seconds())
+        self._name = self._description = ""
+        self._own_options = options
+        # Makes the CPU a device of this group, and serves the calls that go by the dispatcher.
+        self._backend = Backend(group, timeout, options) if _HAS_BACKENDS else None
+        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, self._backend)
+        self._set_default_backend(self.BackendType.CUSTOM)
+
+    allreduce = _overload("allreduce", c10d.AllreduceOptions, 1)
+    allreduce_coalesced = _overload("allreduce_coalesced", c10d.AllreduceCoalescedOptions, 1)
+    reduce = _overload("reduce", c10d.ReduceOptions, 1)
+    broadcast = _overload("broadcast", c10d.BroadcastOptions, 1)
+    allgather = _overload("allgather", c10d.AllgatherOptions, 2)
+    allgather_coalesced = _overload("allgather_coalesced", c10d.AllgatherOptions, 2)
+    all_gather_single = _overload("all_gather_single", c10d.AllgatherOptions, 2)
+    all_gather_single_coalesced = _overload("all_gather_single_coalesced", c10d.AllgatherOptions, 2)
+    gather = _overload("gather", c10d.GatherOptions, 2)
+    gather_single = _overload("gather_single", c10d.GatherOptions, 2)
+    scatter = _overload("scatter", c10d.ScatterOptions, 2)
+    reduce_scatter = _overload("reduce_scatter", c10d.ReduceScatterOptions, 2)
+    reduce_scatter_single = _overload("reduce_scatter_single", c10d.ReduceScatterOptions, 2)
+    reduce_scatter_single_coalesced = _overload(
+        "reduce_scatter_single_coalesced", c10d.ReduceScatterOptions, 2
+    )
+    alltoall = _overload("alltoall", c10d.AllToAllOptions, 2)
+    all_to_all_single = _overload("all_to_all_single", c10d.AllToAllOptions, 4)
+    barrier = _overload("barrier", c10d.BarrierOptions, 0)
+
+    # Other names, most of them those of older releases.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    gather_into_tensor = gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+    recvAnysource = Operations.recv_anysource
+    _start_coalescing = Operations.start_coalescing
+    _end_coalescing = Operations.end_coalescing
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        self.group.barrier(timeout=timeout.total_seconds() if timeout else self._changed_timeout)
+
+    def split_group(
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroup | None":
+        if self.group.rank not in ranks:
+            return None
+        name = group_name or f"{self._name}:split:{ranks}"
+        store = c10d.PrefixStore(f"{name}/", self.get_group_store())
+        timeout = timeout or timedelta(seconds=self._timeout)
+        options = opts if isinstance(opts, Options) else self._own_options
+        group = _join(store, ranks.index(self.group.rank), len(ranks), timeout, name, options)
+        part = ProcessGroup(store, group, timeout, options)
+        part._name, part._description = name, group_desc or f"{self._description}:split"
+        return part
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return (
+            self if self._backend is None and device.type == "cpu" else super()._get_backend(device)
+        )
+
+    # What is asked of the backend that _get_backend gives where there can be none.
+    supports_coalescing = False
+    supports_splitting = True
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def _is_alone() -> bool:
+    """Whether the group being made has no other backend. PyTorch does not pass that on."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    if frame is None or "backend_config" not in frame.f_locals:
+        return not _HAS_BACKENDS  # a Backend is right in either case
+    return set(frame.f_locals["backend_config"].get_device_backend_map().values()) == {"tutti"}
+
+
+def _create(request: Any, pg_options: object) -> ProcessGroup | Backend:
+    alone = _is_alone()
+    if not alone and not _HAS_BACKENDS:
+        raise Unsupported(
+            f"tutti can share a process group with another backend from PyTorch 2.14, and this is "
+            f'{torch.__version__}; give it a group of its own with new_group(backend="tutti")'
+        )
+    # Any other options are meant for another backend.
+    options = pg_options if isinstance(pg_options, Options) else Options()
+    store, timeout = request.store, request.timeout
+    group = _join(store, request.group_rank, request.group_size, timeout, request.group_id, options)
+    return (
+        ProcessGroup(store, group, timeout, options) if alone else Backend(group, timeout, options)
+    )
+
+
+def register() -> None:
+    dist.Backend.register_backend("tutti", _create, extended_api=True, devices=["cpu"])

@@ -1,0 +1,296 @@
+"""torch.distributed's operations, under the names by which PyTorch calls a backend."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tutti import _core, _tensors
+from tutti._calls import OPERATORS, share_rows
+from tutti._errors import InvalidArgument, Unsupported
+from tutti._group import Group, leave
+from tutti.torch import _work
+from tutti.torch._any_source import AnySourceWork
+from tutti.torch._work import FINISHED, BaseWork, JointWork, StandIns, Tensors, Work
+
+# One side of a call: a tensor, one for each rank, or nothing.
+Side = Tensor | Sequence[Tensor] | None
+
+_PREMUL_SUM = hash(dist.ReduceOp.PREMUL_SUM)
+# By hash, which is the number of a ReduceOp and much the quickest way to read it.
+_OPERATORS = {
+    hash(dist.ReduceOp.SUM): OPERATORS["sum"],
+    hash(dist.ReduceOp.AVG): OPERATORS["avg"],
+    hash(dist.ReduceOp.PRODUCT): OPERATORS["prod"],
+    hash(dist.ReduceOp.MIN): OPERATORS["min"],
+    hash(dist.ReduceOp.MAX): OPERATORS["max"],
+    hash(dist.ReduceOp.BAND): OPERATORS["band"],
+    hash(dist.ReduceOp.BOR): OPERATORS["bor"],
+    hash(dist.ReduceOp.BXOR): OPERATORS["bxor"],
+    _PREMUL_SUM: OPERATORS["sum"],
+}
+_BYTE = _tensors.CODES[torch.uint8]
+_NO_TIME = timedelta(0)
+_MESSAGE_OPTIONS = dist.BroadcastOptions()  # asynchronous, with no timeout of its own
+
+
+class Operations:
+    """What the process group and the backend have in common. `opts` are PyTorch's options."""
+
+    def __init__(self, group: Group, timeout: float) -> None:
+        self.group = group
+        self._comm = group._comm
+        self._timeout = timeout
+        self._changed_timeout: float | None = None
+        self._coalesced: list[BaseWork] | None = None
+        self._any_source: dict[int, AnySourceWork] = {}
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
+        tensor = _only(tensors)
+        if tensor.is_sparse:
+            return self.allreduce_sparse(tensors, opts)
+        return self._start(self._comm.allreduce, [(tensor, tensor)], opts, opts.reduceOp)
+
+    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> BaseWork:
+        """Blocks, since the ranks must learn how many entries each has."""
+        if hash(opts.reduceOp) != hash(dist.ReduceOp.SUM):
+            raise Unsupported("sparse tensors can only be summed")
+        tensor = _only(tensors).detach()
+        mine = tensor.coalesce()
+        timeout = self._seconds(opts)
+        label = f"sparse {tuple(tensor.shape)}"
+        indices = self.group.allgather(mine.indices().T, timeout=timeout, label=label).T
+        values = self.group.allgather(mine.values(), timeout=timeout, label=label)
+        total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
+        with torch.no_grad():
+            tensors[0].copy_(total.coalesce())
+        return BaseWork(tensors)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> BaseWork:
+        return self._start(self._comm.allreduce, _pairs(tensors, tensors), opts, opts.reduceOp)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> BaseWork:
+        tensor = _only(tensors)
+        sides = tensor, tensor if opts.rootRank == self._comm.rank else None
+        return self._start(self._comm.reduce, [sides], opts, opts.reduceOp, opts.rootRank)
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> BaseWork:
+        tensor = _only(tensors)
+        sides = tensor if opts.rootRank == self._comm.rank else None, tensor
+        return self._start(self._comm.broadcast, [sides], opts, None, opts.rootRank)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
+        return self._start(self._comm.allgatherv, _pairs(inputs, outputs), opts)
+
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
+        """outputs[r][i] receives rank r's inputs[i]."""
+        if any(len(tensors) != len(inputs) for tensors in outputs):
+            raise InvalidArgument(f"each list of outputs must have {len(inputs)} tensors")
+        by_input = list(zip(*outputs, strict=True))
+        return self._start(self._comm.allgatherv, _pairs(inputs, by_input), opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
+        return self._start(self._comm.allgather, [(input, output)], opts)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> BaseWork:
+        return self._start(self._comm.allgather, _pairs(inputs, outputs), opts)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
+        sides = _only(inputs), _only(outputs) if opts.rootRank == self._comm.rank else None
+        return self._start(self._comm.gatherv, [sides], opts, None, opts.rootRank)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
+        sides = input, output if opts.rootRank == self._comm.rank else None
+        return self._start(self._comm.gather, [sides], opts, None, opts.rootRank)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> BaseWork:
+        sides = _only(inputs) if opts.rootRank == self._comm.rank else None, _only(outputs)
+        return self._start(self._comm.scatterv, [sides], opts, None, opts.rootRank)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> BaseWork:
+        return self._start(self._comm.reduce_scatterv, _pairs(inputs, outputs), opts, opts.reduceOp)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
+        return self._start(self._comm.reduce_scatter, [(input, output)], opts, opts.reduceOp)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> BaseWork:
+        return self._start(self._comm.reduce_scatter, _pairs(inputs, outputs), opts, opts.reduceOp)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> BaseWork:
+        return self._start(self._comm.alltoallv, [(inputs, outputs)], opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: Any,
+    ) -> BaseWork:
+        # Always the uneven form, since one rank may give row counts where another leaves them out.
+        sides = self._split(input, input_rows, "input"), self._split(output, output_rows, "output")
+        work = self._start(self._comm.alltoallv, [sides], opts)
+        if work is not FINISHED:
+            work._result = [output]
+        return work
+
+    def barrier(self, opts: Any) -> BaseWork:
+        return self._start(self._comm.barrier, [(None, None)], opts)
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        """Every barrier names a rank that is late."""
+        self.group.barrier(timeout=self._seconds(opts))
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
+        sides = _only(tensors), None
+        return self._start(self._comm.send, [sides], _MESSAGE_OPTIONS, None, peer, _tag(tag))
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
+        sides = None, _only(tensors)
+        work = self._start(self._comm.recv, [sides], _MESSAGE_OPTIONS, None, peer, _tag(tag))
+        work._source = peer
+        return work
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> BaseWork:
+        earlier = self._any_source = {
+            other: work for other, work in self._any_source.items() if not work.is_matched()
+        }
+        work = earlier[tag] = AnySourceWork(
+            self._comm,
+            tensors,
+            _tag(tag),
+            self._changed_timeout or self._timeout,
+            lambda peer: Operations.recv(self, tensors, peer, tag),
+            earlier.get(tag),
+        )
+        return work
+
+    def start_coalescing(self, device: torch.device | None = None) -> None:
+        """Operations start as they come, since sends and receives are concurrent anyway."""
+        self._coalesced = []
+
+    def end_coalescing(self, device: torch.device | None = None) -> BaseWork:
+        parts, self._coalesced = self._coalesced, None
+        return JointWork(parts or [])
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._changed_timeout = timeout.total_seconds()
+
+    def abort(self) -> None:
+        self.group.abort("the process group was aborted")
+        leave(self._comm, None)
+
+    def shutdown(self) -> None:
+        leave(self._comm, None)
+
+    def getBackendName(self) -> str:
+        return "tutti"
+
+    def _seconds(self, opts: Any) -> float | None:
+        timeout: timedelta = opts.timeout
+        return timeout.total_seconds() if timeout > _NO_TIME else self._changed_timeout
+
+    def _split(self, tensor: Tensor, rows: list[int], name: str) -> Sequence[Tensor]:
+        size = self._comm.size
+        counts = share_rows(tensor.shape, size, rows or None, f"{name}_split_sizes")
+        if not rows and len(tensor) % size:
+            raise InvalidArgument(
+                f"the {name}'s {len(tensor)} rows do not divide among {size} ranks"
+            )
+        return tensor.detach().split_with_sizes(counts)
+
+    def _start(
+        self,
+        operation: Callable[..., _core.Work | None],
+        calls: Sequence[tuple[Side, Side]],
+        opts: Any,
+        op: Any = None,
+        *arguments: int,
+    ) -> BaseWork:
+        """Makes the operation for each (input, output) of `calls`, in a batch if there are many."""
+        timeout, post = self._seconds(opts), opts.asyncOp
+        factor = None
+        if op is not None:
+            number = hash(op)
+            arguments = _OPERATORS[number], *arguments
+            if number == _PREMUL_SUM:
+                factor = float(op.__getstate__()[1])
+        batch = _core.Batch(self._comm) if len(calls) != 1 else None
+        options = None
+        if timeout or batch or factor is not None:
+            options = _core.Options(timeout, "", factor, batch)
+        stand_ins: StandIns = []
+        for input, output in calls:
+            dtype = _dtype(input, output, op is not None)
+            target = _target(output, stand_ins)
+            source = target if input is output and not stand_ins else _source(input, False)
+            rest = target, dtype, *arguments, options, post and not batch
+            try:
+                handle = operation(source, *rest)
+            except InvalidArgument:
+                # Other backends copy, so programs pass overlaps that the library refuses, such as
+                # all_gather(outputs, outputs[0]). Any other refusal is raised again.
+                handle = operation(_source(input, True), *rest)
+        if batch:
+            handle = batch.start(post)
+        if not handle:
+            _work.store(stand_ins)
+            return FINISHED
+        result = [input if output is None else output for input, output in calls]
+        work = Work(handle, list(itertools.chain(*map(_flat, result))), stand_ins)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+
+def _only(items: list[Any]) -> Any:
+    if len(items) != 1:
+        raise InvalidArgument(f"expected one tensor for each rank, not {len(items)}")
+    return items[0]
+
+
+def _pairs(inputs: Sequence[Side], outputs: Sequence[Side]) -> list[tuple[Side, Side]]:
+    if len(inputs) != len(outputs):
+        raise InvalidArgument(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
+    return list(zip(inputs, outputs, strict=True))
+
+
+def _tag(tag: int) -> int:
+    return tag % 2**64
+
+
+def _flat(side: Side) -> Sequence[Tensor]:
+    return (side,) if isinstance(side, Tensor) else side or ()
+
+
+def _dtype(input: Side, output: Side, reduces: bool) -> int:
+    """A type that the library lacks can still be moved, as bytes."""
+    if input is output and isinstance(input, Tensor):
+        dtype = input.dtype
+    else:
+        dtypes = {tensor.dtype for side in (input, output) for tensor in _flat(side)}
+        if len(dtypes) > 1:
+            raise InvalidArgument(f"the tensors differ in type: {sorted(map(str, dtypes))}")
+        dtype = dtypes.pop() if dtypes else torch.uint8
+    return _tensors.TORCH.code(dtype) if reduces else _tensors.CODES.get(dtype, _BYTE)
+
+
+def _source(side: Side, copy: bool) -> object:
+    if isinstance(side, Tensor):
+        return _tensors.source(side, copy)
+    return None if side is None else [_tensors.source(tensor, copy) for tensor in side]
+
+
+def _target(side: Side, stand_ins: StandIns) -> object:
+    if not isinstance(side, Tensor):
+        return None if side is None else [_target(tensor, stand_ins) for tensor in side]
+    span, stand_in = _tensors.target(side)
+    if stand_in is not None:
+        stand_ins.append((side, stand_in))
+    return span

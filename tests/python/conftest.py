@@ -1,0 +1,26 @@
+"""Keeps the tests' traffic on loopback, and their ranks on one thread each."""
+
+import os
+
+import pytest
+
+for name in list(os.environ):
+    if name.startswith("TUTTI_"):
+        del os.environ[name]
+os.environ.update(
+    TUTTI_INTERFACE="lo",
+    TUTTI_TIMEOUT="60",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+    TORCHINDUCTOR_COMPILE_THREADS="1",
+)
+pytest.register_assert_rewrite("ranks")
+
+
+@pytest.fixture(params=["threads", "processes"])
+def on_ranks(request):
+    """Runs the test with each kind of rank."""
+    import ranks
+
+    return getattr(ranks, f"on_{request.param}")

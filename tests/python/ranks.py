@@ -1,0 +1,154 @@
+"""Runs a function on several ranks, and gives its results in rank order.
+
+Processes are forked from a server that has already imported PyTorch, so they start in milliseconds.
+No launcher watches them: a rank that hangs after another has died is seen to hang.
+"""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import cloudpickle
+
+import tutti
+
+LIMIT = 240  # seconds, after which ranks count as hanging
+PROGRAMS = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(
+    [
+        "pytest",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        "tutti.torch._functions",
+    ]
+)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _serve(pickled, rank, variables, pipe):
+    os.environ.update(variables)
+    try:
+        outcome = True, cloudpickle.loads(pickled)(rank)
+    except BaseException:
+        outcome = False, f"rank {rank}: {traceback.format_exc()}"
+    pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+def job_variables(size):
+    """For each rank, what a launcher would set."""
+    address = f"127.0.0.1:{free_port()}"
+    return [
+        {"TUTTI_RANK": str(rank), "TUTTI_SIZE": str(size), "TUTTI_ADDRESS": address}
+        for rank in range(size)
+    ]
+
+
+def in_processes(size, function, variables=None):
+    """function(rank). A rank that exits with status 0 gives None."""
+    pickled = cloudpickle.dumps(function)
+    processes, pipes, outcomes = [], {}, {}
+    try:
+        for rank in range(size):
+            ours, theirs = _server.Pipe(duplex=False)
+            arguments = pickled, rank, variables[rank] if variables else {}, theirs
+            processes.append(_server.Process(target=_serve, args=arguments))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        deadline = time.monotonic() + LIMIT
+        while pipes:
+            ready = multiprocessing.connection.wait(pipes, deadline - time.monotonic())
+            assert ready, f"ranks {sorted(pipes.values())} hang; the others gave {outcomes}"
+            for pipe in ready:
+                rank = pipes.pop(pipe)
+                with pipe, contextlib.suppress(EOFError):
+                    outcomes[rank] = cloudpickle.loads(pipe.recv_bytes())
+                if not outcomes.setdefault(rank, (True, None))[0]:
+                    deadline = min(deadline, time.monotonic() + 10)
+        failures = [text for succeeded, text in outcomes.values() if not succeeded]
+        assert not failures, "\n".join(failures)
+        for process in processes:
+            process.join(LIMIT)
+        assert [process.exitcode for process in processes] == [0] * size
+        return [outcomes[rank][1] for rank in range(size)]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def on_processes(size, function, **settings):
+    """function(group)"""
+
+    def rank(_):
+        with tutti.init(**settings) as group:
+            return function(group)
+
+    return in_processes(size, rank, job_variables(size))
+
+
+def on_threads(size, function, **settings):
+    """function(group)"""
+    return tutti.Threads(size, **settings).run(function)
+
+
+def on_torch(size, function, backend="tutti", timeout=60, **keywords):
+    """function(rank, size), in a default process group."""
+
+    def rank(rank):
+        import torch.distributed as dist
+
+        limit = timedelta(seconds=timeout)
+        dist.init_process_group(backend, f"file://{folder}/store", limit, size, rank, **keywords)
+        result = function(rank, size)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return result
+
+    with tempfile.TemporaryDirectory() as folder:
+        return in_processes(size, rank)
+
+
+@contextlib.contextmanager
+def interpreters(source, variables):
+    """Fresh interpreters that run `source`, one for each set of variables."""
+    command = [sys.executable, "-u", "-c", textwrap.dedent(source)]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for own in variables:
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, env=os.environ | own, **pipes))
+            )
+            stack.callback(processes[-1].kill)
+        yield processes
+
+
+def output_of(*command, **keywords):
+    """Of a program, which must succeed. A launcher that hangs gets the chance to end its ranks."""
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen([str(word) for word in command], **pipes, **keywords) as process:
+        try:
+            output, errors = process.communicate(timeout=LIMIT)
+        finally:
+            process.terminate()
+    assert process.returncode == 0, output + errors
+    return output

@@ -1,0 +1,201 @@
+"""The kinds of array, their memory, and how long it lives."""
+
+import gc
+import os
+import threading
+import tracemalloc
+import weakref
+
+import array_api_strict
+import mlx.core
+import numpy as np
+import pytest
+import torch
+from ranks import on_processes, on_threads
+
+import tutti
+
+
+def test_tensors_give_tensors(on_ranks):
+    def rank(group):
+        for dtype in [torch.bfloat16, torch.float8_e5m2, torch.int16, torch.complex64]:
+            x = torch.ones(2, 3).to(dtype)
+            results = [
+                group.allreduce(x, "max"),
+                group.allgather(x)[2:],
+                group.scatter(torch.cat([x, x]) if group.rank == 0 else None),
+            ]
+            sent = group.send(x, 1 - group.rank, async_op=True)
+            results.append(group.recv((2, 3), dtype, 1 - group.rank))
+            sent.wait()
+            for result in results:
+                assert (type(result), result.dtype, result.tolist()) == (
+                    torch.Tensor,
+                    dtype,
+                    x.tolist(),
+                )
+
+    on_ranks(2, rank)
+
+
+def test_lazy_views_of_tensors():
+    def rank(group):
+        z = torch.tensor([1 + 2j])
+        assert group.allreduce(z.conj()).tolist() == [2 - 4j]
+        assert group.allreduce(z.conj().imag).tolist() == [-4]
+        out = torch.zeros(1, dtype=z.dtype)
+        group.allreduce(z, out=out.conj())
+        assert out.tolist() == [2 - 4j]
+        assert group.allreduce(torch.ones(1).expand(3)).tolist() == [2, 2, 2]
+        weight = torch.nn.Parameter(torch.ones(2, 2))
+        assert not group.allreduce(weight).requires_grad
+        group.allreduce(weight.T, out=weight.T)
+        assert weight.tolist() == [[2, 2]] * 2
+
+    on_threads(2, rank)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "complex64", "bool_"])
+def test_mlx_arrays_give_mlx_arrays(dtype):
+    def rank(group):
+        mx = mlx.core
+        inputs = [(mx.arange(6).reshape(2, 3) * r).astype(getattr(mx, dtype)).T for r in (1, 2)]
+        x = inputs[group.rank]
+        for result, expected in [
+            (group.allreduce(x), inputs[0] + inputs[1]),
+            (group.allgather(x, async_op=True).wait(), mx.concatenate(inputs)),
+        ]:
+            assert (type(result), result.dtype) == (mx.array, x.dtype)
+            assert result.tolist() == expected.tolist()
+
+    on_processes(2, rank)
+
+
+def test_any_dlpack_array():
+    class Exporter:
+        """Has the protocol and nothing else."""
+
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack__(self, **keywords):
+            return self.array.__dlpack__(**keywords)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+    def rank(group):
+        x = array_api_strict.asarray([[1, 2], [3, 4]], dtype=array_api_strict.uint16)
+        result = group.allreduce(x.T)
+        assert (type(result), result.dtype) == (type(x), x.dtype)
+        assert np.from_dlpack(result).tolist() == [[2, 6], [4, 8]]
+        assert group.allreduce(x[0, 1]).shape == ()
+
+        frozen, out = np.arange(3.0), np.zeros((3, 2))
+        frozen.flags.writeable = False
+        assert group.allreduce(Exporter(frozen)).tolist() == [0, 2, 4]
+        group.allreduce(frozen, out=Exporter(out[:, 1]))
+        assert out.tolist() == [[0, 0], [0, 2], [0, 4]]
+        with pytest.raises(tutti.InvalidArgument, match="read-only"):
+            group.allreduce(frozen, out=Exporter(frozen))
+
+    on_threads(2, rank)
+
+
+def test_contiguous_arrays_are_not_copied():
+    def rank(group):
+        x, out = np.ones((1024, 1024)), np.empty((2048, 1024))
+        peaks = []
+        for source in [x, x.T]:
+            tracemalloc.start()
+            group.allgather(source, out=out)
+            group.allreduce(source, out=out[:1024])
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        assert peaks[0] < x.nbytes / 10 < x.nbytes <= peaks[1]
+
+        tensor = torch.ones(1000)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            group.allreduce(tensor, out=tensor)
+        assert not any(event.cpu_memory_usage for event in profile.events())
+
+    on_processes(2, rank)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, "int16", torch.bfloat16])
+def test_mapped_arrays(dtype):
+    def mapping_of(address):
+        for line in open("/proc/self/maps"):
+            lo, hi = (int(end, 16) for end in line.split()[0].split("-"))
+            if lo <= address < hi:
+                return line
+
+    def rank(group):
+        x, y = tutti.empty((512, 1024), dtype), tutti.empty((512, 1024), dtype)
+        is_tensor = isinstance(dtype, torch.dtype)
+        assert (type(x), x.dtype) == (torch.Tensor if is_tensor else np.ndarray, dtype)
+        assert "memfd" in mapping_of(x.data_ptr() if is_tensor else x.ctypes.data)
+        x[:] = group.rank + 1
+        assert (group.allreduce(x, out=y) == 3).all()
+        view = y[5]
+        del x, y
+        gc.collect()
+        assert (view == 3).all()
+        return [tuple(tutti.empty(shape, dtype).shape) for shape in [(), 4, (0, 3)]]
+
+    assert on_processes(2, rank) == [[(), (4,), (0, 3)]] * 2
+
+
+def test_dropped_work_keeps_its_arrays_until_it_has_ended():
+    dropped = threading.Event()
+
+    def rank(group):
+        x, out = np.ones(2**20), np.zeros(2**20)
+        if group.rank == 1:
+            assert dropped.wait(60)
+            assert (group.allreduce(x) == 2).all()
+        else:
+            references = weakref.ref(x), weakref.ref(out)
+            group.allreduce(x, out=out, async_op=True)
+            del x, out
+            gc.collect()
+            assert all(reference() is not None for reference in references)
+            dropped.set()
+        group.barrier()
+        for _ in range(2):
+            group.barrier(async_op=True).wait()
+        assert group.rank == 1 or all(reference() is None for reference in references)
+
+    on_threads(2, rank)
+
+
+def test_work_can_be_polled_and_waited_on_again():
+    polled = threading.Event()
+
+    def rank(group):
+        if group.rank == 1:
+            assert polled.wait(60)
+            return group.allreduce(np.ones(3)).tolist()
+        work = group.allreduce(np.ones(3), async_op=True)
+        assert not work.done() and not work.done(timeout=0.01)
+        polled.set()
+        while not work.done():
+            pass
+        group.close()
+        assert work.wait() is work.wait()
+        return work.wait().tolist()
+
+    assert on_threads(2, rank) == [[2, 2, 2]] * 2
+
+
+def test_groups_that_are_dropped_leave_nothing():
+    def rank(group):
+        counts = []
+        for _ in range(30):
+            assert group.split(0).allreduce(1, async_op=True).wait() == 2
+            group.barrier()
+            counts.append(len(os.listdir("/proc/self/fd")))
+        # The other rank's goodbye may still be on its way.
+        assert counts[-1] < counts[4] + 10
+
+    on_processes(2, rank)
