@@ -48,7 +48,7 @@ class Group:
         self._alarm: _callbacks.Alarm | None = None
         self._key = f"tutti:{next(_numbers)}"
         GROUPS[self._key] = self
-        weakref.finalize(self, leave, comm, _GRACE_SECONDS)
+        weakref.finalize(self, leave, comm)
 
     def __repr__(self) -> str:
         return f"<tutti.Group: rank {self.rank} of {self.size}>"
@@ -420,13 +420,14 @@ class Group:
         return Work(self, handle, finish) if handle else finish()
 
 
-def leave(comm: _core.Communicator, grace: float | None) -> None:
-    """Closes where nobody could act on an error. Work that outlasts the grace leaves it open."""
+def leave(comm: _core.Communicator) -> None:
+    """Closes where nobody could act on an error, or expects a long wait.
+
+    Work that outlasts the grace, such as a receive that nothing will match, leaves it open: an
+    abort would also fail ranks that need nothing more from this one.
+    """
     try:
-        if grace is None:
-            comm.close()
-        else:
-            comm.close_if_settled(grace)
+        comm.close_if_settled(_GRACE_SECONDS)
     except Mismatch as error:
         warnings.warn(f"tutti: {error}", RuntimeWarning, stacklevel=2)
     except Error:

@@ -56,7 +56,7 @@ class Threads:
         finally:
             self._groups.difference_update(groups)
             for group in groups:
-                leave(group._comm, None)
+                leave(group._comm)
         if errors:
             # A cause may be slower to arrive here than its effects.
             raise min(errors, key=lambda error: isinstance(error, Aborted | PeerLost))

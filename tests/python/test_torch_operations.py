@@ -27,7 +27,7 @@ def values(seed, rows=4, dtype=torch.float32):
 
 
 class Views:
-    """Makes tensors that lie oddly in larger storage, and checks that the rest of it is untouched."""
+    """Makes tensors that lie oddly in larger storage, and checks that the rest is untouched."""
 
     LAYOUTS = {
         "plain": lambda store, rows: store[: rows * 3].view(rows, 3),

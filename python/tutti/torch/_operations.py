@@ -184,10 +184,10 @@ class Operations:
 
     def abort(self) -> None:
         self.group.abort("the process group was aborted")
-        leave(self._comm, None)
+        leave(self._comm)
 
     def shutdown(self) -> None:
-        leave(self._comm, None)
+        leave(self._comm)
 
     def getBackendName(self) -> str:
         return "tutti"

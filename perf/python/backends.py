@@ -1,0 +1,103 @@
+"""torch.distributed on tutti beside PyTorch's Gloo backend, in the same processes.
+
+torchrun --nproc-per-node 2 perf/python/backends.py
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from timing import medians, round_of, size_name
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import tutti.torch
+
+Call = Callable[[], object]
+
+
+def all_reduce(size: int, group: dist.ProcessGroup) -> Call:
+    x = torch.ones(size // 4)
+    dist.all_reduce(x, group=group)
+    assert (x == group.size()).all()
+    return partial(dist.all_reduce, x.zero_(), group=group)
+
+
+def ddp_step(group: dist.ProcessGroup) -> Call:
+    """An MLP of 4.2 million parameters, and 32 samples on each rank."""
+    layers = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
+    model = DistributedDataParallel(nn.Sequential(*layers), process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    x = torch.randn(32, 1024)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+class DecoderLayer(nn.Module):
+    """This rank's heads and hidden units, with a cache of 128 tokens."""
+
+    def __init__(self, width: int, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.group = group
+        heads = max(width // 64 // group.size(), 1)
+        self.project = nn.Linear(width, 3 * 64 * heads)
+        self.merge = nn.Linear(64 * heads, width, bias=False)
+        self.up = nn.Linear(width, 4 * 64 * heads)
+        self.down = nn.Linear(4 * 64 * heads, width, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.cache = torch.randn(2, 1, heads, 128, 64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.project(self.norm(x)).view(3, 1, -1, 1, 64)
+        self.cache[..., -1:, :] = projected[1:]
+        attended = nn.functional.scaled_dot_product_attention(
+            projected[0], self.cache[0], self.cache[1]
+        )
+        x = x + self.summed(self.merge(attended.view(1, -1)))
+        return x + self.summed(self.down(nn.functional.gelu(self.up(self.norm(x)))))
+
+    def summed(self, share: Tensor) -> Tensor:
+        dist.all_reduce(share, group=self.group)
+        return share
+
+
+def token(group: dist.ProcessGroup) -> Call:
+    """One token through the 12 layers of a decoder as wide as GPT-2."""
+    model = nn.Sequential(*(DecoderLayer(768, group) for _ in range(12)))
+    return partial(torch.inference_mode()(model), torch.randn(1, 768))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 2**14, 2**22, 2**26])
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+
+    dist.init_process_group("tutti")
+    groups = {name: dist.new_group(backend=name) for name in ("gloo", "tutti")}
+    judge = tutti.init()
+    jobs: dict[str, Callable[[dist.ProcessGroup], Call]] = {
+        f"all_reduce, {size_name(size)}": partial(all_reduce, size) for size in arguments.sizes
+    }
+    jobs |= {"DDP step": ddp_step, "tensor-parallel token": token}
+
+    if judge.rank == 0:
+        print(f"PyTorch {torch.__version__}, {judge.size} ranks, microseconds")
+        print(f"{'':24}{'gloo':>10}{'tutti':>10}{'ratio':>8}")
+    for title, job in jobs.items():
+        contenders = {name: round_of(judge, job(group)) for name, group in groups.items()}
+        gloo, ours = medians(contenders, arguments.rounds).values()
+        if judge.rank == 0:
+            print(f"{title:24}{gloo:10.1f}{ours:10.1f}{gloo / ours:8.2f}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
