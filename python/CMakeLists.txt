@@ -6,6 +6,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS core/calls.cpp core/com
                     core/mailbox.cpp core/module.cpp core/operations.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE tutti)
+target_compile_options(nanobind-static PRIVATE -Wno-shadow)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS _core LIBRARY DESTINATION .)
 

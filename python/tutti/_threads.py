@@ -37,8 +37,6 @@ class Threads:
 
         def serve(group: Group) -> None:
             try:
-                if self.aborted:
-                    raise Aborted(f"failed earlier: {self._reason or 'a group failed'}")
                 group.on_abort(self._alarm.ring)
                 results[group.rank] = function(group)
                 if not group._comm.closed and group.aborted:
@@ -49,6 +47,8 @@ class Threads:
                 self.abort(f"rank {group.rank} raised {type(error).__name__}: {error}")
 
         try:
+            if self.aborted:
+                raise Aborted(f"failed earlier: {self._reason or 'the group of an earlier run'}")
             if self.size == 1:
                 serve(groups[0])
             else:

@@ -283,7 +283,7 @@ def test_objects(run):
         if rank == 2:
             dist.send_object_list(everyones, 0)
         elif rank == 0:
-            assert dist.recv_object_list(found := [None] * size) == 2
+            assert dist.recv_object_list(found := [None] * size, 2) == 2
             assert found == everyones
 
     run(3, rank)
