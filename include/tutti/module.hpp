@@ -38,8 +38,8 @@ struct ModuleContext {
   VerbsSettings verbs;
 };
 
-// The socket leads to the peer and outlives the link. It carries none of the link's bytes: it only
-// shows that the peer is gone, which many networks cannot.
+// The socket leads to the peer and outlives the link. It shows that the peer is gone, which many
+// networks cannot.
 class ModuleLink : public Link {
  public:
   explicit ModuleLink(int socket) : socket_(socket) {}
@@ -57,10 +57,10 @@ class ModuleLink : public Link {
     pollfd entry = departure();
     return poll(&entry, 1, 0) == 1;
   }
-  // Tells the peer that this end is gone. While the path is tested, the library does the telling.
-  void hang_up() const {
-    if (tested_) shutdown(socket_, SHUT_WR);
-  }
+  // The library talks over the socket until the path has passed its test, and this is -1 till then.
+  [[nodiscard]] int own_socket() const { return tested_ ? socket_ : -1; }
+  // Tells the peer that this end is gone.
+  void hang_up() const { shutdown(own_socket(), SHUT_WR); }
 
  private:
   int socket_;

@@ -1,31 +1,23 @@
 // Memory that peers can map, and the caller's promises about its own.
-#include <map>
-#include <mutex>
-
 #include "lib/api/boundary.hpp"
+#include "lib/modules/regions.hpp"
 #include "transports/shm/heap.hpp"
 
 using namespace tutti;
-
-namespace {
-
-struct Registry {
-  std::mutex mutex;
-  std::multimap<void*, size_t> buffers;
-};
-
-}  // namespace
+using enum Regions::Origin;
 
 tutti_status tutti_mem_alloc(size_t bytes, void** memory) {
   return guarded([&] {
     required(memory, "memory") = nullptr;
     *memory = per_process<Heap>().allocate(bytes);
+    per_process<Regions>().add({static_cast<std::byte*>(*memory), bytes}, allocated);
   });
 }
 
 tutti_status tutti_mem_free(void* memory) {
   return guarded([&] {
-    if (memory != nullptr && !per_process<Heap>().free(memory)) {
+    if (memory == nullptr) return;
+    if (!per_process<Regions>().remove(memory, allocated) || !per_process<Heap>().free(memory)) {
       refuse("memory did not come from tutti_mem_alloc in this process, or has been freed");
     }
   });
@@ -36,16 +28,15 @@ tutti_status tutti_mem_register(void* memory, size_t bytes, tutti_memory kind) {
     if (memory == nullptr) refuse("memory is null");
     if (kind == TUTTI_MEMORY_CUDA) throw Failure(TUTTI_UNSUPPORTED, "CUDA memory is not supported");
     if (kind != TUTTI_MEMORY_HOST) refuse("kind is {}, which is no tutti_memory", int(kind));
-    Registry& registry = per_process<Registry>();
-    const std::lock_guard lock(registry.mutex);
-    registry.buffers.emplace(memory, bytes);
+    if (bytes > UINTPTR_MAX - reinterpret_cast<uintptr_t>(memory)) {
+      refuse("bytes is {}, which reaches past the end of memory", bytes);
+    }
+    per_process<Regions>().add({static_cast<std::byte*>(memory), bytes}, registered);
   });
 }
 
 tutti_status tutti_mem_deregister(void* memory) {
   return guarded([&] {
-    Registry& registry = per_process<Registry>();
-    const std::lock_guard lock(registry.mutex);
-    if (!registry.buffers.extract(memory)) refuse("memory is not registered");
+    if (!per_process<Regions>().remove(memory, registered)) refuse("memory is not registered");
   });
 }

@@ -11,10 +11,13 @@ namespace tutti {
 
 class Regions {
  public:
-  // Returns false, and adds nothing, if the buffer overlaps one that is there.
-  bool add(std::span<std::byte> buffer);
+  enum class Origin : uint8_t { allocated, registered };
+
+  // Buffers may overlap, and one may be added several times.
+  void add(std::span<std::byte> buffer, Origin origin);
   // Drops all that was kept for the buffer that starts here. Returns false if there is none.
-  bool remove(const void* start);
+  // Whatever was registered within an allocation goes with it.
+  bool remove(const void* start, Origin origin);
 
   // See ModuleContext::keep.
   std::shared_ptr<void> keep(std::span<const std::byte> bytes, const void* owner,
@@ -23,11 +26,13 @@ class Regions {
  private:
   struct Region {
     std::span<std::byte> buffer;
+    Origin origin;
     std::map<const void*, std::shared_ptr<void>> kept;
   };
 
   std::mutex mutex_;
-  std::map<const std::byte*, Region, std::greater<>> regions_;
+  std::multimap<const std::byte*, Region> regions_;
+  size_t longest_ = 0;  // Of all that were ever added. It bounds a search.
 };
 
 // Its `keep` leads to the process's own regions.

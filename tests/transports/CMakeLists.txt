@@ -1,5 +1,3 @@
-if(TARGET tutti)
-  tutti_test(conformance
-    SOURCES conformance_test.cpp ends.cpp
-    LIBRARIES tutti_test_support tutti_transports)
-endif()
+tutti_test(conformance
+  SOURCES conformance_test.cpp ends.cpp
+  LIBRARIES tutti_test_support tutti_modules)

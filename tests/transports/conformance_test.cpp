@@ -1,4 +1,5 @@
-// What <tutti/transport.hpp> promises, checked on every transport alike.
+// What <tutti/transport.hpp> promises, checked on every transport alike. With the variable
+// TRANSPORT_UNDER_TEST, which is a module's name or path, the suite runs on that module instead.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +12,8 @@
 #include <random>
 #include <thread>
 
+#include "lib/modules/loader.hpp"
+#include "lib/modules/regions.hpp"
 #include "tests/transports/ends.hpp"
 #include "transports/shm/heap.hpp"
 #include "transports/shm/shm.hpp"
@@ -22,11 +25,18 @@ namespace {
 using namespace std::chrono_literals;
 
 std::vector<Subject> subjects() {
-  const auto shm = [](ShmOptions options) { return [=] { return make_shm_transport(options); }; };
+  if (const char* name = std::getenv("TRANSPORT_UNDER_TEST")) {
+    const auto start = [=] { return connector_of(load_module(name).make(module_context({}))); };
+    return {{name, start}};
+  }
+  const auto shm = [](ShmOptions options) {
+    return [=] { return connector_of(make_shm_transport(options)); };
+  };
+  const auto tcp = [] { return connector_of(make_tcp_transport()); };
   return {{"shm", shm({}), true},
           {"shm with single copies, about to wrap", shm({true, UINT32_MAX - 2}), true},
-          {"tcp", make_tcp_transport},
-          {"tcp on three connections", make_tcp_transport, false, 3}};
+          {"tcp", tcp},
+          {"tcp on three connections", tcp, false, 3}};
 }
 
 void between_processes(const std::function<void(Scene)>& test) {
@@ -268,6 +278,7 @@ TEST_CASE("memory from the library's heap is lent and filled, also after it has 
       const size_t offset = round * 100'001;
       auto* memory = static_cast<std::byte*>(heap.allocate(offset + max_message_bytes));
       const std::span bytes(memory + offset, max_message_bytes - round);
+      per_process<Regions>().add({memory, offset + max_message_bytes}, Regions::Origin::allocated);
       for (const uint64_t signature : {2 * round, 2 * round + 1}) {
         if (end.first()) {
           std::ranges::copy(pattern(signature, bytes.size()), bytes.data());
@@ -276,6 +287,7 @@ TEST_CASE("memory from the library's heap is lent and filled, also after it has 
           receive_into(end, bytes, signature);
         }
       }
+      RANK_CHECK(per_process<Regions>().remove(memory, Regions::Origin::allocated));
       RANK_CHECK(heap.free(memory));
     }
   });

@@ -11,6 +11,9 @@
 #include <cstring>
 #include <thread>
 
+#include "lib/base/clock.hpp"
+#include "lib/modules/negotiation.hpp"
+
 namespace tutti::testing {
 namespace {
 
@@ -75,16 +78,35 @@ std::vector<std::byte> pattern(uint64_t seed, size_t size) {
   return {bytes.begin(), bytes.end()};
 }
 
+Connector connector_of(std::shared_ptr<Transport> transport) {
+  return [transport = std::move(transport)](std::span<const int> sockets) {
+    std::unique_ptr<Link> link = transport->connect(sockets);
+    std::vector<pollfd> entries{{sockets.front(), POLLIN, 0}};
+    while (!link->handshake()) sleep_on(entries);
+    return link;
+  };
+}
+
+Connector connector_of(std::shared_ptr<Module> module) {
+  return [module = std::move(module)](std::span<const int> sockets) {
+    Negotiation negotiation(
+        sockets.front(), [&] { return module->open(sockets.front()); }, forever, "an end");
+    std::vector entries{negotiation.entry()};
+    while (!negotiation.advance(now())) sleep_on(entries);
+    std::unique_ptr<Link> link = negotiation.take_link();
+    RANK_CHECK(link && link->handshake(), "{}", negotiation.problem());
+    return link;
+  };
+}
+
 End::End(Rank& rank, const Subject& subject, Sockets sockets)
     : me(rank), sockets_(std::move(sockets)) {
-  // It is gone before its links are used, as the interface allows.
-  const std::unique_ptr<Transport> transport = subject.make();
+  // The transport is gone before its links are used, as the interface allows.
+  const Connector connect = subject.start();
   for (const std::vector<Descriptor>& rails : sockets_) {
     std::vector<int> numbers(rails.size());
     std::ranges::transform(rails, numbers.begin(), &Descriptor::get);
-    links_.push_back(transport->connect(numbers));
-    std::vector<pollfd> entries{{numbers.front(), POLLIN, 0}};
-    while (!links_.back()->handshake()) sleep_on(entries);
+    links_.push_back(connect(numbers));
   }
 }
 

@@ -2,7 +2,7 @@
 // as the transport interface asks its callers to.
 #pragma once
 
-#include <tutti/transport.hpp>
+#include <tutti/module.hpp>
 
 #include <functional>
 
@@ -10,13 +10,19 @@
 
 namespace tutti::testing {
 
+// Gives a link that is ready for use.
+using Connector = std::function<std::unique_ptr<Link>(std::span<const int> sockets)>;
+
 // A transport in one of its configurations.
 struct Subject {
   std::string name;
-  std::function<std::unique_ptr<Transport>()> make;
+  std::function<Connector()> start;
   bool unix_sockets = false;
   int rails = 1;
 };
+
+Connector connector_of(std::shared_ptr<Transport> transport);
+Connector connector_of(std::shared_ptr<Module> module);
 
 enum class Way : uint8_t { copy, lend, reserve };
 

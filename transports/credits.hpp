@@ -1,0 +1,83 @@
+// Flow control for links whose network has none that the reader steers. The reader counts the
+// messages that it is done with, and tells the sender the low bits of that count: with its own
+// messages if it has any, and otherwise in batches.
+#pragma once
+
+#include <tutti/transport.hpp>
+
+#include <array>
+
+namespace tutti {
+
+// The most messages that a sender may have uncredited.
+inline constexpr uint64_t credit_messages = 64;
+using Credit = uint16_t;
+
+// The sender's side. Messages are thought of as laid end to end.
+class Window {
+ public:
+  explicit Window(size_t bytes) : bytes_(bytes) {}
+
+  [[nodiscard]] bool fits(size_t size) const {
+    return sent_ - credited_ < credit_messages && end_ + size - start_ <= bytes_;
+  }
+  void add(size_t size) { ends_[sent_++ % credit_messages] = end_ += size; }
+
+  // One that was overtaken by a later one is ignored.
+  void take(Credit credit) {
+    const Credit news = credit - credited_;
+    if (news == 0 || news > sent_ - credited_) return;
+    credited_ += news;
+    start_ = ends_[(credited_ - 1) % credit_messages];
+  }
+
+  [[nodiscard]] uint64_t sent() const { return sent_; }
+  [[nodiscard]] uint64_t credited() const { return credited_; }
+  // Where the next message starts.
+  [[nodiscard]] uint64_t end() const { return end_; }
+
+ private:
+  size_t bytes_;
+  uint64_t sent_ = 0;
+  uint64_t credited_ = 0;
+  uint64_t start_ = 0;
+  uint64_t end_ = 0;
+  std::array<uint64_t, credit_messages> ends_{};
+};
+
+// The reader's side. It holds back less than a quarter of the window, so the other three quarters
+// must take `link_depth` messages.
+class Receipts {
+ public:
+  explicit Receipts(size_t window) : batch_bytes_(window / 4) {}
+
+  void add(size_t size, bool urgent) {
+    ++count_;
+    end_ += size;
+    due_ |=
+        urgent || count_ - told_count_ >= credit_messages / 4 || end_ - told_end_ >= batch_bytes_;
+  }
+
+  // Whether the sender has to be told now.
+  [[nodiscard]] bool due() const { return due_; }
+  Credit tell() {
+    told_count_ = count_;
+    told_end_ = end_;
+    due_ = false;
+    return static_cast<Credit>(count_);
+  }
+
+  [[nodiscard]] uint64_t count() const { return count_; }
+  // Where the next message starts.
+  [[nodiscard]] uint64_t end() const { return end_; }
+
+ private:
+  size_t batch_bytes_;
+  uint64_t count_ = 0;
+  uint64_t end_ = 0;
+  uint64_t told_count_ = 0;
+  uint64_t told_end_ = 0;
+  bool due_ = false;
+};
+
+}  // namespace tutti

@@ -1,0 +1,119 @@
+#include "transports/ucx/runtime.hpp"
+
+#include <fmt/core.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <sstream>
+#include <thread>
+
+extern "C" {
+#include <ucs/debug/log_def.h>
+}
+
+namespace tutti::ucx {
+namespace {
+
+constexpr auto round_interval = std::chrono::milliseconds(20);
+
+// UCX would write to stdout, which is the application's.
+ucs_log_func_rc_t log_to_stderr(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                                ucs_log_level_t level,
+                                const ucs_log_component_config_t* /*component*/, const char* format,
+                                va_list arguments) {
+  std::array<char, 2048> text{};
+  std::vsnprintf(text.data(), text.size(), format, arguments);
+  std::fprintf(stderr, "UCX %s: %s\n", ucs_log_level_names[level], text.data());
+  return UCS_LOG_FUNC_RC_STOP;
+}
+
+}  // namespace
+
+void check(ucs_status_t status, const char* what) {
+  if (status == UCS_OK) return;
+  throw Failure(TUTTI_SYSTEM_ERROR,
+                fmt::format("UCX cannot {}: {}", what, ucs_status_string(status)));
+}
+
+Runtime& Runtime::get() {
+  static std::mutex mutex;
+  static Runtime* current = nullptr;
+  const std::lock_guard lock(mutex);
+  if (current != nullptr && current->process_ == getpid()) return *current;
+  current = new Runtime;
+  // This runs before UCX's libraries are finalised.
+  std::atexit([] {
+    if (current->process_ != getpid()) return;
+    const std::lock_guard rounds(current->mutex_);
+    current->exiting_ = true;
+  });
+  return *current;
+}
+
+Runtime::Runtime() : process_(getpid()) {
+  static std::once_flag redirected;
+  if (std::getenv("UCX_LOG_FILE") == nullptr)
+    std::call_once(redirected, ucs_log_push_handler, log_to_stderr);
+  ucp_config_t* config = nullptr;
+  check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp_config_release);
+  // Without this, older releases leave shared memory out of an endpoint that reports errors.
+  if (std::getenv("UCX_MM_ERROR_HANDLING") == nullptr)
+    ucp_config_modify(config, "MM_ERROR_HANDLING", "y");
+  const ucp_params_t parameters{
+      .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+      .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+      .mt_workers_shared = 1};
+  check(ucp_init(&parameters, config, &context_),
+        "start, perhaps because of UCX_TLS or UCX_NET_DEVICES");
+}
+
+// UCX offers this only as text, in which a resource's line ends in transport/device.
+std::vector<std::string> Runtime::describe() const {
+  char* text = nullptr;
+  size_t size = 0;
+  FILE* stream = open_memstream(&text, &size);
+  if (stream == nullptr) throw std::bad_alloc();
+  ucp_context_print_info(context_, stream);
+  std::fclose(stream);
+  std::istringstream report(text);
+  std::free(text);
+  std::string resources;
+  for (std::string line; std::getline(report, line);) {
+    if (line.find(" resource ") != line.npos) resources += line.substr(line.rfind(' '));
+  }
+  return {fmt::format("UCX {} has{}", ucp_get_version_string(), resources)};
+}
+
+// Links are made on the library's service thread, whose blocked signals the new thread inherits.
+void Runtime::tend(Worker& worker) {
+  const std::lock_guard lock(mutex_);
+  if (!tending_) std::thread([this] { make_rounds(); }).detach();
+  tending_ = true;
+  workers_.push_back(&worker);
+}
+
+void Runtime::leave(Worker& worker) {
+  const std::lock_guard lock(mutex_);
+  std::erase(workers_, &worker);
+}
+
+void Runtime::make_rounds() {
+  pthread_setname_np(pthread_self(), "tutti-ucx");
+  for (bool goes_on = true; goes_on;) {
+    std::this_thread::sleep_for(round_interval);
+    const std::lock_guard lock(mutex_);
+    if (exiting_) return;
+    for (Worker* worker : workers_) {
+      const std::unique_lock turn(worker->mutex, std::try_to_lock);
+      if (turn && !worker->armed) worker->progress();
+    }
+    goes_on = tending_ = !workers_.empty();
+  }
+}
+
+}  // namespace tutti::ucx

@@ -1,0 +1,59 @@
+// What all the UCX links of a process share: the context, and a thread that tends idle workers.
+//
+// UCX may need a worker to be progressed after it has reported a send complete, as when a socket
+// took only half of it, and to answer a peer's flush. A rank that computes, or waits on another
+// link, would hold its peer up for that long. So each worker also gets a turn every few
+// milliseconds, unless its owner is using it or sleeps on it.
+#pragma once
+
+#include <sys/types.h>
+#include <ucp/api/ucp.h>
+#include <tutti/module.hpp>
+
+#include <mutex>
+
+namespace tutti::ucx {
+
+// `what` completes "UCX cannot ...".
+void check(ucs_status_t status, const char* what);
+
+// Hold the mutex for every use of the worker, and of what its callbacks touch.
+struct Worker {
+  ucp_worker_h handle = nullptr;
+  std::mutex mutex;
+  bool armed = false;
+
+  // Returns whether anything happened.
+  bool progress() const {
+    bool moved = false;
+    while (ucp_worker_progress(handle) != 0) moved = true;
+    return moved;
+  }
+};
+
+class Runtime {
+ public:
+  // It lasts as long as the process, since UCX is slow to start. A forked child gets its own.
+  static Runtime& get();
+
+  [[nodiscard]] ucp_context_h context() const { return context_; }
+  // The transports and devices that UCX has found.
+  [[nodiscard]] std::vector<std::string> describe() const;
+
+  void tend(Worker& worker);
+  void leave(Worker& worker);
+
+ private:
+  Runtime();
+  void make_rounds();
+
+  const pid_t process_;
+  ucp_context_h context_ = nullptr;
+
+  std::mutex mutex_;
+  std::vector<Worker*> workers_;
+  bool tending_ = false;
+  bool exiting_ = false;
+};
+
+}  // namespace tutti::ucx

@@ -1,0 +1,432 @@
+// The UCX transport. A message is an active message, which UCX sends eagerly or by rendezvous as
+// its own settings say. Each link has a worker to itself: so no thread takes another's events, and
+// destroying the link ends every access to the caller's memory, whatever state the peer is in.
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "transports/credits.hpp"
+#include "transports/ucx/runtime.hpp"
+
+namespace tutti::ucx {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Bytes = std::vector<std::byte>;
+
+struct Header {
+  uint64_t signature;
+  uint16_t number;  // UCX may deliver messages out of order.
+  Credit credit;
+  uint32_t is_message;  // Or else it only brings the credit.
+};
+
+constexpr unsigned handler_id = 0;
+constexpr size_t uncredited_bytes = 2 * link_depth * max_message_bytes;
+// Below this, a copy costs less than keeping the caller waiting.
+constexpr size_t min_lent_bytes = 4 << 10;
+constexpr int max_arming_attempts = 16;
+
+// A Unix socket hands its bytes over at once, and another host cannot read this one's memory.
+bool is_tcp_within_host(int socket) {
+  sockaddr_storage near{};
+  sockaddr_storage far{};
+  socklen_t length = sizeof near;
+  getsockname(socket, reinterpret_cast<sockaddr*>(&near), &length);
+  getpeername(socket, reinterpret_cast<sockaddr*>(&far), &length);
+  // The port lies in the same place in both families.
+  reinterpret_cast<sockaddr_in&>(near).sin_port = reinterpret_cast<sockaddr_in&>(far).sin_port;
+  return near.ss_family != AF_UNIX && std::memcmp(&near, &far, length) == 0;
+}
+
+// Buffers for reuse, the warmest first.
+class Spares {
+ public:
+  Bytes take(size_t size) {
+    Bytes bytes;
+    if (!spares_.empty()) {
+      bytes = std::move(spares_.back());
+      spares_.pop_back();
+    }
+    if (bytes.size() <= size) bytes.resize(size + 1);
+    return bytes;
+  }
+
+  void give_back(Bytes& bytes) {
+    if (!bytes.empty()) spares_.push_back(std::exchange(bytes, {}));
+  }
+
+ private:
+  std::vector<Bytes> spares_;
+};
+
+class UcxLink final : public ModuleLink {
+ public:
+  UcxLink(int socket, Runtime& runtime) : ModuleLink(socket), runtime_(runtime) {
+    const ucp_worker_params_t parameters{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    check(ucp_worker_create(runtime.context(), &parameters, &worker_.handle), "make a worker");
+    owned_worker_.reset(worker_.handle);
+    const ucp_am_handler_param_t handler{
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = handler_id,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = on_arrival,
+        .arg = this};
+    check(ucp_worker_set_am_recv_handler(worker_.handle, &handler), "take messages");
+    check(ucp_worker_get_efd(worker_.handle, &events_), "give a descriptor to sleep on");
+  }
+
+  ~UcxLink() override {
+    runtime_.leave(worker_);
+    if (endpoint_ == nullptr) return;
+    if (completed_ != window_.sent()) announce_withdrawal();
+    leaving_ = true;
+    for (Incoming& incoming : inbox_) drop(incoming);
+    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void* closing = started(ucp_ep_close_nbx(endpoint_, &force));
+    // Closing cancels the other requests.
+    for (const auto deadline = Clock::now() + 1s; Clock::now() < deadline;) {
+      worker_.progress();
+      int running = int{!is_over(closing)} + !is_over(fetching_) + !is_over(flushing_);
+      for (Outgoing& outgoing : outbox_) running += !is_over(outgoing.request);
+      if (running == 0) break;
+    }
+  }
+
+  [[nodiscard]] std::string address() const override {
+    ucp_address_t* bytes = nullptr;
+    size_t size = 0;
+    check(ucp_worker_get_address(worker_.handle, &bytes, &size), "give a worker's address");
+    std::string copy(reinterpret_cast<const char*>(bytes), size);
+    ucp_worker_release_address(worker_.handle, bytes);
+    return copy;
+  }
+
+  void join(std::string_view peer_address) override {
+    const ucp_ep_params_t parameters{
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = reinterpret_cast<const ucp_address_t*>(peer_address.data()),
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {[](void* link, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+                          static_cast<UcxLink*>(link)->note(status);
+                        },
+                        this}};
+    check(ucp_ep_create(worker_.handle, &parameters, &endpoint_), "reach the peer");
+    runtime_.tend(worker_);
+  }
+
+  bool has_room(size_t size) override {
+    const std::lock_guard lock(worker_.mutex);
+    if (!fits(size)) advance();
+    return fits(size);
+  }
+
+  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                        Lending lending) override {
+    if (lending == Lending::lend && bytes.size() >= min_lent_bytes) {
+      post(signature, bytes);
+    } else {
+      std::ranges::copy(bytes, reserve(bytes.size()));
+      commit(signature);
+    }
+    return bytes.data();
+  }
+
+  std::byte* reserve(size_t size) override {
+    draft_ = outgoing_spares_.take(size);
+    draft_size_ = size;
+    return draft_.data();
+  }
+
+  void commit(uint64_t signature) override { post(signature, {draft_.data(), draft_size_}); }
+
+  void flush() override {
+    const std::lock_guard lock(worker_.mutex);
+    advance();
+  }
+
+  bool delivered() override {
+    const std::lock_guard lock(worker_.mutex);
+    look_for_peer();
+    if (!closed() && is_over(flushing_) && flushed_ != window_.sent()) {
+      const ucp_request_param_t plain{};
+      flushing_ = started(ucp_ep_flush_nbx(endpoint_, &plain));
+      flushed_ = window_.sent();
+      advance();
+    }
+    return closed() || (!busy() && is_over(flushing_) && flushed_ == window_.sent());
+  }
+
+  const Message* peek() override {
+    const std::lock_guard lock(worker_.mutex);
+    if (oldest().state == State::absent) advance();
+    return oldest().state == State::absent ? nullptr : &oldest().message;
+  }
+
+  const std::byte* fetch(std::byte* target) override {
+    const std::lock_guard lock(worker_.mutex);
+    Incoming& incoming = oldest();
+    if (incoming.state == State::offered && !closed()) start_fetching(incoming, target);
+    if (incoming.state != State::fetching) return incoming.message.data;
+    advance();
+    if (!is_over(fetching_) || error_ != UCS_OK) return nullptr;
+    if (is_withdrawn()) set_closed();
+    if (closed()) return nullptr;
+    incoming.state = State::here;
+    return incoming.message.data = landing_;
+  }
+
+  bool release() override {
+    const std::lock_guard lock(worker_.mutex);
+    Incoming& incoming = oldest();
+    receipts_.add(incoming.message.size, false);
+    drop(incoming);
+    if (receipts_.due() && !closed()) {
+      // If an earlier credit is still queued, it will bring this newer count, which does no harm.
+      lone_credit_.credit = receipts_.tell();
+      if (void* request = send_active(lone_credit_, {})) ucp_request_free(request);
+    }
+    return true;
+  }
+
+  void arm(bool /*receiving*/, std::vector<pollfd>& entries) override {
+    const std::lock_guard lock(worker_.mutex);
+    ucs_status_t status = UCS_ERR_BUSY;
+    for (int attempt = 0; attempt < max_arming_attempts && status == UCS_ERR_BUSY; ++attempt) {
+      advance();
+      status = ucp_worker_arm(worker_.handle);
+    }
+    worker_.armed = true;
+    if (status != UCS_OK) stay_awake();
+    entries.push_back({events_, POLLIN, 0});
+    entries.push_back(departure());
+  }
+
+  void disarm(bool fired) override {
+    const std::lock_guard lock(worker_.mutex);
+    worker_.armed = false;
+    if (fired) look_for_peer();
+  }
+
+ private:
+  struct Outgoing {
+    Header header;  // UCX reads it until the request is over.
+    Bytes storage;
+    void* request = nullptr;
+    bool failed = false;
+  };
+
+  enum class State : uint8_t { absent, offered, fetching, here };
+
+  struct Incoming {
+    State state = State::absent;
+    Message message{};
+    void* descriptor = nullptr;  // UCX's, which holds the bytes or the offer of them.
+    Bytes storage;
+  };
+
+  static ucs_status_t on_arrival(void* link, const void* header, size_t header_size, void* data,
+                                 size_t size, const ucp_am_recv_param_t* facts) noexcept {
+    auto& self = *static_cast<UcxLink*>(link);
+    Header its{};
+    if (header_size != sizeof its || size > max_message_bytes) {
+      self.note(UCS_ERR_INVALID_PARAM);
+    } else if (!self.leaving_) {
+      std::memcpy(&its, header, sizeof its);
+      self.window_.take(its.credit);
+    }
+    return its.is_message != 0 && self.keep(its, data, size, facts->recv_attr) ? UCS_INPROGRESS
+                                                                               : UCS_OK;
+  }
+
+  // Returns whether it holds on to UCX's descriptor.
+  bool keep(const Header& header, void* data, size_t size, uint64_t attributes) {
+    Incoming& incoming = inbox_[header.number % credit_messages];
+    const auto* bytes = static_cast<const std::byte*>(data);
+    if (incoming.state != State::absent) {
+      note(UCS_ERR_INVALID_PARAM);
+      return false;
+    }
+    if ((attributes & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
+      incoming = {State::offered, {header.signature, size, nullptr}, data};
+    } else if ((attributes & UCP_AM_RECV_ATTR_FLAG_DATA) != 0 && size > 0) {
+      incoming = {State::here, {header.signature, size, bytes}, data};
+    } else {
+      incoming = {State::here, {header.signature, size}, nullptr, incoming_spares_.take(size)};
+      incoming.message.data = incoming.storage.data();
+      std::copy_n(bytes, size, incoming.storage.data());
+    }
+    return incoming.descriptor != nullptr;
+  }
+
+  Incoming& oldest() { return inbox_[receipts_.count() % credit_messages]; }
+
+  void drop(Incoming& incoming) {
+    if (incoming.descriptor != nullptr)
+      ucp_am_data_release(worker_.handle, std::exchange(incoming.descriptor, nullptr));
+    // While a fetch runs, UCX still writes to the storage.
+    if (incoming.state == State::here) incoming_spares_.give_back(incoming.storage);
+    incoming.state = State::absent;
+  }
+
+  void start_fetching(Incoming& incoming, std::byte* target) {
+    if (target == nullptr) incoming.storage = incoming_spares_.take(incoming.message.size);
+    landing_ = target != nullptr ? target : incoming.storage.data();
+    incoming.state = State::fetching;
+    fetching_ =
+        started(ucp_am_recv_data_nbx(worker_.handle, std::exchange(incoming.descriptor, nullptr),
+                                     landing_, incoming.message.size, &in_host_memory));
+  }
+
+  [[nodiscard]] bool fits(size_t size) const {
+    return window_.fits(size) && window_.sent() - completed_ < credit_messages;
+  }
+
+  void post(uint64_t signature, std::span<const std::byte> bytes) {
+    const std::lock_guard lock(worker_.mutex);
+    Outgoing& outgoing = outbox_[window_.sent() % credit_messages];
+    outgoing.header = {signature, static_cast<uint16_t>(window_.sent()), receipts_.tell(), 1};
+    outgoing.storage = std::exchange(draft_, {});
+    window_.add(bytes.size());
+    if (!closed()) outgoing.request = send_active(outgoing.header, bytes);
+    outgoing.failed = closed() || error_ != UCS_OK;
+    settle();
+  }
+
+  void* send_active(const Header& header, std::span<const std::byte> bytes) {
+    return started(ucp_am_send_nbx(endpoint_, handler_id, &header, sizeof header, bytes.data(),
+                                   bytes.size(), &in_host_memory));
+  }
+
+  void advance() {
+    if (worker_.progress()) stay_awake();
+    settle();
+  }
+
+  // A send that has failed leaves the link busy for good.
+  void settle() {
+    for (; completed_ != window_.sent(); ++completed_) {
+      Outgoing& outgoing = outbox_[completed_ % credit_messages];
+      if (outgoing.request != nullptr) {
+        outgoing.failed = ucp_request_check_status(outgoing.request) != UCS_OK;
+      }
+      if (!is_over(outgoing.request) || outgoing.failed) break;
+      outgoing_spares_.give_back(outgoing.storage);
+    }
+    set_busy(completed_ != window_.sent());
+    if (error_ == UCS_OK || closed()) return;
+    set_closed(peer_is_gone() ? "" : std::string("UCX reports: ") + ucs_status_string(error_));
+    hang_up();
+  }
+
+  // The request, or null if the operation is over already.
+  void* started(ucs_status_ptr_t result) {
+    if (UCS_PTR_IS_ERR(result)) note(UCS_PTR_STATUS(result));
+    if (!UCS_PTR_IS_PTR(result)) return nullptr;
+    stay_awake();
+    return result;
+  }
+
+  bool is_over(void*& request) {
+    if (request == nullptr) return true;
+    const ucs_status_t status = ucp_request_check_status(request);
+    if (status == UCS_INPROGRESS) return false;
+    note(status);
+    ucp_request_free(std::exchange(request, nullptr));
+    return true;
+  }
+
+  void note(ucs_status_t status) {
+    if (error_ == UCS_OK) error_ = status;
+  }
+
+  // After anything has moved, an armed worker's descriptor no longer tells whether work is left.
+  void stay_awake() const {
+    if (worker_.armed) ucp_worker_signal(worker_.handle);
+  }
+
+  void look_for_peer() {
+    const bool gone = peer_is_gone();
+    advance();
+    if (gone) set_closed();
+  }
+
+  // On one host a peer reads this process's memory directly, which no closing can stop. So a sender
+  // that withdraws puts a byte into the peer's socket first, and a reader looks for one afterwards.
+  void announce_withdrawal() const {
+    if (::send(own_socket(), "w", 1, MSG_NOSIGNAL) != 1 || !is_tcp_within_host(own_socket()))
+      return;
+    int unacknowledged = 0;
+    for (const auto deadline = Clock::now() + 100ms; Clock::now() < deadline && !peer_is_gone();) {
+      if (ioctl(own_socket(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0) return;
+      std::this_thread::sleep_for(100us);
+    }
+  }
+
+  [[nodiscard]] bool is_withdrawn() const {
+    char byte = 0;
+    return recv(own_socket(), &byte, 1, MSG_PEEK) == 1;
+  }
+
+  static constexpr ucp_request_param_t in_host_memory{.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                                      .memory_type = UCS_MEMORY_TYPE_HOST};
+
+  Runtime& runtime_;
+  Worker worker_;
+  ucp_ep_h endpoint_ = nullptr;
+  int events_ = -1;
+  ucs_status_t error_ = UCS_OK;
+  bool leaving_ = false;
+
+  Window window_{uncredited_bytes};
+  std::array<Outgoing, credit_messages> outbox_{};
+  uint64_t completed_ = 0;
+  Bytes draft_;
+  size_t draft_size_ = 0;
+  Spares outgoing_spares_;
+  void* flushing_ = nullptr;
+  uint64_t flushed_ = 0;
+
+  Receipts receipts_{uncredited_bytes};
+  Header lone_credit_{};
+  std::array<Incoming, credit_messages> inbox_{};
+  Spares incoming_spares_;
+  void* fetching_ = nullptr;
+  std::byte* landing_ = nullptr;
+
+  // Last, so that UCX stops before any memory goes.
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> owned_worker_{nullptr, ucp_worker_destroy};
+};
+
+class UcxModule final : public Module {
+ public:
+  std::unique_ptr<ModuleLink> open(int socket) override {
+    return std::make_unique<UcxLink>(socket, runtime_);
+  }
+
+ private:
+  Runtime& runtime_ = Runtime::get();
+};
+
+std::unique_ptr<Module> make(const ModuleContext& /*context*/) {
+  return std::make_unique<UcxModule>();
+}
+
+std::vector<std::string> survey(const ModuleContext& /*context*/) {
+  return Runtime::get().describe();
+}
+
+}  // namespace
+}  // namespace tutti::ucx
+
+const tutti::ModuleEntry tutti_module{.make = tutti::ucx::make, .survey = tutti::ucx::survey};

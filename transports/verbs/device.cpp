@@ -1,0 +1,174 @@
+#include "transports/verbs/device.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <strings.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <system_error>
+
+namespace tutti::verbs {
+namespace {
+
+class DeviceList {
+ public:
+  DeviceList() : list_(ibv_get_device_list(&count_)) {}
+  [[nodiscard]] std::span<ibv_device*> devices() const {
+    return {list_.get(), list_ ? size_t(count_) : 0};
+  }
+
+ private:
+  int count_ = 0;
+  Owned<ibv_device*, ibv_free_device_list> list_;
+};
+
+// The main thread stands for the rank, since the library's own threads may be bound elsewhere.
+bool is_near(const ibv_device& device) {
+  int node = -1;
+  std::ifstream(fmt::format("{}/device/numa_node", device.ibdev_path)) >> node;
+  cpu_set_t allowed{};
+  if (node < 0 || sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0) return true;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const std::string link = fmt::format("/sys/devices/system/cpu/cpu{}/node{}", cpu, node);
+    if (access(link.c_str(), F_OK) == 0) return true;
+  }
+  return false;
+}
+
+std::vector<Gid> list_gids(const Device& device, uint8_t port, int table_size) {
+  std::vector<Gid> gids(std::min(table_size, UINT8_MAX + 1));
+  for (size_t index = 0; index < gids.size(); ++index) {
+    Gid& gid = gids[index];
+    gid.index = index;
+    ibv_gid_entry entry{};
+    if (ibv_query_gid_ex(device.context(), port, index, &entry, 0) != 0) continue;
+    std::ranges::copy(entry.gid.raw, gid.bytes.begin());
+    if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) gid.type = Gid::Type::roce_v1;
+    if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) gid.type = Gid::Type::roce_v2;
+  }
+  return gids;
+}
+
+Port query_port(const ibv_device& listed, const Device& device, uint8_t number) {
+  ibv_port_attr facts{};
+  if (const int error = ibv_query_port(device.context(), number, &facts)) {
+    return {.device = listed.name,
+            .number = number,
+            .unused = device.failure(error, "query a port").what()};
+  }
+  Port port{.device = listed.name,
+            .number = number,
+            .ethernet = facts.link_layer == IBV_LINK_LAYER_ETHERNET,
+            .needs_global_route = (facts.flags & IBV_QPF_GRH_REQUIRED) != 0,
+            .lid = facts.lid,
+            .mtu = 128 << facts.active_mtu,
+            .max_message = facts.max_msg_sz,
+            .near = is_near(listed),
+            .gids = list_gids(device, number, facts.gid_tbl_len)};
+  // The kernel has worked the rate out, from codes that grow with each generation of hardware.
+  std::ifstream(fmt::format("{}/ports/{}/rate", listed.ibdev_path, number)) >> port.gigabits;
+  if (facts.state != IBV_PORT_ACTIVE) {
+    port.unused = fmt::format("its state is \"{}\"", ibv_port_state_str(facts.state));
+  }
+  return port;
+}
+
+}  // namespace
+
+std::vector<Port> list_ports() {
+  std::vector<Port> ports;
+  const DeviceList list;
+  for (const ibv_device* listed : list.devices()) {
+    try {
+      if (listed->transport_type != IBV_TRANSPORT_IB) {
+        throw Failure(TUTTI_UNSUPPORTED, "it is neither InfiniBand nor RoCE");
+      }
+      const std::shared_ptr<Device> device = Device::open(listed->name);
+      for (int number = 1; number <= device->limits().phys_port_cnt; ++number) {
+        ports.push_back(query_port(*listed, *device, number));
+      }
+    } catch (const Failure& failure) {
+      ports.push_back({.device = listed->name, .unused = failure.what()});
+    }
+  }
+  std::ranges::stable_sort(ports, [](const Port& one, const Port& other) {
+    return strverscmp(one.device.c_str(), other.device.c_str()) < 0;
+  });
+  return ports;
+}
+
+// A forked child must not use what its parent opened, so the process is part of the key.
+std::shared_ptr<Device> Device::open(const std::string& name) {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<std::pair<pid_t, std::string>, std::weak_ptr<Device>>;
+  const std::lock_guard lock(mutex);
+  std::weak_ptr<Device>& known = devices[{getpid(), name}];
+  std::shared_ptr<Device> device = known.lock();
+  if (!device) known = device = std::make_shared<Device>(name);
+  return device;
+}
+
+Device::Device(const std::string& name) : name_(name) {
+  // Newer kernels copy pinned pages at a fork. With older ones, the child must not get them at all.
+  if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
+  const DeviceList list;
+  errno = ENODEV;
+  for (ibv_device* listed : list.devices()) {
+    if (listed->name == name) context_.reset(ibv_open_device(listed));
+  }
+  if (!context_) throw failure(errno, "open the device");
+  domain_.reset(ibv_alloc_pd(context()));
+  if (!domain_) throw failure(errno, "make a protection domain");
+  if (const int error = ibv_query_device(context(), &limits_))
+    throw failure(error, "query the device");
+}
+
+Failure Device::failure(int error, std::string_view what) const {
+  std::string text =
+      fmt::format("cannot {} on {}: {}", what, name_, std::generic_category().message(error));
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  if ((error == ENOMEM || error == EPERM) && limit.rlim_cur != RLIM_INFINITY) {
+    text += fmt::format(
+        "; the limit on locked memory is {} KiB (ulimit -l), and each link needs about 256 KiB, "
+        "and "
+        "up to 2 MiB more on each device for large messages, so raise it, best to unlimited",
+        limit.rlim_cur >> 10);
+  }
+  return {TUTTI_SYSTEM_ERROR, text};
+}
+
+// Nothing polls this memory, so the device may reorder its writes up to the completion.
+Registration::Registration(std::shared_ptr<Device> device, std::span<const std::byte> bytes,
+                           unsigned access)
+    : device_(std::move(device)),
+      region_(ibv_reg_mr(device_->domain(), const_cast<std::byte*>(bytes.data()), bytes.size(),
+                         access | IBV_ACCESS_RELAXED_ORDERING)),
+      error_(errno) {}
+
+std::shared_ptr<Registration> Registration::require(const std::shared_ptr<Device>& device,
+                                                    std::span<const std::byte> bytes,
+                                                    unsigned access) {
+  auto registration = std::make_shared<Registration>(device, bytes, access);
+  if (*registration) return registration;
+  throw device->failure(registration->error_, fmt::format("register {} KiB", bytes.size() >> 10));
+}
+
+Pages::Pages(size_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  bytes_ = {static_cast<std::byte*>(data), size};
+}
+
+Pages::~Pages() { munmap(bytes_.data(), bytes_.size()); }
+
+}  // namespace tutti::verbs

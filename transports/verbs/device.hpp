@@ -1,0 +1,72 @@
+// RDMA devices: what they report, and the memory that is registered with them.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "transports/verbs/ports.hpp"
+
+namespace tutti::verbs {
+
+template <auto destroy>
+struct Destroyer {
+  void operator()(auto* object) const { destroy(object); }
+};
+template <class T, auto destroy>
+using Owned = std::unique_ptr<T, Destroyer<destroy>>;
+
+// Every port of every device, by name. Those that cannot work at all say why.
+std::vector<Port> list_ports();
+
+class Device {
+ public:
+  // All the ranks of a process share a device, and so the registrations of its buffers.
+  static std::shared_ptr<Device> open(const std::string& name);
+  explicit Device(const std::string& name);
+
+  [[nodiscard]] ibv_context* context() const { return context_.get(); }
+  [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
+  [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
+  // The failure for an errno. `what` completes "cannot ...".
+  [[nodiscard]] Failure failure(int error, std::string_view what) const;
+
+ private:
+  std::string name_;
+  Owned<ibv_context, ibv_close_device> context_;
+  Owned<ibv_pd, ibv_dealloc_pd> domain_;
+  ibv_device_attr limits_{};
+};
+
+// Memory that is pinned, and known to one device.
+class Registration {
+ public:
+  // Tests false if it fails.
+  Registration(std::shared_ptr<Device> device, std::span<const std::byte> bytes, unsigned access);
+  // Throws if it fails.
+  static std::shared_ptr<Registration> require(const std::shared_ptr<Device>& device,
+                                               std::span<const std::byte> bytes, unsigned access);
+
+  explicit operator bool() const { return region_ != nullptr; }
+  [[nodiscard]] uint32_t local_key() const { return region_->lkey; }
+  [[nodiscard]] uint32_t remote_key() const { return region_->rkey; }
+
+ private:
+  std::shared_ptr<Device> device_;
+  Owned<ibv_mr, ibv_dereg_mr> region_;
+  int error_;
+};
+
+// Memory that shares no page with any other, so that pinning it concerns nothing else.
+class Pages {
+ public:
+  explicit Pages(size_t size);
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+  ~Pages();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace tutti::verbs

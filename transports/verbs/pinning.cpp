@@ -1,0 +1,77 @@
+#include "transports/verbs/pinning.hpp"
+
+#include <bit>
+
+namespace tutti::verbs {
+namespace {
+
+// Below this, a copy costs less than two calls into the kernel and the device.
+constexpr size_t min_pinned_bytes = 64 << 10;
+// Peers only ever read: no key that lets one write to a caller's buffer exists.
+constexpr unsigned source_access = IBV_ACCESS_REMOTE_READ;
+constexpr unsigned target_access = IBV_ACCESS_LOCAL_WRITE;
+
+}  // namespace
+
+std::optional<Pinned> Pinning::pin(std::span<const std::byte> bytes, Use use) const {
+  Pinned pinned{const_cast<std::byte*>(bytes.data())};
+  for (size_t rail = 0; rail < rails_.size(); ++rail) {
+    std::shared_ptr<Registration>& registration = pinned.on_rail.at(rail);
+    registration = find_kept(rails_[rail], bytes);
+    if (registration && *registration) continue;
+    if (!context_.verbs.pin || bytes.size() < min_pinned_bytes) return std::nullopt;
+    registration = std::make_shared<Registration>(
+        rails_[rail], bytes, use == Use::source ? source_access : target_access);
+    if (!*registration) return std::nullopt;
+  }
+  return pinned;
+}
+
+// A failure, as for a buffer that is read-only or beyond the limit, is kept too and not repeated.
+std::shared_ptr<Registration> Pinning::find_kept(const std::shared_ptr<Device>& device,
+                                                 std::span<const std::byte> bytes) const {
+  const auto make = [&](std::span<std::byte> buffer) {
+    return std::make_shared<Registration>(device, buffer, source_access | target_access);
+  };
+  return std::static_pointer_cast<Registration>(context_.keep(bytes, device.get(), make));
+}
+
+Pinned Pinning::take_block(size_t size) {
+  Block& block = idle_block(std::bit_ceil(size));
+  Pinned pinned = block.pinned;
+  pinned.block = std::shared_ptr<Block>(&block, [this](Block* done) {
+    const std::lock_guard lock(mutex_);
+    idle_[done->pages.bytes().size()].push_back(done);
+  });
+  const std::lock_guard lock(mutex_);
+  block.taken = pinned.block;
+  return pinned;
+}
+
+Pinning::Block& Pinning::idle_block(size_t size) {
+  const std::lock_guard lock(mutex_);
+  if (std::vector<Block*>& idle = idle_[size]; !idle.empty()) {
+    Block* warmest = idle.back();
+    idle.pop_back();
+    return *warmest;
+  }
+  auto block = std::make_unique<Block>(size);
+  block->pinned.data = block->pages.bytes().data();
+  for (size_t rail = 0; rail < rails_.size(); ++rail) {
+    block->pinned.on_rail.at(rail) =
+        Registration::require(rails_[rail], block->pages.bytes(), source_access | target_access);
+  }
+  const std::byte* data = block->pinned.data;
+  return *(blocks_[data] = std::move(block));
+}
+
+std::optional<Pinned> Pinning::find_block(const std::byte* data) {
+  const std::lock_guard lock(mutex_);
+  const auto found = blocks_.find(data);
+  if (found == blocks_.end()) return std::nullopt;
+  Pinned pinned = found->second->pinned;
+  pinned.block = found->second->taken.lock();
+  return pinned.block ? std::optional(std::move(pinned)) : std::nullopt;
+}
+
+}  // namespace tutti::verbs

@@ -1,0 +1,54 @@
+// Gives a large message memory that all of a rank's ports can reach: the caller's own, registered
+// for good or for this one message, or else a block that is staged through.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "transports/verbs/device.hpp"
+
+namespace tutti::verbs {
+
+// The memory stays registered, and a block stays taken, for as long as a copy of this is held.
+struct Pinned {
+  std::byte* data = nullptr;
+  std::array<std::shared_ptr<Registration>, max_rails> on_rail;
+  std::shared_ptr<void> block;
+};
+
+// Any thread may call it. It must outlive what it gives.
+class Pinning {
+ public:
+  enum class Use : uint8_t { source, target };
+
+  Pinning(std::vector<std::shared_ptr<Device>> rails, ModuleContext context)
+      : rails_(std::move(rails)), context_(std::move(context)) {}
+
+  // Nothing if staging is cheaper, or if the memory cannot be registered.
+  std::optional<Pinned> pin(std::span<const std::byte> bytes, Use use) const;
+  Pinned take_block(size_t size);
+  // The block that starts here, if it is taken. Thus one with many readers is staged once.
+  std::optional<Pinned> find_block(const std::byte* data);
+
+ private:
+  struct Block {
+    explicit Block(size_t size) : pages(size) {}
+
+    Pages pages;
+    Pinned pinned;
+    std::weak_ptr<void> taken;
+  };
+
+  [[nodiscard]] std::shared_ptr<Registration> find_kept(const std::shared_ptr<Device>& device,
+                                                        std::span<const std::byte> bytes) const;
+  Block& idle_block(size_t size);
+
+  const std::vector<std::shared_ptr<Device>> rails_;
+  const ModuleContext context_;
+
+  std::mutex mutex_;
+  std::map<const std::byte*, std::unique_ptr<Block>> blocks_;
+  std::map<size_t, std::vector<Block*>> idle_;  // By size. The last is the warmest.
+};
+
+}  // namespace tutti::verbs

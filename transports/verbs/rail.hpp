@@ -1,0 +1,102 @@
+// One reliable connection between a port of this rank's and a port of a peer's.
+#pragma once
+
+#include "transports/verbs/device.hpp"
+
+namespace tutti::verbs {
+
+struct RailAddress {
+  uint32_t queue_pair;
+  uint32_t first_packet;
+  uint32_t max_message;
+  uint16_t lid;
+  uint16_t mtu;
+  uint8_t reads;  // How many it serves at once.
+  uint8_t needs_global_route;
+  uint8_t gid_count;
+  std::array<Gid, max_gids> gids;
+};
+
+// Registered memory at both ends.
+struct Move {
+  std::span<const std::byte> local;
+  uint32_t local_key = 0;
+  uint64_t remote = 0;
+  uint32_t remote_key = 0;
+};
+
+// A request that the device refused, or could not carry out. The rail is of no further use.
+struct Broken : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+class Rail {
+ public:
+  // `receives` is how many of the peer's writes may await `poll`.
+  Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings& settings,
+       int receives);
+
+  [[nodiscard]] const RailAddress& address() const { return address_; }
+  void connect(const RailAddress& peer);
+
+  // Whether `size` bytes can be written or read now.
+  [[nodiscard]] bool has_room(size_t size) const {
+    return posted_ - completed_ + 1 + size / piece_bytes_ <= send_depth;
+  }
+  // The peer's `poll` gives `note` once the bytes are in its memory.
+  void write(const Move& move, uint32_t note);
+  void read(const Move& move);
+  [[nodiscard]] bool is_reading() const { return completed_ < last_read_; }
+  // Whether the peer's device has acknowledged all that was posted. If need be, it asks.
+  bool settle();
+
+  // Takes in completions, and calls `on_note` for each of the peer's writes, in order.
+  void poll(const auto& on_note) {
+    std::array<ibv_wc, 16> completions;
+    for (int count = completions.size(); count == completions.size();) {
+      count = ibv_poll_cq(queue_.get(), completions.size(), completions.data());
+      if (count < 0) throw broken("its completion queue failed");
+      for (const ibv_wc& completion : std::span(completions).first(count)) {
+        if (take(completion)) on_note(completion.imm_data);
+      }
+    }
+  }
+
+  // The entry fires at the first completion that comes after this call.
+  pollfd arm();
+  void clear_events();
+
+ private:
+  static constexpr uint64_t send_depth = 128;
+  // A completion frees the places of the requests before it too, so few need one.
+  static constexpr uint64_t signal_interval = 32;
+
+  void create_queue_pair(int receives);
+  void modify(ibv_qp_attr attributes, int mask);
+  void post_pieces(Move move, ibv_wr_opcode opcode, ibv_send_wr last);
+  void post(ibv_send_wr request, const Move& move);
+  void post_receive();
+  // Returns whether it is of a write from the peer.
+  bool take(const ibv_wc& completion);
+  [[nodiscard]] Broken broken(std::string_view what) const;
+
+  std::shared_ptr<Device> device_;
+  Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
+  Owned<ibv_cq, ibv_destroy_cq> queue_;
+  Owned<ibv_qp, ibv_destroy_qp> pair_;
+
+  RailAddress address_{};
+  ibv_ah_attr route_{};
+  std::string path_;  // For errors.
+  size_t inline_bytes_ = 0;
+  size_t piece_bytes_ = 1;
+
+  // These count requests.
+  uint64_t posted_ = 0;
+  uint64_t signalled_ = 0;
+  uint64_t completed_ = 0;
+  uint64_t last_read_ = 0;
+  bool armed_ = false;
+};
+
+}  // namespace tutti::verbs

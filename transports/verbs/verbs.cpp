@@ -1,0 +1,359 @@
+// The verbs transport. Each message is a record that the sender writes into a ring at its peer, on
+// the first rail; the write's immediate value announces it and returns credits. A small message
+// lies in its record. The record of a large one says where it lies, and the peer reads it from
+// there, a stripe on each rail. So no device ever writes to a caller's buffer but at its owner's
+// request, and destroying the queue pairs ends all access.
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <utility>
+
+#include "transports/credits.hpp"
+#include "transports/verbs/pinning.hpp"
+#include "transports/verbs/rail.hpp"
+
+namespace tutti::verbs {
+namespace {
+
+struct Header {
+  uint64_t signature;
+  uint64_t size;
+};
+
+struct Reference {
+  uint64_t address;
+  std::array<uint32_t, max_rails> keys;
+};
+
+// 16 KiB of a caller's, with room for an envelope.
+constexpr size_t small_bytes = 17 << 10;
+constexpr size_t ring_bytes = 96 << 10;
+
+constexpr size_t contents_bytes(size_t size) {
+  return sizeof(Header) + (size <= small_bytes ? size : sizeof(Reference));
+}
+// Records share no cache line.
+constexpr size_t record_bytes(size_t size) { return (contents_bytes(size) + 63) / 64 * 64; }
+
+// A record that starts near the end of the ring runs on past it.
+constexpr size_t ring_room = ring_bytes + record_bytes(small_bytes);
+static_assert(link_depth * record_bytes(small_bytes) <= ring_bytes / 4 * 3);
+
+// An immediate value is a Credit, with this bit if a record came with it.
+constexpr uint32_t with_record = 1 << 16;
+
+struct LinkAddress {
+  uint64_t inbox;
+  uint32_t inbox_key;
+  uint32_t rail_count;
+  std::array<RailAddress, max_rails> rails;
+};
+
+// What the links of a rank share.
+struct Fabric {
+  VerbsSettings settings;
+  std::vector<Port> ports;
+  std::vector<std::shared_ptr<Device>> devices;  // One for each port.
+  std::optional<Pinning> pinning;
+};
+
+class VerbsLink final : public ModuleLink {
+ public:
+  VerbsLink(int socket, std::shared_ptr<Fabric> fabric)
+      : ModuleLink(socket),
+        fabric_(std::move(fabric)),
+        pinning_(*fabric_->pinning),
+        rings_(2 * ring_room),
+        rings_registration_(
+            Registration::require(fabric_->devices.front(), rings_.bytes(),
+                                  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) {
+    for (size_t index = 0; index < fabric_->ports.size(); ++index) {
+      // As many credits as records can be on their way.
+      const int receives = index == 0 ? 2 * credit_messages : 0;
+      rails_.emplace_back(fabric_->devices[index], fabric_->ports[index], fabric_->settings,
+                          receives);
+    }
+  }
+
+  [[nodiscard]] std::string address() const override {
+    LinkAddress mine{reinterpret_cast<uintptr_t>(inbox()), rings_registration_->remote_key(),
+                     static_cast<uint32_t>(rails_.size())};
+    for (size_t index = 0; index < rails_.size(); ++index)
+      mine.rails.at(index) = rails_[index].address();
+    return {reinterpret_cast<const char*>(&mine), sizeof mine};
+  }
+
+  void join(std::string_view peer_address) override {
+    LinkAddress theirs{};
+    peer_address.copy(reinterpret_cast<char*>(&theirs), sizeof theirs);
+    if (peer_address.size() != sizeof theirs || theirs.rail_count == 0) throw malformed();
+    peer_inbox_ = theirs.inbox;
+    peer_inbox_key_ = theirs.inbox_key;
+    while (rails_.size() > theirs.rail_count) rails_.pop_back();
+    for (size_t index = 0; index < rails_.size(); ++index)
+      rails_[index].connect(theirs.rails.at(index));
+  }
+
+  bool has_room(size_t size) override {
+    draft_block_.reset();
+    if (fits(size)) return true;
+    poll();
+    return fits(size);
+  }
+
+  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                        Lending lending) override {
+    const bool large = bytes.size() > small_bytes;
+    if (large) {
+      std::optional<Pinned> pinned = pinning_.find_block(bytes.data());
+      if (!pinned && lending == Lending::lend) pinned = pinning_.pin(bytes, Pinning::Use::source);
+      if (pinned) {
+        refer(signature, *std::move(pinned), bytes.size());
+        return bytes.data();
+      }
+    }
+    std::byte* slot = reserve(bytes.size());
+    if (!bytes.empty()) std::memcpy(slot, bytes.data(), bytes.size());
+    commit(signature);
+    return large ? slot : bytes.data();
+  }
+
+  std::byte* reserve(size_t size) override {
+    draft_size_ = size;
+    if (size <= small_bytes) return next_record() + sizeof(Header);
+    return draft_block_.emplace(pinning_.take_block(size)).data;
+  }
+
+  void commit(uint64_t signature) override {
+    if (draft_size_ <= small_bytes) return write_record(signature, draft_size_);
+    refer(signature, draft_block_.value(), draft_size_);
+  }
+
+  void flush() override { poll(); }
+
+  bool delivered() override {
+    look_for_peer();
+    bool settled = false;
+    drive([&] { settled = rails_.front().settle(); });
+    return closed() || (settled && !busy());
+  }
+
+  const Message* peek() override {
+    if (has_message_) return &message_;
+    if (arrived_ == receipts_.count()) poll();
+    if (arrived_ == receipts_.count()) return nullptr;
+    const std::byte* record = inbox() + receipts_.end() % ring_bytes;
+    Header header{};
+    std::memcpy(&header, record, sizeof header);
+    if (header.size > max_message_bytes) throw malformed();
+    message_ = {header.signature, header.size, record + sizeof header};
+    if (header.size > small_bytes) {
+      std::memcpy(&reference_, std::exchange(message_.data, nullptr), sizeof reference_);
+    }
+    has_message_ = true;
+    return &message_;
+  }
+
+  const std::byte* fetch(std::byte* target) override {
+    if (message_.data != nullptr) return message_.data;
+    if (landing_ || !start_reading(target)) poll();
+    if (!landing_ && !start_reading(target)) return nullptr;
+    if (closed() || std::ranges::any_of(rails_, &Rail::is_reading)) return nullptr;
+    // The sender is waiting for this, and the record is needed no more.
+    give_receipt(true);
+    return message_.data = landing_->data;
+  }
+
+  bool release() override {
+    if (message_.size <= small_bytes) give_receipt(false);
+    landing_.reset();
+    has_message_ = false;
+    return true;
+  }
+
+  // Whatever completes after the look that follows the request raises an event.
+  void arm(bool /*receiving*/, std::vector<pollfd>& entries) override {
+    drive([&] {
+      for (Rail& rail : rails_) entries.push_back(rail.arm());
+    });
+    poll();
+    entries.push_back(departure());
+  }
+
+  void disarm(bool fired) override {
+    if (!fired) return;
+    for (Rail& rail : rails_) rail.clear_events();
+    look_for_peer();
+  }
+
+ private:
+  // A large message that the peer has yet to read.
+  struct Loan {
+    uint64_t number;
+    size_t size;
+    Pinned memory;
+  };
+
+  static Failure malformed() {
+    return {TUTTI_SYSTEM_ERROR, "a peer sent a malformed message through verbs"};
+  }
+
+  [[nodiscard]] std::byte* inbox() const { return rings_.bytes().data(); }
+  // A record is built in the second ring, at the place that it will have in the peer's first.
+  [[nodiscard]] std::byte* next_record() const {
+    return inbox() + ring_room + window_.end() % ring_bytes;
+  }
+
+  [[nodiscard]] bool fits(size_t size) const {
+    if (size > small_bytes && lent_bytes_ + size > link_depth * max_message_bytes) return false;
+    return window_.fits(record_bytes(size)) &&
+           (closed() || rails_.front().has_room(record_bytes(size)));
+  }
+
+  // A peer cannot read from a process that has ended, so even a staged message keeps the link busy.
+  void refer(uint64_t signature, Pinned memory, size_t size) {
+    Reference reference{reinterpret_cast<uintptr_t>(memory.data)};
+    for (size_t index = 0; index < rails_.size(); ++index) {
+      reference.keys.at(index) = memory.on_rail.at(index)->remote_key();
+    }
+    std::memcpy(next_record() + sizeof(Header), &reference, sizeof reference);
+    loans_.push_back({window_.sent(), size, std::move(memory)});
+    lent_bytes_ += size;
+    set_busy(true);
+    write_record(signature, size);
+  }
+
+  void write_record(uint64_t signature, size_t size) {
+    const Header header{signature, size};
+    std::memcpy(next_record(), &header, sizeof header);
+    const Move move{{next_record(), contents_bytes(size)},
+                    rings_registration_->local_key(),
+                    peer_inbox_ + window_.end() % ring_bytes,
+                    peer_inbox_key_};
+    window_.add(record_bytes(size));
+    drive([&] { rails_.front().write(move, with_record | receipts_.tell()); });
+  }
+
+  // A buffer that cannot be registered gets its bytes by way of a block.
+  bool start_reading(std::byte* target) {
+    const size_t size = message_.size;
+    if (closed() ||
+        !std::ranges::all_of(rails_, [&](const Rail& rail) { return rail.has_room(size); })) {
+      return false;
+    }
+    if (target != nullptr) landing_ = pinning_.pin({target, size}, Pinning::Use::target);
+    const Pinned& landing = landing_ ? *landing_ : landing_.emplace(pinning_.take_block(size));
+    drive([&] {
+      for (size_t index = 0; index < rails_.size(); ++index) {
+        const size_t begin = size * index / rails_.size();
+        const size_t end = size * (index + 1) / rails_.size();
+        rails_[index].read({{landing.data + begin, end - begin},
+                            landing.on_rail.at(index)->local_key(),
+                            reference_.address + begin,
+                            reference_.keys.at(index)});
+      }
+    });
+    return true;
+  }
+
+  void give_receipt(bool urgent) {
+    receipts_.add(record_bytes(message_.size), urgent);
+    if (receipts_.due()) poll();
+  }
+
+  void poll() {
+    drive([&] {
+      Rail& first = rails_.front();
+      for (Rail& rail : rails_) {
+        if (&rail != &first && !rail.is_reading()) continue;
+        rail.poll([&](uint32_t note) {
+          window_.take(static_cast<Credit>(note));
+          if ((note & with_record) != 0) ++arrived_;
+        });
+      }
+      if (receipts_.due() && first.has_room(0))
+        first.write({{}, 0, peer_inbox_, peer_inbox_key_}, receipts_.tell());
+    });
+    for (; !loans_.empty() && loans_.front().number < window_.credited(); loans_.pop_front()) {
+      lent_bytes_ -= loans_.front().size;
+    }
+    set_busy(!loans_.empty() || (receipts_.due() && !closed()));
+  }
+
+  // An idle queue pair hears nothing of its peer's death. All that the peer wrote is here by then.
+  void look_for_peer() {
+    const bool gone = peer_is_gone();
+    poll();
+    if (gone) close({});
+  }
+
+  void drive(const auto& action) {
+    try {
+      if (!closed()) action();
+    } catch (const Broken& broken) {
+      close(peer_is_gone() ? "" : broken.what());
+      hang_up();
+    }
+  }
+
+  void close(const std::string& why) {
+    rails_.clear();
+    set_closed(why);
+  }
+
+  std::shared_ptr<Fabric> fabric_;
+  Pinning& pinning_;
+  Pages rings_;
+  std::shared_ptr<Registration> rings_registration_;
+  uint64_t peer_inbox_ = 0;
+  uint32_t peer_inbox_key_ = 0;
+
+  Window window_{ring_bytes};
+  size_t draft_size_ = 0;
+  std::optional<Pinned> draft_block_;
+  std::deque<Loan> loans_;
+  size_t lent_bytes_ = 0;
+
+  Receipts receipts_{ring_bytes};
+  uint64_t arrived_ = 0;
+  Message message_{};
+  bool has_message_ = false;
+  Reference reference_{};
+  std::optional<Pinned> landing_;  // Set once the reads have been posted.
+
+  std::vector<Rail> rails_;  // Last, so that the devices stop before any memory goes.
+};
+
+class VerbsModule final : public Module {
+ public:
+  explicit VerbsModule(const ModuleContext& context) {
+    std::vector<Port> ports = list_ports();
+    choose_ports(ports, context.verbs);
+    fabric_->settings = context.verbs;
+    fabric_->ports = chosen_ports(ports, context.verbs);
+    for (const Port& port : fabric_->ports) fabric_->devices.push_back(Device::open(port.device));
+    fabric_->pinning.emplace(fabric_->devices, context);
+  }
+
+  std::unique_ptr<ModuleLink> open(int socket) override {
+    return std::make_unique<VerbsLink>(socket, fabric_);
+  }
+
+ private:
+  std::shared_ptr<Fabric> fabric_ = std::make_shared<Fabric>();
+};
+
+std::unique_ptr<Module> make(const ModuleContext& context) {
+  return std::make_unique<VerbsModule>(context);
+}
+
+std::vector<std::string> survey(const ModuleContext& context) {
+  std::vector<Port> ports = list_ports();
+  choose_ports(ports, context.verbs);
+  return describe(ports, context.verbs);
+}
+
+}  // namespace
+}  // namespace tutti::verbs
+
+const tutti::ModuleEntry tutti_module{.make = tutti::verbs::make, .survey = tutti::verbs::survey};
