@@ -89,7 +89,7 @@ bool CollectiveLane::awaits_message(int peer) const {
 void CollectiveLane::examine() {
   if (current_ == nullptr) return;
   if (const std::optional<int> lost = executor_.find_lost_peer()) {
-    return member_.fail(watch_.lost(*lost, current_call()));
+    return member_.fail(watch_.lost(*lost, current_call(), links_[*lost]->why_closed()));
   }
   if (!stall_) stall_.emplace();
   const int peer = executor_.culprit();

@@ -52,7 +52,7 @@ bool MessageLane::advance(Peer& peer) {
   } catch (const Conversation::Withdrawn&) {
     link->stop_reading();
   }
-  lose(peer);
+  lose(peer, link->why_closed());
   return true;
 }
 

@@ -344,6 +344,7 @@ std::vector<JobOptions> on_each_transport(int size, const Settings& settings) {
     job.settings["transports"] = transports;
     return job;
   };
+  if (const char* module = std::getenv("TRANSPORT_UNDER_TEST")) return {allowing(module)};
   JobOptions mixed = allowing("shm,tcp");
   mixed.before_init = [](Rank& me) {
     if (me.rank == 1) me.settings["transports"] = "tcp";

@@ -102,7 +102,8 @@ void check(const Rank& me, const Call& call, const Placement& placement = {},
 // Waits for the work, releases it, and returns its status.
 tutti_status finish(tutti_work* work);
 
-// A job on each way that ranks connect: shared memory, TCP, both at once, and threads.
+// A job on each way that ranks connect: shared memory, TCP, both at once, and threads. If the
+// variable TRANSPORT_UNDER_TEST names a module, a job on that alone.
 std::vector<JobOptions> on_each_transport(int size, const Settings& settings = {});
 // The same for `auto` and for each algorithm by name.
 std::vector<JobOptions> with_each_algorithm(int size);

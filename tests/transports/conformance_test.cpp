@@ -26,7 +26,10 @@ using namespace std::chrono_literals;
 
 std::vector<Subject> subjects() {
   if (const char* name = std::getenv("TRANSPORT_UNDER_TEST")) {
-    const auto start = [=] { return connector_of(load_module(name).make(module_context({}))); };
+    // It is loaded once, before the forks.
+    const auto start = [make = load_module(name).make] {
+      return connector_of(make(module_context({})));
+    };
     return {{name, start}};
   }
   const auto shm = [](ShmOptions options) {
@@ -296,6 +299,8 @@ TEST_CASE("memory from the library's heap is lent and filled, also after it has 
 TEST_CASE("what was delivered can be received after the sender has gone") {
   everywhere(1, [](End& end) {
     constexpr std::array<size_t, link_depth> sizes{0, 8, 1000, 5000};
+    if (!end.first()) end.send(9, 8);  // It is never read, which must not cost the others.
+    end.me.meet("ready");
     if (end.first()) {
       for (const size_t size : sizes) end.send(size, size);
       // A transport may need its reader's help to deliver, but not the release of anything.
@@ -303,7 +308,6 @@ TEST_CASE("what was delivered can be received after the sender has gone") {
       end.close();
       return end.me.signal("gone");
     }
-    end.send(9, 8);  // It is never read, which must not cost the others.
     end.sleep_until(true, [&] { return end.link().peek() != nullptr; });
     for (int wait = 0; wait < 200 && end.me.board.count("gone") == 0; ++wait) {
       std::this_thread::sleep_for(1ms);

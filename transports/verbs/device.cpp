@@ -44,13 +44,16 @@ bool is_near(const ibv_device& device) {
   return false;
 }
 
-std::vector<Gid> list_gids(const Device& device, uint8_t port, int table_size) {
-  std::vector<Gid> gids(std::min(table_size, UINT8_MAX + 1));
-  for (size_t index = 0; index < gids.size(); ++index) {
-    Gid& gid = gids[index];
-    gid.index = index;
-    ibv_gid_entry entry{};
-    if (ibv_query_gid_ex(device.context(), port, index, &entry, 0) != 0) continue;
+// A route names its GID by one byte.
+std::vector<Gid> list_gids(const Device& device, uint8_t port, size_t table_size) {
+  std::vector<ibv_gid_entry> entries(table_size * device.limits().phys_port_cnt);
+  const ssize_t count = ibv_query_gid_table(device.context(), entries.data(), entries.size(), 0);
+  if (count < 0) throw device.failure(static_cast<int>(-count), "list the GIDs");
+  std::vector<Gid> gids;
+  for (const ibv_gid_entry& entry : std::span(entries).first(count)) {
+    if (entry.port_num != port || entry.gid_index > UINT8_MAX) continue;
+    Gid& gid = gids.emplace_back();
+    gid.index = entry.gid_index;
     std::ranges::copy(entry.gid.raw, gid.bytes.begin());
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) gid.type = Gid::Type::roce_v1;
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) gid.type = Gid::Type::roce_v2;

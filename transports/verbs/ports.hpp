@@ -30,7 +30,7 @@ struct Port {
   double gigabits = 0;
   uint32_t max_message = 0;
   bool near = true;       // It hangs on a NUMA node on which this process may run.
-  std::vector<Gid> gids;  // The whole table, in which an empty entry is all zeros.
+  std::vector<Gid> gids;  // An entry that is all zeros is empty.
   std::string unused;     // Why; empty for a port that is used.
 
   [[nodiscard]] std::string name() const { return device + ":" + std::to_string(number); }

@@ -1,0 +1,36 @@
+# Only the cases of ports_test.cpp run by themselves. The others are hidden behind their tags.
+tutti_test(rdma
+  SOURCES jobs_test.cpp ports_test.cpp ucx_test.cpp verbs_test.cpp
+          ${PROJECT_SOURCE_DIR}/transports/verbs/ports.cpp
+  LIBRARIES tutti_test_support tutti_control)
+target_compile_options(rdma_test PRIVATE -O0)
+
+# UCX patches the C library's memory calls, which the sanitizers have taken over.
+if(TUTTI_SANITIZE)
+  return()
+endif()
+
+if(TARGET tutti_ucx)
+  function(ucx_test name)
+    add_test(NAME "ucx: ${name}" COMMAND ${ARGN})
+    set_tests_properties("ucx: ${name}" PROPERTIES
+      ENVIRONMENT "TRANSPORT_UNDER_TEST=ucx;UCX_NET_DEVICES=lo;PROPERTY_RUNS=8")
+  endfunction()
+  ucx_test("conformance over shared memory" conformance_test)
+  ucx_test("conformance over TCP" env UCX_TLS=tcp $<TARGET_FILE:conformance_test>)
+  ucx_test("jobs" rdma_test [job],[ucx])
+  ucx_test("random programs" api_test "random programs agree with the scalar reference")
+  list(APPEND modules ucx)
+endif()
+
+# The tests of verbs come last, since they rearrange the guest's addresses.
+if(TARGET tutti_verbs)
+  list(APPEND modules verbs)
+endif()
+if(modules AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set(name "rdma: the modules on Soft-RoCE")
+  add_test(NAME ${name}
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/softroce
+            ${CMAKE_CURRENT_SOURCE_DIR}/guest.sh ${PROJECT_BINARY_DIR}/tests ${modules})
+  set_tests_properties(${name} PROPERTIES LABELS rdma PROCESSORS 2 TIMEOUT 900)
+endif()

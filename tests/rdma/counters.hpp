@@ -1,0 +1,36 @@
+// What the Soft-RoCE devices have counted, which shows the way that data really went.
+#pragma once
+
+#include <fstream>
+#include <optional>
+
+#include "tests/failures/faults.hpp"
+#include "tests/transports/outputs.hpp"
+
+namespace tutti::testing {
+
+inline constexpr size_t packet_bytes = 4096;
+
+// Nothing outside the virtual machine.
+inline std::optional<uint64_t> packets_received(int device) {
+  sleep_for(30ms);  // The kernel caches its counters for a few milliseconds.
+  std::ifstream file(
+      fmt::format("/sys/class/infiniband/rxe{}/ports/1/hw_counters/rcvd_pkts", device));
+  uint64_t count = 0;
+  return file >> count ? std::optional(count) : std::nullopt;
+}
+
+// A job whose even ranks have rxe0 and whose odd ones have rxe1, if those exist.
+inline JobOptions on_both_devices(const std::string& transports, int size = 2,
+                                  const Settings& more = {}) {
+  return {.size = size,
+          .settings = Settings{{"transports", transports}, {"log", "info"}} + more,
+          .before_init = [emulated = packets_received(0).has_value()](Rank& me) {
+            mark_warnings();
+            if (!emulated) return;
+            me.settings["verbs_devices"] = fmt::format("rxe{}", me.rank % 2);
+            setenv("UCX_NET_DEVICES", fmt::format("rxe{}:1", me.rank % 2).c_str(), 1);
+          }};
+}
+
+}  // namespace tutti::testing
