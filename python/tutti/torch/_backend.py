@@ -85,8 +85,10 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     def __init__(
         self, store: c10d.Store, group: Group, timeout: timedelta, options: Options
     ) -> None:
-        dist.ProcessGroup.__init__(self, store, group.rank, group.size)
+        # Older releases let no subclass pass a store.
+        dist.ProcessGroup.__init__(self, group.rank, group.size)
         Operations.__init__(self, group, timeout.total_seconds())
+        self._store = store
         self._name = self._description = ""
         self._own_options = options
         # Makes the CPU a device of this group, and serves the calls that go by the dispatcher.
@@ -142,7 +144,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         if self.group.rank not in ranks:
             return None
         name = group_name or f"{self._name}:split:{ranks}"
-        store = c10d.PrefixStore(f"{name}/", self.get_group_store())
+        store = c10d.PrefixStore(f"{name}/", self._store)
         timeout = timeout or timedelta(seconds=self._timeout)
         options = opts if isinstance(opts, Options) else self._own_options
         group = _join(store, ranks.index(self.group.rank), len(ranks), timeout, name, options)
@@ -158,6 +160,9 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     # What is asked of the backend that _get_backend gives where there can be none.
     supports_coalescing = False
     supports_splitting = True
+
+    def get_group_store(self) -> c10d.Store:
+        return self._store
 
     def getGroupName(self) -> str:
         return self._name
