@@ -9,48 +9,50 @@ namespace tutti {
 
 class Backoff {
  public:
-  struct Policy {
-    double spin_seconds;   // Without yielding.
-    double awake_seconds;  // In all.
-    int min_yields;        // Time passes cheaply in a yield that lets another rank run.
-  };
+  // `awake_seconds` is how long a wait lasts before the thread sleeps.
+  Backoff(double awake_seconds, bool crowded)
+      : spin_seconds_(crowded ? 0 : std::min(awake_seconds, max_spin_seconds)),
+        awake_seconds_(awake_seconds),
+        min_yields_(crowded && awake_seconds > 0 ? crowded_yields : 0) {}
 
-  explicit Backoff(const Policy& policy) : policy_(policy) {}
+  // Whether it pays to look again at once, which it does not if the peer needs this core.
+  [[nodiscard]] bool spins() const { return spin_seconds_ > 0; }
 
-  void reset() { *this = Backoff(policy_); }
+  // A new wait begins.
+  void reset() {
+    yields_ = 0;
+    began_ = 0;
+  }
 
-  // Returns false when it is time to sleep. A short wait reads no clock.
+  // Returns false when it is time to sleep.
   bool pause() {
-    if (policy_.spin_seconds > 0 && ++spins_ < spins_before_the_clock) return spin();
-    if (yields_ < policy_.min_yields) return yield();
     const double moment = now();
     if (began_ == 0) began_ = moment;
-    if (moment - began_ < policy_.spin_seconds) return spin();
-    return moment - began_ < policy_.awake_seconds && yield();
+    if (moment - began_ < spin_seconds_) return true;
+    if (moment - began_ >= awake_seconds_ && yields_ >= min_yields_) return false;
+    if (moment < no_yield_before_) return awake_seconds_ == forever;
+    ++yields_;
+    sched_yield();
+    // A thread that computes keeps the core for its whole time slice after a yield, whereas a
+    // sleeper is let in as soon as it is woken. So while there is one about, this sleeps instead.
+    const double lost = std::min(now() - moment, max_slice_seconds);
+    if (lost > min_slice_seconds) no_yield_before_ = moment + 20 * lost;
+    return true;
   }
 
  private:
-  static constexpr int64_t spins_before_the_clock = 32;
+  static constexpr double max_spin_seconds = 20e-6;
+  static constexpr double min_slice_seconds = 700e-6;
+  static constexpr double max_slice_seconds = 5e-3;
+  // Time passes cheaply in a yield that lets another rank run.
+  static constexpr int crowded_yields = 16;
 
-  static bool spin() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#else
-    asm volatile("isb");
-#endif
-    return true;
-  }
-
-  bool yield() {
-    ++yields_;
-    sched_yield();
-    return true;
-  }
-
-  Policy policy_;
-  int64_t spins_ = 0;
+  double spin_seconds_;
+  double awake_seconds_;
+  int min_yields_;
   int64_t yields_ = 0;
   double began_ = 0;
+  double no_yield_before_ = 0;
 };
 
 }  // namespace tutti

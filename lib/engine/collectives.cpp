@@ -27,7 +27,7 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
     member_.fail_here(current_failure());
   }
   if (!done) {
-    drive([&] { return current_ != &operation; }, callers_policy_);
+    drive([&] { return current_ != &operation; }, callers_backoff_);
     done = !discarded_;
   }
   leave_wheel();

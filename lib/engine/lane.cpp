@@ -11,14 +11,9 @@ constexpr int ticks_before_parking = 10;
 // Work up to this size is begun by its poster, and so is on its way while the poster computes.
 constexpr size_t small_work_bytes = 64 << 10;
 
-constexpr double spin_seconds = 20e-6;
-constexpr double awake_seconds = 200e-6;
-constexpr int crowded_yields = 16;
-
-Backoff::Policy policy_for(double awake, bool crowded) {
-  if (crowded) return {0, awake, awake > 0 ? crowded_yields : 0};
-  return {std::min(spin_seconds, awake), awake, 0};
-}
+// How long a waiter stays awake. The progress thread may be taking time from a caller that computes.
+constexpr double callers_seconds = 200e-6;
+constexpr double progress_seconds = 20e-6;
 
 }  // namespace
 
@@ -26,16 +21,13 @@ Failure failed_earlier(const Failure& cause) {
   return {cause.status(), fmt::format("failed earlier: {}", cause.what())};
 }
 
-// The progress thread may share a core with a caller that computes. A yield would then cost it a
-// whole time slice, whereas a sleeper is let in as soon as it is woken.
 Lane::Lane(Member& member, Traffic traffic, bool crowded)
     : member_(member),
       links_(member.switchboard(), traffic, member.roster().size()),
       watch_(member),
-      callers_policy_(policy_for(member.settings().spin.value_or(awake_seconds), crowded)),
+      callers_backoff_(member.settings().spin.value_or(callers_seconds), crowded),
       traffic_(traffic),
-      progress_policy_(
-          policy_for(member.settings().spin.value_or(crowded ? 0 : spin_seconds), crowded)) {}
+      progress_backoff_(member.settings().spin.value_or(progress_seconds), crowded) {}
 
 void Lane::start_progress_thread() {
   if (has_thread_) return;
@@ -99,7 +91,7 @@ void Lane::wait(const Work& work, double deadline) {
 void Lane::wait_until(const std::function<bool()>& done, double deadline) {
   while (!done()) {
     if (take_wheel()) {
-      drive(done, callers_policy_, deadline);
+      drive(done, callers_backoff_, deadline);
       return leave_wheel();
     }
     if (now() >= deadline) return;
@@ -182,7 +174,7 @@ void Lane::progress() {
     } else if (waiters_ == 0 && take_wheel()) {
       lock.unlock();
       progress_drives_ = true;
-      drive([&] { return is_empty() || waiters_ > 0; }, progress_policy_);
+      drive([&] { return is_empty() || waiters_ > 0; }, progress_backoff_);
       progress_drives_ = false;
       leave_wheel();
       lock.lock();

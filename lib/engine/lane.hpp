@@ -76,12 +76,12 @@ class Lane {
     }
   }
   template <class Done>
-  void drive(const Done& done, const Backoff::Policy& policy, double deadline = forever);
+  void drive(const Done& done, Backoff& backoff, double deadline = forever);
 
   Member& member_;
   Links links_;
   Watch watch_;
-  Backoff::Policy callers_policy_;
+  Backoff callers_backoff_;
 
  private:
   // The state is this bit, plus `one_part` for each unfinished part of a posted work.
@@ -101,7 +101,7 @@ class Lane {
   void progress();
 
   const Traffic traffic_;
-  Backoff::Policy progress_policy_;
+  Backoff progress_backoff_;
   // All sequentially consistent: each of two threads writes one of them and then reads another, and
   // one of the two must see the other's write.
   std::atomic<uint64_t> state_ = 0;
@@ -126,8 +126,8 @@ class Lane {
 };
 
 template <class Done>
-void Lane::drive(const Done& done, const Backoff::Policy& policy, double deadline) {
-  for (Backoff backoff(policy); !done();) {
+void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
+  for (backoff.reset(); !done();) {
     bool moved = turn();
     if (!moved && !backoff.pause()) {
       moved = rest(std::cref(done), std::min(nap_seconds, deadline - now()));
