@@ -92,7 +92,9 @@ constexpr std::array allreduces{
     [](const Model& m) { return m.in_lockstep(2 * m.all().binomial(1)) + m.add(m.all().rounds()); },
     [](Builder& p, const Layout& l) { tree_allreduce(p, ordered_binomial(p, l), whole); }},
   Algorithm{allreduce, "two_shot", "direct", ordered, all_at_once,
-    [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.all().share(1 / m.n); },
+    [](const Model& m) {
+      return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.copy(1 / m.n) + m.all().share(1 / m.n);
+    },
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, everyone(p, l)); }},
   Algorithm{allreduce, "butterfly", "halving", ordered, by_halves<true>,
     [](const Model& m) { return m.in_lockstep(2 * halves(m)) + m.add(1); },

@@ -59,10 +59,10 @@ struct Run {
 // Takes some blocks from each source, reduces the sources if there are several, and delivers the
 // result to each destination. All the blocks travel in one message, in the order of the list.
 //
-// A step has at least one source and one destination. At most one destination is local, and it
-// comes first. The destinations are all partial or all not; a reduction into destinations that are
-// not partial finishes its blocks. Several sources are combined in the order S(0, n) that
-// docs/numbers.md defines. A peer appears at most once on each side.
+// A step has at least one source and one destination. At most one source is local. So is at most
+// one destination, and it comes first. The destinations are all partial or all not; a reduction
+// into destinations that are not partial finishes its blocks. Several sources are combined in the
+// order S(0, n) that docs/numbers.md defines. A peer appears at most once on each side.
 struct Step {
   Run blocks;
   Run sources;
@@ -85,9 +85,10 @@ struct Shape {
   bool operator==(const Shape&) const = default;
 };
 
-// The most of each block that goes in one tile: a message, the window and the scratch are bounded.
+// The most of each block that goes in one tile. It bounds a message, the window and the scratch,
+// so that a tile is still in the L2 cache when its next stage comes.
 inline size_t slice_bytes(const Shape& shape) {
-  return std::max(16, std::min({(256 << 10) / shape.message_blocks, (1 << 20) / shape.window_blocks,
+  return std::max(16, std::min({(128 << 10) / shape.message_blocks, (1 << 20) / shape.window_blocks,
                                 (4 << 20) / std::max(1, shape.scratch_blocks)}));
 }
 

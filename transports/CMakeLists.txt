@@ -31,3 +31,5 @@ endfunction()
 tutti_module(verbs NEEDS libibverbs>=1.12
   SOURCES verbs/device.cpp verbs/pinning.cpp verbs/ports.cpp verbs/rail.cpp verbs/verbs.cpp)
 tutti_module(ucx NEEDS ucx>=1.13 SOURCES ucx/runtime.cpp ucx/ucx.cpp)
+# Lets a prefetch ask for a cache line in order to write it. Every x86-64 processor accepts that.
+target_compile_options(tutti_transports PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mprfchw>)

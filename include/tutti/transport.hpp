@@ -78,6 +78,8 @@ class Link {
 
   // The oldest message that has not been released, or null.
   virtual const Message* peek() = 0;
+  // The same, but where looking is cheap it may keep looking for about a microsecond.
+  virtual const Message* linger() { return peek(); }
   // Gives the bytes of a message that came without, or null while some are missing. They are put at
   // `target` if they have to be copied, or in the link's own memory if `target` is null. Every call
   // for one message names the same target.

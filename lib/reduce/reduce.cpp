@@ -19,8 +19,18 @@ bool has_f16c() {
 }
 #endif
 
+// The first processors with AVX-512, which lack VBMI2, slow their clock for milliseconds after any
+// 512-bit instruction. That costs the whole core more than these memory-bound loops gain.
+VectorLevel choose_level() {
+  const std::vector<VectorLevel> levels = vector_levels();
+#if defined(TUTTI_AVX_LEVELS)
+  if (levels.size() == 3 && !__builtin_cpu_supports("avx512vbmi2")) return levels[1];
+#endif
+  return levels.front();
+}
+
 const VectorLevel& best_level() {
-  static const VectorLevel best = vector_levels().front();
+  static const VectorLevel best = choose_level();
   return best;
 }
 

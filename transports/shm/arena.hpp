@@ -6,6 +6,7 @@
 // nobody still has to read. A rank whose peers keep up thus cycles through a few warm chunks.
 #pragma once
 
+#include <atomic>
 #include <bit>
 #include <cstdint>
 #include <vector>
@@ -48,6 +49,9 @@ class Arena {
 
   // After `has_room` said no: the link whose peer is furthest behind.
   [[nodiscard]] const Link& obstacle() const { return *obstacle_; }
+
+  // How many have been made with this arena. The service thread makes them.
+  std::atomic<int> links = 0;
 
  private:
   // Processors fetch cache lines in pairs, so two messages never share one.

@@ -59,14 +59,15 @@ std::shared_ptr<Mapping> Mapping::of_own(const Descriptor& file, size_t size) {
   return mapping;
 }
 
-std::shared_ptr<Mapping> Mapping::of_peer(const Descriptor& file, bool same_process) {
+std::shared_ptr<Mapping> Mapping::of_peer(const Descriptor& file, bool same_process,
+                                          bool writable) {
   const struct stat status = status_of(file);
   if (same_process) {
     auto& own = per_process<OwnMappings>();
     const std::lock_guard lock(own.mutex);
     if (auto mapping = own.by_inode[status.st_ino].lock()) return mapping;
   }
-  return std::make_shared<Mapping>(file, 0, status.st_size, false);
+  return std::make_shared<Mapping>(file, 0, status.st_size, writable);
 }
 
 Mapping::Mapping(const Descriptor& file, size_t offset, size_t size, bool writable) : size_(size) {

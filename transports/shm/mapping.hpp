@@ -18,9 +18,9 @@ class Mapping {
  public:
   // Maps a file of this process's, for writing.
   static std::shared_ptr<Mapping> of_own(const Descriptor& file, size_t size);
-  // Maps a whole file of a peer's, for reading. A file of this very process keeps its one address,
+  // Maps a whole file of a peer's. A file of this very process keeps its one address,
   // so that ranks that are threads synchronise through the same objects.
-  static std::shared_ptr<Mapping> of_peer(const Descriptor& file, bool same_process);
+  static std::shared_ptr<Mapping> of_peer(const Descriptor& file, bool same_process, bool writable);
 
   // An empty `file` gives private memory.
   Mapping(const Descriptor& file, size_t offset, size_t size, bool writable);

@@ -1,7 +1,7 @@
-// Each end of a link owns a ring of cells, which only it writes and which its peer maps read-only.
+// Each end of a link owns a ring of cells, which only it writes.
 // A cell holds a small message itself, or says where a larger one lies: staged in the sender's
-// arena, or lent from its heap or its private memory. The Unix socket hands over the mappings,
-// wakes a sleeper, and shows the peer's death.
+// arena or in a shuttle, or lent from its heap or its private memory. The Unix socket hands over
+// the mappings, wakes a sleeper, and shows the peer's death.
 #include "transports/shm/shm.hpp"
 
 #include <sched.h>
@@ -13,6 +13,7 @@
 
 #include "transports/shm/arena.hpp"
 #include "transports/shm/heap.hpp"
+#include "transports/shm/shuttles.hpp"
 #include "transports/socket.hpp"
 
 namespace tutti {
@@ -23,14 +24,26 @@ constexpr size_t inline_bytes = 112;
 // Below this, a copy costs less than waiting for the reader.
 constexpr size_t min_lent_bytes = 4 << 10;
 
-enum class Where : uint8_t { cell, arena, heap, private_memory };
+constexpr int lingering_looks = 100;
+// Beyond this, the processor's own prefetching has taken over.
+constexpr size_t claimed_bytes = 4 << 10;
+
+// Tells the processor that this thread is spinning.
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("isb");
+#endif
+}
+
+enum class Where : uint8_t { cell, arena, shuttle, heap, private_memory };
 
 // The flag, the signature and the start of the payload share a cache line, so a small message is
 // one transfer between cores.
 struct alignas(128) Cell {
   std::atomic<uint32_t> number;  // Written last, with release: the peer may then read the rest.
-  uint32_t size : 24;
-  Where where : 8;
+  uint32_t extent;               // The size, and in the low byte the Where.
   uint64_t signature;
   union {
     std::array<std::byte, inline_bytes> bytes;
@@ -51,7 +64,28 @@ struct End {
   alignas(128) std::atomic<uint32_t> sleep;
   std::atomic<bool> withdrawn;
   std::atomic<bool> reads_private_memory;
+  // The only part that the peer writes too. Its pages cost nothing until they are used.
+  alignas(4096) Shuttles::Memory shuttles;
 };
+
+// Without a call, and in as few stores as may be, since the peer is polling the same cache line.
+void copy_few(std::byte* to, std::span<const std::byte> bytes) {
+  const std::byte* from = bytes.data();
+  const size_t size = bytes.size();
+  const auto in_units = [&]<size_t Unit>() {
+    for (size_t at = 0; at + Unit < size; at += Unit) std::memcpy(to + at, from + at, Unit);
+    std::memcpy(to + size - Unit, from + size - Unit, Unit);
+  };
+  if (size >= 16) return in_units.template operator()<16>();
+  if (size >= 4) return in_units.template operator()<4>();
+  if (size > 0) in_units.template operator()<1>();
+}
+
+// Starts to bring the first cache lines here, and for writing.
+void claim(const std::byte* data, size_t size) {
+  for (size_t at = 0; at < std::min(size, claimed_bytes); at += 64)
+    __builtin_prefetch(data + at, 1);
+}
 
 struct Greeting {
   const void* probe;  // A readable address, to find out whether process_vm_readv is allowed.
@@ -71,7 +105,8 @@ class ShmLink final : public Arena::User {
     const Descriptor file = create_memory_file("tutti-link", sizeof(End));
     if (!file) throw system_failure("create shared memory");
     own_mapping_ = Mapping::of_own(file, sizeof(End));
-    mine_ = new (own_mapping_->data()) End{};
+    mine_ = new (own_mapping_->data()) End;
+    ++arena_->links;
     mine_->released = received_;
     for (Cell& cell : mine_->cells) cell.number = sent_;
     const Greeting greeting{mine_};
@@ -93,13 +128,14 @@ class ShmLink final : public Arena::User {
     const auto files = receive_files(socket_, std::as_writable_bytes(std::span(&greeting, 1)), 3);
     if (files.empty()) return false;
     same_process_ = peer_process_ == getpid();
-    peer_mapping_ = Mapping::of_peer(files[0], same_process_);
-    peer_arena_ = Mapping::of_peer(files[1], same_process_);
+    peer_mapping_ = Mapping::of_peer(files[0], same_process_, true);
+    peer_arena_ = Mapping::of_peer(files[1], same_process_, false);
     if (peer_mapping_->size() != sizeof(End) || peer_arena_->size() != Arena::bytes) {
       throw Failure(TUTTI_SYSTEM_ERROR, "a peer's shared memory has the wrong size");
     }
     peer_heap_.emplace(files[2], 0, getpagesize(), false);
     theirs_ = reinterpret_cast<const End*>(peer_mapping_->data());
+    shuttles_.attach(mine_->shuttles, reinterpret_cast<End*>(peer_mapping_->data())->shuttles);
     std::byte sample{};
     mine_->reads_private_memory = single_copy_ && copy_from_peer(&sample, greeting.probe, 1);
     return true;
@@ -119,16 +155,11 @@ class ShmLink final : public Arena::User {
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
-    const std::byte* data = bytes.data();
-    if (bytes.size() > inline_bytes && arena_->is_latest(data)) {
-      refer_to_arena(bytes.size());
-    } else if (lending == Lending::copy || bytes.size() < min_lent_bytes || !lend(bytes)) {
-      std::byte* slot = reserve(bytes.size());
-      if (!bytes.empty()) std::memcpy(slot, data, bytes.size());
-      if (bytes.size() > inline_bytes) data = slot;
-    }
-    commit(signature);
-    return data;
+    if (bytes.size() > inline_bytes) return send_by_reference(signature, bytes, lending);
+    Cell& cell = next_cell();
+    copy_few(cell.bytes.data(), bytes);
+    publish(cell, Where::cell, bytes.size(), signature);
+    return bytes.data();
   }
 
   std::byte* reserve(size_t size) override {
@@ -145,11 +176,7 @@ class ShmLink final : public Arena::User {
   void commit(uint64_t signature) override {
     Cell& cell = next_cell();
     if (draft_.where != Where::cell) cell.offset = draft_.offset;
-    cell.size = draft_.size;
-    cell.where = draft_.where;
-    cell.signature = signature;
-    cell.number.store(++sent_, std::memory_order_release);
-    wake(wants_message);
+    publish(cell, draft_.where, draft_.size, signature);
   }
 
   void flush() override { refresh(); }
@@ -159,11 +186,22 @@ class ShmLink final : public Arena::User {
     if (has_message_) return &message_;
     const Cell& cell = theirs_->cells[received_ % ring_cells];
     if (cell.number.load(std::memory_order_acquire) != received_ + 1) return nullptr;
-    message_ = {cell.signature, cell.size, cell.bytes.data()};
-    incoming_ = cell.where;
+    const uint32_t extent = cell.extent;
+    message_ = {cell.signature, extent >> 8, cell.bytes.data()};
+    incoming_ = static_cast<Where>(extent & 0xff);
     if (incoming_ != Where::cell || message_.size > inline_bytes) locate(cell.offset);
     has_message_ = true;
     return &message_;
+  }
+
+  const Message* linger() override {
+    const Cell& cell = theirs_->cells[received_ % ring_cells];
+    const uint32_t wanted = received_ + 1;
+    for (int looks = lingering_looks; cell.number.load(std::memory_order_relaxed) != wanted;) {
+      if (--looks == 0) return nullptr;
+      relax();
+    }
+    return peek();
   }
 
   const std::byte* fetch(std::byte* target) override {
@@ -185,6 +223,7 @@ class ShmLink final : public Arena::User {
 
   bool release() override {
     has_message_ = false;
+    if (incoming_ == Where::shuttle) shuttles_.keep(incoming_shuttle_);
     const bool intact = incoming_ < Where::heap || finish_borrowing();
     // Release: the peer may overwrite the message once it sees this.
     mine_->released.store(++received_, std::memory_order_release);
@@ -235,6 +274,32 @@ class ShmLink final : public Arena::User {
   Cell& next_cell() { return mine_->cells[sent_ % ring_cells]; }
   [[nodiscard]] bool ring_is_full() const { return sent_ - acknowledged_ >= ring_cells; }
 
+  [[gnu::noinline]] const std::byte* send_by_reference(uint64_t signature,
+                                                       std::span<const std::byte> bytes,
+                                                       Lending lending) {
+    const std::byte* data = bytes.data();
+    if (arena_->is_latest(data)) {
+      refer_to_arena(bytes.size());
+    } else if (lending == Lending::copy || bytes.size() < min_lent_bytes || !lend(bytes)) {
+      // With other links, the same bytes may have further readers, and the arena serves them all.
+      if (shuttles_.has_one() && arena_->links == 1) {
+        draft_ = {Where::shuttle, bytes.size(), shuttles_.take()};
+        std::memcpy(shuttles_.data(draft_.offset), data, bytes.size());
+      } else {
+        data = static_cast<std::byte*>(std::memcpy(reserve(bytes.size()), data, bytes.size()));
+      }
+    }
+    commit(signature);
+    return data;
+  }
+
+  void publish(Cell& cell, Where where, size_t size, uint64_t signature) {
+    cell.extent = static_cast<uint32_t>(size << 8) | static_cast<uint8_t>(where);
+    cell.signature = signature;
+    cell.number.store(++sent_, std::memory_order_release);
+    wake(wants_message);
+  }
+
   void refresh() {
     // Acquire: the peer's reads of the released messages come before they are overwritten.
     acknowledged_ = theirs_->released.load(std::memory_order_acquire);
@@ -262,11 +327,15 @@ class ShmLink final : public Arena::User {
     return true;
   }
 
-  void locate(uint64_t offset) {
+  [[gnu::noinline]] void locate(uint64_t offset) {
     const size_t size = message_.size;
     const bool bounded = size <= max_message_bytes;
     if (incoming_ == Where::arena && bounded && offset <= Arena::bytes - size) {
       message_.data = peer_arena_->data() + offset;
+    } else if (incoming_ == Where::shuttle && bounded &&
+               shuttles_.is_away(incoming_shuttle_ = Shuttles::named_by_peer(offset))) {
+      message_.data = shuttles_.data(incoming_shuttle_);
+      claim(message_.data, size);
     } else if (incoming_ == Where::heap && bounded && offset < SIZE_MAX / 4) {
       if (offset + size > peer_heap_->size()) peer_heap_->grow(std::bit_ceil(offset + size));
       message_.data = peer_heap_->data() + offset;
@@ -301,9 +370,12 @@ class ShmLink final : public Arena::User {
   void wake(uint32_t reason) {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     const uint32_t sleep = theirs_->sleep.load(std::memory_order_relaxed);
-    if ((sleep & reason) == 0 || sleep == last_rung_) [[likely]] {
-      return;
+    if ((sleep & reason) != 0 && sleep != last_rung_) [[unlikely]] {
+      ring(sleep);
     }
+  }
+
+  [[gnu::noinline]] void ring(uint32_t sleep) {
     last_rung_ = sleep;
     write_some(socket_, std::array{std::byte{}});
   }
@@ -330,6 +402,8 @@ class ShmLink final : public Arena::User {
   uint32_t naps_ = 0;
   uint32_t last_rung_ = 0;
   const std::byte* borrowed_ = nullptr;
+  Shuttles shuttles_;
+  size_t incoming_shuttle_ = 0;
   std::array<Staged, ring_cells> staged_{};
   std::vector<std::byte> landing_;
 
