@@ -15,6 +15,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Most of a file's time in the compiler and the linter goes to the standard headers, so a target's
+# files are compiled as one. Names in unnamed namespaces must therefore differ within a target.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile the files of each target as one")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 # The build tree is laid out like an installed one.
 set(CMAKE_INSTALL_LIBDIR lib CACHE PATH "Where libraries are installed")
@@ -34,6 +38,7 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc>=2.4)
 pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)

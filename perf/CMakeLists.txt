@@ -1,5 +1,4 @@
 find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json 3.9 REQUIRED)
 
 add_library(tutti_perf_driver STATIC driver.cpp elements.cpp flags.cpp operations.cpp report.cpp)
 target_link_libraries(tutti_perf_driver PUBLIC tutti_internal

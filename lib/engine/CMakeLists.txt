@@ -8,7 +8,10 @@ add_library(tutti_engine STATIC
   lane.cpp
   links.cpp
   messages.cpp
+  recipe.cpp
   repertoire.cpp
+  routine.cpp
   split.cpp
+  trace.cpp
   work.cpp)
-target_link_libraries(tutti_engine PUBLIC tutti_control tutti_reduce)
+target_link_libraries(tutti_engine PUBLIC tutti_control tutti_reduce PRIVATE nlohmann_json::nlohmann_json)

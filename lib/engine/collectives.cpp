@@ -15,27 +15,30 @@ CollectiveLane::CollectiveLane(Member& member, const Cluster& cluster)
       executor_(links_, member.roster().size()) {}
 
 CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
-  if (!take_wheel_if_idle()) return Result::lane_is_busy;
+  if (!take_wheel_if_idle()) return Result::not_begun;
   bool done = false;
   try {
     current_ = &operation;
     if (!member_.failed()) {
       begin(operation);
-      done = execute();
+      done = execute(&callers_backoff_);
     }
   } catch (const std::exception&) {
     member_.fail_here(current_failure());
   }
-  if (!done) {
-    drive([&] { return current_ != &operation; }, callers_backoff_);
-    done = !discarded_;
-  }
+  done = done || see_through(operation);
   leave_wheel();
   return done ? Result::done : Result::failed;
 }
 
+// Returns whether the operation succeeded.
+[[gnu::noinline]] bool CollectiveLane::see_through(const Operation& operation) {
+  drive([&] { return current_ != &operation; }, callers_backoff_);
+  return !discarded_;
+}
+
 bool CollectiveLane::advance() {
-  if (current_ != nullptr && work_ == nullptr) return execute() || executor_.moved();
+  if (current_ != nullptr && work_ == nullptr) return execute(nullptr) || executor_.moved();
   for (bool moved = false;; moved = true) {
     if (work_ == nullptr) {
       work_ = take_posted();
@@ -43,7 +46,7 @@ bool CollectiveLane::advance() {
       remaining_ = work_->operations();
     }
     if (current_ == nullptr) begin(fusion_.begin(remaining_));
-    if (!execute()) return moved || executor_.moved();
+    if (!execute(nullptr)) return moved || executor_.moved();
     remaining_ = remaining_.subspan(fusion_.end());
     if (!remaining_.empty()) continue;
     // Whoever waits for this work should not be kept for the next.
@@ -52,29 +55,32 @@ bool CollectiveLane::advance() {
   }
 }
 
-void CollectiveLane::begin(const Operation& operation) {
+inline void CollectiveLane::begin(const Operation& operation) {
   current_ = &operation;
+  if (trace_) trace_->begin_call(operation.call, operation.label);
   const uint64_t signature = member_.history().begin(operation.call, operation.label);
   executor_.start(operation, repertoire_.find(operation.call), signature);
 }
 
 // Returns whether the current operation is done.
-bool CollectiveLane::execute() {
+[[gnu::always_inline]] inline bool CollectiveLane::execute(Backoff* backoff) {
   try {
-    if (executor_.advance()) {
+    if (executor_.advance(backoff)) {
       end();
       return true;
     }
     if (executor_.moved()) stall_.reset();
+    if (trace_) trace_->note_progress(executor_.moved(), executor_.culprit());
   } catch (const BadMessage& bad) {
     member_.fail(explain(bad));
   }
   return false;
 }
 
-void CollectiveLane::end() {
+inline void CollectiveLane::end() {
   current_ = nullptr;
   member_.history().end();
+  if (trace_) trace_->end_call();
   if (has_waited_) [[unlikely]] {
     member_.set_awaited(-1, 0);
     stall_.reset();
@@ -135,6 +141,7 @@ void CollectiveLane::discard(const Failure& cause) {
   const Failure later = failed_earlier(cause);
   const bool was_running = std::exchange(current_, nullptr) != nullptr;
   discarded_ |= was_running;
+  if (trace_) trace_->end_call();
   if (work_ != nullptr) finish_part(*std::exchange(work_, nullptr), &cause);
   while (Work* work = take_posted()) finish_part(*work, &later);
 }

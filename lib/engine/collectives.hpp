@@ -5,6 +5,7 @@
 #include "lib/engine/executor.hpp"
 #include "lib/engine/fusion.hpp"
 #include "lib/engine/lane.hpp"
+#include "lib/engine/repertoire.hpp"
 
 namespace tutti {
 
@@ -12,7 +13,7 @@ class CollectiveLane final : public Lane {
  public:
   CollectiveLane(Member& member, const Cluster& cluster);
 
-  enum class Result : uint8_t { done, failed, lane_is_busy };
+  enum class Result : uint8_t { done, failed, not_begun };
   // Runs a blocking call on the caller's thread, if nothing else is in the lane.
   Result run(const Operation& operation);
 
@@ -29,8 +30,9 @@ class CollectiveLane final : public Lane {
   void discard(const Failure& cause) override;
 
   void begin(const Operation& operation);
-  bool execute();
+  bool execute(Backoff* backoff);
   void end();
+  bool see_through(const Operation& operation);
   Failure explain(const BadMessage& bad);
   [[nodiscard]] std::string current_call() const;
 

@@ -8,7 +8,9 @@ namespace tutti {
 Communicator* Communicator::create(std::shared_ptr<Service> service,
                                    std::shared_ptr<Member> member) {
   try {
-    const auto made = std::make_shared<Communicator>(service, member, member->roster().cluster());
+    Cluster cluster = member->roster().cluster();
+    cluster.costs = member->settings().costs;
+    const auto made = std::make_shared<Communicator>(service, member, cluster);
     made->self_ = made;
     return made.get();
   } catch (const std::exception&) {
@@ -92,13 +94,7 @@ void Communicator::abort(std::string_view reason) {
   report_failure();
 }
 
-void Communicator::run(const Operation& operation) {
-  admit();
-  const CollectiveLane::Result result = collectives_.run(operation);
-  if (result == CollectiveLane::Result::done) [[likely]] {
-    return;
-  }
-  if (result == CollectiveLane::Result::failed) throw report_failure();
+void Communicator::run_in_turn(const Operation& operation) {
   WorkHandle work = new_work();
   work->add(operation);
   run(std::move(work));

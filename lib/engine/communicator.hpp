@@ -34,7 +34,13 @@ class Communicator {
   void abort(std::string_view reason);
 
   // These block.
-  void run(const Operation& operation);
+  void run(const Operation& operation) {
+    using enum CollectiveLane::Result;
+    const auto result =
+        is_inherited() || member_->failed() ? not_begun : collectives_.run(operation);
+    if (result == failed) throw report_failure();
+    if (result == not_begun) run_in_turn(operation);
+  }
   void run(WorkHandle work);
 
   WorkHandle new_work();
@@ -47,6 +53,7 @@ class Communicator {
 
  private:
   void admit();
+  void run_in_turn(const Operation& operation);
   void enqueue(Work& work);
   bool outcome(const Work& work);
   Failure report_failure();

@@ -317,9 +317,9 @@ void Conversation::fail_all(const Failure& failure) {
 }
 
 void Conversation::finish(TaskRef task, const Failure* failure) {
-  Work& work = *task->work;
+  const Task ended = *task;
   tasks_.erase(task);
-  finish_(work, failure);
+  finish_(*ended.transfer, *ended.work, failure);
 }
 
 }  // namespace tutti

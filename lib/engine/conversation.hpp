@@ -18,7 +18,7 @@ std::string describe(const Transfer& transfer);
 
 class Conversation {
  public:
-  using Finish = std::function<void(Work&, const Failure*)>;
+  using Finish = std::function<void(const Transfer&, Work&, const Failure*)>;
 
   // The peer took back what it had lent, so it is as good as gone.
   struct Withdrawn : std::exception {};

@@ -8,97 +8,200 @@ namespace {
 
 using enum Need::Kind;
 
-// A call that lends must wait at its end for the borrowers, which below this costs more than a
-// copy.
-constexpr size_t min_lending_bytes = 32 << 10;
 // Signatures are random, so one that is closer than this differs only by a count.
 constexpr uint64_t plausible_count = uint64_t{1} << 48;
 
-void copy(std::byte* to, const std::byte* from, size_t size) {
-  if (to != from && size > 0) std::memcpy(to, from, size);
+void grow(std::vector<std::byte>& memory, size_t size) {
+  if (memory.size() < size) memory.resize(size);
 }
 
-template <class T>
-void grow(std::vector<T>& vector, size_t size) {
-  if (vector.size() < size) [[unlikely]] {
-    vector.resize(size);
+// This comes before anything made of the messages is passed on, since it may show them worthless.
+void release(std::span<const Port> inlets) {
+  for (const Port& inlet : inlets) {
+    if (!inlet.link->release()) [[unlikely]] {
+      throw BadMessage(BadMessage::Kind::withdrawn, inlet.peer);
+    }
   }
 }
 
 }  // namespace
 
-void Executor::start(const Operation& operation, const Recipe& recipe, uint64_t signature) {
-  using enum Collective;
-  operation_ = &operation;
-  recipe_ = &recipe;
-  plan_ = &recipe.routine->plan;
-  call_signature_ = signature;
-  iteration_ = step_ = 0;
+void Executor::lay_out() {
+  tiling_ = recipe_->tiling_of(*operation_);
+  lends_ = tiling_.lends;
+  iteration_ = 0;
   is_cut_ = false;
-  need_ = {};
-
-  size_t longest = operation.call.count;
-  tiling_ = recipe.tiling;
-  if (operation.call.uneven) {
-    longest = std::max(std::ranges::max(operation.ins, {}, &Block::count).count,
-                       std::ranges::max(operation.outs, {}, &Block::count).count);
-    tiling_ = tiling_of(recipe, longest);
+  grow(scratch_, recipe_->scratch_bytes(tiling_));
+  bases_[size_t(Place::scratch)] = reinterpret_cast<uintptr_t>(scratch_.data());
+  if (operation_->factor) {
+    const int blocks = recipe_->routine->plan.shape.message_blocks;
+    grow(scaled_, blocks * tiling_.slice * recipe_->element_size);
   }
-  const Collective collective = operation.call.collective;
-  const size_t bytes = longest * recipe.element_size;
-  const bool ins = collective == reduce_scatter || collective == scatter || collective == alltoall;
-  const bool outs = collective == allgather || collective == gather || collective == alltoall;
-  in_stride_ = ins ? bytes : 0;
-  out_stride_ = outs ? bytes : 0;
-
-  const Lending lending = bytes >= min_lending_bytes ? Lending::lend : Lending::copy;
-  const bool input_stays = !operation.in_place || plan_->lends_input_in_place;
-  lending_ = {input_stays ? lending : Lending::copy, lending, Lending::copy};
-
-  const size_t slice_bytes = tiling_.slice * recipe.reduction.partial_size;
-  grow(scratch_, slice_bytes * plan_->scratch_slots * plan_->scratch_tiles);
-  if (operation.factor) grow(scaled_, slice_bytes * plan_->shape.message_blocks);
 }
 
-bool Executor::advance() {
+[[gnu::flatten]] bool Executor::advance(Backoff* backoff) {
   moved_ = false;
-  if (!recipe_->routine->linked && !link_up()) [[unlikely]] {
+  backoff_ = backoff;
+  if (!recipe_->routine->bound && !bind()) [[unlikely]] {
     return false;
   }
-  const std::span<const Step> steps = plan_->steps;
-  for (; iteration_ < tiling_.tiles + plan_->stages - 1; ++iteration_, step_ = 0) {
-    for (; step_ < steps.size(); ++step_, is_cut_ = false) {
-      const Step& step = steps[step_];
-      const size_t tile = iteration_ - step.stage;
+  const bool through = is_brief_ ? run_cues() : run_tiles();
+  const Port* busy = flush();
+  return through && (busy == nullptr || stall({reading, busy->peer}));
+}
+
+[[gnu::noinline]] bool Executor::bind() {
+  const bool is_first_try = need_.peer < 0;
+  if (!is_first_try && !links_.collect()) return false;
+  const std::optional<int> missing = recipe_->routine->bind(links_, is_first_try);
+  return !missing || stall({link, *missing});
+}
+
+bool Executor::run_cues() {
+  const std::span<const Cue> cues = recipe_->cues;
+  for (size_t step = step_; step < cues.size(); step_ = ++step, moved_ = true) {
+    const Cue& cue = cues[step];
+    if (!perform(*cue.action, std::span<const Piece, 1>(&cue.piece, 1), cue.piece.count)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+[[gnu::noinline]] bool Executor::run_tiles() {
+  const std::span<Action> actions = recipe_->routine->actions;
+  const size_t iterations = tiling_.tiles + recipe_->routine->plan.stages - 1;
+  for (; iteration_ < iterations; ++iteration_, step_ = 0) {
+    for (; step_ < actions.size(); ++step_, is_cut_ = false) {
+      Action& action = actions[step_];
+      const size_t tile = iteration_ - action.stage;
       if (tile >= tiling_.tiles) continue;  // Also if it has wrapped.
-      if (!is_cut_) cut(step, tile);
+      if (!is_cut_) count_ = recipe_->cut(*operation_, tiling_, action, tile, pieces_);
+      is_cut_ = true;
       // The first tile travels even if it is empty, since it carries the signature.
       if (count_ == 0 && tile > 0) continue;
-      if (!perform(step)) {
-        flush();
-        return false;
+      // Only its two ends can check the count of a pairwise block, so its messages carry that too.
+      if (operation_->call.pairwise()) {
+        const auto& side = action.from == Place::peer ? operation_->outs : operation_->ins;
+        signature_ = call_signature_ + side[action.blocks.front()].count;
       }
+      if (!perform(action, std::span<const Piece>(pieces_), count_)) return false;
       moved_ = true;
     }
   }
-  const std::optional<int> busy = flush();
-  return !busy || stall({reading, *busy});
+  return true;
 }
 
-bool Executor::link_up() {
-  links_.collect();
-  Routine& routine = *recipe_->routine;
-  const bool asked = need_.peer >= 0;
-  std::optional<int> missing;
-  for (const int peer : routine.peers) {
-    if (links_[peer] != nullptr) continue;
-    if (!asked) links_.request(peer);
-    missing = missing.value_or(peer);
+// Does a step on one tile, or nothing at all if it would have to wait.
+template <size_t Extent>
+bool Executor::perform(Action& action, std::span<const Piece, Extent> pieces, size_t count) {
+  bool fetched = true;
+  for (const Port& inlet : action.inlets) {
+    const Message* arrived =
+        backoff_ != nullptr && Extent == 1 ? backoff_->linger(*inlet.link) : inlet.link->peek();
+    if (arrived == nullptr) return stall({message, inlet.peer});
+    Term& term = action.terms[inlet.term];
+    if (arrived->signature != signature_ || arrived->size != count * recipe_->width(term.partial))
+        [[unlikely]] {
+      reject(*arrived, inlet.peer);
+    }
+    term.data = arrived->data;
+    fetched &= term.data != nullptr;
   }
-  if (missing) return stall({link, *missing});
-  terms_.resize(std::max(terms_.size(), routine.peers.size() + 2));
-  pieces_.reserve(routine.plan.shape.message_blocks);
-  return routine.linked = true;
+  const size_t width = recipe_->width(action.partial);
+  for (const Port& outlet : action.outlets) {
+    if (!outlet.link->has_room(count * width)) return stall({room, outlet.peer});
+  }
+  const bool keeps = action.to != Place::peer;
+  const bool in_one_piece = pieces.size() == 1;
+  if (!fetched) {
+    const bool lands = keeps && in_one_piece && action.terms.size() == 1;
+    if (!fetch(action, lands ? address(pieces.front(), action.to) : nullptr)) return false;
+  }
+
+  // The result may lie in this rank's blocks, at once or when it has been made there.
+  Place place = action.to;
+  if (keeps) {
+    for (const Piece& piece : pieces) produce<Extent>(address(piece, action.to), piece, action);
+    release(action.inlets);
+    if (action.outlets.empty()) return true;
+  } else if (action.inlets.empty() &&
+             (Extent == 1 || action.from != Place::input || !operation_->factor)) {
+    place = action.from;
+  }
+  if (place != Place::peer && in_one_piece) {
+    send(action.outlets, {address(pieces.front(), place), count * width}, place);
+    return true;
+  }
+
+  // Otherwise it is put together in the first link's slot.
+  Link& first = *action.outlets.front().link;
+  std::byte* const slot = first.reserve(count * width);
+  std::byte* next = slot;
+  for (const Piece& piece : pieces) {
+    if (keeps) {
+      std::memcpy(next, address(piece, place), piece.count * width);
+    } else {
+      produce<Extent>(next, piece, action);
+    }
+    next += piece.count * width;
+  }
+  if (!keeps) release(action.inlets);
+  first.commit(signature_);
+  send(std::span(action.outlets).subspan(1), {slot, count * width}, Place::peer);
+  return true;
+}
+
+// Copies or reduces one piece of the sources to `out`.
+template <size_t Extent>
+void Executor::produce(std::byte* out, const Piece& piece, Action& action) {
+  if (piece.count == 0) return;
+  const std::span<Term> terms = action.terms;
+  if (action.from != Place::peer) terms[action.own_term].data = address(piece, action.from);
+  if (Extent != 1 && action.from == Place::input && operation_->factor) {
+    scale(scaled_.data(), address(piece, action.from), piece.count,
+          static_cast<tutti_dtype>(operation_->call.dtype), *operation_->factor);
+    terms[action.own_term].data = scaled_.data();
+  }
+  if (terms.size() > 1) {
+    recipe_->reduction.combine(out, terms, piece.count, action.partial ? 0 : size_);
+  } else if (out != terms.front().data) {
+    std::memcpy(out, terms.front().data, piece.count * recipe_->width(action.partial));
+  }
+  if constexpr (Extent != 1) {
+    for (Term& term : terms) term.data += piece.count * recipe_->width(term.partial);
+  }
+}
+
+[[gnu::noinline]] void Executor::reject(const Message& arrived, int peer) const {
+  const uint64_t sent = arrived.signature - call_signature_;
+  if (operation_->call.pairwise() && sent < plausible_count) {
+    throw BadMessage(BadMessage::Kind::other_count, peer, sent, signature_ - call_signature_);
+  }
+  throw BadMessage(BadMessage::Kind::other_call, peer);
+}
+
+[[gnu::noinline]] bool Executor::fetch(Action& action, std::byte* target) {
+  std::optional<int> incomplete;
+  for (const Port& inlet : action.inlets) {
+    Term& term = action.terms[inlet.term];
+    if (term.data == nullptr) term.data = inlet.link->fetch(target);
+    if (term.data == nullptr) incomplete = incomplete.value_or(inlet.peer);
+  }
+  return !incomplete || stall({message, *incomplete});
+}
+
+// An output never changes once it is written, and scratch does soon.
+void Executor::send(std::span<const Port> outlets, std::span<const std::byte> bytes, Place from) {
+  bool lends = lends_ && (from == Place::output ||
+                          (from == Place::input &&
+                           (!operation_->in_place || recipe_->routine->plan.lends_input_in_place)));
+  for (const Port& outlet : outlets) {
+    const std::byte* staged =
+        outlet.link->send(signature_, bytes, lends ? Lending::lend : Lending::copy);
+    lends = lends && staged == bytes.data();
+    bytes = {staged, bytes.size()};
+  }
 }
 
 bool Executor::stall(Need need) {
@@ -107,13 +210,13 @@ bool Executor::stall(Need need) {
   return false;
 }
 
-// Returns a peer whose link is still busy.
-std::optional<int> Executor::flush() {
-  std::optional<int> busy;
-  for (const int peer : recipe_->routine->receivers) {
-    Link& to = *links_[peer];
-    if (to.busy()) to.flush();
-    if (to.busy()) busy = peer;
+// Returns one whose link is still busy.
+const Port* Executor::flush() {
+  const Port* busy = nullptr;
+  for (const Port& receiver : recipe_->routine->receivers) {
+    if (!receiver.link->busy()) continue;
+    receiver.link->flush();
+    if (receiver.link->busy()) busy = &receiver;
   }
   return busy;
 }
@@ -126,199 +229,14 @@ std::optional<int> Executor::find_lost_peer() {
   if (need_.kind == link) return std::nullopt;
   if (links_[culprit()]->closed()) return culprit();
   if (need_.kind != message) return std::nullopt;
-  for (const Operand& source : plan_->sources(plan_->steps[step_])) {
-    // A look at the awaited link could take in its message, and so leave it with nothing to wake
-    // us.
-    if (source.place != Place::peer || source.peer == need_.peer) continue;
-    if (links_[source.peer]->peek() == nullptr && links_[source.peer]->closed()) return source.peer;
+  const Action& action =
+      is_brief_ ? *recipe_->cues[step_].action : recipe_->routine->actions[step_];
+  for (const Port& inlet : action.inlets) {
+    // A look at the awaited link could take in its message, and leave nothing to end the sleep.
+    if (inlet.peer == need_.peer) continue;
+    if (inlet.link->peek() == nullptr && inlet.link->closed()) return inlet.peer;
   }
   return std::nullopt;
-}
-
-size_t Executor::width(const Operand& operand) const {
-  return operand.partial ? recipe_->reduction.partial_size : recipe_->element_size;
-}
-
-Executor::Piece Executor::piece_of(int block, size_t tile, bool receives) {
-  const Operation& operation = *operation_;
-  const bool uneven = operation.call.uneven;
-  const size_t begin = tile * tiling_.tile_stride + block * tiling_.block_stride;
-  const size_t end =
-      uneven ? (receives ? operation.outs : operation.ins)[block].count : operation.call.count;
-  if (begin >= end) return {};
-
-  // A buffer that this rank does not use may be null, and then no step names it.
-  const auto within = [&](std::byte* buffer, size_t offset) {
-    return buffer == nullptr ? nullptr : buffer + offset + begin * recipe_->element_size;
-  };
-  Piece piece{
-      {uneven ? within(operation.ins[block].data, 0) : within(operation.in, block * in_stride_),
-       uneven ? within(operation.outs[block].data, 0) : within(operation.out, block * out_stride_)},
-      std::min(tiling_.slice, end - begin)};
-  if (plan_->scratch_slots > 0 && plan_->scratch_slot[block] >= 0) {
-    const size_t slot =
-        tile % plan_->scratch_tiles * plan_->scratch_slots + plan_->scratch_slot[block];
-    piece.at[size_t(Place::scratch)] =
-        scratch_.data() + slot * tiling_.slice * recipe_->reduction.partial_size;
-  }
-  return piece;
-}
-
-// Finds the step's pieces in a tile. Blocks that lie side by side become one piece, which can be
-// sent from where it is.
-void Executor::cut(const Step& step, size_t tile) {
-  const std::span<const int> blocks = plan_->blocks(step);
-  const std::span<const Operand> sources = plan_->sources(step);
-  const bool receives = sources.front().place == Place::peer;
-  pieces_.clear();
-  count_ = pieces_.emplace_back(piece_of(blocks.front(), tile, receives)).count;
-  for (const int block : blocks.subspan(1)) {
-    const Piece piece = piece_of(block, tile, receives);
-    if (piece.count == 0) continue;
-    Piece& last = pieces_.back();
-    const auto follows = [&](const Operand& operand) {
-      return operand.place == Place::peer ||
-             piece.in(operand.place) == last.in(operand.place) + last.count * width(operand);
-    };
-    if (count_ == 0) {
-      last = piece;
-    } else if (std::ranges::all_of(sources, follows) &&
-               follows(plan_->destinations(step).front())) {
-      last.count += piece.count;
-    } else {
-      pieces_.push_back(piece);
-    }
-    count_ += piece.count;
-  }
-
-  // Only its two ends can check the count of a pairwise block, so its messages carry that too.
-  signature_ = call_signature_;
-  if (operation_->call.pairwise()) {
-    signature_ += (receives ? operation_->outs : operation_->ins)[blocks.front()].count;
-  }
-  is_cut_ = true;
-}
-
-bool Executor::perform(const Step& step) {
-  const std::span<const Operand> sources = plan_->sources(step);
-  const Operand& first = plan_->destinations(step).front();
-  const bool keeps = first.place != Place::peer;
-  const std::span<const Operand> peers = plan_->destinations(step).subspan(keeps ? 1 : 0);
-  const bool in_one_piece = pieces_.size() == 1;
-  const size_t bytes = count_ * width(first);
-
-  if (!await_messages(sources)) return false;
-  for (const Operand& to : peers) {
-    if (!links_[to.peer]->has_room(bytes)) return stall({room, to.peer});
-  }
-  const bool lands = keeps && in_one_piece && sources.size() == 1;
-  if (!fetch_messages(sources, lands ? pieces_.front().in(first.place) : nullptr)) return false;
-
-  // What goes to the peers is either in this rank's blocks, or has yet to be made.
-  std::span<const Operand> makings = sources;
-  if (keeps) {
-    for (const Piece& piece : pieces_)
-      produce(piece.in(first.place), piece, sources, first.partial);
-    release(sources);
-    if (peers.empty()) return true;
-    makings = {&first, 1};
-  }
-  const Place place = makings.front().place;
-  const bool is_ready = in_one_piece && makings.size() == 1 && place != Place::peer &&
-                        !(place == Place::input && operation_->factor);
-  if (is_ready) {
-    send(peers, pieces_.front().in(place), bytes, lending_[size_t(place)]);
-    return true;
-  }
-
-  Link& to = *links_[peers.front().peer];
-  std::byte* const slot = to.reserve(bytes);
-  std::byte* next = slot;
-  for (const Piece& piece : pieces_) {
-    produce(next, piece, makings, first.partial);
-    next += piece.count * width(first);
-  }
-  release(makings);
-  to.commit(signature_);
-  send(peers.subspan(1), slot, bytes, Lending::copy);
-  return true;
-}
-
-bool Executor::await_messages(std::span<const Operand> sources) {
-  for (size_t index = 0; index < sources.size(); ++index) {
-    const Operand& source = sources[index];
-    if (source.place != Place::peer) continue;
-    const Message* arrived = links_[source.peer]->peek();
-    if (arrived == nullptr) return stall({message, source.peer});
-    if (arrived->signature != signature_ || arrived->size != count_ * width(source)) [[unlikely]] {
-      reject(*arrived, source.peer);
-    }
-    terms_[index].data = arrived->data;
-  }
-  return true;
-}
-
-void Executor::reject(const Message& arrived, int peer) const {
-  const uint64_t sent = arrived.signature - call_signature_;
-  if (operation_->call.pairwise() && sent < plausible_count) {
-    throw BadMessage(BadMessage::Kind::other_count, peer, sent, signature_ - call_signature_);
-  }
-  throw BadMessage(BadMessage::Kind::other_call, peer);
-}
-
-bool Executor::fetch_messages(std::span<const Operand> sources, std::byte* target) {
-  std::optional<int> incomplete;
-  for (size_t index = 0; index < sources.size(); ++index) {
-    const Operand& source = sources[index];
-    if (source.place != Place::peer || terms_[index].data != nullptr) continue;
-    terms_[index].data = links_[source.peer]->fetch(target);
-    if (terms_[index].data == nullptr) incomplete = incomplete.value_or(source.peer);
-  }
-  return !incomplete || stall({message, *incomplete});
-}
-
-// Copies or reduces one piece of the sources to `out`.
-void Executor::produce(std::byte* out, const Piece& piece, std::span<const Operand> sources,
-                       bool partial) {
-  if (piece.count == 0) return;
-  const std::span terms(terms_.data(), sources.size());
-  for (size_t index = 0; index < sources.size(); ++index) {
-    const Operand& source = sources[index];
-    terms[index].partial = source.partial;
-    if (source.place != Place::peer) terms[index].data = piece.in(source.place);
-    if (source.place == Place::input && operation_->factor) [[unlikely]] {
-      scale(scaled_.data(), terms[index].data, piece.count, tutti_dtype(operation_->call.dtype),
-            *operation_->factor);
-      terms[index].data = scaled_.data();
-    }
-  }
-  if (terms.size() == 1) {
-    copy(out, terms.front().data, piece.count * width(sources.front()));
-  } else {
-    recipe_->reduction.combine(out, terms, piece.count, partial ? 0 : size_);
-  }
-  if (pieces_.size() == 1) return;
-  for (size_t index = 0; index < sources.size(); ++index) {
-    terms[index].data += piece.count * width(sources[index]);
-  }
-}
-
-// This comes before anything made of the messages is passed on, since it may show them worthless.
-void Executor::release(std::span<const Operand> sources) {
-  for (const Operand& source : sources) {
-    if (source.place == Place::peer && !links_[source.peer]->release()) [[unlikely]] {
-      throw BadMessage(BadMessage::Kind::withdrawn, source.peer);
-    }
-  }
-}
-
-void Executor::send(std::span<const Operand> peers, const std::byte* data, size_t size,
-                    Lending lending) {
-  for (const Operand& to : peers) {
-    const std::byte* staged = links_[to.peer]->send(signature_, {data, size}, lending);
-    if (staged != data) lending = Lending::copy;
-    data = staged;
-  }
 }
 
 }  // namespace tutti

@@ -4,9 +4,8 @@
 
 #include <optional>
 
-#include "lib/engine/links.hpp"
-#include "lib/engine/operation.hpp"
-#include "lib/engine/repertoire.hpp"
+#include "lib/engine/backoff.hpp"
+#include "lib/engine/recipe.hpp"
 
 namespace tutti {
 
@@ -38,9 +37,22 @@ class Executor {
   Executor(Links& links, int size) : links_(links), size_(size) {}
 
   // The operation and the recipe must stay until the executor is done.
-  void start(const Operation& operation, const Recipe& recipe, uint64_t signature);
-  // Returns true when it is done, and no peer needs the caller's buffers any more.
-  bool advance();
+  void start(const Operation& operation, const Recipe& recipe, uint64_t signature) {
+    operation_ = &operation;
+    recipe_ = &recipe;
+    call_signature_ = signature_ = signature;
+    bases_[size_t(Place::input)] = reinterpret_cast<uintptr_t>(operation.in);
+    bases_[size_t(Place::output)] = reinterpret_cast<uintptr_t>(operation.out);
+    step_ = 0;
+    need_ = {};
+    is_brief_ = recipe.is_brief && !operation.factor;
+    lends_ = recipe.brief_lends;
+    if (!is_brief_ || recipe.routine->plan.scratch_slots > 0) lay_out();
+  }
+
+  // Returns true when it is done, and no peer needs the caller's buffers any more. With a
+  // `backoff`, it gives a message that is missing a moment to come.
+  bool advance(Backoff* backoff);
 
   // After an `advance` that was not the last.
 
@@ -53,29 +65,25 @@ class Executor {
   std::optional<int> find_lost_peer();
 
  private:
-  // Some elements of the current step that lie side by side wherever it reads or writes them.
-  struct Piece {
-    std::array<std::byte*, 3> at;  // By Place.
-    size_t count;
-
-    [[nodiscard]] std::byte* in(Place place) const { return at[size_t(place)]; }
-  };
-
-  bool link_up();
+  void lay_out();
+  bool bind();
+  bool run_cues();
+  bool run_tiles();
   bool stall(Need need);
-  std::optional<int> flush();
+  const Port* flush();
 
-  void cut(const Step& step, size_t tile);
-  Piece piece_of(int block, size_t tile, bool receives);
-  [[nodiscard]] size_t width(const Operand& operand) const;
+  // A brief call has one piece in each step and no factor, and its code is compiled for that.
+  template <size_t Extent>
+  bool perform(Action& action, std::span<const Piece, Extent> pieces, size_t count);
+  template <size_t Extent>
+  void produce(std::byte* out, const Piece& piece, Action& action);
+  [[noreturn]] void reject(const Message& arrived, int peer) const;
+  bool fetch(Action& action, std::byte* target);
+  void send(std::span<const Port> outlets, std::span<const std::byte> bytes, Place from);
 
-  bool perform(const Step& step);
-  bool await_messages(std::span<const Operand> sources);
-  [[noreturn]] void reject(const Message& message, int peer) const;
-  bool fetch_messages(std::span<const Operand> sources, std::byte* target);
-  void produce(std::byte* out, const Piece& piece, std::span<const Operand> sources, bool partial);
-  void release(std::span<const Operand> sources);
-  void send(std::span<const Operand> peers, const std::byte* data, size_t size, Lending lending);
+  [[nodiscard]] std::byte* address(const Piece& piece, Place place) const {
+    return reinterpret_cast<std::byte*>(bases_[size_t(place)] + piece.offsets[size_t(place)]);
+  }
 
   Links& links_;
   const int size_;
@@ -83,25 +91,24 @@ class Executor {
   // Of the call.
   const Operation* operation_ = nullptr;
   const Recipe* recipe_ = nullptr;
-  const Plan* plan_ = nullptr;
-  Tiling tiling_;
-  size_t in_stride_ = 0;  // Bytes from one block to the next, if each has its own part of a buffer.
-  size_t out_stride_ = 0;
+  std::array<uintptr_t, 3> bases_{};  // By Place.
   uint64_t call_signature_ = 0;
-  std::array<Lending, 3> lending_{};  // By Place.
+  bool is_brief_ = false;
+  bool lends_ = false;
+  Tiling tiling_;
 
   // The cursor.
   size_t iteration_ = 0;
   size_t step_ = 0;
-  bool is_cut_ = false;
+  Backoff* backoff_ = nullptr;
   bool moved_ = false;
   Need need_;
 
   // Of the current step.
+  uint64_t signature_ = 0;
+  bool is_cut_ = false;
   std::vector<Piece> pieces_;
   size_t count_ = 0;
-  uint64_t signature_ = 0;
-  std::vector<Term> terms_;  // For each source, where its next piece lies.
 
   std::vector<std::byte> scratch_;
   std::vector<std::byte> scaled_;  // A piece of the input times the factor.

@@ -11,7 +11,8 @@ constexpr int ticks_before_parking = 10;
 // Work up to this size is begun by its poster, and so is on its way while the poster computes.
 constexpr size_t small_work_bytes = 64 << 10;
 
-// How long a waiter stays awake. The progress thread may be taking time from a caller that computes.
+// How long a waiter stays awake. The progress thread may be taking time from a caller that
+// computes.
 constexpr double callers_seconds = 200e-6;
 constexpr double progress_seconds = 20e-6;
 
@@ -27,7 +28,9 @@ Lane::Lane(Member& member, Traffic traffic, bool crowded)
       watch_(member),
       callers_backoff_(member.settings().spin.value_or(callers_seconds), crowded),
       traffic_(traffic),
-      progress_backoff_(member.settings().spin.value_or(progress_seconds), crowded) {}
+      progress_backoff_(member.settings().spin.value_or(progress_seconds), crowded) {
+  if (!member.settings().trace.empty()) trace_.emplace(member, traffic);
+}
 
 void Lane::start_progress_thread() {
   if (has_thread_) return;
@@ -131,18 +134,22 @@ bool Lane::turn() {
   const Failure cause = member_.announced_failure();
   links_.close();
   discard(cause);
+  if (trace_) trace_->flush();
   return true;
 }
 
 // Returns whether anything changed.
 bool Lane::rest(const std::function<bool()>& done, double seconds) {
   try {
+    const double began = now();
     asleep_ = true;
     links_.arm([this](int peer) { return awaits_message(peer); });
     const bool moved = turn();
     if (!member_.failed()) examine();
     if (!moved && !member_.failed() && !done()) links_.sleep(seconds);
     asleep_ = false;
+    // A job that hangs is likely to be killed.
+    if (trace_ && now() - began >= nap_seconds) trace_->flush();
     links_.disarm();
     if (!moved && !progress_drives_) ask_interrupt();
     return moved;
@@ -195,6 +202,12 @@ void Lane::stop() {
   if (thread_.joinable()) thread_.join();
   // Another thread may be on its way out of a wait for a handle.
   while (!take_wheel()) sched_yield();
+}
+
+void Lane::close() {
+  links_.close();
+  if (trace_) trace_->flush();
+  trace_.reset();
 }
 
 }  // namespace tutti

@@ -15,6 +15,7 @@
 #include "lib/control/watch.hpp"
 #include "lib/engine/backoff.hpp"
 #include "lib/engine/links.hpp"
+#include "lib/engine/trace.hpp"
 #include "lib/engine/work.hpp"
 
 namespace tutti {
@@ -48,7 +49,7 @@ class Lane {
   [[nodiscard]] bool is_empty() const { return state_ < one_part; }
   void stop();
   bool delivered() { return links_.delivered(); }
-  void close() { links_.close(); }
+  void close();
 
  protected:
   // The rest is the driver's.
@@ -82,6 +83,7 @@ class Lane {
   Links links_;
   Watch watch_;
   Backoff callers_backoff_;
+  std::optional<Trace> trace_;
 
  private:
   // The state is this bit, plus `one_part` for each unfinished part of a posted work.

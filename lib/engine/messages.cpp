@@ -12,7 +12,10 @@ constexpr double examination_interval = nap_seconds / 4;
 
 MessageLane::MessageLane(Member& member, const Cluster& cluster)
     : Lane(member, Traffic::point_to_point, cluster.crowding > 1),
-      finish_([this](Work& work, const Failure* failure) { finish_part(work, failure); }) {}
+      finish_([this](const Transfer& transfer, Work& work, const Failure* failure) {
+        if (trace_) trace_->end_transfer(&transfer, describe(transfer));
+        finish_part(work, failure);
+      }) {}
 
 bool MessageLane::advance() {
   bool moved = links_.collect();
@@ -33,6 +36,7 @@ void MessageLane::add(const Transfer& transfer, Work& work) {
     active_.push_back(&peer);
     peer.quiet_since.reset();
   }
+  if (trace_) trace_->begin_transfer(&transfer, describe(transfer));
   peer.conversation.add(transfer, work);
 }
 

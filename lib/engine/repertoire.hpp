@@ -1,44 +1,14 @@
-// What a communicator has worked out for its calls: the algorithm, this rank's plan, and the tiles.
-// A repeated call finds all that in one look.
+// The recipes and routines that a communicator has worked out for its calls.
 #pragma once
 
 #include <array>
 #include <map>
 
 #include "algorithms/planner.hpp"
-#include "lib/control/history.hpp"
-#include "lib/reduce/reduce.hpp"
+#include "lib/engine/recipe.hpp"
 #include "lib/settings/settings.hpp"
 
 namespace tutti {
-
-// A plan, and the peers that it names.
-struct Routine {
-  Plan plan;
-  std::vector<int> peers;
-  std::vector<int> receivers;
-  bool linked = false;  // Set by the executor once it has a link to each peer.
-};
-
-// Where a block's slice of a tile begins, and how long it is at most, in elements.
-struct Tiling {
-  size_t slice = 0;
-  size_t tiles = 1;
-  size_t tile_stride = 0;
-  size_t block_stride = 0;  // Not 0 if the blocks share one buffer, cut up anew in each tile.
-};
-
-struct Recipe {
-  Call call;
-  Routine* routine = nullptr;
-  Reduction reduction{};
-  size_t element_size = 0;
-  size_t max_slice = 0;
-  Tiling tiling;  // Not for an uneven form, whose longest block decides.
-};
-
-// The same on every rank that knows `count`, the elements in the buffer or in its longest block.
-Tiling tiling_of(const Recipe& recipe, size_t count);
 
 class Repertoire {
  public:

@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.9 REQUIRED)
-
 add_library(tutti_rendezvous STATIC
   callers_store.cpp
   card.cpp

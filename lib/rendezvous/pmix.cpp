@@ -65,7 +65,7 @@ void check(int status, const char* action) {
 
 constexpr const Info* no_info = nullptr;
 
-struct Session {
+struct PmixSession {
   std::mutex mutex;
   std::optional<Process> self;
   // Whether tutti or MPI may have fetched rank 0's values, which PMIx then never fetches again.
@@ -77,7 +77,7 @@ struct Session {
 // PMIx counts its users, so MPI may start before or after this. A launcher ends the job when a
 // process exits while it still has one.
 Process start() {
-  auto& session = per_process<Session>();
+  auto& session = per_process<PmixSession>();
   const std::lock_guard lock(session.mutex);
   if (session.self) return *session.self;
   session.fetched = call("PMIx_Initialized") != 0;
@@ -85,7 +85,7 @@ Process start() {
   check(call("PMIx_Init", &self, no_info, size_t{0}), "reach the launcher");
   session.self = self;
   std::atexit([] {
-    if (per_process<Session>().self) call("PMIx_Finalize", no_info, size_t{0});
+    if (per_process<PmixSession>().self) call("PMIx_Finalize", no_info, size_t{0});
   });
   return self;
 }
@@ -107,7 +107,7 @@ std::optional<std::string> get(uint32_t rank, const std::string& key) {
 // Only a fence renews what has been fetched. The first ticket does without, because in a fence
 // nobody can tell which rank is missing.
 void renew_if_fetched() {
-  auto& session = per_process<Session>();
+  auto& session = per_process<PmixSession>();
   const Process all{start().job, any_rank};
   const std::lock_guard lock(session.fence);
   if (!std::exchange(session.fetched, true)) return;
@@ -147,7 +147,7 @@ class Pmix final : public Noticeboard {
  private:
   static std::string next_edition(const std::string& key, Patience& patience) {
     patiently(start, "the launcher's PMIx server", patience);
-    auto& session = per_process<Session>();
+    auto& session = per_process<PmixSession>();
     const std::lock_guard lock(session.mutex);
     std::string name = session.editions.current(key);
     session.editions.advance(key);

@@ -13,6 +13,7 @@
 #include "algorithms/planner.hpp"
 #include "lib/base/log.hpp"
 #include "lib/modules/loader.hpp"
+#include "lib/settings/tuning.hpp"
 
 namespace tutti {
 namespace {
@@ -161,6 +162,8 @@ constexpr auto table = std::to_array<Setting>({
      "those that may carry data, best first; the unusable ones are passed over", set_transports},
     {"algorithm", "auto", "forces an algorithm; a collective that lacks it uses auto",
      [](Settings& s, Text v) { s.algorithm = algorithm_names()[choice(v, algorithm_names())]; }},
+    {"tuning", "", "a file from tutti-tune, with the costs by which auto picks an algorithm",
+     [](Settings& s, Text v) { s.costs = read_tuning(std::string(v)); }},
     {"reproducible", "0", "add in one fixed order; it overrides algorithm",
      [](Settings& s, Text v) { s.reproducible = flag(v); }},
     {"survive", "0", "carry on without lost ranks; 1 is refused as unsupported", set_survive},
@@ -193,6 +196,8 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.cpus = ranges(v, 0, CPU_SETSIZE - 1); }},
     {"log", "warn", "the level of messages: off, error, warn, info or debug",
      [](Settings& s, Text v) { s.verbosity = static_cast<int>(choice(v, level_names)); }},
+    {"trace", "", "a folder for a timeline of every rank's calls and waits",
+     [](Settings& s, Text v) { s.trace = v; }},
 });
 
 const Setting& setting_named(Text key) {
@@ -303,7 +308,8 @@ Settings Settings::overridden_by(const Config* config) const {
 }
 
 std::vector<std::string> Settings::shared() const {
-  return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible)};
+  return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible),
+          fmt::format("tuning={}", fingerprint(costs))};
 }
 
 }  // namespace tutti

@@ -13,6 +13,8 @@
 #include <string_view>
 #include <vector>
 
+#include "algorithms/cost.hpp"
+
 namespace tutti {
 
 inline constexpr int max_ranks = 1 << 20;
@@ -71,6 +73,8 @@ struct Settings {
   std::optional<double> spin;
   std::vector<int> cpus;
   int verbosity = TUTTI_LOG_WARN;
+  std::string trace;
+  Costs costs;
 
   std::optional<tutti_store> store;
   Interrupt interrupt;

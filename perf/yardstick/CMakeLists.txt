@@ -2,6 +2,7 @@
 # puts them in compile_commands.json for the linter, which needs libopenmpi-dev and libgloo-dev.
 add_library(tutti_yardstick OBJECT EXCLUDE_FROM_ALL hop.cpp with_floor.cpp with_tutti.cpp)
 target_link_libraries(tutti_yardstick PRIVATE tutti_internal)
+set_target_properties(tutti_yardstick PROPERTIES UNITY_BUILD OFF)
 
 pkg_check_modules(open_mpi QUIET ompi-c)
 if(open_mpi_FOUND)

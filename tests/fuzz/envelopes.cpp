@@ -51,7 +51,7 @@ void fuzz(Input input) {
   Work work(pool);
   std::deque<Posted> posted;
   size_t finished = 0;
-  const Conversation::Finish finish = [&](Work&, const Failure*) { ++finished; };
+  const Conversation::Finish finish = [&](const Transfer&, Work&, const Failure*) { ++finished; };
   Conversation conversation(0, 1, finish);
   const Failure failure(TUTTI_TIMEOUT, "too late");
 

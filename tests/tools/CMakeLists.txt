@@ -12,3 +12,8 @@ tutti_test(info SOURCES info_test.cpp LIBRARIES tutti_test_program tutti_test_su
 target_compile_options(info_test PRIVATE -O0)
 target_compile_definitions(info_test PRIVATE TUTTI_SOURCE="${PROJECT_SOURCE_DIR}")
 add_dependencies(info_test tutti-info)
+
+tutti_test(observe SOURCES trace_test.cpp tune_test.cpp
+           LIBRARIES tutti_test_program tutti_test_support nlohmann_json::nlohmann_json)
+target_compile_options(observe_test PRIVATE -O0)
+add_dependencies(observe_test tutti-tune tutti-info allreduce_perf)

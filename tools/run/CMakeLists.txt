@@ -1,5 +1,4 @@
 find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json 3.9 REQUIRED)
 
 add_executable(tutti-run address.cpp agent.cpp channel.cpp connect.cpp console.cpp cores.cpp
                          hostfile.cpp launcher.cpp main.cpp process.cpp system.cpp)

@@ -1,0 +1,51 @@
+#include "lib/engine/routine.hpp"
+
+#include <set>
+
+namespace tutti {
+
+Routine::Routine(Plan built) : plan(std::move(built)) {
+  std::set<int> sent_to;
+  for (const Step& step : plan.steps) {
+    Action& action = actions.emplace_back(Action{.stage = step.stage, .blocks = plan.blocks(step)});
+    for (const Operand& source : plan.sources(step)) {
+      const int term = static_cast<int>(action.terms.size());
+      action.terms.push_back({nullptr, source.partial});
+      if (source.place == Place::peer) {
+        action.inlets.push_back({nullptr, source.peer, term});
+      } else {
+        action.from = source.place;
+        action.own_term = term;
+      }
+    }
+    action.to = plan.destinations(step).front().place;
+    action.partial = plan.destinations(step).front().partial;
+    for (const Operand& destination : plan.destinations(step)) {
+      if (destination.place != Place::peer) continue;
+      action.outlets.push_back({nullptr, destination.peer});
+      if (sent_to.insert(destination.peer).second) receivers.push_back(action.outlets.back());
+    }
+  }
+}
+
+std::optional<int> Routine::bind(Links& links, bool request) {
+  links.collect();
+  std::set<int> missing;
+  const auto plug = [&](std::span<Port> ports) {
+    for (Port& port : ports) {
+      port.link = links[port.peer];
+      if (port.link == nullptr && missing.insert(port.peer).second && request) {
+        links.request(port.peer);
+      }
+    }
+  };
+  for (Action& action : actions) {
+    plug(action.inlets);
+    plug(action.outlets);
+  }
+  plug(receivers);
+  bound = missing.empty();
+  return bound ? std::nullopt : std::optional(*missing.begin());
+}
+
+}  // namespace tutti

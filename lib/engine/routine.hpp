@@ -1,0 +1,46 @@
+// A plan in the form in which the executor reads it: each step with its operands sorted by kind,
+// and with the links of its peers at hand.
+#pragma once
+
+#include "algorithms/plan.hpp"
+#include "lib/engine/links.hpp"
+#include "lib/reduce/reduce.hpp"
+
+namespace tutti {
+
+struct Port {
+  Link* link;
+  int peer;
+  int term;  // For a source, its place among the terms.
+};
+
+struct Action {
+  std::vector<Port> inlets;
+  std::vector<Port> outlets;
+  // One for each source. While the step runs, they point at its current piece.
+  std::vector<Term> terms;
+  // The local source and the local destination, or Place::peer where there is none.
+  Place from = Place::peer;
+  Place to = Place::peer;
+  bool partial = false;  // The result.
+  int own_term = 0;
+  int stage = 0;
+  std::span<const int> blocks;
+};
+
+class Routine {
+ public:
+  explicit Routine(Plan built);
+  Routine(const Routine&) = delete;
+  Routine& operator=(const Routine&) = delete;
+
+  // Takes up the links. Returns a peer to whom there is none yet, having requested all if asked to.
+  std::optional<int> bind(Links& links, bool request);
+
+  const Plan plan;
+  std::vector<Action> actions;
+  std::vector<Port> receivers;  // Each once.
+  bool bound = false;
+};
+
+}  // namespace tutti
