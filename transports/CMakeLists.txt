@@ -6,6 +6,8 @@ add_library(tutti_transports STATIC
   shm/shm.cpp
   tcp/tcp.cpp)
 target_link_libraries(tutti_transports PUBLIC tutti_internal)
+# Lets a prefetch ask for a cache line in order to write it. Every x86-64 processor accepts that.
+target_compile_options(tutti_transports PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mprfchw>)
 
 # A transport that is loaded at run time, so that libtutti needs none of its libraries.
 function(tutti_module name)
@@ -31,5 +33,3 @@ endfunction()
 tutti_module(verbs NEEDS libibverbs>=1.12
   SOURCES verbs/device.cpp verbs/pinning.cpp verbs/ports.cpp verbs/rail.cpp verbs/verbs.cpp)
 tutti_module(ucx NEEDS ucx>=1.13 SOURCES ucx/runtime.cpp ucx/ucx.cpp)
-# Lets a prefetch ask for a cache line in order to write it. Every x86-64 processor accepts that.
-target_compile_options(tutti_transports PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mprfchw>)

@@ -53,7 +53,8 @@ struct Gloo {
 
 int main(int argc, char** argv) {
   const int rank = std::atoi(std::getenv("RANK")), size = std::atoi(std::getenv("WORLD_SIZE"));
-  auto device = gloo::transport::tcp::CreateDevice("127.0.0.1");
+  const char* address = std::getenv("YARDSTICK_ADDRESS");
+  auto device = gloo::transport::tcp::CreateDevice(address != nullptr ? address : "127.0.0.1");
   gloo::rendezvous::FileStore store(std::getenv("YARDSTICK_STORE"));
   auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
   context->connectFullMesh(store, device);

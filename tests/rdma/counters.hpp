@@ -10,6 +10,7 @@
 namespace tutti::testing {
 
 inline constexpr size_t packet_bytes = 4096;
+inline constexpr size_t mebi = 1 << 20;
 
 // Nothing outside the virtual machine.
 inline std::optional<uint64_t> packets_received(int device) {

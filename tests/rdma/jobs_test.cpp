@@ -13,8 +13,6 @@
 namespace tutti::testing {
 namespace {
 
-constexpr size_t mebi = 1 << 20;
-
 std::string transport() {
   const char* name = std::getenv("TRANSPORT_UNDER_TEST");
   REQUIRE(name != nullptr);

@@ -23,8 +23,6 @@ namespace {
 
 using Catch::Contains;
 
-constexpr size_t mebi = 1 << 20;
-
 void shell(const std::string& command) {
   REQUIRE(std::getenv("SOFTROCE_GUEST") != nullptr);
   REQUIRE(std::system(command.c_str()) == 0);

@@ -139,10 +139,10 @@ TEST_CASE("a rank of another wire version is told so") {
     const auto bytes = [](const auto& array) { return reinterpret_cast<const uint8_t*>(&array); };
     crypto_generichash(key.data(), 32, bytes(no_secret_and_no_name), 12, nullptr, 0);
     crypto_generichash(hello.seal.data(), 16, bytes(hello.version_and_rank), 8, key.data(), 32);
-    const Descriptor root = connect_to(std::stoi(port_of(me)));
-    RANK_CHECK(write(root.get(), &hello, sizeof hello) == sizeof hello);
+    const Descriptor to_root = connect_to(std::stoi(port_of(me)));
+    RANK_CHECK(write(to_root.get(), &hello, sizeof hello) == sizeof hello);
     std::string answer(1000, '\0');
-    RANK_CHECK(recv(root.get(), answer.data(), answer.size(), MSG_WAITALL) > 0);
+    RANK_CHECK(recv(to_root.get(), answer.data(), answer.size(), MSG_WAITALL) > 0);
     RANK_CHECK(contains(answer, "wire version"));
   });
 }

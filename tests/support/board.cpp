@@ -11,7 +11,6 @@
 #include <system_error>
 
 namespace tutti::testing {
-namespace {
 
 template <size_t Capacity>
 struct Text {
@@ -29,8 +28,6 @@ struct Notice {
   Text<256> key;
   Text<8192> value;
 };
-
-}  // namespace
 
 // The mapping's zeros are its initial state, so pages that are never used cost nothing.
 struct Board::Shared {

@@ -26,7 +26,7 @@ auto elsewhere(Move move, Action action) {
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> home(std::fopen("/proc/thread-self/ns/net", "re"),
                                                        std::fclose);
   require(home && move() == 0, "cannot change the network namespace");
-  const std::unique_ptr<std::FILE, decltype(go_back)> guard(home.release());
+  const std::unique_ptr<std::FILE, decltype(go_back)> returning(home.release());
   return action();
 }
 

@@ -1,0 +1,165 @@
+#!/usr/bin/env python3
+"""Time allreduce on hosts with slow links beside Gloo, and `auto` beside each forced algorithm.
+
+A host is a network namespace. They all lie in a namespace of this script's, and vanish with it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import yardstick
+
+ALGORITHMS = (
+    "one_shot star two_shot doubling butterfly ring binomial binary double_tree leaders lanes"
+).split()
+LINK_BYTES_PER_SECOND = 125e6
+SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
+
+
+@dataclass
+class Scene:
+    """Where the ranks run, and with which variables."""
+
+    hosts: list[int]  # of each rank
+    env: dict[str, str]
+
+
+def shell(script: str) -> None:
+    subprocess.run(["sh", "-ec", script], check=True)
+
+
+def make_hosts(count: int) -> None:
+    """Each has two links, which are limited in both directions."""
+    shell("mkdir -p /run/netns; mount -t tmpfs tmpfs /run/netns")
+    for link, network in enumerate(["192.0.2", "198.51.100"]):
+        shell(f"ip link add switch{link} up type bridge")
+        for host in range(count):
+            port, inside = f"port{host}-{link}", f"ip -n host{host}"
+            shell(f"""
+                [ {link} = 1 ] || {{ ip netns add host{host}; {inside} link set lo up; }}
+                ip link add {port} up master switch{link} type veth \
+                    peer name eth{link} netns host{host}
+                {inside} address add {network}.{host + 1}/24 dev eth{link}
+                {inside} link set eth{link} up
+                tc qdisc add dev {port} {SHAPER}
+                tc -n host{host} qdisc add dev eth{link} {SHAPER}""")
+
+
+def scene_named(name: str, interleave: bool, links: int) -> Scene:
+    kind = name.rstrip("0123456789")
+    number = int(name.removeprefix(kind))
+    if kind != "hosts":
+        return Scene([0] * number, {"TUTTI_TRANSPORTS": kind})
+    hosts = [rank % number if interleave else rank // 2 for rank in range(2 * number)]
+    return Scene(hosts, {"TUTTI_INTERFACE": ",".join(f"eth{link}" for link in range(links))})
+
+
+def launch(scene: Scene, command: list[str], env: dict[str, str]) -> str:
+    """Returns what rank 0 printed."""
+    cores = sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as store:
+        ranks = []
+        for rank, host in enumerate(scene.hosts):
+            place = {"RANK": str(rank), "WORLD_SIZE": str(len(scene.hosts))}
+            place |= {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500"}
+            place |= {"YARDSTICK_STORE": store, "YARDSTICK_ADDRESS": f"192.0.2.{host + 1}"}
+            bind = ["taskset", "-c", str(cores[rank])] if len(scene.hosts) <= len(cores) else []
+            ranks.append(
+                subprocess.Popen(
+                    ["ip", "netns", "exec", f"host{host}", *bind, *command],
+                    env=os.environ | place | scene.env | env,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+        outputs = [process.communicate()[0] for process in ranks]
+    if any(process.returncode for process in ranks):
+        sys.exit(f"{command[0]} failed with {env}")
+    return outputs[0]
+
+
+def microseconds(scene: Scene, program: str, cells: list[str], env: dict[str, str]) -> list[float]:
+    return [float(line.split()[3]) for line in launch(scene, [program, *cells], env).splitlines()]
+
+
+def report(
+    name: str, scene: Scene, args: argparse.Namespace, times: dict[str, list[float]]
+) -> None:
+    hosts = len(set(scene.hosts))
+    print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | auto |")
+    print("|---" * (len(times) + 2) + "|")
+    for index, size in enumerate(args.sizes):
+        row = {column: its[index] for column, its in times.items()}
+        notes = []
+        if hosts > 1:
+            limit = 2 * (hosts - 1) / hosts * size / LINK_BYTES_PER_SECOND * 1e6
+            notes.append(f"{limit / row['tutti']:.0%} of one link's limit")
+        if args.forced:
+            best = min(ALGORITHMS, key=row.__getitem__)
+            notes.append(f"{row['tutti'] / row[best]:.2f} times {best}")
+        figures = " | ".join(f"{us:.3g}" if us < 1000 else f"{us:,.0f}" for us in row.values())
+        print(f"| {yardstick.size_text(size)} | {figures} | {'; '.join(notes)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prefix", type=Path, required=True, help="where tutti is installed")
+    parser.add_argument(
+        "--scenes",
+        nargs="+",
+        default=["hosts2", "hosts4"],
+        help="`hosts` and their number, with 2 ranks on each; or shm or tcp and a number of ranks",
+    )
+    parser.add_argument("--collective", default="allreduce", choices=yardstick.COLLECTIVES)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[32 << 20], help="in bytes")
+    parser.add_argument("--interleave", action="store_true", help="deal the ranks to the hosts")
+    parser.add_argument("--links", type=int, default=1, choices=[1, 2], help="for each host")
+    parser.add_argument("--forced", action="store_true", help="time each algorithm, and not Gloo")
+    parser.add_argument(
+        "--tune", action="store_true", help="run tutti-tune first, and use its file"
+    )
+    parser.add_argument("--rounds", type=int, default=1, help="turns for each; the best counts")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.inside:
+        os.execvp("unshare", ["unshare", "--net", "--mount", sys.executable, *sys.argv, "--inside"])
+
+    prefix = args.prefix.resolve()
+    yardstick.CACHE.mkdir(parents=True, exist_ok=True)
+    linking = yardstick.linking(prefix, "tutti")
+    tutti = yardstick.build("with_tutti.cpp", "tutti", f"-I{prefix}/include", *linking)
+    entrants: dict[str, tuple[str, dict[str, str]]] = {"tutti": (tutti, {})}
+    if args.forced:
+        entrants |= {name: (tutti, {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
+    else:
+        entrants["Gloo"] = (yardstick.build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread"), {})
+    yardstick.choose_placement(None)
+    scenes = {name: scene_named(name, args.interleave, args.links) for name in args.scenes}
+    make_hosts(1 + max(max(scene.hosts) for scene in scenes.values()))
+
+    cells = [f"{args.collective}:{size}" for size in args.sizes]
+    for name, scene in scenes.items():
+        if args.tune:
+            tuning = str(yardstick.CACHE / f"{name}.json")
+            launch(scene, [f"{prefix}/bin/tutti-tune", tuning], {})
+            scene.env["TUTTI_TUNING"] = tuning
+        rounds = [
+            [microseconds(scene, program, cells, env) for program, env in entrants.values()]
+            for _ in range(args.rounds)
+        ]
+        times = {
+            column: [min(run[index][cell] for run in rounds) for cell in range(len(cells))]
+            for index, column in enumerate(entrants)
+        }
+        report(name, scene, args, times)
+
+
+if __name__ == "__main__":
+    main()
