@@ -8,6 +8,7 @@ for name in list(os.environ):
     if name.startswith("TUTTI_"):
         del os.environ[name]
 os.environ.update(
+    PYTHONPATH=os.path.dirname(__file__),  # for warm_up.py
     TUTTI_INTERFACE="lo",
     TUTTI_TIMEOUT="60",
     GLOO_SOCKET_IFNAME="lo",

@@ -5,6 +5,7 @@ No launcher watches them: a rank that hangs after another has died is seen to ha
 """
 
 import contextlib
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -27,15 +28,7 @@ PROGRAMS = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
-    [
-        "pytest",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.parallel",
-        "tutti.torch._functions",
-    ]
-)
+_server.set_forkserver_preload(["warm_up"])
 
 
 def free_port():
@@ -45,6 +38,7 @@ def free_port():
 
 def _serve(pickled, rank, variables, pipe):
     os.environ.update(variables)
+    faulthandler.dump_traceback_later(LIMIT - 1)
     try:
         outcome = True, cloudpickle.loads(pickled)(rank)
     except BaseException:

@@ -100,7 +100,7 @@ def test_forward_mode_and_second_derivatives():
         first = torch.func.grad(lambda x: tt.allreduce(x, group).pow(3).sum())
         assert_close(torch.func.grad(lambda x: first(x).sum())(x), 6 * (draw(0, 3) + draw(1, 3)))
 
-    on_threads(2, rank)
+    on_processes(2, rank)
 
 
 def test_vmap_equals_one_call_on_the_batch():
