@@ -2,8 +2,13 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tutti core/calls.cpp
-                    core/communicator.cpp core/mailbox.cpp core/module.cpp core/operations.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tutti
+  core/calls.cpp
+  core/communicator.cpp
+  core/mailbox.cpp
+  core/module.cpp
+  core/operations.cpp
+  core/plain.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE tutti)
 target_compile_options(nanobind-static PRIVATE -Wno-shadow)

@@ -9,6 +9,7 @@
 
 #include "python/core/mailbox.hpp"
 #include "python/core/operations.hpp"
+#include "python/core/plain.hpp"
 
 namespace tutti::python {
 namespace {
@@ -138,4 +139,5 @@ NB_MODULE(_core, module) {
       .def("close", &Communicator::close)
       .def("close_if_settled", &Communicator::close_if_settled);
   bind_operations(module, communicator);
+  bind_plain_arrays(module, communicator);
 }

@@ -68,20 +68,20 @@ class Kind(Protocol):
     def export(self, holder: Any, dtype: int, /) -> Any: ...
 
 
+# Filled as types show up, because NumPy knows some names only once ml_dtypes has been imported.
+_numpy_codes: dict[np.dtype[Any], int] = {}
+_core.add_plain_type(np.ndarray, _numpy_codes, np.empty_like)
+
+
 class NumPy:
     is_torch = False
 
-    def __init__(self) -> None:
-        self._codes: dict[np.dtype[Any], int] = {}
-        self._dtypes: dict[int, np.dtype[Any]] = {}
-
     def code(self, dtype: np.dtype[Any]) -> int:
-        code = self._codes.get(dtype)
+        code = _numpy_codes.get(dtype)
         if code is None:
             if dtype.name not in CODES or not dtype.isnative:
                 raise unsupported_type(dtype)
-            code = self._codes[dtype] = CODES[dtype.name]
-            self._dtypes[code] = dtype
+            code = _numpy_codes[dtype] = CODES[dtype.name]
         return code
 
     def read(self, x: Any) -> tuple[Span, int, Shape]:
@@ -100,7 +100,7 @@ class NumPy:
         np.copyto(x, stand_in)
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
-        array = np.empty(shape, self._dtypes.get(dtype, NAMES[dtype]))
+        array = np.empty(shape, NAMES[dtype])
         return _core.locate(array, True), array  # type: ignore[return-value]
 
     def export(self, holder: Any, dtype: int) -> Any:

@@ -65,11 +65,16 @@ class Group:
         **options: Unpack[CallOptions],
     ) -> Any:
         """The elementwise reduction of all ranks' x."""
+        code = operator_code(op)
+        if not (async_op or options):
+            result = self._comm.allreduce_plain(x, out, code, True)
+            if result is not None:
+                return result
         kind = kind_of(x)
         source, dtype, shape = kind.read(x)
         target, finish = destination(kind, shape, dtype, out)
         call = options_for(shape, **options)
-        handle = self._comm.allreduce(source, target, dtype, operator_code(op), call, async_op)
+        handle = self._comm.allreduce(source, target, dtype, code, call, async_op)
         return Work(self, handle, finish) if handle else finish()
 
     def reduce(

@@ -1,9 +1,10 @@
-"""PyTorch's kind of array. Only public attributes of a tensor are used, so any release serves."""
+"""PyTorch's kind of array."""
 
 from typing import Any
 
 import torch
 
+from tutti import _core
 from tutti._arrays import NAMES, Shape, Span, unsupported_type
 from tutti._errors import Unsupported
 
@@ -11,8 +12,11 @@ DTYPES: list[torch.dtype] = [getattr(torch, name) for name in NAMES]
 CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _CPU = torch.device("cpu")
 
+for _type in (torch.Tensor, torch.nn.Parameter):
+    _core.add_plain_type(_type, CODES, torch.empty_like)
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor whose memory holds the values, or an error."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if not hasattr(tensor, "trigger_wait"):  # the result of a functional collective
@@ -25,24 +29,23 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def _span(tensor: torch.Tensor) -> Span | None:
     """Its memory, if that holds its values in order."""
+    tensor = _dense(tensor)
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
     return tensor.data_ptr(), tensor.nbytes, tensor
 
 
 def source(tensor: torch.Tensor, copy: bool = False) -> Span:
-    tensor = _plain(tensor)
-    if not copy and (span := _span(tensor)):
+    if not copy and (span := _core.locate_plain(tensor) or _span(tensor)):
         return span
     span, copied = _new(tensor.shape, tensor.dtype)
-    store(copied, tensor)
+    store(copied, _dense(tensor))
     return span
 
 
 def target(tensor: torch.Tensor) -> tuple[Span, torch.Tensor | None]:
     """Where to write, and None or a stand-in that `store` must copy to the tensor afterwards."""
-    tensor = _plain(tensor)
-    if span := _span(tensor):
+    if span := _core.locate_plain(tensor) or _span(tensor):
         return span, None
     return _new(tensor.shape, tensor.dtype)
 
@@ -50,7 +53,7 @@ def target(tensor: torch.Tensor) -> tuple[Span, torch.Tensor | None]:
 def store(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Writes as the library does: unseen by autograd, and whatever the calling thread's mode."""
     with torch.inference_mode():
-        _plain(tensor).data.copy_(values)
+        _dense(tensor).data.copy_(values)
 
 
 def _new(shape: Shape, dtype: torch.dtype) -> tuple[Span, torch.Tensor]:

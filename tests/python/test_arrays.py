@@ -38,6 +38,21 @@ def test_tensors_give_tensors(on_ranks):
     on_ranks(2, rank)
 
 
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_the_short_way_for_plain_arrays_meets_the_general_one(make):
+    def rank(group):
+        options = {"timeout": 60} if group.rank else {}  # any option takes the general way
+        for shape in [(), (0, 2), (3,), (1, 4, 1), (2,) * 8, (2,) * 9]:
+            x = make(np.arange(float(np.prod(shape))).reshape(shape))
+            expected = (x * 2).tolist()
+            assert group.allreduce(x, **options).tolist() == expected
+            assert group.allreduce(x, out=make(np.zeros(shape)), **options).tolist() == expected
+            assert group.allreduce(x, out=np.zeros(shape), **options).tolist() == expected
+            assert group.allreduce(x, out=x, **options).tolist() == expected
+
+    on_threads(2, rank)
+
+
 def test_lazy_views_of_tensors():
     def rank(group):
         z = torch.tensor([1 + 2j])

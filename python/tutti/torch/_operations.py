@@ -51,6 +51,11 @@ class Operations:
 
     def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
         tensor = _only(tensors)
+        if not opts.asyncOp and not self._seconds(opts):
+            op = hash(opts.reduceOp)
+            if op != _PREMUL_SUM:
+                if self._comm.allreduce_plain(tensor, tensor, _OPERATORS[op], False) is not None:
+                    return FINISHED
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
         return self._start(self._comm.allreduce, [(tensor, tensor)], opts, opts.reduceOp)

@@ -1,0 +1,161 @@
+#include "python/core/plain.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+#include <span>
+
+namespace tutti::python {
+namespace {
+
+// The start of DLPack's DLPackExchangeAPI, by which a library describes an array without Python.
+struct Exchange {
+  uint32_t major_version, minor_version;
+  void* older;
+  std::array<void (*)(), 3> other_functions;
+  int (*describe)(void* array, nb::dlpack::dltensor* description);
+};
+
+struct PlainType {
+  nb::handle type;
+  nb::dict codes;  // from an array's dtype to its tutti_dtype
+  nb::object empty_like;
+  const Exchange* exchange;  // null for NumPy, which has the buffer protocol
+};
+
+// Never destroyed, since Python is gone by then.
+auto& plain_types = *new std::vector<PlainType>;
+
+struct Array {
+  void* data;
+  size_t width;
+  bool writable;
+  size_t dimensions;
+  std::array<int64_t, 8> lengths{};
+
+  [[nodiscard]] std::span<const int64_t> shape() const { return {lengths.data(), dimensions}; }
+  [[nodiscard]] size_t count() const {
+    return std::accumulate(shape().begin(), shape().end(), size_t{1}, std::multiplies());
+  }
+};
+
+void add_plain_type(nb::handle type, nb::dict codes, nb::object empty_like) {
+  const Exchange* exchange = nullptr;
+  if (nb::hasattr(type, "__dlpack_c_exchange_api__")) {
+    const auto capsule = nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__"));
+    exchange = static_cast<const Exchange*>(capsule.data("dlpack_exchange_api"));
+    if (exchange->major_version != 1 || exchange->describe == nullptr) return;
+  }
+  plain_types.push_back({type.inc_ref(), std::move(codes), std::move(empty_like), exchange});
+}
+
+const PlainType* plain_type_of(nb::handle array) {
+  const auto found = std::ranges::find_if(
+      plain_types, [&](const PlainType& plain) { return plain.type.is(array.type()); });
+  return found == plain_types.end() ? nullptr : &*found;
+}
+
+std::optional<Array> by_buffer(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS) != 0) return std::nullopt;
+  Array result{view.buf, size_t(view.itemsize), view.readonly == 0, size_t(view.ndim)};
+  const bool fits = result.dimensions <= result.lengths.size();
+  if (fits) std::copy_n(view.shape, view.ndim, result.lengths.begin());
+  PyBuffer_Release(&view);
+  return fits ? std::optional(result) : std::nullopt;
+}
+
+std::optional<Array> by_exchange(const Exchange& exchange, nb::handle tensor) {
+  // DLPack cannot say that PyTorch has yet to negate or conjugate a view.
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
+  const auto denies = [&](nb::handle method) {
+    return nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr())).ptr() == Py_False;
+  };
+  nb::dlpack::dltensor seen;
+  if (!denies(is_neg) || exchange.describe(tensor.ptr(), &seen) != 0) return std::nullopt;
+  Array result{static_cast<char*>(seen.data) + seen.byte_offset, seen.dtype.bits / 8U, true,
+               size_t(seen.ndim)};
+  if (seen.device.device_type != nb::device::cpu::value) return std::nullopt;
+  if (result.dimensions > result.lengths.size() || seen.dtype.lanes != 1) return std::nullopt;
+  int64_t stride = 1;
+  for (size_t axis = result.dimensions; axis-- > 0; stride *= seen.shape[axis]) {
+    if (seen.shape[axis] != 1 && seen.strides[axis] != stride) return std::nullopt;
+    result.lengths[axis] = seen.shape[axis];
+  }
+  const bool complex = seen.dtype.code == uint8_t(nb::dlpack::dtype_code::Complex);
+  if (result.width == 0 || (complex && !denies(is_conj))) return std::nullopt;
+  return result;
+}
+
+std::optional<Array> describe(const PlainType& plain, nb::handle array) {
+  const std::optional result =
+      plain.exchange != nullptr ? by_exchange(*plain.exchange, array) : by_buffer(array);
+  if (!result) PyErr_Clear();
+  return result;
+}
+
+nb::object dtype_of(nb::handle array) {
+  static const nb::handle dtype = PyUnicode_InternFromString("dtype");
+  return nb::getattr(array, dtype);
+}
+
+// As options_for in _calls.py writes it.
+std::string label_of(std::span<const int64_t> shape) {
+  if (shape.size() < 2) return {};
+  std::string label = "shape (";
+  for (const int64_t length : shape) label.append(std::to_string(length)).append(", ");
+  return label.replace(label.size() - 2, 2, ")");
+}
+
+nb::object locate_plain(nb::handle array) {
+  const PlainType* plain = plain_type_of(array);
+  const std::optional seen = plain != nullptr ? describe(*plain, array) : std::nullopt;
+  if (!seen) return nb::none();
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(seen->data), seen->count() * seen->width,
+                        array);
+}
+
+// Blocks, and gives `out`, or a new array if that is None.
+nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int op, bool shaped) {
+  const PlainType* plain = plain_type_of(x);
+  if (plain == nullptr) return nb::none();
+  const nb::object dtype = dtype_of(x);
+  const nb::object code = plain->codes.get(dtype, nb::none());
+  const std::optional source = code.is_none() ? std::nullopt : describe(*plain, x);
+  if (!source) return nb::none();
+
+  if (out.is_none()) {
+    out = plain->empty_like(x);
+  } else if (!out.is(x) && !(out.type().is(x.type()) && dtype_of(out).is(dtype))) {
+    return nb::none();
+  }
+  const std::optional target = out.is(x) ? source : describe(*plain, out);
+  if (!target || !target->writable || !std::ranges::equal(source->shape(), target->shape())) {
+    return nb::none();
+  }
+
+  const std::string label = shaped ? label_of(source->shape()) : "";
+  const tutti_options options{.struct_size = sizeof options,
+                              .label = label.empty() ? nullptr : label.c_str()};
+  const auto type = static_cast<tutti_dtype>(nb::cast<int>(code));
+  check(self.attempt([&](tutti_comm* comm) {
+    return tutti_allreduce(comm, source->data, target->data, source->count(), type,
+                           static_cast<tutti_op>(op), &options, nullptr);
+  }));
+  return out;
+}
+
+}  // namespace
+
+void bind_plain_arrays(nb::module_& module, nb::class_<Communicator>& communicator) {
+  module.def("add_plain_type", add_plain_type);
+  module.def("locate_plain", locate_plain);
+  communicator.def("allreduce_plain", allreduce_plain, nb::arg().none(), nb::arg().none(),
+                   nb::arg(), nb::arg());
+}
+
+}  // namespace tutti::python
