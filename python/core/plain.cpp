@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <functional>
 #include <numeric>
 #include <span>
@@ -27,7 +28,7 @@ struct PlainType {
 };
 
 // Never destroyed, since Python is gone by then.
-auto& plain_types = *new std::vector<PlainType>;
+auto& plain_types = *new std::deque<PlainType>;
 
 struct Array {
   void* data;
