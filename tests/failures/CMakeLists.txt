@@ -1,6 +1,12 @@
 tutti_test(failures
   SOURCES abort_test.cpp chaos_test.cpp loss_test.cpp mismatch_test.cpp process_test.cpp
           silence_test.cpp waiting_test.cpp
-  LIBRARIES tutti_test_support tutti_test_program)
+  LIBRARIES tutti_test_support)
 target_compile_options(failures_test PRIVATE -O0)
-add_dependencies(failures_test allreduce_perf)
+
+# A sanitizer has nothing to say about processes that are killed.
+if(NOT TUTTI_SANITIZE)
+  tutti_test(leftovers SOURCES leftovers_test.cpp LIBRARIES tutti_test_support tutti_test_program)
+  target_compile_options(leftovers_test PRIVATE -O0)
+  add_dependencies(leftovers_test allreduce_perf)
+endif()
