@@ -4,6 +4,7 @@
 # A call beyond those ends the fuzzer with a jump to address 0: add the file that it needs.
 add_library(tutti_fuzzed STATIC EXCLUDE_FROM_ALL entry.cpp)
 target_link_libraries(tutti_fuzzed PUBLIC tutti_internal PkgConfig::sodium)
+set_target_properties(tutti_fuzzed PROPERTIES UNITY_BUILD OFF)  # Its files are of several targets.
 target_compile_options(tutti_fuzzed PUBLIC -UNDEBUG -fPIC -ffunction-sections -fdata-sections)
 target_link_options(tutti_fuzzed PUBLIC
   -fsanitize=fuzzer -no-pie LINKER:--gc-sections,--unresolved-symbols=ignore-all)
