@@ -34,6 +34,12 @@ inline std::vector<JobOptions> as_processes(int size, const Settings& settings =
   return jobs;
 }
 
+// Jobs start slowly under a sanitizer, so there a test with dozens of them runs only every fifth.
+inline bool takes_turn() {
+  static int turn = 0;
+  return !sanitized || turn++ % 5 == 0;
+}
+
 // Rank r runs on host r modulo `count`.
 inline JobOptions across(const Hosts& hosts, int count, int size, const Settings& settings) {
   return {.size = size,

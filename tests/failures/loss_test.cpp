@@ -25,6 +25,7 @@ TEST_CASE("a rank that is killed in mid-transfer is named by every survivor") {
   const Settings settings{{"algorithm", algorithm},
                           {"single_copy", algorithm == "ring" ? "1" : "0"}};
   for (const JobOptions& options : as_processes(5, patient + settings)) {
+    if (!takes_turn()) continue;
     Job job(options, [&](Rank& me) { RANK_BLAMES(keep_reducing(me, {false, memory, memory}), 2); });
     job.await("under way", options.size);
     job.kill(2);

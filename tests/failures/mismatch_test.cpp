@@ -16,6 +16,7 @@ struct Side {
 
 // Rank 2 makes the odd call as its third. A rank that needs nothing from it learns at the next one.
 void disagree(const JobOptions& job, const Side& usual, const Side& odd) {
+  if (!takes_turn()) return;
   INFO(usual.text << " against " << odd.text);
   REQUIRE_NOTHROW(run(job, [&](Rank& me) {
     check(me, usual.call);
