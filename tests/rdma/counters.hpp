@@ -1,6 +1,11 @@
-// What the Soft-RoCE devices have counted, which shows the way that data really went.
+// Jobs on the Soft-RoCE devices, and what those have counted, which shows the way that data went.
 #pragma once
 
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include <array>
 #include <fstream>
 #include <optional>
 
@@ -32,6 +37,22 @@ inline JobOptions on_both_devices(const std::string& transports, int size = 2,
             me.settings["verbs_devices"] = fmt::format("rxe{}", me.rank % 2);
             setenv("UCX_NET_DEVICES", fmt::format("rxe{}:1", me.rank % 2).c_str(), 1);
           }};
+}
+
+// Root may pin any amount until it gives up that right.
+inline JobOptions with_locked_memory_limit(const std::string& transports, size_t bytes) {
+  JobOptions options = on_both_devices(transports);
+  options.before_init = [=, usual = options.before_init](Rank& me) {
+    usual(me);
+    const rlimit limit{bytes, bytes};
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
+    std::array<__user_cap_data_struct, 2> rights{};
+    RANK_CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+               syscall(SYS_capget, &header, rights.data()) == 0);
+    rights[0].effective &= ~(1U << CAP_IPC_LOCK);
+    RANK_CHECK(syscall(SYS_capset, &header, rights.data()) == 0);
+  };
+  return options;
 }
 
 }  // namespace tutti::testing

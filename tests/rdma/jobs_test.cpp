@@ -84,6 +84,18 @@ TEST_CASE("a mismatch shows both calls, and nothing is written outside the buffe
   });
 }
 
+TEST_CASE("a low limit on locked memory is named, if it matters, and the job goes on", "[.job]") {
+  const bool over_rdma = packets_received(0).has_value();
+  Job job(with_locked_memory_limit(transport() + ",tcp", 64 << 10),
+          [](Rank& me) { check(me, {.count = 50'000}); });
+  job.finish();
+  INFO(job.output(0));
+  CHECK(transport_used(job, 0, 1) == (over_rdma ? "tcp" : transport()));
+  const std::vector<std::string> warnings = lines_with(job, 0, "warning: ");
+  REQUIRE(warnings.size() == (over_rdma ? 1 : 0));
+  if (over_rdma) CHECK_THAT(warnings[0], Catch::Contains("64 KiB (ulimit -l)"));
+}
+
 TEST_CASE("after an abort in mid-transfer nothing reaches the buffer", "[.job]") {
   run(on_both_devices(transport(), 2, patient), [](Rank& me) {
     std::vector<uint8_t> data(64 * mebi, me.rank == 0 ? 1 : 0);

@@ -1,13 +1,10 @@
 // What is peculiar to verbs. These change the network, and so run only in the virtual machine.
 #include <arpa/inet.h>
-#include <linux/capability.h>
 #include <linux/if_ether.h>
 #include <net/if.h>
 #include <netinet/ip.h>
 #include <netinet/udp.h>
 #include <netpacket/packet.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
 
 #include <array>
 #include <catch2/catch.hpp>
@@ -82,22 +79,6 @@ size_t pinned_bytes() {
   return kibibytes << 10;
 }
 
-// Root may pin any amount until it gives up that right.
-JobOptions with_locked_memory_limit(const std::string& transports, size_t bytes) {
-  JobOptions options = on_both_devices(transports);
-  options.before_init = [=, usual = options.before_init](Rank& me) {
-    usual(me);
-    const rlimit limit{bytes, bytes};
-    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
-    std::array<__user_cap_data_struct, 2> rights{};
-    RANK_CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
-               syscall(SYS_capget, &header, rights.data()) == 0);
-    rights[0].effective &= ~(1U << CAP_IPC_LOCK);
-    RANK_CHECK(syscall(SYS_capset, &header, rights.data()) == 0);
-  };
-  return options;
-}
-
 void pass(const Rank& me, size_t size, Memory memory = Memory::heap) {
   const Message message{1 - me.rank, 0, size, 1, memory};
   me.rank == 0 ? send(me, message) : receive(me, message);
@@ -165,11 +146,6 @@ TEST_CASE("a low limit on locked memory is named, with the need", "[.verbs]") {
     RANK_FAILS(barrier(me), TUTTI_SYSTEM_ERROR, "64 KiB (ulimit -l)",
                "each link needs about 256 KiB");
   });
-  Job job(with_locked_memory_limit("verbs,tcp", 64 << 10), reduce_a_little);
-  job.finish();
-  CHECK(transport_used(job, 0, 1) == "tcp");
-  REQUIRE(lines_with(job, 0, "warn").size() == 1);
-  CHECK_THAT(lines_with(job, 0, "warn")[0], Contains("64 KiB (ulimit -l)"));
 }
 
 TEST_CASE("the need that is named is enough, even for a lasting buffer beyond it", "[.verbs]") {

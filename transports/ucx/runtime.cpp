@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <array>
@@ -33,10 +34,22 @@ ucs_log_func_rc_t log_to_stderr(const char* /*file*/, unsigned /*line*/, const c
 
 }  // namespace
 
+// UCX has no status of its own for memory that cannot be pinned.
+std::string explain(ucs_status_t status) {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  const bool may_be_limit = (status == UCS_ERR_IO_ERROR || status == UCS_ERR_NO_MEMORY) &&
+                            limit.rlim_cur != RLIM_INFINITY && access("/dev/infiniband", F_OK) == 0;
+  if (!may_be_limit) return ucs_status_string(status);
+  return fmt::format(
+      "{}; the limit on locked memory is {} KiB (ulimit -l), and over RDMA each link needs "
+      "tens of MiB, so raise it, best to unlimited",
+      ucs_status_string(status), limit.rlim_cur >> 10);
+}
+
 void check(ucs_status_t status, const char* what) {
   if (status == UCS_OK) return;
-  throw Failure(TUTTI_SYSTEM_ERROR,
-                fmt::format("UCX cannot {}: {}", what, ucs_status_string(status)));
+  throw Failure(TUTTI_SYSTEM_ERROR, fmt::format("UCX cannot {}: {}", what, explain(status)));
 }
 
 Runtime& Runtime::get() {

@@ -14,6 +14,7 @@
 
 namespace tutti::ucx {
 
+std::string explain(ucs_status_t status);
 // `what` completes "UCX cannot ...".
 void check(ucs_status_t status, const char* what);
 

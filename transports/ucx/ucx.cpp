@@ -325,7 +325,7 @@ class UcxLink final : public ModuleLink {
     }
     set_busy(completed_ != window_.sent());
     if (error_ == UCS_OK || closed()) return;
-    set_closed(peer_is_gone() ? "" : std::string("UCX reports: ") + ucs_status_string(error_));
+    set_closed(peer_is_gone() ? "" : "UCX reports: " + explain(error_));
     hang_up();
   }
 
