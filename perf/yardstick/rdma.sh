@@ -49,6 +49,7 @@ case $scene in
     [[ ${SOFTROCE_GUEST-} ]] || exec "$here/../../tests/rdma/softroce" "$here/rdma.sh" "$prefix" "$scene" "$rounds"
     sizes=(8 1048576)
     export TUTTI_TRANSPORTS=verbs UCX_TLS=rc_v,ud_v,self UCX_UD_VERBS_ETH_DGID_CHECK=n
+    export UCX_IB_GID_INDEX=1
     ;;
   *) echo "rdma.sh: there is no scene $scene" >&2; exit 2 ;;
 esac

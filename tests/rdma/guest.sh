@@ -9,6 +9,8 @@ failed=0
 
 # Debian's UCX 1.13 drops its own packets on these devices without the last setting.
 export UCX_TLS=rc_v,ud_v UCX_NET_DEVICES=rxe0:1 UCX_UD_VERBS_ETH_DGID_CHECK=n
+# These spare each worker seconds of searching the GID table and of registering buffers.
+export UCX_IB_GID_INDEX=1 UCX_IB_RX_QUEUE_LEN=128 UCX_IB_RX_BUFS_GROW=128 UCX_IB_TX_BUFS_GROW=128
 # Each process would load every vendor's driver, which is slow here. This changes only the guest.
 [[ ${SOFTROCE_GUEST-} ]] && find /etc/libibverbs.d -type f ! -name rxe.driver -delete || exit 1
 

@@ -5,10 +5,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <sstream>
 #include <thread>
 
@@ -20,6 +22,12 @@ namespace tutti::ucx {
 namespace {
 
 constexpr auto round_interval = std::chrono::milliseconds(20);
+// Without these, UCX leaves shared memory and single copies out of an endpoint that reports errors.
+// The second promises that a withdrawn buffer is not read, which the link sees to itself.
+// Releases differ in whether such a key takes the prefix of its transport.
+constexpr std::array shared_memory_settings{"MM_ERROR_HANDLING", "CMA_MEMORY_INVALIDATE"};
+
+const char* without_prefix(const char* name) { return std::strchr(name, '_') + 1; }
 
 // UCX would write to stdout, which is the application's.
 ucs_log_func_rc_t log_to_stderr(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
@@ -28,6 +36,15 @@ ucs_log_func_rc_t log_to_stderr(const char* /*file*/, unsigned /*line*/, const c
                                 va_list arguments) {
   std::array<char, 2048> text{};
   std::vsnprintf(text.data(), text.size(), format, arguments);
+  // It would complain of settings that tutti made for transports that are not in use.
+  const std::string_view line = text.data();
+  const auto is_named = [&](const char* name) {
+    return line.find(without_prefix(name)) != line.npos;
+  };
+  if (line.starts_with("invalid configuration") &&
+      std::ranges::any_of(shared_memory_settings, is_named)) {
+    return UCS_LOG_FUNC_RC_STOP;
+  }
   std::fprintf(stderr, "UCX %s: %s\n", ucs_log_level_names[level], text.data());
   return UCS_LOG_FUNC_RC_STOP;
 }
@@ -74,9 +91,11 @@ Runtime::Runtime() : process_(getpid()) {
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp_config_release);
-  // Without this, older releases leave shared memory out of an endpoint that reports errors.
-  if (std::getenv("UCX_MM_ERROR_HANDLING") == nullptr)
-    ucp_config_modify(config, "MM_ERROR_HANDLING", "y");
+  for (const char* name : shared_memory_settings) {
+    if (std::getenv(fmt::format("UCX_{}", name).c_str()) != nullptr) continue;
+    ucp_config_modify(config, name, "y");
+    ucp_config_modify(config, without_prefix(name), "y");
+  }
   const ucp_params_t parameters{
       .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
       .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,

@@ -6,10 +6,12 @@
 // milliseconds, unless its owner is using it or sleeps on it.
 #pragma once
 
+#include <sched.h>
 #include <sys/types.h>
 #include <ucp/api/ucp.h>
 #include <tutti/module.hpp>
 
+#include <atomic>
 #include <mutex>
 
 namespace tutti::ucx {
@@ -18,10 +20,24 @@ std::string explain(ucs_status_t status);
 // `what` completes "UCX cannot ...".
 void check(ucs_status_t status, const char* what);
 
+// Giving it back is a plain store. A std::mutex would wait there until a message that has just been
+// written into shared memory had left this core.
+class SpinLock {
+ public:
+  bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
+  void lock() {
+    while (!try_lock()) sched_yield();
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
+
 // Hold the mutex for every use of the worker, and of what its callbacks touch.
 struct Worker {
   ucp_worker_h handle = nullptr;
-  std::mutex mutex;
+  SpinLock mutex;
   bool armed = false;
 
   // Returns whether anything happened.

@@ -31,6 +31,7 @@ constexpr unsigned handler_id = 0;
 constexpr size_t uncredited_bytes = 2 * link_depth * max_message_bytes;
 // Below this, a copy costs less than keeping the caller waiting.
 constexpr size_t min_lent_bytes = 4 << 10;
+constexpr int lingering_looks = 16;
 constexpr int max_arming_attempts = 16;
 
 // A Unix socket hands its bytes over at once, and another host cannot read this one's memory.
@@ -136,7 +137,7 @@ class UcxLink final : public ModuleLink {
     if (lending == Lending::lend && bytes.size() >= min_lent_bytes) {
       post(signature, bytes);
     } else {
-      std::ranges::copy(bytes, reserve(bytes.size()));
+      std::copy_n(bytes.data(), bytes.size(), reserve(bytes.size()));
       commit(signature);
     }
     return bytes.data();
@@ -170,6 +171,17 @@ class UcxLink final : public ModuleLink {
   const Message* peek() override {
     const std::lock_guard lock(worker_.mutex);
     if (oldest().state == State::absent) advance();
+    return oldest().state == State::absent ? nullptr : &oldest().message;
+  }
+
+  const Message* linger() override {
+    const std::lock_guard lock(worker_.mutex);
+    if (worker_.armed) advance();
+    for (int look = 0; look < lingering_looks && oldest().state == State::absent && !worker_.armed;
+         ++look) {
+      ucp_worker_progress(worker_.handle);
+    }
+    settle();
     return oldest().state == State::absent ? nullptr : &oldest().message;
   }
 
