@@ -238,7 +238,7 @@ void Conversation::match(uint64_t tag) {
       receiving_.emplace(*offer, task);
       return signals_.push_back({signature_of(Packet::grant, *offer)});
     }
-    if (!mismatch) std::ranges::copy(envelope.data, transfer.block.data);
+    if (!mismatch) std::copy_n(envelope.data.data(), envelope.data.size(), transfer.block.data);
     askers_.erase(asker);
     consume(arrival);
     if (offer) {

@@ -45,7 +45,7 @@ void Envelope::write(std::byte* out) const {
                       static_cast<uint32_t>(label.size())};
   std::memcpy(out, &header, sizeof header);
   out = std::ranges::copy(std::as_bytes(std::span(label)), out + sizeof header).out;
-  std::ranges::copy(data, out);
+  std::copy(data.begin(), data.end(), out);
 }
 
 }  // namespace tutti
