@@ -38,6 +38,19 @@ std::vector<Address> tcp_addresses(const Card& from, const Card& to, int rail) {
   return addresses;
 }
 
+bool prefer_module(const Card& lower, const Card& higher) {
+  const std::vector<std::string> names = transports_between(lower, higher);
+  return !names.empty() && names.front() != "shm" && names.front() != "tcp";
+}
+
+// A module is taken to bypass the kernel. It moves a buffer as it lies, so a sum also pays for the
+// copies that only a sum needs. Between hosts, these are round figures for a 100 Gb/s fabric.
+void price_module(Costs& costs, bool between_hosts) {
+  if (between_hosts) costs.network = {1.5e-6, 0.2e-6, 0.2e-6, 12e9};
+  costs.loopback = {0.3e-6, 0.1e-6, 0.1e-6, 12e9};
+  costs.reduce = 7e9;
+}
+
 // Ranks for each processor on the most crowded host of the job.
 double crowding_of(const std::vector<Card>& cards) {
   struct Load {
@@ -103,6 +116,9 @@ Cluster Roster::cluster() const {
     cluster.sites.push_back({host, its.numa, its.cache});
     if (first != of && !prefer_shm(card(first), its)) {
       cluster.shared_memory = false;
+    }
+    if (of > 0 && prefer_module(card(first == of ? 0 : first), its)) {
+      price_module(cluster.costs, first == of);
     }
   }
   cluster.crowding = crowding_of(*cards);

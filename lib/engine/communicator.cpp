@@ -9,7 +9,7 @@ Communicator* Communicator::create(std::shared_ptr<Service> service,
                                    std::shared_ptr<Member> member) {
   try {
     Cluster cluster = member->roster().cluster();
-    cluster.costs = member->settings().costs;
+    if (member->settings().costs != Costs()) cluster.costs = member->settings().costs;
     const auto made = std::make_shared<Communicator>(service, member, cluster);
     made->self_ = made;
     return made.get();
