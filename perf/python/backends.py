@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 perf/python/backends.py
 import argparse
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -81,7 +82,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     dist.init_process_group("tutti")
-    groups = {name: dist.new_group(backend=name) for name in ("gloo", "tutti")}
+    groups: dict[str, Any] = {name: dist.new_group(backend=name) for name in ("gloo", "tutti")}
     judge = tutti.init()
     jobs: dict[str, Callable[[dist.ProcessGroup], Call]] = {
         f"all_reduce, {size_name(size)}": partial(all_reduce, size) for size in arguments.sizes

@@ -1,6 +1,7 @@
 #include "python/core/plain.hpp"
 
 #include <nanobind/ndarray.h>
+#include <numpy/arrayobject.h>
 
 #include <algorithm>
 #include <array>
@@ -23,8 +24,9 @@ struct Exchange {
 struct PlainType {
   nb::handle type;
   nb::dict codes;  // from an array's dtype to its tutti_dtype
+  // NumPy has neither of these, since its C interface is quicker still.
   nb::object empty_like;
-  const Exchange* exchange;  // null for NumPy, which has the buffer protocol
+  const Exchange* exchange;
 };
 
 // Never destroyed, since Python is gone by then.
@@ -43,13 +45,15 @@ struct Array {
   }
 };
 
-void add_plain_type(nb::handle type, nb::dict codes, nb::object empty_like) {
-  const Exchange* exchange = nullptr;
-  if (nb::hasattr(type, "__dlpack_c_exchange_api__")) {
-    const auto capsule = nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__"));
-    exchange = static_cast<const Exchange*>(capsule.data("dlpack_exchange_api"));
-    if (exchange->major_version != 1 || exchange->describe == nullptr) return;
-  }
+void add_numpy(nb::dict codes) {
+  if (PyArray_ImportNumPyAPI() != 0) throw nb::python_error();
+  plain_types.push_back({reinterpret_cast<PyObject*>(&PyArray_Type), std::move(codes)});
+}
+
+void add_tensor_type(nb::handle type, nb::dict codes, nb::object empty_like) {
+  const auto capsule = nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__"));
+  const auto* exchange = static_cast<const Exchange*>(capsule.data("dlpack_exchange_api"));
+  if (exchange->major_version != 1 || exchange->describe == nullptr) return;
   plain_types.push_back({type.inc_ref(), std::move(codes), std::move(empty_like), exchange});
 }
 
@@ -59,14 +63,15 @@ const PlainType* plain_type_of(nb::handle array) {
   return found == plain_types.end() ? nullptr : &*found;
 }
 
-std::optional<Array> by_buffer(nb::handle array) {
-  Py_buffer view;
-  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS) != 0) return std::nullopt;
-  Array result{view.buf, size_t(view.itemsize), view.readonly == 0, size_t(view.ndim)};
-  const bool fits = result.dimensions <= result.lengths.size();
-  if (fits) std::copy_n(view.shape, view.ndim, result.lengths.begin());
-  PyBuffer_Release(&view);
-  return fits ? std::optional(result) : std::nullopt;
+PyArrayObject* as_numpy(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
+
+std::optional<Array> by_numpy(PyArrayObject* array) {
+  Array result{PyArray_DATA(array), size_t(PyArray_ITEMSIZE(array)),
+               PyArray_ISWRITEABLE(array) != 0, size_t(PyArray_NDIM(array))};
+  if (!PyArray_IS_C_CONTIGUOUS(array) || result.dimensions > result.lengths.size())
+    return std::nullopt;
+  std::copy_n(PyArray_DIMS(array), result.dimensions, result.lengths.begin());
+  return result;
 }
 
 std::optional<Array> by_exchange(const Exchange& exchange, nb::handle tensor) {
@@ -94,9 +99,16 @@ std::optional<Array> by_exchange(const Exchange& exchange, nb::handle tensor) {
 
 std::optional<Array> describe(const PlainType& plain, nb::handle array) {
   const std::optional result =
-      plain.exchange != nullptr ? by_exchange(*plain.exchange, array) : by_buffer(array);
+      plain.exchange != nullptr ? by_exchange(*plain.exchange, array) : by_numpy(as_numpy(array));
   if (!result) PyErr_Clear();
   return result;
+}
+
+nb::object empty_like(const PlainType& plain, nb::handle array) {
+  if (plain.exchange != nullptr) return plain.empty_like(array);
+  PyObject* made = PyArray_NewLikeArray(as_numpy(array), NPY_CORDER, nullptr, 0);
+  if (made == nullptr) throw nb::python_error();
+  return nb::steal(made);
 }
 
 nb::object dtype_of(nb::handle array) {
@@ -130,7 +142,7 @@ nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int
   if (!source) return nb::none();
 
   if (out.is_none()) {
-    out = plain->empty_like(x);
+    out = empty_like(*plain, x);
   } else if (!out.is(x) && !(out.type().is(x.type()) && dtype_of(out).is(dtype))) {
     return nb::none();
   }
@@ -153,7 +165,8 @@ nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int
 }  // namespace
 
 void bind_plain_arrays(nb::module_& module, nb::class_<Communicator>& communicator) {
-  module.def("add_plain_type", add_plain_type);
+  module.def("add_numpy", add_numpy);
+  module.def("add_tensor_type", add_tensor_type);
   module.def("locate_plain", locate_plain);
   communicator.def("allreduce_plain", allreduce_plain, nb::arg().none(), nb::arg().none(),
                    nb::arg(), nb::arg());

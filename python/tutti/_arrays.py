@@ -70,7 +70,7 @@ class Kind(Protocol):
 
 # Filled as types show up, because NumPy knows some names only once ml_dtypes has been imported.
 _numpy_codes: dict[np.dtype[Any], int] = {}
-_core.add_plain_type(np.ndarray, _numpy_codes, np.empty_like)
+_core.add_numpy(_numpy_codes)
 
 
 class NumPy:

@@ -13,7 +13,7 @@ CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _CPU = torch.device("cpu")
 
 for _type in (torch.Tensor, torch.nn.Parameter):
-    _core.add_plain_type(_type, CODES, torch.empty_like)
+    _core.add_tensor_type(_type, CODES, torch.empty_like)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
