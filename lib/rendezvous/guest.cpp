@@ -56,7 +56,7 @@ class Guest final : public Meeting {
       const Dial::State state = pursue(dial);
       if (state == Dial::State::answered) {
         read_note<Nothing>(dial.answer());
-        dial_.emplace(std::move(dial));
+        dial_ = std::make_unique<Dial>(std::move(dial));
         return;
       }
       if (state != Dial::State::pending || attempts.empty()) attempts = dial.attempts();
@@ -153,7 +153,7 @@ class Guest final : public Meeting {
   Hello hello_;
   Patience& patience_;
   Verdict verdict_;
-  std::optional<Dial> dial_;  // Once rank 0 has answered.
+  std::unique_ptr<Dial> dial_;  // Once rank 0 has answered.
 };
 
 }  // namespace

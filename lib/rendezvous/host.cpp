@@ -93,8 +93,8 @@ std::vector<Interface> Host::matching(std::span<const std::string> globs) const 
     }
   }
   if (!chosen.empty()) return chosen;
-  std::vector<std::string_view> names;
-  for (const Interface& interface : interfaces) names.push_back(interface.name);
+  std::vector<std::string_view> names(interfaces.size());
+  std::ranges::transform(interfaces, names.begin(), &Interface::name);
   refuse(
       "the setting interface is \"{}\", but the interfaces of host {} that have an address are {}",
       fmt::join(globs, ","), name, fmt::join(names, ", "));

@@ -26,8 +26,8 @@ Venue find_venue(const Launch& launch, const Settings& settings, const Host& hos
   if (!launch.ticket.empty()) return venue_of(launch.ticket, launch.rank, host);
   Venue venue;
   const std::string key = "tutti/ticket/" + settings.name;
-  if (!launch.noticeboard) {
-    venue = venue_at(launch.address.value(), launch.spare_ports, launch.rank, host, patience);
+  if (!launch.noticeboard && launch.address) {
+    venue = venue_at(*launch.address, launch.spare_ports, launch.rank, host, patience);
     venue.secret = launch.job_name;
   } else if (launch.rank == 0) {
     Ticket ticket = open_ticket(settings, host, launch.one_host);

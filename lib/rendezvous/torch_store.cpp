@@ -56,8 +56,8 @@ class TorchStore final : public Noticeboard {
 
  private:
   Dialogue converse(Patience& patience) {
-    const Dialogue store{
-        socket_, fmt::format("torchrun's store at {}:{}", address_.host, address_.port), patience};
+    Dialogue store{socket_, fmt::format("torchrun's store at {}:{}", address_.host, address_.port),
+                   patience};
     if (socket_) return store;
     const std::vector<Address> addresses = resolve(address_, Host::survey(), patience);
     for (size_t attempt = 0; !socket_; ++attempt) {

@@ -118,7 +118,8 @@ std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
   uint64_t awaited_call = 0;
   uint64_t common_call = UINT64_MAX;
   for (const Answer& answer : answers) {
-    if (answer.report) common_call = std::min(common_call, answer.report->past.calls);
+    if (!answer.report) continue;
+    common_call = std::min(common_call, answer.report->past.calls);
     if (answer.waits()) awaited_call = std::max(awaited_call, answer.report->past.calls);
   }
   const auto streak_of = [&](const Answer& answer) {
