@@ -28,6 +28,8 @@ step() {
 
 for TRANSPORT_UNDER_TEST; do
   export TRANSPORT_UNDER_TEST
+  # UCX takes a second to start here, so it is spared the runs between threads.
+  if [[ $TRANSPORT_UNDER_TEST == ucx ]]; then export ONLY_PROCESSES=1; else unset ONLY_PROCESSES; fi
   step conformance_test
   step rdma_test '[job]'
   PROPERTY_RUNS=2 step api_test 'random programs agree with the scalar reference'

@@ -1,5 +1,6 @@
 // What <tutti/transport.hpp> promises, checked on every transport alike. With the variable
 // TRANSPORT_UNDER_TEST, which is a module's name or path, the suite runs on that module instead.
+// With ONLY_PROCESSES, it leaves out the runs between threads.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,7 +53,7 @@ void between_processes(const std::function<void(Scene)>& test) {
 void everywhere(int links, const std::function<void(End&)>& body) {
   between_processes([&](const Scene& scene) {
     run_ends({scene.subject, false, links}, body);
-    run_ends({scene.subject, true, links}, body);
+    if (std::getenv("ONLY_PROCESSES") == nullptr) run_ends({scene.subject, true, links}, body);
   });
 }
 

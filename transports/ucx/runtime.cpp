@@ -1,6 +1,7 @@
 #include "transports/ucx/runtime.hpp"
 
 #include <fmt/core.h>
+#include <linux/capability.h>
 #include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <sstream>
 #include <thread>
 
@@ -22,6 +24,8 @@ namespace tutti::ucx {
 namespace {
 
 constexpr auto round_interval = std::chrono::milliseconds(20);
+// With UCX's defaults, each of its RDMA transports posts 4096 receives of up to 8 KiB.
+constexpr uint64_t worker_pinned_bytes = 128 << 20;
 // Without these, UCX leaves shared memory and single copies out of an endpoint that reports errors.
 // The second promises that a withdrawn buffer is not read, which the link sees to itself.
 // Releases differ in whether such a key takes the prefix of its transport.
@@ -49,24 +53,37 @@ ucs_log_func_rc_t log_to_stderr(const char* /*file*/, unsigned /*line*/, const c
   return UCS_LOG_FUNC_RC_STOP;
 }
 
-}  // namespace
-
-// UCX has no status of its own for memory that cannot be pinned.
-std::string explain(ucs_status_t status) {
-  rlimit limit{};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
-  const bool may_be_limit = (status == UCS_ERR_IO_ERROR || status == UCS_ERR_NO_MEMORY) &&
-                            limit.rlim_cur != RLIM_INFINITY && access("/dev/infiniband", F_OK) == 0;
-  if (!may_be_limit) return ucs_status_string(status);
-  return fmt::format(
-      "{}; the limit on locked memory is {} KiB (ulimit -l), and over RDMA each link needs "
-      "tens of MiB, so raise it, best to unlimited",
-      ucs_status_string(status), limit.rlim_cur >> 10);
+// UCX offers this only as text, in which a resource's line ends in transport/device.
+std::string list_resources(ucp_context_h context) {
+  char* text = nullptr;
+  size_t size = 0;
+  FILE* stream = open_memstream(&text, &size);
+  if (stream == nullptr) throw std::bad_alloc();
+  ucp_context_print_info(context, stream);
+  std::fclose(stream);
+  std::istringstream report(text);
+  std::free(text);
+  std::string resources;
+  for (std::string line; std::getline(report, line);) {
+    if (line.find(" resource ") != line.npos) resources += line.substr(line.rfind(' '));
+  }
+  return resources;
 }
+
+uint64_t own_status(std::string_view field, std::ios_base& (*base)(std::ios_base&)) {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != field;) continue;
+  uint64_t value = 0;
+  status >> base >> value;
+  return value;
+}
+
+}  // namespace
 
 void check(ucs_status_t status, const char* what) {
   if (status == UCS_OK) return;
-  throw Failure(TUTTI_SYSTEM_ERROR, fmt::format("UCX cannot {}: {}", what, explain(status)));
+  throw Failure(TUTTI_SYSTEM_ERROR,
+                fmt::format("UCX cannot {}: {}", what, ucs_status_string(status)));
 }
 
 Runtime& Runtime::get() {
@@ -102,23 +119,24 @@ Runtime::Runtime() : process_(getpid()) {
       .mt_workers_shared = 1};
   check(ucp_init(&parameters, config, &context_),
         "start, perhaps because of UCX_TLS or UCX_NET_DEVICES");
+  resources_ = list_resources(context_);
 }
 
-// UCX offers this only as text, in which a resource's line ends in transport/device.
-std::vector<std::string> Runtime::describe() const {
-  char* text = nullptr;
-  size_t size = 0;
-  FILE* stream = open_memstream(&text, &size);
-  if (stream == nullptr) throw std::bad_alloc();
-  ucp_context_print_info(context_, stream);
-  std::fclose(stream);
-  std::istringstream report(text);
-  std::free(text);
-  std::string resources;
-  for (std::string line; std::getline(report, line);) {
-    if (line.find(" resource ") != line.npos) resources += line.substr(line.rfind(' '));
-  }
-  return {fmt::format("UCX {} has{}", ucp_get_version_string(), resources)};
+void Runtime::check_room_for_worker() const {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  const bool pins = resources_.find("_verbs/") != std::string::npos ||
+                    resources_.find("_mlx5/") != std::string::npos;
+  if (!pins || limit.rlim_cur == RLIM_INFINITY) return;
+  const bool exempt = (own_status("CapEff:", std::hex) >> CAP_IPC_LOCK & 1) != 0;
+  if (exempt || (own_status("VmPin:", std::dec) << 10) + worker_pinned_bytes <= limit.rlim_cur)
+    return;
+  throw Failure(
+      TUTTI_SYSTEM_ERROR,
+      fmt::format(
+          "the limit on locked memory is {} KiB (ulimit -l), and over RDMA each link may need "
+          "{} MiB, so raise it, best to unlimited",
+          limit.rlim_cur >> 10, worker_pinned_bytes >> 20));
 }
 
 // Links are made on the library's service thread, whose blocked signals the new thread inherits.

@@ -16,7 +16,6 @@
 
 namespace tutti::ucx {
 
-std::string explain(ucs_status_t status);
 // `what` completes "UCX cannot ...".
 void check(ucs_status_t status, const char* what);
 
@@ -54,8 +53,10 @@ class Runtime {
   static Runtime& get();
 
   [[nodiscard]] ucp_context_h context() const { return context_; }
-  // The transports and devices that UCX has found.
-  [[nodiscard]] std::vector<std::string> describe() const;
+  // What UCX has found, such as " tcp/lo rc_verbs/mlx5_0:1".
+  [[nodiscard]] const std::string& resources() const { return resources_; }
+  // UCX never returns from making a worker whose buffers it cannot pin, so this throws beforehand.
+  void check_room_for_worker() const;
 
   void tend(Worker& worker);
   void leave(Worker& worker);
@@ -66,6 +67,7 @@ class Runtime {
 
   const pid_t process_;
   ucp_context_h context_ = nullptr;
+  std::string resources_;
 
   std::mutex mutex_;
   std::vector<Worker*> workers_;

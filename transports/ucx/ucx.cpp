@@ -337,7 +337,7 @@ class UcxLink final : public ModuleLink {
     }
     set_busy(completed_ != window_.sent());
     if (error_ == UCS_OK || closed()) return;
-    set_closed(peer_is_gone() ? "" : "UCX reports: " + explain(error_));
+    set_closed(peer_is_gone() ? "" : std::string("UCX reports: ") + ucs_status_string(error_));
     hang_up();
   }
 
@@ -423,6 +423,7 @@ class UcxLink final : public ModuleLink {
 class UcxModule final : public Module {
  public:
   std::unique_ptr<ModuleLink> open(int socket) override {
+    runtime_.check_room_for_worker();
     return std::make_unique<UcxLink>(socket, runtime_);
   }
 
@@ -435,7 +436,7 @@ std::unique_ptr<Module> make(const ModuleContext& /*context*/) {
 }
 
 std::vector<std::string> survey(const ModuleContext& /*context*/) {
-  return Runtime::get().describe();
+  return {std::string("UCX ") + ucp_get_version_string() + " has" + Runtime::get().resources()};
 }
 
 }  // namespace
