@@ -254,6 +254,7 @@ std::shared_ptr<Desk> Service::find(DeskKey key) {
 std::vector<std::shared_ptr<Desk>> Service::all_desks() {
   const std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<Desk>> desks;
+  desks.reserve(desks_.size());
   for (const auto& [key, desk] : desks_) desks.push_back(desk);
   return desks;
 }

@@ -97,7 +97,7 @@ void CollectiveLane::examine() {
   if (const std::optional<int> lost = executor_.find_lost_peer()) {
     return member_.fail(watch_.lost(*lost, current_call(), links_[*lost]->why_closed()));
   }
-  if (!stall_) stall_.emplace();
+  if (!stall_) stall_ = Stall{now()};
   const int peer = executor_.culprit();
   const bool linked = links_[peer] != nullptr;
   has_waited_ = true;

@@ -20,7 +20,7 @@ class CollectiveLane final : public Lane {
  private:
   // A wait in which nothing has moved.
   struct Stall {
-    double since = now();
+    double since;
     Stopwatch stopwatch;
   };
 

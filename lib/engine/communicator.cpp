@@ -5,8 +5,8 @@
 
 namespace tutti {
 
-Communicator* Communicator::create(std::shared_ptr<Service> service,
-                                   std::shared_ptr<Member> member) {
+Communicator* Communicator::create(const std::shared_ptr<Service>& service,
+                                   const std::shared_ptr<Member>& member) {
   try {
     Cluster cluster = member->roster().cluster();
     if (member->settings().costs != Costs()) cluster.costs = member->settings().costs;

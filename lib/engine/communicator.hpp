@@ -10,7 +10,8 @@ class Communicator {
  public:
   // The member must be open at the service. The result lives until `destroy`, and after that for as
   // long as one of its works does.
-  static Communicator* create(std::shared_ptr<Service> service, std::shared_ptr<Member> member);
+  static Communicator* create(const std::shared_ptr<Service>& service,
+                              const std::shared_ptr<Member>& member);
   Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,
                const Cluster& cluster);
   // Throws a failure that has not been reported yet, but only once all is freed.

@@ -121,7 +121,11 @@ bool Conversation::read(Link& link) {
   int packets = 0;
   for (; packets < packets_per_turn && !idle(); ++packets) {
     const Message* message = link.peek();
-    if (message == nullptr) break;
+    if (message == nullptr) {
+      for (; !doubtful_.empty(); ++packets)
+        match(doubtful_.extract(doubtful_.begin()).value(), true);
+      break;
+    }
     const auto packet = static_cast<Packet>(message->signature & 0xff);
     const uint64_t number = message->signature >> 8;
     if (packet == Packet::chunk) {
@@ -213,7 +217,7 @@ void Conversation::cancelled(uint64_t number) {
   match(tag);
 }
 
-void Conversation::match(uint64_t tag) {
+void Conversation::match(uint64_t tag, bool link_is_drained) {
   while (true) {
     const auto asker = head(askers_, tag);
     const auto arrival = head(arrivals_, tag);
@@ -224,14 +228,16 @@ void Conversation::match(uint64_t tag) {
     const Envelope& envelope = arrival->second.envelope;
     const std::optional<uint64_t> offer = arrival->second.offer;
 
-    if (transfer.kind == Kind::probe) {
+    const bool probes = transfer.kind == Kind::probe;
+    const std::optional<Failure> mismatch = probes ? std::nullopt : compare(transfer, envelope);
+    if (offer && (probes || mismatch) && !link_is_drained) return void(doubtful_.insert(tag));
+    if (probes) {
       *transfer.probed_count = envelope.count;
       *transfer.probed_dtype = envelope.dtype;
       askers_.erase(asker);
       finish(task);
       continue;
     }
-    const std::optional<Failure> mismatch = compare(transfer, envelope);
     task->state = State::moving;
     task->still_since.reset();
     if (offer && !mismatch) {
@@ -255,7 +261,10 @@ void Conversation::consume(ArrivalRef arrival) {
     open_offers_.erase(*message.offer);
   } else if (message.own_send) {
     finish(*message.own_send);
-  } else if ((eager_freed_ += eager_cost(message.envelope.size())) >= eager_budget / 4) {
+  } else {
+    eager_freed_ += eager_cost(message.envelope.size());
+  }
+  if (eager_freed_ >= eager_budget / 4) {
     signals_.push_back({signature_of(Packet::credit, eager_freed_)});
     eager_held_ -= std::exchange(eager_freed_, 0);
   }

@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 #include <memory_resource>
+#include <set>
 
 #include "lib/engine/envelope.hpp"
 #include "lib/engine/work.hpp"
@@ -73,7 +74,7 @@ class Conversation {
   void arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes);
   void answered(Packet packet, uint64_t number);
   void cancelled(uint64_t number);
-  void match(uint64_t tag);
+  void match(uint64_t tag, bool link_is_drained = false);
   void consume(ArrivalRef arrival);
   [[nodiscard]] std::optional<Failure> compare(const Transfer& receive, const Envelope& sent) const;
   void withdraw(TaskRef task);
@@ -101,6 +102,9 @@ class Conversation {
   std::pmr::multimap<uint64_t, TaskRef> askers_{&pool_};
   std::pmr::map<uint64_t, ArrivalRef> open_offers_{&pool_};  // By number, as is the next.
   std::pmr::map<uint64_t, TaskRef> receiving_{&pool_};
+  // Tags whose head is an offer that a probe or a mismatch would act on for good. Its cancellation
+  // may lie unread, so they are matched once the link is empty.
+  std::pmr::set<uint64_t> doubtful_{&pool_};
   size_t eager_held_ = 0;  // Not yet returned as credit; of that, this much has been received:
   size_t eager_freed_ = 0;
 };

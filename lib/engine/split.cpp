@@ -9,7 +9,7 @@
 namespace tutti {
 namespace {
 
-constexpr std::string_view label = "split";
+constexpr std::string_view split_label = "split";
 
 struct Wish {
   int32_t color;
@@ -23,9 +23,9 @@ struct Wish {
 };
 
 Operation collective(const Communicator& parent, Collective kind, size_t bytes = 0) {
-  return {.call = {.collective = kind, .count = bytes, .detail = mix(0, label)},
+  return {.call = {.collective = kind, .count = bytes, .detail = mix(0, split_label)},
           .timeout = parent.timeout(),
-          .label = label};
+          .label = split_label};
 }
 
 // The wishes of this rank's color, in the order of the part.

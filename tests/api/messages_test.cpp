@@ -149,6 +149,23 @@ TEST_CASE("a send, receive or probe that times out fails alone") {
   });
 }
 
+TEST_CASE("a send that has timed out is seen by no probe, and makes no later receive a mismatch") {
+  run_on_each_transport(2, [](Rank& me) {
+    const tutti_options brief{.struct_size = sizeof brief, .timeout = 0.05};
+    for (const bool probes : {false, true}) {
+      if (me.rank == 0) RANK_FAILS(Send(me, {1, 0, large}, &brief).finish(), TUTTI_TIMEOUT);
+      me.meet(fmt::format("withdrawn {}", probes));
+      if (me.rank == 0) send(me, {1, 0, small});
+      if (me.rank == 0) continue;
+      size_t count = small;
+      tutti_dtype dtype = TUTTI_BOOL;
+      if (probes) RANK_OK(tutti_probe(me.comm, &count, &dtype, 0, 0, nullptr, nullptr));
+      RANK_CHECK(count == small, "{} elements", count);
+      receive(me, {0, 0, small});
+    }
+  });
+}
+
 TEST_CASE("a receive that differs from its message fails, and the message is dropped") {
   run_on_each_transport(2, [](Rank& me) {
     const tutti_options wide{.struct_size = sizeof wide, .label = "shape (2, 3)"};
