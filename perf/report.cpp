@@ -107,7 +107,7 @@ void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_b
                  {"peak_memory_beyond_buffers", extra_memory},
                  {"wrong", wrong},
                  {"avg_busbw_gbps", mean_bus_bandwidth}};
-  json_ << all.dump(1) << std::endl;
+  json_ << all.dump(1) << '\n' << std::flush;
   check_written(json_, flags_.json);
 }
 

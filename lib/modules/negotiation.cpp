@@ -49,7 +49,10 @@ bool Negotiation::advance(double time) {
     armed_ = round_ == Round::test && !link_->closed();
     if (armed_) link_->arm(!mine_, entries);
     if (!theirs_) theirs_ = read();
-    if (!mine_ && (mine_ = take_own_turn(time))) write(*mine_);
+    if (!mine_) {
+      mine_ = take_own_turn(time);
+      if (mine_) write(*mine_);
+    }
     if (!unwritten_.empty()) {
       const auto written = write_some(socket_, std::as_bytes(std::span(unwritten_)));
       if (!written) throw peer_lost();

@@ -11,7 +11,7 @@ struct Mpi {
   float* allocate(size_t count) {
     if (!std::getenv("YARDSTICK_OWN_MEMORY")) return yardstick::plain_memory(count);
     float* memory = nullptr;
-    MPI_Alloc_mem(count * sizeof(float), MPI_INFO_NULL, &memory);
+    MPI_Alloc_mem(count * sizeof(float), MPI_INFO_NULL, static_cast<void*>(&memory));
     return memory;
   }
   void allreduce(const float* in, float* out, size_t n) {

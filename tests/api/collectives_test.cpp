@@ -216,7 +216,8 @@ TEST_CASE("mapped buffers are freed and made again between calls, and mix with p
       for (Operation operation : all_operations) {
         for (int private_rank : {-1, -1, 0}) {
           const Memory in = me.rank == private_rank ? Memory::heap : Memory::mapped;
-          check(me, {.operation = operation, .count = sanitized ? 20'011 : 100'003, .seed = ++seed},
+          ++seed;
+          check(me, {.operation = operation, .count = sanitized ? 20'011 : 100'003, .seed = seed},
                 {.in_place = seed % 4 == 0, .in = in, .out = Memory::mapped});
         }
       }

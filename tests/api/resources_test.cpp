@@ -130,7 +130,7 @@ TEST_CASE("a flood of messages that nobody has asked for takes bounded memory") 
   for (const char* transport : {"shm", "tcp"}) {
     run({.settings = {{"transports", transport}}}, [](Rank& me) {
       constexpr int messages = 20'000;
-      const auto size_of = [](int index) { return size_t{index % 100 == 0 ? mebi : 4000}; };
+      const auto size_of = [](int index) { return index % 100 == 0 ? mebi : 4000; };
       const Buffer buffer(mebi);
       const Bytes pattern = random_bytes(1);
       if (me.rank == 0) {

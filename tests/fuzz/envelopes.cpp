@@ -32,7 +32,7 @@ Bytes payload_for(Packet packet, Input& input) {
     const Input raw = take(input, choice - 128);
     return {raw.begin(), raw.end()};
   }
-  const Bytes data(choice % 4);
+  Bytes data(choice % 4);
   if (packet > Packet::offer) return data;
   const Envelope envelope{choice / 4 % 2, data.size(), TUTTI_UINT8, choice < 112 ? "" : "label",
                           packet == Packet::eager ? data : Input()};

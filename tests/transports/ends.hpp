@@ -32,7 +32,7 @@ std::vector<std::byte> pattern(uint64_t seed, size_t size);
 class End {
  public:
   // Connects a link over each set of sockets, all from one transport.
-  End(Rank& me, const Subject& subject, std::vector<std::vector<Descriptor>> sockets);
+  End(Rank& rank, const Subject& subject, std::vector<std::vector<Descriptor>> sockets);
 
   [[nodiscard]] bool first() const { return me.rank == 0; }
   [[nodiscard]] Link& link(size_t index = 0) const { return *links_.at(index); }

@@ -55,7 +55,7 @@ bool is_ipv6(const std::string& text) {
 }
 
 // ssh would take a leading dash for an option, and may hand the name to a shell in a ProxyCommand.
-const std::string& checked_name(const std::string& name) {
+std::string checked_name(const std::string& name) {
   const std::string host = name.substr(name.rfind('@') + 1);
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 ||

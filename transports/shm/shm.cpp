@@ -329,11 +329,12 @@ class ShmLink final : public Arena::User {
 
   [[gnu::noinline]] void locate(uint64_t offset) {
     const size_t size = message_.size;
+    const size_t shuttle = Shuttles::named_by_peer(offset);
     const bool bounded = size <= max_message_bytes;
     if (incoming_ == Where::arena && bounded && offset <= Arena::bytes - size) {
       message_.data = peer_arena_->data() + offset;
-    } else if (incoming_ == Where::shuttle && bounded &&
-               shuttles_.is_away(incoming_shuttle_ = Shuttles::named_by_peer(offset))) {
+    } else if (incoming_ == Where::shuttle && bounded && shuttles_.is_away(shuttle)) {
+      incoming_shuttle_ = shuttle;
       message_.data = shuttles_.data(incoming_shuttle_);
       claim(message_.data, size);
     } else if (incoming_ == Where::heap && bounded && offset < SIZE_MAX / 4) {
