@@ -13,45 +13,65 @@
 #ifdef __cplusplus
 extern "C" {
 /* A C caller may pass any int as an enumeration, which C++ allows only with a fixed type. */
-#define TUTTI_ENUM(name) enum name : int
+#define TUTTI_ENUM_BASE : int
 #else
-#define TUTTI_ENUM(name) enum name
+#define TUTTI_ENUM_BASE
 #endif
 
 /* NOLINTBEGIN(modernize-use-using, modernize-redundant-void-arg): this header is C. */
 
-typedef TUTTI_ENUM(tutti_status){
-    TUTTI_OK = 0,          TUTTI_INVALID_ARGUMENT = 1, /* the call was refused and never made */
-    TUTTI_UNSUPPORTED = 2,                             /* likewise */
-    TUTTI_MISMATCH = 3,  /* ranks disagree about a call or a setting */
-    TUTTI_PEER_LOST = 4, /* a rank died, left or went silent */
-    TUTTI_TIMEOUT = 5,   /* a live rank did not arrive */
-    TUTTI_ABORTED = 6,     TUTTI_SYSTEM_ERROR = 7,
+typedef enum tutti_status TUTTI_ENUM_BASE {
+  TUTTI_OK = 0,
+  TUTTI_INVALID_ARGUMENT = 1, /* the call was refused and never made */
+  TUTTI_UNSUPPORTED = 2,      /* likewise */
+  TUTTI_MISMATCH = 3,         /* ranks disagree about a call or a setting */
+  TUTTI_PEER_LOST = 4,        /* a rank died, left or went silent */
+  TUTTI_TIMEOUT = 5,          /* a live rank did not arrive */
+  TUTTI_ABORTED = 6,
+  TUTTI_SYSTEM_ERROR = 7,
 } tutti_status;
 
-typedef TUTTI_ENUM(tutti_dtype){
-    TUTTI_BOOL = 0,         TUTTI_INT8 = 1,         TUTTI_INT16 = 2,       TUTTI_INT32 = 3,
-    TUTTI_INT64 = 4,        TUTTI_UINT8 = 5,        TUTTI_UINT16 = 6,      TUTTI_UINT32 = 7,
-    TUTTI_UINT64 = 8,       TUTTI_FLOAT16 = 9,      TUTTI_FLOAT32 = 10,    TUTTI_FLOAT64 = 11,
-    TUTTI_BFLOAT16 = 12,    TUTTI_FLOAT8_E4M3 = 13, /* the OCP formats, saturating */
-    TUTTI_FLOAT8_E5M2 = 14, TUTTI_COMPLEX64 = 15,   TUTTI_COMPLEX128 = 16,
+typedef enum tutti_dtype TUTTI_ENUM_BASE {
+  TUTTI_BOOL = 0,
+  TUTTI_INT8 = 1,
+  TUTTI_INT16 = 2,
+  TUTTI_INT32 = 3,
+  TUTTI_INT64 = 4,
+  TUTTI_UINT8 = 5,
+  TUTTI_UINT16 = 6,
+  TUTTI_UINT32 = 7,
+  TUTTI_UINT64 = 8,
+  TUTTI_FLOAT16 = 9,
+  TUTTI_FLOAT32 = 10,
+  TUTTI_FLOAT64 = 11,
+  TUTTI_BFLOAT16 = 12,
+  TUTTI_FLOAT8_E4M3 = 13, /* the OCP formats, saturating */
+  TUTTI_FLOAT8_E5M2 = 14,
+  TUTTI_COMPLEX64 = 15,
+  TUTTI_COMPLEX128 = 16,
 } tutti_dtype;
 
-typedef TUTTI_ENUM(tutti_op){
-    TUTTI_SUM = 0, TUTTI_PROD = 1, TUTTI_MIN = 2, TUTTI_MAX = 3,
-    TUTTI_AVG = 4, TUTTI_BAND = 5, TUTTI_BOR = 6, TUTTI_BXOR = 7,
+typedef enum tutti_op TUTTI_ENUM_BASE {
+  TUTTI_SUM = 0,
+  TUTTI_PROD = 1,
+  TUTTI_MIN = 2,
+  TUTTI_MAX = 3,
+  TUTTI_AVG = 4,
+  TUTTI_BAND = 5,
+  TUTTI_BOR = 6,
+  TUTTI_BXOR = 7,
 } tutti_op;
 
-typedef TUTTI_ENUM(tutti_memory){
-    TUTTI_MEMORY_HOST = 0,
-    TUTTI_MEMORY_CUDA = 1,
+typedef enum tutti_memory TUTTI_ENUM_BASE {
+  TUTTI_MEMORY_HOST = 0,
+  TUTTI_MEMORY_CUDA = 1,
 } tutti_memory;
 
-typedef TUTTI_ENUM(tutti_log_level){
-    TUTTI_LOG_ERROR = 1,
-    TUTTI_LOG_WARN = 2,
-    TUTTI_LOG_INFO = 3,
-    TUTTI_LOG_DEBUG = 4,
+typedef enum tutti_log_level TUTTI_ENUM_BASE {
+  TUTTI_LOG_ERROR = 1,
+  TUTTI_LOG_WARN = 2,
+  TUTTI_LOG_INFO = 3,
+  TUTTI_LOG_DEBUG = 4,
 } tutti_log_level;
 
 typedef struct tutti_config tutti_config;
