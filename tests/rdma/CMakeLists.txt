@@ -32,5 +32,6 @@ if(modules AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_test(NAME ${name}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/softroce
             ${CMAKE_CURRENT_SOURCE_DIR}/guest.sh ${PROJECT_BINARY_DIR}/tests ${modules})
-  set_tests_properties(${name} PROPERTIES LABELS rdma PROCESSORS 2 TIMEOUT 900)
+  set_tests_properties(${name} PROPERTIES LABELS rdma PROCESSORS 2 TIMEOUT 900
+    ENVIRONMENT SOFTROCE_TIMEOUT=850)
 endif()

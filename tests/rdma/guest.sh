@@ -28,8 +28,10 @@ step() {
 
 for TRANSPORT_UNDER_TEST; do
   export TRANSPORT_UNDER_TEST
-  # UCX takes a second to start here, so it is spared the runs between threads.
-  if [[ $TRANSPORT_UNDER_TEST == ucx ]]; then export ONLY_PROCESSES=1; else unset ONLY_PROCESSES; fi
+  # Each UCX link takes a second to make here, so UCX is spared the runs between threads, and gets
+  # seeds whose jobs have three ranks.
+  unset ONLY_PROCESSES PROPERTY_SEED
+  if [[ $TRANSPORT_UNDER_TEST == ucx ]]; then export ONLY_PROCESSES=1 PROPERTY_SEED=5; fi
   step conformance_test
   step rdma_test '[job]'
   PROPERTY_RUNS=2 step api_test 'random programs agree with the scalar reference'
