@@ -93,7 +93,9 @@ constexpr std::array allreduces{
     [](Builder& p, const Layout& l) { tree_allreduce(p, ordered_binomial(p, l), whole); }},
   Algorithm{allreduce, "two_shot", "direct", ordered, all_at_once,
     [](const Model& m) {
-      return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.copy(1 / m.n) + m.all().share(1 / m.n);
+      // The sum is read again to be shared, which between hosts the wire hides.
+      const Price reread = m.copy(m.layout.hosts() == 1 ? 1 / m.n : 0);
+      return m.all().exchange(1 / m.n) + m.add(1 / m.n) + reread + m.all().share(1 / m.n);
     },
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, everyone(p, l)); }},
   Algorithm{allreduce, "butterfly", "halving", ordered, by_halves<true>,

@@ -85,10 +85,11 @@ struct Shape {
   bool operator==(const Shape&) const = default;
 };
 
-// The most of each block that goes in one tile. It bounds a message, the window and the scratch,
-// so that a tile is still in the L2 cache when its next stage comes.
+// The most of each block that goes in one tile. It bounds a message, the window and the scratch.
 inline size_t slice_bytes(const Shape& shape) {
-  return std::max(16, std::min({(128 << 10) / shape.message_blocks, (1 << 20) / shape.window_blocks,
+  // A tile of few blocks can still be in the L2 cache when its next stage comes.
+  const int message = shape.blocks <= 2 ? 128 << 10 : 256 << 10;
+  return std::max(16, std::min({message / shape.message_blocks, (1 << 20) / shape.window_blocks,
                                 (4 << 20) / std::max(1, shape.scratch_blocks)}));
 }
 

@@ -8,3 +8,8 @@ add_subdirectory(control)
 add_subdirectory(rendezvous)
 add_subdirectory(engine)
 add_subdirectory(api)
+
+# No data passes through these, and full optimisation would double the time to build them.
+foreach(part settings topology control rendezvous)
+  target_compile_options(tutti_${part} PRIVATE $<$<NOT:$<BOOL:${TUTTI_SANITIZE}>>:-O1>)
+endforeach()

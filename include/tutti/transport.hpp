@@ -28,7 +28,7 @@ class Failure : public std::runtime_error {
 // A transport takes at least `link_depth` unreleased messages on each link, so long as those on all
 // the links of one Transport hold at most `window_bytes`. Plans are proved against these bounds.
 inline constexpr int link_depth = 4;
-inline constexpr size_t window_bytes = size_t{2} << 20;
+inline constexpr size_t window_bytes = size_t{1} << 20;
 inline constexpr size_t max_message_bytes = size_t{256} << 10;
 
 struct Message {

@@ -19,18 +19,8 @@ bool has_f16c() {
 }
 #endif
 
-// The first processors with AVX-512, which lack VBMI2, slow their clock for milliseconds after any
-// 512-bit instruction. That costs the whole core more than these memory-bound loops gain.
-VectorLevel choose_level() {
-  const std::vector<VectorLevel> levels = vector_levels();
-#if defined(TUTTI_AVX_LEVELS)
-  if (levels.size() == 3 && !__builtin_cpu_supports("avx512vbmi2")) return levels[1];
-#endif
-  return levels.front();
-}
-
 const VectorLevel& best_level() {
-  static const VectorLevel best = choose_level();
+  static const VectorLevel best = vector_levels().front();
   return best;
 }
 
@@ -41,11 +31,14 @@ std::vector<VectorLevel> vector_levels() {
 #if defined(TUTTI_AVX_LEVELS)
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && has_f16c()) {
+    levels.push_back(avx2::level);
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      levels.push_back(avx512::level);
+      // The first processors with AVX-512, which lack VBMI2, slow their clock for milliseconds
+      // after any 512-bit instruction. That costs more than these memory-bound loops gain.
+      const bool gains = __builtin_cpu_supports("avx512vbmi2");
+      levels.insert(gains ? levels.begin() : levels.end(), avx512::level);
     }
-    levels.push_back(avx2::level);
   }
 #endif
   levels.push_back(baseline::level);

@@ -83,8 +83,6 @@ void check_form(const Job& job, int rank) {
     require(0 <= step.stage && step.stage < plan.stages, "no such stage");
     for (int block : plan.blocks(step))
       require(0 <= block && block < shape.blocks, "no such block");
-    require(std::ranges::count(sources, Place::peer, &Operand::place) + 1 >= std::ssize(sources),
-            "two sources are local");
     check_peers(sources, rank, size);
     check_peers(destinations, rank, size);
     const Operand& first = destinations.front();
@@ -392,6 +390,8 @@ class Simulation {
       check_flag(first, result);
       if (sends) results_.push_back(result);
     }
+    require(std::ranges::count(sources, Place::peer, &Operand::place) + 1 >= std::ssize(sources),
+            "two sources are local");
     if (sends) send(rank, step, tile);
   }
 

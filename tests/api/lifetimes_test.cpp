@@ -401,7 +401,8 @@ TEST_CASE("the interrupt callback ends a wait, and aborts the communicator") {
                  TUTTI_ABORTED, "interrupt");
       RANK_FAILS(tutti_comm_status(me.comm), TUTTI_ABORTED);
     } else {
-      RANK_FAILS(Receive(me, {0, 0, 1}).finish(), TUTTI_ABORTED, "rank 0");
+      RANK_FAILS(tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 0, 0, nullptr, nullptr), TUTTI_ABORTED,
+                 "rank 0");
     }
   });
 }
