@@ -10,6 +10,8 @@ add_subdirectory(engine)
 add_subdirectory(api)
 
 # No data passes through these, and full optimisation would double the time to build them.
-foreach(part settings topology control rendezvous)
-  target_compile_options(tutti_${part} PRIVATE $<$<NOT:$<BOOL:${TUTTI_SANITIZE}>>:-O1>)
-endforeach()
+if(NOT TUTTI_SANITIZE)
+  foreach(part settings topology control rendezvous)
+    target_compile_options(tutti_${part} PRIVATE -O1)
+  endforeach()
+endif()
