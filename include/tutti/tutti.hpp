@@ -20,7 +20,8 @@
 #include <utility>
 #include <vector>
 
-namespace tutti::inline v1 {
+namespace tutti {
+inline namespace v1 {
 
 class Error : public std::runtime_error {
  public:
@@ -432,4 +433,5 @@ void set_log_callback(Callback& callback) {
 }
 inline void reset_log_callback() { throw_if_failed(tutti_set_log_callback(nullptr, nullptr)); }
 
-}  // namespace tutti::inline v1
+}  // namespace v1
+}  // namespace tutti
