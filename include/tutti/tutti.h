@@ -116,6 +116,8 @@ typedef void (*tutti_log_callback)(void* context, tutti_log_level level, const c
 TUTTI_API const char* tutti_version(void);
 /* The text of the last failure returned to this thread. */
 TUTTI_API const char* tutti_last_error(void);
+/* For a library built on this one, whose failures are then read in the same way. */
+TUTTI_API tutti_status tutti_set_last_error(const char* text);
 /* Sends the process's messages to `callback` instead of stderr; NULL restores stderr. */
 TUTTI_API tutti_status tutti_set_log_callback(tutti_log_callback callback, void* context);
 /* Part `index` of `count` items in `parts` parts: sizes differ by at most one, larger first. */
@@ -147,6 +149,8 @@ TUTTI_API tutti_status tutti_comm_split(tutti_comm* comm, int color, int key,
                                         const tutti_config* config, tutti_comm** part);
 TUTTI_API int tutti_comm_rank(const tutti_comm* comm);
 TUTTI_API int tutti_comm_size(const tutti_comm* comm);
+/* Writes 1 if all the ranks reach each other through shared memory. They get the same answer. */
+TUTTI_API tutti_status tutti_comm_shares_memory(tutti_comm* comm, int* shares);
 /* The failure that the communicator has met, without waiting. */
 TUTTI_API tutti_status tutti_comm_status(tutti_comm* comm);
 /* Writes 1 for each rank that took part in the last collective. */

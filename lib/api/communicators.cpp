@@ -54,6 +54,14 @@ int tutti_comm_size(const tutti_comm* comm) {
   return comm == nullptr ? -1 : reinterpret_cast<const Communicator*>(comm)->size();
 }
 
+tutti_status tutti_comm_shares_memory(tutti_comm* comm, int* shares) {
+  return guarded([&] {
+    const Cluster cluster = communicator_of(comm).member().roster().cluster();
+    const bool one_host = std::ranges::max(cluster.sites, {}, &Site::host).host == 0;
+    required(shares, "shares") = one_host && cluster.shared_memory;
+  });
+}
+
 tutti_status tutti_comm_status(tutti_comm* comm) {
   return guarded([&] { communicator_of(comm).check(); });
 }

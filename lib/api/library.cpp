@@ -28,6 +28,10 @@ const char* tutti_version() { return TUTTI_VERSION; }
 
 const char* tutti_last_error() { return last_error.c_str(); }
 
+tutti_status tutti_set_last_error(const char* text) {
+  return guarded([&] { last_error = &required(text, "text"); });
+}
+
 tutti_status tutti_set_log_callback(tutti_log_callback callback, void* context) {
   return guarded([&] { set_log_callback(callback, context); });
 }
