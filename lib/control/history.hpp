@@ -91,6 +91,7 @@ class History {
     return chain_ + calls_ * 0x9e3779b97f4a7c15;
   }
   void end() { progress_.store(2 * calls_, std::memory_order_relaxed); }
+  [[nodiscard]] uint64_t calls() const { return calls_; }
 
   [[nodiscard]] Past past() const;
 

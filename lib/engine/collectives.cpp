@@ -43,6 +43,11 @@ bool CollectiveLane::advance() {
     if (work_ == nullptr) {
       work_ = take_posted();
       if (work_ == nullptr) return moved;
+      if (work_->is_on_device()) {
+        enter_in_history(*work_);
+        finish_part(*std::exchange(work_, nullptr), nullptr);
+        continue;
+      }
       remaining_ = work_->operations();
     }
     if (current_ == nullptr) begin(fusion_.begin(remaining_));
@@ -52,6 +57,15 @@ bool CollectiveLane::advance() {
     // Whoever waits for this work should not be kept for the next.
     finish_part(*std::exchange(work_, nullptr), nullptr);
     return true;
+  }
+}
+
+void CollectiveLane::enter_in_history(Work& work) {
+  History& history = member_.history();
+  work.set_first_call(history.calls() + 1);
+  for (const Operation& operation : work.operations()) {
+    history.begin(operation.call, operation.label);
+    history.end();
   }
 }
 

@@ -29,6 +29,7 @@ class CollectiveLane final : public Lane {
   [[nodiscard]] bool awaits_message(int peer) const override;
   void discard(const Failure& cause) override;
 
+  void enter_in_history(Work& work);
   void begin(const Operation& operation);
   bool execute(Backoff* backoff);
   void end();

@@ -31,6 +31,7 @@ Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Mem
 
 void Communicator::destroy() {
   if (is_inherited()) return;
+  if (annex_) annex_->close();
   // A callback in one lane may post to the other.
   do {
     collectives_.drain();
@@ -111,6 +112,12 @@ void Communicator::run(WorkHandle work) {
   wait(*work, forever);
 }
 
+Annex& Communicator::annex(const std::function<std::unique_ptr<Annex>()>& make) {
+  const std::lock_guard lock(annex_mutex_);
+  if (!annex_) annex_ = make();
+  return *annex_;
+}
+
 WorkHandle Communicator::new_work() {
   refuse_if_inherited();
   return pool_.take(self_);
@@ -124,13 +131,13 @@ void Communicator::for_lanes_of(const Work& work, const auto& visit) {
 void Communicator::enqueue(Work& work) {
   work.start();
   if (!work.operations().empty()) collectives_.post(work, 1);
-  if (!work.transfers().empty()) messages_.post(work, work.transfers().size());
+  if (!work.is_done(Traffic::point_to_point)) messages_.post(work, work.transfers().size());
 }
 
 void Communicator::post(Work& work) {
   admit();
   if (!work.operations().empty()) collectives_.start_progress_thread();
-  if (!work.transfers().empty()) messages_.start_progress_thread();
+  if (!work.transfers().empty() && !work.is_on_device()) messages_.start_progress_thread();
   enqueue(work);
   for_lanes_of(work, [&](Lane& lane) { lane.leave_running(work); });
 }
@@ -148,12 +155,14 @@ bool Communicator::test(Work& work) {
   for_lanes_of(work, [](Lane& lane) {
     if (!lane.poll()) sched_yield();
   });
+  if (work.is_on_device() && !work.is_done()) annex_->wait(work, 0);
   return outcome(work);
 }
 
 bool Communicator::wait(Work& work, double deadline) {
   if (!work.is_done()) refuse_if_inherited();
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
+  if (work.is_on_device() && !work.is_done()) annex_->wait(work, deadline);
   return outcome(work);
 }
 

@@ -1,6 +1,7 @@
 // One rank of a group: its place in the failure plane, its two lanes, and their work.
 #pragma once
 
+#include "lib/engine/annex.hpp"
 #include "lib/engine/collectives.hpp"
 #include "lib/engine/messages.hpp"
 
@@ -52,8 +53,12 @@ class Communicator {
   bool wait(Work& work, double deadline);
   void on_done(Work& work, tutti_callback callback, void* context);
 
- private:
+  // Made when it is first asked for.
+  Annex& annex(const std::function<std::unique_ptr<Annex>()>& make);
+  // Throws what a new call gets if the communicator has failed.
   void admit();
+
+ private:
   void run_in_turn(const Operation& operation);
   void enqueue(Work& work);
   bool outcome(const Work& work);
@@ -71,6 +76,8 @@ class Communicator {
   CollectiveLane collectives_;
   MessageLane messages_;
   WorkPool pool_;
+  std::mutex annex_mutex_;
+  std::unique_ptr<Annex> annex_;
   std::atomic<uint64_t> splits_ = 0;
   std::atomic<bool> failure_reported_ = false;
   std::shared_ptr<Communicator> self_;

@@ -34,15 +34,20 @@ void Work::add(const Transfer& transfer) {
 void Work::start() {
   // Relaxed: the lanes learn of the work under their mutexes.
   parts_[size_t(Traffic::collective)].store(operations_.empty() ? 0 : 1, std::memory_order_relaxed);
-  parts_[size_t(Traffic::point_to_point)].store(transfers_.size(), std::memory_order_relaxed);
+  if (on_device_) {
+    first_call_ = 0;
+    parts_[device] = operations_.size() + transfers_.size();
+  } else {
+    parts_[size_t(Traffic::point_to_point)].store(transfers_.size(), std::memory_order_relaxed);
+  }
   if (!is_done()) references_.store(2, std::memory_order_relaxed);
 }
 
-void Work::finish_part(Traffic traffic, const Failure* failure) {
+void Work::finish(size_t place, const Failure* failure) {
   {
     const std::lock_guard lock(mutex_);
     if (failure != nullptr && !failure_) failure_ = *failure;
-    --parts_[size_t(traffic)];
+    --parts_[place];
     if (!is_done()) return;
   }
   for (const Callback& callback : callbacks_) call(callback);
@@ -72,6 +77,7 @@ void Work::release() {
   callbacks_.clear();
   failure_.reset();
   bytes_ = 0;
+  on_device_ = false;
   pool_.give_back(this);
 }
 

@@ -26,20 +26,28 @@ class Work {
   // Before it starts. These copy the label and the lists of blocks.
   void add(const Operation& operation);
   void add(const Transfer& transfer);
+  // Its buffers are on a GPU. Each operation and transfer is then a part that the annex finishes,
+  // and all that a lane does is to enter the collectives in the history.
+  void put_on_device() { on_device_ = true; }
   // From now on it has a part for each transfer, and one for all its collectives.
   void start();
 
   [[nodiscard]] std::span<const Operation> operations() const { return operations_; }
   [[nodiscard]] std::span<const Transfer> transfers() const { return transfers_; }
-  // The size of the buffers, roughly.
-  [[nodiscard]] size_t bytes() const { return bytes_; }
+  // The size of the buffers that the lanes move, roughly.
+  [[nodiscard]] size_t bytes() const { return on_device_ ? 0 : bytes_; }
+  [[nodiscard]] bool is_on_device() const { return on_device_; }
+  // On a device: the number of its first collective in the history, or 0 until that is entered.
+  [[nodiscard]] uint64_t first_call() const { return first_call_; }
+  void set_first_call(uint64_t number) { first_call_ = number; }
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
 
   // The last part runs the callbacks, and may be the end of the work's life.
-  void finish_part(Traffic traffic, const Failure* failure);
+  void finish_part(Traffic traffic, const Failure* failure) { finish(size_t(traffic), failure); }
+  void finish_device_part(const Failure* failure) { finish(device, failure); }
   [[nodiscard]] bool is_done(Traffic traffic) const { return parts_[size_t(traffic)] == 0; }
   [[nodiscard]] bool is_done() const {
-    return is_done(Traffic::collective) && is_done(Traffic::point_to_point);
+    return is_done(Traffic::collective) && is_done(Traffic::point_to_point) && parts_[device] == 0;
   }
   // Once it is done: the first failure of a part.
   [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
@@ -60,7 +68,10 @@ class Work {
     void* context;
   };
 
+  static constexpr size_t device = 2;  // Its parts are counted after the lanes'.
+
   Storage& store(std::string_view label);
+  void finish(size_t place, const Failure* failure);
   void call(const Callback& callback) const;
 
   WorkPool& pool_;
@@ -70,9 +81,11 @@ class Work {
   std::vector<Transfer> transfers_;
   std::deque<Storage> storage_;
   size_t bytes_ = 0;
+  bool on_device_ = false;
+  std::atomic<uint64_t> first_call_ = 0;
 
   std::mutex mutex_;
-  std::array<std::atomic<size_t>, 2> parts_{};
+  std::array<std::atomic<size_t>, 3> parts_{};
   std::optional<Failure> failure_;
   std::vector<Callback> callbacks_;
 };

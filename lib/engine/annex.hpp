@@ -1,0 +1,22 @@
+// What carries out a communicator's work on a GPU. It lives in the layer `device`, and this is all
+// that the engine knows of it.
+#pragma once
+
+#include "lib/engine/work.hpp"
+
+namespace tutti {
+
+class Annex {
+ public:
+  Annex() = default;
+  Annex(const Annex&) = delete;
+  Annex& operator=(const Annex&) = delete;
+  virtual ~Annex() = default;
+
+  // Returns when the work's parts on the device are done, or at the deadline.
+  virtual void wait(const Work& work, double deadline) = 0;
+  // Finishes all its work, and frees what it holds.
+  virtual void close() = 0;
+};
+
+}  // namespace tutti
