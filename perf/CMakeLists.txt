@@ -17,4 +17,13 @@ foreach(operation allreduce allgather reduce_scatter broadcast reduce gather sca
   install(TARGETS ${operation}_perf)
 endforeach()
 
+if(TARGET tutti_fused)
+  add_executable(matmul_reduce_scatter_perf fused.cpp)
+  target_link_libraries(matmul_reduce_scatter_perf
+    PRIVATE tutti_dnnl tutti_fused tutti_internal CLI11::CLI11)
+  # All that it times lies in libraries.
+  target_compile_options(matmul_reduce_scatter_perf PRIVATE -Og)
+  install(TARGETS matmul_reduce_scatter_perf)
+endif()
+
 add_subdirectory(yardstick)

@@ -1,0 +1,92 @@
+// The C ABI of libtutti_fused.
+#include <mutex>
+
+#include "fused/cpu/cpu.hpp"
+
+using namespace tutti;
+using namespace tutti::fused;
+
+struct tutti_fused {
+  tutti_fused(tutti_comm* parent, const tutti_config* config)
+      : channel(parent, config), cpu(make_cpu(channel)) {}
+
+  Channel channel;
+  std::unique_ptr<Processor> cpu;
+  std::mutex mutex;  // Calls share the scratch memory, so they take turns.
+};
+
+namespace {
+
+Error as_error(const std::exception& failure) {
+  if (const auto* error = dynamic_cast<const Error*>(&failure)) return *error;
+  const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&failure) != nullptr;
+  return {TUTTI_SYSTEM_ERROR, lacks_memory ? "out of memory" : failure.what()};
+}
+
+template <class Body>
+tutti_status guarded(const Body& body) {
+  try {
+    body();
+    return TUTTI_OK;
+  } catch (const std::exception& failure) {
+    const Error error = as_error(failure);
+    tutti_set_last_error(error.what());
+    return error.status();
+  }
+}
+
+template <class T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Error(TUTTI_INVALID_ARGUMENT, std::string(name) + " is null");
+  return *pointer;
+}
+
+void refuse_cuda(const tutti_options& options) {
+  if (options.memory == TUTTI_MEMORY_CUDA) {
+    throw Error(TUTTI_UNSUPPORTED, "CUDA memory is not supported");
+  }
+}
+
+}  // namespace
+
+tutti_status tutti_fused_create(tutti_comm* comm, const tutti_config* config, tutti_fused** fused) {
+  return guarded([&] {
+    required(fused, "fused") = nullptr;
+    *fused = new tutti_fused(comm, config);
+  });
+}
+
+tutti_status tutti_fused_destroy(tutti_fused* fused) {
+  if (fused == nullptr) return TUTTI_OK;
+  return guarded([&] { std::unique_ptr<tutti_fused>(fused)->channel.close(); });
+}
+
+tutti_status tutti_weights_create(const tutti_matmul* matmul, const tutti_options* options,
+                                  tutti_weights** weights) {
+  return guarded([&] {
+    required(weights, "weights") = nullptr;
+    const Matrix b = check_b(matmul);
+    refuse_cuda(check_options(options));
+    *weights = make_cpu_weights(b).release();
+  });
+}
+
+tutti_status tutti_weights_destroy(tutti_weights* weights) {
+  delete weights;
+  return TUTTI_OK;
+}
+
+tutti_status tutti_matmul_reduce_scatter(tutti_fused* fused, const tutti_matmul* matmul,
+                                         const tutti_options* options) {
+  return guarded([&] {
+    const Comm& comm = required(fused, "fused").channel.comm();
+    const Problem problem = check_problem(matmul, options, comm.rank(), comm.size());
+    refuse_cuda(problem.options);
+    const std::lock_guard lock(fused->mutex);
+    try {
+      fused->cpu->run(problem);
+    } catch (const std::exception& failure) {
+      throw fused->channel.give_up(as_error(failure));
+    }
+  });
+}

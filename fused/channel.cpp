@@ -1,0 +1,113 @@
+#include "fused/channel.hpp"
+
+#include <fmt/compile.h>
+
+#include <map>
+#include <mutex>
+
+namespace tutti::fused {
+namespace {
+
+// A callback cannot be taken back from a communicator, so it holds a key and not a pointer.
+struct Followers {
+  std::mutex mutex;
+  std::map<uintptr_t, Channel*> channels;
+  uintptr_t next_key = 0;
+};
+
+// Never destroyed, since the library's threads outlive static objects.
+Followers& followers() {
+  static auto* const all = new Followers;
+  return *all;
+}
+
+tutti_comm* split_whole(tutti_comm* parent, const tutti_config* config) {
+  tutti_comm* part = nullptr;
+  throw_if_failed(tutti_comm_split(parent, 0, 0, config, &part));
+  return part;
+}
+
+}  // namespace
+
+Channel::Channel(tutti_comm* parent, const tutti_config* config)
+    : comm_(split_whole(parent, config)), strips_(comm_.size()), counts_(comm_.size()) {
+  int shares = 0;
+  throw_if_failed(tutti_comm_shares_memory(comm_.get(), &shares));
+  shares_memory_ = shares != 0;
+  {
+    const std::lock_guard lock(followers().mutex);
+    key_ = followers().next_key++;
+    followers().channels[key_] = this;
+  }
+  const tutti_status status =
+      tutti_comm_on_abort(parent, on_parent_failure, reinterpret_cast<void*>(key_));
+  if (status != TUTTI_OK) stop_following();
+  throw_if_failed(status);
+}
+
+Channel::~Channel() { stop_following(); }
+
+void Channel::close() {
+  stop_following();
+  comm_.destroy();
+}
+
+void Channel::stop_following() {
+  const std::lock_guard lock(followers().mutex);
+  followers().channels.erase(key_);
+}
+
+void Channel::on_parent_failure(void* key, tutti_status status, const char* text) noexcept {
+  const std::lock_guard lock(followers().mutex);
+  const auto found = followers().channels.find(reinterpret_cast<uintptr_t>(key));
+  if (found == followers().channels.end()) return;
+  found->second->parent_failure_.emplace(status, text);
+  tutti_comm_abort(found->second->comm_.get(), text);
+}
+
+void Channel::begin(const Problem& problem, const Tiling& tiling) {
+  // A failed communicator refuses any call at once, in the usual words, before a product is made.
+  if (tutti_comm_status(comm_.get()) != TUTTI_OK) comm_.barrier();
+
+  const std::string_view given = problem.options.label != nullptr ? problem.options.label : "";
+  label_.resize(2 * TUTTI_LABEL_MAX);
+  const char* end = fmt::format_to(
+      label_.data(), FMT_COMPILE("matmul_reduce_scatter({} x {}, {} to {}, {}{}, tiles {}){}{}"),
+      problem.m, problem.n, name_of(problem.a.dtype), name_of(problem.out.dtype),
+      problem.bias_after != nullptr ? "bias, " : "", tiling.direct() ? "direct" : "host",
+      tiling.tiles(), given.empty() ? "" : " ", given);
+  label_.resize(end - label_.data());
+  if (label_.size() > TUTTI_LABEL_MAX) {
+    // The part that does not fit must still agree.
+    label_ = fmt::format("{}... {:016x}", label_.substr(0, TUTTI_LABEL_MAX - 20),
+                         std::hash<std::string>()(label_));
+  }
+  columns_ = problem.n;
+  options_ = problem.options;
+  options_.label = label_.c_str();
+}
+
+void Channel::sum(const Tiling& tiling, size_t tile, const float* products, float* sum,
+                  void* stream, tutti_work** work) {
+  for (size_t rank = 0; rank < strips_.size(); ++rank) {
+    const Strip strip = tiling.strip(tile, rank);
+    strips_[rank] = products + strip.row_in_tile * columns_;
+    counts_[rank] = strip.rows * columns_;
+  }
+  options_.stream = stream;
+  throw_if_failed(tutti_reduce_scatterv(comm_.get(), strips_.data(), counts_.data(), sum,
+                                        counts_[comm_.rank()], TUTTI_FLOAT32, TUTTI_SUM, &options_,
+                                        work));
+}
+
+Error Channel::give_up(const Error& failure) {
+  if (tutti_comm_status(comm_.get()) == TUTTI_OK) tutti_comm_abort(comm_.get(), failure.what());
+  if (failure.status() != TUTTI_ABORTED) return failure;
+  const std::lock_guard lock(followers().mutex);
+  if (!parent_failure_) return failure;
+  const std::string earlier = "failed earlier: ";
+  const bool is_repeat = std::string_view(failure.what()).starts_with(earlier);
+  return {parent_failure_->status(), (is_repeat ? earlier : "") + parent_failure_->what()};
+}
+
+}  // namespace tutti::fused

@@ -1,0 +1,51 @@
+// Matrix products by oneDNN, and the forms in which it must be given their operands.
+//
+// - Float16 is widened to float32, and so is bfloat16 unless the processor multiplies it.
+// - Bytes go to its integer gemm, since its matmul may pass an int32 through float32. The gemm is
+//   quickest with an unsigned A, so 128 is added to that, and a last row of 128 yields the excess.
+// - Without VNNI, pairs of byte products saturate in 16 bits unless B lies from -64 to 64. So B is
+//   split in two such halves, and [A A] times those, stacked, is the exact product.
+#pragma once
+
+#include <dnnl.hpp>
+#include <map>
+
+#include "fused/cpu/scratch.hpp"
+#include "fused/tiling.hpp"
+
+namespace tutti::fused {
+
+// B, in a form that oneDNN multiplies. It points into the caller's matrix or into scratch memory.
+struct Operand {
+  Matrix matrix;
+  // If set, the layout of the data, of which `matrix` then tells only the shape, with no stride.
+  std::optional<dnnl::memory::desc> blocked;
+};
+
+Operand convert_b(const Matrix& b, Scratch& scratch);
+// A copy of a converted B, in the layout that is multiplied fastest.
+Operand pack_b(const Operand& b, Scratch& scratch);
+// The rows of A that belong to a tile.
+Matrix convert_a(const Matrix& a, const Tiling& tiling, size_t tile, Scratch& scratch);
+
+class Multiplier {
+ public:
+  // Fills `out` with dense rows of float32, or for int8 of int32.
+  void multiply(const Matrix& a, const Operand& b, float* out);
+
+ private:
+  // oneDNN compiles one for each shape of bfloat16.
+  struct Kernel {
+    dnnl::matmul primitive;
+    std::unordered_map<int, dnnl::memory> arguments;
+    size_t scratch_bytes;
+  };
+  const Kernel& kernel_for(size_t m, const Operand& b);
+  void multiply_bfloat16(const Matrix& a, const Operand& b, float* out);
+
+  std::map<std::array<size_t, 6>, Kernel> kernels_;
+  dnnl::stream stream_;
+  Scratch scratch_;
+};
+
+}  // namespace tutti::fused

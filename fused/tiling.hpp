@@ -1,0 +1,70 @@
+// How a product is cut. Each rank's rows are cut into as many strips as there are tiles, and a tile
+// is one strip of every rank, stacked in rank order. So a tile is one product and one
+// reduce-scatter, in which every link is busy in both directions.
+#pragma once
+
+#include <algorithm>
+
+#include "fused/problem.hpp"
+
+namespace tutti::fused {
+
+struct Strip {
+  size_t row;          // Its first row in the whole product,
+  size_t row_in_out;   // among its owner's rows,
+  size_t row_in_tile;  // and in its tile.
+  size_t rows;
+};
+
+// It depends only on what the ranks must agree on, and so not on k.
+class Tiling {
+ public:
+  // A product of fewer than `efficient_rows` runs well below the processor's speed.
+  Tiling(const Problem& problem, int ranks, bool shares_memory, size_t efficient_rows)
+      : m_(problem.m), ranks_(ranks), direct_(shares_memory && problem.mode != TUTTI_FUSED_HOST) {
+    const size_t bytes = m_ * problem.n * sizeof(float);
+    const size_t overlapping = std::min(bytes / ranks / least_strip_bytes, enough_tiles);
+    const size_t bounding = (bytes + most_tile_bytes - 1) / most_tile_bytes;
+    const size_t wanted = direct_ ? bounding : std::max(overlapping, bounding);
+    tiles_ = problem.tiles != 0 ? problem.tiles : std::min(wanted, m_ / efficient_rows);
+    tiles_ = std::clamp<size_t>(tiles_, 1, std::max<size_t>(edge(m_, ranks_, 1), 1));
+  }
+
+  [[nodiscard]] bool direct() const { return direct_; }
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] size_t tiles() const { return tiles_; }
+  // The first tile is the highest.
+  [[nodiscard]] size_t rows(size_t tile) const { return strip(tile, ranks_).row_in_tile; }
+
+  [[nodiscard]] Strip strip(size_t tile, size_t rank) const {
+    const size_t longer_ranks = std::min(rank, m_ % ranks_);
+    const size_t own = length(m_, ranks_, rank);
+    const size_t begin = edge(own, tiles_, tile);
+    return {edge(m_, ranks_, rank) + begin, begin,
+            longer_ranks * length(m_ / ranks_ + 1, tiles_, tile) +
+                (rank - longer_ranks) * length(m_ / ranks_, tiles_, tile),
+            length(own, tiles_, tile)};
+  }
+
+ private:
+  // Only the first tile's product and the last one's transfer overlap with nothing, so t tiles hide
+  // all but 1/t of the shorter of the two.
+  static constexpr size_t enough_tiles = 16;
+  static constexpr size_t least_strip_bytes = 32 << 10;
+  static constexpr size_t most_tile_bytes = 4 << 20;
+
+  // The balanced partition, as tutti_partition has it.
+  static size_t edge(size_t count, size_t parts, size_t index) {
+    return count / parts * index + std::min(index, count % parts);
+  }
+  static size_t length(size_t count, size_t parts, size_t index) {
+    return count / parts + (index < count % parts ? 1 : 0);
+  }
+
+  size_t m_;
+  int ranks_;
+  bool direct_;
+  size_t tiles_;
+};
+
+}  // namespace tutti::fused
