@@ -1,0 +1,50 @@
+# What lets other builds find an installed tutti, and the Debian package.
+include(CMakePackageConfigHelpers)
+
+set(libraries tutti)
+
+# The libraries ask nothing of their users' builds, so the list of targets is the whole package.
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tutti)
+install(EXPORT tutti NAMESPACE tutti:: FILE tutti-config.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(tutti-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tutti-config-version.cmake DESTINATION ${package_folder})
+
+# Paths start from the file itself, so that a prefix can be chosen late, and moved.
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_INCLUDEDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_LIBDIR}
+           OUTPUT_VARIABLE from_libraries_to_headers)
+configure_file(tutti.pc.in tutti.pc @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tutti.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+add_custom_target(update-symbols)
+foreach(library ${libraries})
+  set(compare ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_SONAME_FILE:${library}>)
+  set(script ${CMAKE_CURRENT_SOURCE_DIR}/symbols.cmake)
+  add_test(NAME "packaging: ${library} exports the symbols on its list" COMMAND ${compare} -P ${script})
+  add_custom_command(TARGET update-symbols POST_BUILD COMMAND ${compare} -DUPDATE=ON -P ${script})
+  add_dependencies(update-symbols ${library})
+
+  # A wheel holds a whole copy for each symbolic link. So there the SONAME is the file, and a linker
+  # script leads to it.
+  if(SKBUILD)
+    set_property(TARGET ${library} PROPERTY VERSION)
+    set(folder \${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_LIBDIR})
+    set(link ${folder}/$<TARGET_LINKER_FILE_NAME:${library}>)
+    install(CODE "file(REMOVE \"${link}\")
+                  file(WRITE \"${link}\" \"INPUT($<TARGET_SONAME_FILE_NAME:${library}>)\")")
+  endif()
+endforeach()
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_PACKAGE_CONTACT "The tutti maintainers")
+  set(CPACK_PACKAGE_DESCRIPTION "\
+Allreduce and its relatives, between processes or threads, on one host or many.
+This package has the libraries, their headers, the launcher and the tools.")
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SECTION libs)
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
+  set(CPACK_PRE_BUILD_SCRIPTS ${CMAKE_CURRENT_SOURCE_DIR}/dependencies.cmake)
+  include(CPack)
+endif()

@@ -1,0 +1,7 @@
+# A user's project, which finds an installed tutti.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES C)
+
+find_package(tutti 0.1 REQUIRED)
+add_executable(first first.c)
+target_link_libraries(first PRIVATE tutti::tutti)
