@@ -2,6 +2,7 @@
 #include <catch2/catch.hpp>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 
 #include "tests/failures/faults.hpp"
 
@@ -55,32 +56,59 @@ TEST_CASE("a rank that gets a small call every 5 ms uses under 10% of a core") {
   }
 }
 
+bool write_to(const std::filesystem::path& file, const std::string& text) {
+  return static_cast<bool>(std::ofstream(file, std::ios::in) << text << std::flush);
+}
+
 // A control group, below the test's own, whose processes share half a core.
 class HalfACore {
  public:
   HalfACore() {
     std::ifstream groups("/proc/self/cgroup");
     for (std::string line; folder_.empty() && std::getline(groups, line);) {
-      if (!contains(line, ":cpu:") && !contains(line, ":cpu,")) continue;
-      folder_ =
-          fmt::format("/sys/fs/cgroup/cpu{}/tutti-test-{}", line.substr(line.find('/')), getpid());
+      const std::string own = line.substr(line.find('/') + 1);
+      if (contains(line, ":cpu:") || contains(line, ":cpu,")) {
+        made_ = make_below("/sys/fs/cgroup/cpu/" + own) &&
+                write_to(folder_ / "cpu.cfs_quota_us", "50000");
+      } else if (line.starts_with("0::")) {  // Version 2 is listed last.
+        // Only a threaded group may be limited apart from the processes of its parent.
+        made_ = make_below("/sys/fs/cgroup/" + own) &&
+                write_to(folder_ / "cgroup.type", "threaded") && hand_down_cpu_controller(own) &&
+                write_to(folder_ / "cpu.max", "50000 100000");
+      }
     }
-    std::error_code error;
-    made_ = !folder_.empty() && std::filesystem::create_directory(folder_, error);
-    if (made_) std::ofstream(folder_ / "cpu.cfs_quota_us") << 50'000;
   }
   HalfACore(const HalfACore&) = delete;
   ~HalfACore() {
-    if (made_) rmdir(folder_.c_str());
+    rmdir(folder_.c_str());
+    for (; !changed_.empty(); changed_.pop_back()) write_to(changed_.back(), "-cpu");
   }
 
   bool made() const { return made_; }
-  void enter() const {
-    RANK_CHECK(std::ofstream(folder_ / "cgroup.procs") << getpid() << std::flush);
-  }
+  void enter() const { RANK_CHECK(write_to(folder_ / "cgroup.procs", std::to_string(getpid()))); }
 
  private:
+  bool make_below(const std::filesystem::path& parent) {
+    folder_ = parent / fmt::format("tutti-test-{}", getpid());
+    std::error_code ignored;
+    return std::filesystem::create_directory(folder_, ignored);
+  }
+
+  // A group has a controller only if each group above it passes that on.
+  bool hand_down_cpu_controller(const std::string& own) {
+    std::filesystem::path group = "/sys/fs/cgroup";
+    for (const auto& name : std::filesystem::path("./" + own)) {
+      const auto file = (group /= name) / "cgroup.subtree_control";
+      std::ifstream words(file);
+      if (std::count(std::istream_iterator<std::string>(words), {}, "cpu") != 0) continue;
+      if (!write_to(file, "+cpu")) return false;
+      changed_.push_back(file);
+    }
+    return true;
+  }
+
   std::filesystem::path folder_;
+  std::vector<std::filesystem::path> changed_;
   bool made_ = false;
 };
 
@@ -88,7 +116,9 @@ class HalfACore {
 TEST_CASE("under a quota of half a core, a call costs well under a millisecond of it") {
   const HalfACore group;
   if (!group.made()) {
-    WARN("Skipped, because it needs root and the cpu controller of cgroup v1");
+    const char* ci = std::getenv("CI");
+    REQUIRE((ci == nullptr || std::string_view(ci) != "true"));
+    WARN("Skipped, because it needs root and the cpu controller of cgroups");
     return;
   }
   const int size = GENERATE(2, 4);
