@@ -22,6 +22,8 @@ foreach(library ${libraries})
   add_test(NAME "packaging: ${library} exports the symbols on its list" COMMAND ${compare} -P ${script})
   add_custom_command(TARGET update-symbols POST_BUILD COMMAND ${compare} -DUPDATE=ON -P ${script})
   add_dependencies(update-symbols ${library})
+  string(APPEND shlibs "lib$<TARGET_FILE_BASE_NAME:${library}> $<TARGET_PROPERTY:${library},SOVERSION> "
+                       "tutti (>= ${PROJECT_VERSION})\n")
 
   # A wheel holds a whole copy for each symbolic link. So there the SONAME is the file, and a linker
   # script leads to it.
@@ -43,8 +45,11 @@ This package has the libraries, their headers, the launcher and the tools.")
   set(CPACK_STRIP_FILES ON)
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SECTION libs)
-  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
-  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
+  # The first tells dpkg what a user of the libraries depends on; the second runs ldconfig.
+  set(control ${CMAKE_CURRENT_BINARY_DIR})
+  file(GENERATE OUTPUT shlibs CONTENT "${shlibs}")
+  file(GENERATE OUTPUT triggers CONTENT "activate-noawait ldconfig\n")
+  set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${control}/shlibs ${control}/triggers)
   set(CPACK_PRE_BUILD_SCRIPTS ${CMAKE_CURRENT_SOURCE_DIR}/dependencies.cmake)
   include(CPack)
 endif()

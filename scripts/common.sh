@@ -18,3 +18,19 @@ install_tools() {
     [ $# = 0 ] || "$tools/uv" pip install --quiet --python "$tools/python" "$@"
   ) 9>build/python/lock
 }
+
+# both FIRST SECOND: runs two commands side by side, and fails if either does. The output of the
+# second follows that of the first.
+both() {
+  local log first second status=0
+  log=$(mktemp)
+  (eval "$1") &
+  first=$!
+  (eval "$2") >"$log" 2>&1 &
+  second=$!
+  wait $first || status=$?
+  wait $second || status=$?
+  cat "$log"
+  rm "$log"
+  return $status
+}

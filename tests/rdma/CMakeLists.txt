@@ -20,18 +20,17 @@ if(TARGET tutti_ucx)
   ucx_test("conformance over TCP" env UCX_TLS=tcp $<TARGET_FILE:conformance_test>)
   ucx_test("jobs" rdma_test [job],[ucx])
   ucx_test("random programs" api_test "random programs agree with the scalar reference")
-  list(APPEND modules ucx)
 endif()
 
-# The tests of verbs come last, since they rearrange the guest's addresses.
-if(TARGET tutti_verbs)
-  list(APPEND modules verbs)
-endif()
-if(modules AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  set(name "rdma: the modules on Soft-RoCE")
-  add_test(NAME ${name}
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/softroce
-            ${CMAKE_CURRENT_SOURCE_DIR}/guest.sh ${PROJECT_BINARY_DIR}/tests ${modules})
-  set_tests_properties(${name} PROPERTIES LABELS rdma PROCESSORS 2 TIMEOUT 900
-    ENVIRONMENT SOFTROCE_TIMEOUT=850)
-endif()
+# A guest with one processor costs far less than one with two, whose ranks spin for each other.
+# These are the longest tests, so they start first.
+foreach(module ucx verbs)
+  if(TARGET tutti_${module} AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    set(name "rdma: ${module} on Soft-RoCE")
+    add_test(NAME ${name}
+      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/softroce
+              ${CMAKE_CURRENT_SOURCE_DIR}/guest.sh ${PROJECT_BINARY_DIR}/tests ${module})
+    set_tests_properties(${name} PROPERTIES LABELS rdma COST 100 TIMEOUT 900
+      ENVIRONMENT "SOFTROCE_CPUS=1;SOFTROCE_TIMEOUT=850")
+  endif()
+endforeach()
