@@ -19,14 +19,15 @@ struct Strip {
 // It depends only on what the ranks must agree on, and so not on k.
 class Tiling {
  public:
-  // A product of fewer than `efficient_rows` runs well below the processor's speed.
+  // A product of `efficient_rows` runs at the processor's full speed, and one of a quarter as many
+  // is still worth it for the overlap.
   Tiling(const Problem& problem, int ranks, bool shares_memory, size_t efficient_rows)
       : m_(problem.m), ranks_(ranks), direct_(shares_memory && problem.mode != TUTTI_FUSED_HOST) {
     const size_t bytes = m_ * problem.n * sizeof(float);
-    const size_t overlapping = std::min(bytes / ranks / least_strip_bytes, enough_tiles);
-    const size_t bounding = (bytes + most_tile_bytes - 1) / most_tile_bytes;
-    const size_t wanted = direct_ ? bounding : std::max(overlapping, bounding);
-    tiles_ = problem.tiles != 0 ? problem.tiles : std::min(wanted, m_ / efficient_rows);
+    const size_t for_cache = std::min(bytes / least_cached_bytes, m_ / efficient_rows);
+    const size_t for_overlap =
+        std::min({bytes / ranks / least_strip_bytes, 4 * m_ / efficient_rows, enough_tiles});
+    tiles_ = problem.tiles != 0 ? problem.tiles : std::max(for_cache, direct_ ? 1 : for_overlap);
     tiles_ = std::clamp<size_t>(tiles_, 1, std::max<size_t>(edge(m_, ranks_, 1), 1));
   }
 
@@ -51,7 +52,8 @@ class Tiling {
   // all but 1/t of the shorter of the two.
   static constexpr size_t enough_tiles = 16;
   static constexpr size_t least_strip_bytes = 32 << 10;
-  static constexpr size_t most_tile_bytes = 4 << 20;
+  // A tile is summed while it is still in the cache, and bounds the scratch memory.
+  static constexpr size_t least_cached_bytes = 512 << 10;
 
   // The balanced partition, as tutti_partition has it.
   static size_t edge(size_t count, size_t parts, size_t index) {

@@ -34,7 +34,7 @@ struct Flags {
   bool prepared = false;
   int threads = 1;
   int iterations = 0;
-  int rounds = 15;
+  int rounds = 21;
 };
 
 std::optional<std::array<size_t, 3>> parse_shape(const std::string& text) {
@@ -56,35 +56,40 @@ std::vector<std::byte> random_signs(size_t count, const Type& type, std::minstd_
   return bytes;
 }
 
-// Seconds for each call, on the slowest rank.
+// Microseconds for each call, on the slowest rank.
 double time_calls(const Comm& comm, const Call& call, int count) {
-  call();  // Warms the caches, and wakes whatever has gone to sleep during the others' turns.
+  // Warms the caches and the processor, and wakes whatever has gone to sleep.
+  for (int done = 0; done < count; ++done) call();
   comm.barrier();
   const auto start = std::chrono::steady_clock::now();
   for (int done = 0; done < count; ++done) call();
   std::array seconds{Seconds(std::chrono::steady_clock::now() - start).count() / count};
   comm.allreduce(seconds, seconds, TUTTI_MAX);
-  return seconds[0];
+  return 1e6 * seconds[0];
 }
 
-// The calls take turns, so that a change in the machine's mood falls on all alike.
-std::vector<double> medians(const Comm& comm, const std::vector<Call>& calls, const Flags& flags) {
-  constexpr double round_seconds = 0.01;
-  const int count = flags.iterations != 0
-                        ? flags.iterations
-                        : 1 + int(round_seconds / time_calls(comm, calls.back(), 2));
-  std::vector<std::vector<double>> times(calls.size());
-  for (int round = 0; round < flags.rounds; ++round) {
-    for (size_t index = 0; index < calls.size(); ++index) {
-      times[index].push_back(time_calls(comm, calls[index], count));
-    }
-  }
-  std::vector<double> result;
-  for (std::vector<double>& its : times) {
-    std::ranges::sort(its);
-    result.push_back(1e6 * its[its.size() / 2]);
-  }
-  return result;
+// Microseconds for a call made in each way.
+struct Round {
+  double product, collective, apart, host, direct;
+};
+
+double median(const std::vector<Round>& rounds, auto figure) {
+  std::vector<double> figures;
+  for (const Round& round : rounds) figures.push_back(std::invoke(figure, round));
+  std::ranges::sort(figures);
+  return figures[figures.size() / 2];
+}
+
+// The last two compare within each round, so a change in the machine's mood falls on both sides.
+std::string summary(const std::vector<Round>& rounds) {
+  const auto ratio = [](const Round& round) { return round.direct / round.apart; };
+  const auto hidden = [](const Round& round) {
+    return 100 * (round.apart - round.direct) / std::min(round.product, round.collective);
+  };
+  return fmt::format("{:10.1f} {:10.1f} {:10.1f} {:10.1f} {:10.1f} {:6.3f} {:6.0f}%",
+                     median(rounds, &Round::product), median(rounds, &Round::collective),
+                     median(rounds, &Round::apart), median(rounds, &Round::host),
+                     median(rounds, &Round::direct), median(rounds, ratio), median(rounds, hidden));
 }
 
 auto fuse(const Comm& comm) {
@@ -162,12 +167,23 @@ bool measure(const Comm& comm, const Flags& flags, const std::string& shape,
   }
   comm.allreduce(agree, agree, TUTTI_MIN);
 
-  const std::vector<double> times =
-      medians(comm, {multiply, communicate, host, direct, apart}, flags);
-  const double hidden = (times[4] - times[3]) / std::min(times[0], times[1]);
+  const int count =
+      flags.iterations != 0 ? flags.iterations : 1 + int(1000 / time_calls(comm, apart, 2));
+  std::vector<Round> rounds(flags.rounds);
+  // A processor is slow for a while after a pause in its vector arithmetic, so the two that are
+  // compared both follow products, and go first by turns.
+  bool direct_is_first = false;
+  for (Round& round : rounds) {
+    round.product = time_calls(comm, multiply, count);
+    if (direct_is_first) round.direct = time_calls(comm, direct, count);
+    round.apart = time_calls(comm, apart, count);
+    if (!direct_is_first) round.direct = time_calls(comm, direct, count);
+    round.host = time_calls(comm, host, count);
+    round.collective = time_calls(comm, communicate, count);
+    direct_is_first = !direct_is_first;
+  }
   if (comm.rank() == 0) {
-    fmt::print("{:>18} {:>9} {:11.1f} {:11.1f} {:11.1f} {:11.1f} {:11.1f} {:6.0f}% {:>6}\n", shape,
-               type_name, times[0], times[1], times[4], times[2], times[3], 100 * hidden,
+    fmt::print("{:>16} {:>8} {} {}\n", shape, type_name, summary(rounds),
                agree[0] ? "right" : "WRONG");
     std::fflush(stdout);
   }
@@ -180,8 +196,8 @@ bool measure_all(const Flags& flags) {
   const Comm comm;
   if (comm.rank() == 0) {
     fmt::print("# {} ranks; microseconds, the median of {} rounds\n", comm.size(), flags.rounds);
-    fmt::print("#{:>17} {:>9} {:>11} {:>11} {:>11} {:>11} {:>11} {:>7} {:>6}\n", "m x k x n",
-               "type", "product", "collective", "apart", "host", "direct", "hidden", "check");
+    fmt::print("#{:>15} {:>8} {:>10} {:>10} {:>10} {:>10} {:>10} {:>6} {:>7} check\n", "m x k x n",
+               "type", "product", "collective", "apart", "host", "direct", "ratio", "hidden");
   }
   bool right = true;
   for (const std::string& shape : flags.shapes) {
@@ -206,9 +222,9 @@ int run(int argc, char** argv) {
   app.add_flag("--prepared", flags.prepared, "Prepare the weights once");
   app.add_option("--threads", flags.threads, "Threads for each rank's products (1)")
       ->check(CLI::Range(1, 1024));
-  app.add_option("-n,--iters", flags.iterations, "Calls in a round (enough for 10 ms)")
+  app.add_option("-n,--iters", flags.iterations, "Calls in a round (enough for 1 ms)")
       ->check(positive);
-  app.add_option("--rounds", flags.rounds, "Turns for each way (15)")->check(positive);
+  app.add_option("--rounds", flags.rounds, "Turns for each way (21)")->check(positive);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -15,7 +15,7 @@ namespace {
 
 // Two would do if products and transfers kept an even pace.
 constexpr size_t most_slots = 4;
-constexpr size_t efficient_rows = 64;
+constexpr size_t efficient_rows = 256;
 // Packing B costs about as much as it saves on this many rows.
 constexpr size_t rows_worth_packing = 512;
 

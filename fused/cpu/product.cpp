@@ -14,6 +14,8 @@ using Order = dnnl::memory::format_tag;
 using Dimension = dnnl::memory::dim;
 
 constexpr size_t most_kernels = 256;
+// A multiple of the width of every float32 kernel, and narrow enough to stay in the L2 cache.
+constexpr size_t panel_columns = 384;
 
 // Never destroyed, since a thread may multiply while the process exits.
 const dnnl::engine& engine() {
@@ -90,6 +92,42 @@ void reorder(const Matrix& from, const Layout& layout, std::byte* to) {
   stream.wait();
 }
 
+Matrix columns_of(Matrix matrix, size_t first, size_t count) {
+  matrix.data += first * (matrix.transposed ? matrix.stride : 1) * size_of(matrix.dtype);
+  (matrix.transposed ? matrix.count : matrix.length) = count;
+  return matrix;
+}
+
+// The one that starts at `column`. Any other operand is a single panel.
+Matrix panel_of(const Operand& b, size_t column) {
+  Matrix panel = b.matrix;
+  if (!b.in_panels) return panel;
+  panel.data = panel.line(column / panel_columns * panel.count);
+  panel.length = std::min(panel_columns, panel.length - column);
+  return panel;
+}
+
+void check(dnnl_status_t status) { dnnl::error::wrap_c_api(status, "oneDNN could not multiply"); }
+
+void multiply_float32(const Matrix& a, const Operand& b, float* out) {
+  const size_t n = b.matrix.columns();
+  for (size_t column = 0; column < n;) {
+    const Matrix panel = panel_of(b, column);
+    check(dnnl_sgemm('N', panel.transposed ? 'T' : 'N', a.count, panel.columns(), a.length, 1,
+                     reinterpret_cast<const float*>(a.data), a.stride,
+                     reinterpret_cast<const float*>(panel.data), panel.stride, 0, out + column, n));
+    column += panel.columns();
+  }
+}
+
+void multiply_int8(const Matrix& a, const Matrix& b, float* out) {
+  const int32_t no_offset = 0;
+  check(dnnl_gemm_u8s8s32('N', b.transposed ? 'T' : 'N', 'F', a.count, b.columns(), a.length, 1,
+                          reinterpret_cast<const uint8_t*>(a.data), a.stride, 0,
+                          reinterpret_cast<const int8_t*>(b.data), b.stride, 0, 0,
+                          reinterpret_cast<int32_t*>(out), b.columns(), &no_offset));
+}
+
 }  // namespace
 
 Operand convert_b(const Matrix& b, Scratch& scratch) {
@@ -113,20 +151,28 @@ Operand convert_b(const Matrix& b, Scratch& scratch) {
 
 Operand pack_b(const Operand& operand, Scratch& scratch) {
   const Matrix& b = operand.matrix;
+  const size_t k = b.rows(), n = b.columns();
   if (is_empty(b)) return operand;
-  if (b.dtype != TUTTI_BFLOAT16) {
-    // The product of bytes is fastest with B transposed.
-    const bool transposed = b.dtype == TUTTI_INT8;
-    const auto lines = reserve_lines(scratch, transposed ? b.columns() : b.rows(),
-                                     transposed ? b.rows() : b.columns(), b.dtype);
-    const Matrix packed = to_read(lines, transposed);
-    reorder(b, layout_of(packed), lines.data);
-    return {packed};
+  if (b.dtype == TUTTI_INT8) {
+    const auto lines = reserve_lines(scratch, n, k, b.dtype);
+    reorder(b, layout_of(to_read(lines, true)), lines.data);
+    return {to_read(lines, true)};
   }
-  const Layout layout = blocked_layout(b.rows(), b.columns());
-  std::byte* const data = scratch.reserve(layout.get_size());
-  reorder(b, layout, data);
-  return {{data, b.rows(), b.columns(), 0, b.dtype}, layout};
+  if (b.dtype == TUTTI_BFLOAT16) {
+    const Layout layout = blocked_layout(k, n);
+    std::byte* const data = scratch.reserve(layout.get_size());
+    reorder(b, layout, data);
+    return {{data, k, n, 0, b.dtype}, layout};
+  }
+  const size_t panels = (n + panel_columns - 1) / panel_columns;
+  const auto lines = reserve_lines(scratch, panels * k, std::min(n, panel_columns), b.dtype);
+  const Operand packed{.matrix = {lines.data, k, n, lines.stride, b.dtype}, .in_panels = true};
+  for (size_t column = 0; column < n; column += panel_columns) {
+    const Matrix panel = panel_of(packed, column);
+    reorder(columns_of(b, column, panel.length), layout_of(panel),
+            const_cast<std::byte*>(panel.data));
+  }
+  return packed;
 }
 
 Matrix convert_a(const Matrix& a, const Tiling& tiling, size_t tile, Scratch& scratch) {
@@ -190,26 +236,16 @@ void Multiplier::multiply_bfloat16(const Matrix& a, const Operand& b, float* out
   stream_.wait();
 }
 
-void Multiplier::multiply(const Matrix& a, const Operand& operand, float* out) {
-  const Matrix& b = operand.matrix;
-  const size_t m = a.count, k = a.length, n = b.columns();
-  const char order = b.transposed ? 'T' : 'N';
-  dnnl_status_t status = dnnl_success;
-  if (m == 0 || k == 0) {
-    std::fill_n(out, m * n, 0.0F);
+void Multiplier::multiply(const Matrix& a, const Operand& b, float* out) {
+  if (is_empty(a)) {
+    std::fill_n(out, a.count * b.matrix.columns(), 0.0F);
+  } else if (a.dtype == TUTTI_INT8) {
+    multiply_int8(a, b.matrix, out);
   } else if (a.dtype == TUTTI_BFLOAT16) {
-    multiply_bfloat16(a, operand, out);
-  } else if (a.dtype == TUTTI_FLOAT32) {
-    status = dnnl_sgemm('N', order, m, n, k, 1, reinterpret_cast<const float*>(a.data), a.stride,
-                        reinterpret_cast<const float*>(b.data), b.stride, 0, out, n);
+    multiply_bfloat16(a, b, out);
   } else {
-    const int32_t no_offset = 0;
-    status =
-        dnnl_gemm_u8s8s32('N', order, 'F', m, n, k, 1, reinterpret_cast<const uint8_t*>(a.data),
-                          a.stride, 0, reinterpret_cast<const int8_t*>(b.data), b.stride, 0, 0,
-                          reinterpret_cast<int32_t*>(out), n, &no_offset);
+    multiply_float32(a, b, out);
   }
-  dnnl::error::wrap_c_api(status, "oneDNN could not multiply");
 }
 
 }  // namespace tutti::fused

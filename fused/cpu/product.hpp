@@ -18,8 +18,10 @@ namespace tutti::fused {
 // B, in a form that oneDNN multiplies. It points into the caller's matrix or into scratch memory.
 struct Operand {
   Matrix matrix;
-  // If set, the layout of the data, of which `matrix` then tells only the shape, with no stride.
+  // Packed bfloat16 has a layout of oneDNN's, and `matrix` no stride.
   std::optional<dnnl::memory::desc> blocked;
+  // Packed float32 is cut into panels of columns, which lie one after another.
+  bool in_panels = false;
 };
 
 Operand convert_b(const Matrix& b, Scratch& scratch);
