@@ -40,6 +40,11 @@ constexpr bool reduces(Collective collective) {
          collective == Collective::reduce || collective == Collective::reduce_scatter;
 }
 
+// Whether the blocks are parts of one buffer, rather than each a rank's.
+constexpr bool shares_one_buffer(Collective collective) {
+  return collective <= Collective::broadcast;
+}
+
 // The input is never written. Each output block is written once, with its final value.
 enum class Place : uint8_t { input, output, scratch, peer };
 

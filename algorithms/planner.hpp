@@ -32,6 +32,9 @@ std::span<const std::string_view> algorithm_names();
 std::string_view name_of(const Algorithm& algorithm);
 // A line on the plan's shape, then one for each step.
 std::string describe(const Plan& plan);
+// `plan` was built for `ranks`, numbered from 0. The result names peers, and the blocks that belong
+// to ranks, by their numbers among all `size`.
+Plan renumber(Plan plan, Collective collective, std::span<const int> ranks, int size);
 
 class Planner {
  public:

@@ -147,6 +147,14 @@ TUTTI_API tutti_status tutti_comm_init_all(const tutti_config* config, int size,
 /* Collective. Ranks of one color form a part, ordered by key; a negative color gives NULL. */
 TUTTI_API tutti_status tutti_comm_split(tutti_comm* comm, int color, int key,
                                         const tutti_config* config, tutti_comm** part);
+/* Collective among the ranks that are left, also after a failure. They keep their order. */
+TUTTI_API tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config,
+                                         tutti_comm** part);
+/* Collective. Takes in the processes that wait to replace lost ranks, and writes 1 for each such
+ * rank. A replacement's first call of it returns at once, with what the others were told. */
+TUTTI_API tutti_status tutti_comm_admit(tutti_comm* comm, int32_t* admitted);
+/* Writes a value of the `ticket` setting that leads a replacement to this rank. */
+TUTTI_API tutti_status tutti_comm_ticket(tutti_comm* comm, char* ticket, size_t capacity);
 TUTTI_API int tutti_comm_rank(const tutti_comm* comm);
 TUTTI_API int tutti_comm_size(const tutti_comm* comm);
 /* Writes 1 if all the ranks reach each other through shared memory. They get the same answer. */
@@ -181,6 +189,8 @@ TUTTI_API tutti_status tutti_work_wait(tutti_work* work);
 TUTTI_API tutti_status tutti_work_wait_for(tutti_work* work, double seconds, int* done);
 /* Calls back when the work is done, or at once if it is. */
 TUTTI_API tutti_status tutti_work_on_done(tutti_work* work, tutti_callback callback, void* context);
+/* Once the work is done: 1 for each rank that took part in it. */
+TUTTI_API tutti_status tutti_work_active(tutti_work* work, int32_t* mask);
 /* Neither cancels nor waits. */
 TUTTI_API tutti_status tutti_work_release(tutti_work* work);
 

@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include "lib/api/handles.hpp"
+#include "lib/engine/shrink.hpp"
 #include "lib/engine/split.hpp"
+#include "lib/rendezvous/contacts.hpp"
 #include "lib/rendezvous/rendezvous.hpp"
 
 using namespace tutti;
@@ -46,6 +48,23 @@ tutti_status tutti_comm_split(tutti_comm* comm, int color, int key, const tutti_
   });
 }
 
+tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config, tutti_comm** part) {
+  return guarded([&] {
+    required(part, "part") = nullptr;
+    *part = handle_of(shrink(communicator_of(comm), config));
+  });
+}
+
+tutti_status tutti_comm_admit(tutti_comm* comm, int32_t* admitted) {
+  return guarded([&] {
+    Communicator& communicator = communicator_of(comm);
+    std::fill_n(&required(admitted, "admitted"), communicator.size(), 0);
+    const std::vector<int> ranks = communicator.take_newcomers();
+    for (const int rank : ranks) admitted[rank] = 1;
+    if (!ranks.empty()) save_contacts(communicator.member());
+  });
+}
+
 int tutti_comm_rank(const tutti_comm* comm) {
   return comm == nullptr ? -1 : reinterpret_cast<const Communicator*>(comm)->rank();
 }
@@ -67,7 +86,7 @@ tutti_status tutti_comm_status(tutti_comm* comm) {
 }
 
 tutti_status tutti_comm_active(tutti_comm* comm, int32_t* mask) {
-  return guarded([&] { std::fill_n(&required(mask, "mask"), communicator_of(comm).size(), 1); });
+  return guarded([&] { communicator_of(comm).write_active(nullptr, &required(mask, "mask")); });
 }
 
 tutti_status tutti_comm_abort(tutti_comm* comm, const char* reason) {

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "lib/api/handles.hpp"
+#include "lib/rendezvous/contacts.hpp"
 #include "lib/rendezvous/rendezvous.hpp"
 
 using namespace tutti;
@@ -10,6 +11,14 @@ using namespace tutti;
 namespace {
 
 thread_local std::string last_error;
+
+void check_room_for_ticket(char* ticket, size_t capacity) {
+  tutti::required(ticket, "ticket");
+  if (capacity < TUTTI_TICKET_SIZE) {
+    tutti::refuse("capacity is {}, but a ticket needs TUTTI_TICKET_SIZE, which is {}", capacity,
+                  TUTTI_TICKET_SIZE);
+  }
+}
 
 }  // namespace
 
@@ -83,11 +92,15 @@ tutti_status tutti_config_destroy(tutti_config* config) {
 
 tutti_status tutti_ticket_create(const tutti_config* config, char* ticket, size_t capacity) {
   return guarded([&] {
-    required(ticket, "ticket");
-    if (capacity < TUTTI_TICKET_SIZE) {
-      refuse("capacity is {}, but a ticket needs TUTTI_TICKET_SIZE, which is {}", capacity,
-             TUTTI_TICKET_SIZE);
-    }
+    check_room_for_ticket(ticket, capacity);
     ticket[create_ticket(Settings::resolve(config)).copy(ticket, capacity - 1)] = '\0';
+  });
+}
+
+tutti_status tutti_comm_ticket(tutti_comm* comm, char* ticket, size_t capacity) {
+  return guarded([&] {
+    check_room_for_ticket(ticket, capacity);
+    const Roster& roster = communicator_of(comm).member().roster();
+    ticket[contact_of(roster, roster.rank).copy(ticket, capacity - 1)] = '\0';
   });
 }

@@ -43,6 +43,14 @@ tutti_status tutti_work_on_done(tutti_work* work, tutti_callback callback, void*
   });
 }
 
+tutti_status tutti_work_active(tutti_work* work, int32_t* mask) {
+  return guarded([&] {
+    const Work& its = work_of(work);
+    if (!its.is_done()) refuse("work is not done yet, so who takes part is not known");
+    its.communicator().write_active(&its, &required(mask, "mask"));
+  });
+}
+
 tutti_status tutti_work_release(tutti_work* work) {
   if (work != nullptr && !work_of(work).communicator().is_inherited()) work_of(work).release();
   return TUTTI_OK;

@@ -3,11 +3,13 @@ add_library(tutti_control STATIC
   courier.cpp
   dial.cpp
   history.cpp
+  lifelines.cpp
   member.cpp
+  membership.cpp
   reception.cpp
   roster.cpp
   service.cpp
   switchboard.cpp
   transports.cpp
   watch.cpp)
-target_link_libraries(tutti_control PUBLIC tutti_settings PRIVATE PkgConfig::sodium)
+target_link_libraries(tutti_control PUBLIC tutti_agreement tutti_settings PRIVATE PkgConfig::sodium)

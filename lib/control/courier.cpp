@@ -70,6 +70,7 @@ void Courier::send(int peer, Request request, double patience, Callback then) {
   request.communicator = desk_.roster().id;
   request.from = desk_.roster().rank;
   request.to = peer;
+  request.standing = desk_.standing();
   request.nonce = random_number();
   service_.post(desk_,
                 std::make_unique<Question>(*this, std::move(request), patience, std::move(then)));

@@ -12,7 +12,7 @@ namespace tutti {
 struct Outcome {
   enum class Kind {
     answered,
-    gone,    // Its host says that it is not there.
+    gone,    // Its host says that it is not there, or it no longer counts as a member.
     silent,  // No answer came in time.
   };
 

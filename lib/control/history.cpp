@@ -65,9 +65,16 @@ std::optional<std::string> find_difference(int rank, const Past& past, int other
   return std::nullopt;
 }
 
-void History::start_streak(const Call& call, std::string_view label) {
+void History::resume(uint64_t calls, uint64_t chain, const Call& call, std::string_view label) {
+  calls_ = calls - 1;
+  start_streak(call, label, chain);
+  calls_ = calls;
+  end();
+}
+
+void History::start_streak(const Call& call, std::string_view label, uint64_t chain) {
   latest_ = call;
-  chain_ = mix(chain_ + calls_, call.hash());
+  chain_ = chain;
   const std::lock_guard lock(mutex_);
   Entry& entry = entries_[streaks_++ % entries_.size()];
   entry.first = calls_ + 1;

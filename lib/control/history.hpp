@@ -86,12 +86,17 @@ class History {
   // Returns the call's signature, which differs between two ranks if this or any earlier call did.
   // A repeated call takes no lock.
   uint64_t begin(const Call& call, std::string_view label) {
-    if (call != latest_ || calls_ == 0) start_streak(call, label);
+    if (call != latest_ || calls_ == 0) [[unlikely]] {
+      start_streak(call, label, mix(chain_ + calls_, call.hash()));
+    }
     progress_.store(2 * ++calls_ - 1, std::memory_order_relaxed);
     return chain_ + calls_ * 0x9e3779b97f4a7c15;
   }
   void end() { progress_.store(2 * calls_, std::memory_order_relaxed); }
   [[nodiscard]] uint64_t calls() const { return calls_; }
+  [[nodiscard]] uint64_t chain() const { return chain_; }
+  // For a rank that joins when the others have made `calls` calls, of which `call` was the last.
+  void resume(uint64_t calls, uint64_t chain, const Call& call, std::string_view label);
 
   [[nodiscard]] Past past() const;
 
@@ -104,7 +109,7 @@ class History {
     std::array<char, TUTTI_LABEL_MAX> label;
   };
 
-  void start_streak(const Call& call, std::string_view label);
+  void start_streak(const Call& call, std::string_view label, uint64_t chain);
 
   Call latest_;
   uint64_t chain_ = 0;

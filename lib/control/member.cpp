@@ -13,12 +13,50 @@ constexpr size_t max_failure_bytes = 4000;
 
 }  // namespace
 
-Member::Member(Service& service, Roster roster, Settings settings)
+Member::Member(Service& service, Roster roster, Settings settings, const Standing& standing)
     : service_(service),
-      roster_(std::move(roster)),
+      rosters_{std::move(roster)},
+      roster_(&rosters_.back()),
       settings_(std::move(settings)),
       courier_(service, *this),
-      switchboard_(service, *this, courier_, settings_) {}
+      switchboard_(service, *this, courier_, settings_) {
+  if (!settings_.survive) return;
+  const int size = rosters_.back().size();
+  if (size > max_surviving_ranks) {
+    throw Failure(TUTTI_UNSUPPORTED, fmt::format("survive and shrink take at most {} ranks, not {}",
+                                                 max_surviving_ranks, size));
+  }
+  membership_ = std::make_unique<Membership>(
+      service, *this, standing.token != 0 ? standing : Standing{View::first(size)});
+}
+
+Standing Member::standing() const { return membership_ ? membership_->standing() : Standing(); }
+
+Cluster Member::cluster_of(std::span<const int> ranks) const {
+  Cluster cluster = roster().only(ranks).cluster();
+  if (settings_.costs != Costs()) cluster.costs = settings_.costs;
+  return cluster;
+}
+
+void Member::wake_lanes() const {
+  switchboard_.doorbell(Traffic::collective).ring();
+  switchboard_.doorbell(Traffic::point_to_point).ring();
+}
+
+void Member::renew(const View& view, std::span<const int> changed) {
+  if (!view.newcomers.empty()) {
+    Roster next = roster();
+    std::vector<Card> cards = *next.cards;
+    for (const Newcomer& newcomer : view.newcomers) {
+      cards[next.card_of_rank[newcomer.seat.rank]] = decode<Card>(newcomer.card);
+    }
+    next.cards = std::make_shared<const std::vector<Card>>(std::move(cards));
+    roster_ = &rosters_.emplace_back(std::move(next));
+  }
+  switchboard_.renew(view.epoch, changed);
+  const std::lock_guard lock(mutex_);
+  for (const int peer : changed) farewells_.erase(peer);
+}
 
 void Member::set_awaited(int peer, double since) {
   const std::lock_guard lock(mutex_);
@@ -38,30 +76,30 @@ void Member::fail(const Failure& failure) {
 
   spread();
   changed_.notify_all();
-  switchboard_.doorbell(Traffic::collective).ring();
-  switchboard_.doorbell(Traffic::point_to_point).ring();
+  wake_lanes();
   log(settings_.verbosity, TUTTI_LOG_INFO, failure.what());
   for (const FailureCallback& callback : callbacks) callback(failure);
 }
 
 void Member::fail_here(const Failure& failure) {
-  fail({failure.status(), fmt::format("{}: {}", roster_.describe(roster_.rank), failure.what())});
+  fail({failure.status(), fmt::format("{}: {}", roster().describe(roster().rank), failure.what())});
 }
 
 // The ranks at distances 1, 2, 4, ... pass the news on to everyone, around any that are lost.
 // Linked peers are told directly, since they will be the first to see this rank go.
 void Member::spread() {
   std::set<int> peers = switchboard_.linked_peers();
-  for (int distance = 1; distance < roster_.size(); distance *= 2) {
-    peers.insert((roster_.rank + distance) % roster_.size());
-    peers.insert((roster_.rank + roster_.size() - distance) % roster_.size());
+  if (membership_) std::ranges::copy(membership_->neighbours(), std::inserter(peers, peers.end()));
+  for (int distance = 1; distance < roster().size() && !membership_; distance *= 2) {
+    peers.insert((roster().rank + distance) % roster().size());
+    peers.insert((roster().rank + roster().size() - distance) % roster().size());
   }
   {
     const std::lock_guard lock(mutex_);
     notices_ += static_cast<int>(peers.size());
   }
   for (const int peer : peers) {
-    ask(peer, settings_.silence, [this](const Outcome&) {
+    ask(peer, {}, settings_.silence, [this](const Outcome&) {
       const std::lock_guard lock(mutex_);
       --notices_;
       changed_.notify_all();
@@ -91,17 +129,29 @@ void Member::on_failure(FailureCallback callback) {
   callback(*failure_);
 }
 
-void Member::ask(int peer, double patience, Courier::Callback then) {
-  courier_.send(peer, {.report = report()}, patience,
+void Member::ask(int peer, Request request, double patience, Courier::Callback then) {
+  request.report = report();
+  courier_.send(peer, std::move(request), patience,
                 [this, peer, then = std::move(then)](Outcome outcome) {
-                  if (outcome.kind == Outcome::Kind::answered) absorb(peer, outcome.reply.report);
+                  if (outcome.kind != Outcome::Kind::answered) return then(std::move(outcome));
+                  if (heed(peer, outcome.reply.standing)) {
+                    absorb(peer, outcome.reply.report);
+                  } else {
+                    outcome.kind = Outcome::Kind::gone;
+                    outcome.attempts = "its process, which is fenced";
+                  }
                   then(std::move(outcome));
                 });
 }
 
+// What a rank says counts only while it is a member, or one that is fenced would fail the others.
+bool Member::heed(int peer, const Standing& theirs) {
+  return !membership_ || membership_->heed(peer, theirs);
+}
+
 Outcome Member::ask_and_wait(int peer, double patience) {
   const auto result = std::make_shared<std::optional<Outcome>>();
-  ask(peer, patience, [this, result](Outcome outcome) {
+  ask(peer, {}, patience, [this, result](Outcome outcome) {
     const std::lock_guard lock(mutex_);
     *result = std::move(outcome);
     changed_.notify_all();
@@ -142,9 +192,10 @@ void Member::say_goodbye() {
     leaving_ = true;
     unparted_ = peers;
   }
+  if (membership_) membership_->leave();
   for (const int peer : peers) {
     if (recall_farewell(peer)) continue;
-    ask(peer, std::min(settings_.silence, settings_.timeout),
+    ask(peer, {}, std::min(settings_.silence, settings_.timeout),
         [this, peer](const Outcome&) { part_from(peer); });
   }
   for (bool over = false; !over; over = over || settings_.interrupt.requested()) {
@@ -161,18 +212,40 @@ void Member::part_from(int peer) {
 }
 
 void Member::serve(const Request& request, Channel channel, const Key& session_key) {
+  if (request.purpose == Purpose::join) {
+    if (!membership_) return;
+    return service_.answer(*this, std::move(channel), Frame(session_key, encode(welcome())));
+  }
   const bool from_peer =
-      request.from >= 0 && request.from < roster_.size() && request.from != roster_.rank;
+      request.from >= 0 && request.from < roster().size() && request.from != roster().rank;
+  const bool from_member = from_peer && heed(request.from, request.standing);
   if (request.purpose == Purpose::link) {
-    if (from_peer) switchboard_.serve(request, std::move(channel), session_key);
+    if (from_member) switchboard_.serve(request, std::move(channel), session_key);
     return;
   }
-  if (from_peer) absorb(request.from, request.report);
-  service_.answer(*this, std::move(channel), Frame(session_key, encode(Reply{true, report()})));
+  if (request.purpose == Purpose::lifeline) {
+    if (from_peer && membership_) {
+      membership_->serve_lifeline(request, std::move(channel), session_key);
+    }
+    return;
+  }
+  Vote vote;
+  if (from_member) absorb(request.from, request.report);
+  if (from_member && membership_) vote = membership_->answer(request.motion);
+  const Reply reply{true, report(), standing(), std::move(vote)};
+  service_.answer(*this, std::move(channel), Frame(session_key, encode(reply)));
+}
+
+Welcome Member::welcome() const {
+  const Report mine = report();
+  FlatRoster flat = FlatRoster::from(roster());
+  flat.key.clear();
+  return {wire_version,       mine.status,     mine.failure,
+          settings_.shared(), std::move(flat), *membership_->view()};
 }
 
 Report Member::report() const {
-  Report mine{history_.past()};
+  Report mine{.past = history_.past(), .shrinks = shrinks_};
   const std::lock_guard lock(mutex_);
   if (awaited_ >= 0) {
     mine.awaited = awaited_;
@@ -192,8 +265,8 @@ void Member::absorb(int peer, const Report& theirs) {
     const std::lock_guard lock(mutex_);
     farewells_[peer] = theirs;
   }
-  if (const auto difference = find_difference(roster_.rank, history_.past(), peer, theirs.past)) {
-    const std::string of = roster_.name.empty() ? "" : fmt::format("in \"{}\", ", roster_.name);
+  if (const auto difference = find_difference(roster().rank, history_.past(), peer, theirs.past)) {
+    const std::string of = roster().name.empty() ? "" : fmt::format("in \"{}\", ", roster().name);
     fail({TUTTI_MISMATCH, of + *difference});
   }
   // A peer that leaves may close before it answers this rank's own goodbye.

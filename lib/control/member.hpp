@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "lib/control/membership.hpp"
 #include "lib/control/switchboard.hpp"
 
 namespace tutti {
@@ -20,12 +21,21 @@ class Member final : public Desk {
   using FailureCallback = std::function<void(const Failure&)>;
 
   // The service must outlive every use of the member but its destruction.
-  Member(Service& service, Roster roster, Settings settings);
+  // Only a replacement has a `standing` to begin with.
+  Member(Service& service, Roster roster, Settings settings, const Standing& standing = {});
 
-  [[nodiscard]] const Roster& roster() const override { return roster_; }
+  // The result stays valid, but a later call may give the cards of replacements.
+  [[nodiscard]] const Roster& roster() const override { return *roster_; }
+  [[nodiscard]] Standing standing() const override;
+  // Null unless the communicator survives.
+  [[nodiscard]] Membership* membership() const { return membership_.get(); }
+  [[nodiscard]] Cluster cluster_of(std::span<const int> ranks) const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   History& history() { return history_; }
   Switchboard& switchboard() { return switchboard_; }
+  [[nodiscard]] uint32_t shrinks() const { return shrinks_; }
+  void count_shrink() { ++shrinks_; }
+  void wake_lanes() const;
   // For reports: whom the current collective call is asleep for, or -1, and since when.
   void set_awaited(int peer, double since);
 
@@ -40,7 +50,7 @@ class Member final : public Desk {
   void on_failure(FailureCallback callback);
 
   // Exchanges reports with a peer. `then` runs on the service thread.
-  void ask(int peer, double patience, Courier::Callback then);
+  void ask(int peer, Request request, double patience, Courier::Callback then);
   // Gives up early, as if the peer were silent, if the communicator fails.
   Outcome ask_and_wait(int peer, double patience);
   // Returns whether the communicator has failed, given the notices that come within `seconds`.
@@ -51,21 +61,30 @@ class Member final : public Desk {
   // Compares calls with the peers that this rank has exchanged data with, and tells them it leaves.
   void say_goodbye();
 
+  // These are the service thread's.
+
   void serve(const Request& request, Channel channel, const Key& session_key) override;
+  // A new epoch begins, in which the ranks `changed` have come or gone.
+  void renew(const View& view, std::span<const int> changed);
 
  private:
   [[nodiscard]] Report report() const;
+  [[nodiscard]] Welcome welcome() const;
+  bool heed(int peer, const Standing& theirs);
   void absorb(int peer, const Report& theirs);
   void spread();
   void part_from(int peer);
 
   Service& service_;
-  const Roster roster_;
+  std::list<Roster> rosters_;
+  std::atomic<const Roster*> roster_;
   const Settings settings_;
   std::atomic<bool> failed_ = false;
   History history_;
   Courier courier_;
   Switchboard switchboard_;
+  std::unique_ptr<Membership> membership_;
+  std::atomic<uint32_t> shrinks_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -4,7 +4,9 @@
 
 #include <string>
 
+#include "lib/agreement/agreement.hpp"
 #include "lib/control/history.hpp"
+#include "lib/control/roster.hpp"
 #include "lib/control/wire.hpp"
 
 namespace tutti {
@@ -17,8 +19,10 @@ enum class Traffic : uint8_t { collective, point_to_point };
 
 enum class Purpose : uint8_t {
   link,      // Make this connection part of a link.
-  exchange,  // Take my report, and give me yours.
+  exchange,  // Take my report, and give me yours and your vote on my motion.
   rosters,   // From tutti-info: which communicators does this process belong to?
+  lifeline,  // Hold this connection for as long as you live.
+  join,      // From a replacement, which knows only the door's key: tell me about the job.
 };
 
 // What a rank says of itself.
@@ -29,8 +33,9 @@ struct Report {
   bool leaving = false;
   tutti_status status = TUTTI_OK;
   std::string failure;
+  uint32_t shrinks = 0;
 
-  auto fields() { return std::tie(past, awaited, waited, leaving, status, failure); }
+  auto fields() { return std::tie(past, awaited, waited, leaving, status, failure, shrinks); }
 };
 
 struct Request {
@@ -42,15 +47,35 @@ struct Request {
   Traffic traffic = Traffic::collective;
   uint8_t rail = 0;
   Report report;
+  Standing standing;
+  Motion motion;
+  Bytes card;  // With an applicant's lifeline.
 
-  auto fields() { return std::tie(purpose, communicator, to, from, nonce, traffic, rail, report); }
+  auto fields() {
+    return std::tie(purpose, communicator, to, from, nonce, traffic, rail, report, standing, motion,
+                    card);
+  }
 };
 
 struct Reply {
   bool accepted = false;  // For a link. If both ends dial at once, one of them is declined.
   Report report;
+  Standing standing;
+  Vote vote;
 
-  auto fields() { return std::tie(accepted, report); }
+  auto fields() { return std::tie(accepted, report, standing, vote); }
+};
+
+// The reply to `join`.
+struct Welcome {
+  uint32_t version = wire_version;  // It comes first in every version.
+  tutti_status status = TUTTI_OK;
+  std::string failure;
+  std::vector<std::string> settings;
+  FlatRoster roster;  // Without its key.
+  View view;
+
+  auto fields() { return std::tie(version, status, failure, settings, roster, view); }
 };
 
 }  // namespace tutti

@@ -98,6 +98,23 @@ Route control_route_between(const Card& from, const Card& to) {
   return route;
 }
 
+Door Door::of(const std::string& secret, const Settings& settings) {
+  return {secret, derive_key({secret, settings.secret, settings.name})};
+}
+
+Key Door::key_of_job(uint64_t id) const { return derive_key({key, "job", std::to_string(id)}); }
+
+Roster Roster::only(std::span<const int> ranks) const {
+  Roster part = *this;
+  part.door = {};
+  part.card_of_rank.clear();
+  for (const int peer : ranks) {
+    if (peer == rank) part.rank = part.size();
+    part.card_of_rank.push_back(card_of_rank[peer]);
+  }
+  return part;
+}
+
 std::string Roster::describe(int peer) const {
   const Card& its = card(peer);
   const std::string of = name.empty() ? "" : fmt::format(" of \"{}\"", name);

@@ -45,6 +45,15 @@ Route control_route_between(const Card& from, const Card& to);
 
 struct Listener;
 
+// What it takes to enter a job: a secret that its tickets carry, the user's own, and its name.
+struct Door {
+  static Door of(const std::string& secret, const Settings& settings);
+  [[nodiscard]] Key key_of_job(uint64_t id) const;
+
+  std::string secret;
+  Key key;
+};
+
 struct Roster {
   uint64_t id = 0;
   Key key;
@@ -55,12 +64,15 @@ struct Roster {
   std::vector<int> card_of_rank;
   // Those on this rank's card. They stay open for as long as a roster holds them.
   std::vector<std::shared_ptr<const Listener>> listeners;
+  Door door;  // Empty unless replacements may come.
 
   [[nodiscard]] int size() const { return static_cast<int>(card_of_rank.size()); }
-  [[nodiscard]] const Card& card(int of) const { return (*cards)[card_of_rank[of]]; }
+  [[nodiscard]] const Card& card(int peer) const { return (*cards)[card_of_rank[peer]]; }
   // Such as "rank 2 (host node7, pid 4711)".
   [[nodiscard]] std::string describe(int peer) const;
   [[nodiscard]] Cluster cluster() const;
+  // The roster of `ranks`, renumbered in that order, with no door.
+  [[nodiscard]] Roster only(std::span<const int> ranks) const;
 
   [[nodiscard]] Route control_route(int peer) const;
   // A link has one connection for each rail.

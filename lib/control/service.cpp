@@ -229,9 +229,19 @@ void Service::receive(Visit visit) {
     return visit.turn_away();
   }
   if (request.purpose == Purpose::rosters) return list_rosters(std::move(visit));
+  if (request.purpose == Purpose::join) return show_in(request, std::move(visit));
   const std::shared_ptr<Desk> desk = find({request.communicator, request.to});
   if (!desk || !visit.frame.sealed_with(desk->roster().key)) return visit.turn_away();
   desk->serve(request, std::move(visit.channel), visit.frame.session_key(desk->roster().key));
+}
+
+void Service::show_in(const Request& request, Visit visit) {
+  for (const auto& desk : all_desks()) {
+    const Key& key = desk->roster().door.key;
+    if (key.empty() || !visit.frame.sealed_with(key) || desk->standing().retired) continue;
+    return desk->serve(request, std::move(visit.channel), visit.frame.session_key(key));
+  }
+  visit.turn_away();
 }
 
 // A roster holds its job's key, so only this process's own user, or root, may have it.

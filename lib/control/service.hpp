@@ -22,6 +22,8 @@ class Desk {
  public:
   virtual ~Desk() = default;
   [[nodiscard]] virtual const Roster& roster() const = 0;
+  // Empty unless the communicator survives.
+  [[nodiscard]] virtual Standing standing() const { return {}; }
   // The request has been proved to come from the job. The reply is sealed with `session_key`.
   virtual void serve(const Request& request, Channel channel, const Key& session_key) = 0;
   // Something went wrong in this process while the service worked for this desk.
@@ -82,6 +84,7 @@ class Service {
   void run();
   void take_turn();
   void receive(Visit visit);
+  void show_in(const Request& request, Visit visit);
   void list_rosters(Visit visit);
   bool advance(Job& job, double time);
   void enqueue(DeskKey desk, std::unique_ptr<Errand> errand);

@@ -32,6 +32,7 @@ class Switchboard::Handshake final : public Errand {
   }
 
   bool advance(double time) override {
+    if (!switchboard_.is_current(traffic_, connection_.peer, connection_.epoch)) return true;
     try {
       while (!connection_.link) {
         if (!try_first(time)) return false;
@@ -111,11 +112,35 @@ void Switchboard::request(Traffic traffic, int peer) {
   });
 }
 
-std::vector<Connection> Switchboard::take_arrivals(Traffic traffic) {
+std::list<Connection> Switchboard::take_arrivals(Traffic traffic, uint32_t epoch) {
   const std::lock_guard lock(mutex_);
   Tray& tray = trays_[size_t(traffic)];
-  tray.filled = false;
-  return std::exchange(tray.connections, {});
+  std::list<Connection> taken;
+  for (Connection& connection : std::exchange(tray.connections, {})) {
+    (connection.epoch <= epoch ? taken : tray.connections).push_back(std::move(connection));
+  }
+  tray.filled = !tray.connections.empty();
+  return taken;
+}
+
+void Switchboard::renew(uint32_t epoch, std::span<const int> changed) {
+  epoch_ = epoch;
+  collective_shm_.reset();
+  std::erase_if(lines_, [&](const auto& entry) {
+    const auto [traffic, peer] = entry.first;
+    return traffic == Traffic::collective || std::ranges::count(changed, peer) > 0;
+  });
+  const std::lock_guard lock(mutex_);
+  for (const int peer : changed) linked_.erase(peer);
+  for (const Traffic traffic : {Traffic::collective, Traffic::point_to_point}) {
+    trays_[size_t(traffic)].connections.remove_if(
+        [&](const Connection& one) { return !is_current(traffic, one.peer, one.epoch); });
+  }
+}
+
+bool Switchboard::is_current(Traffic traffic, int peer, uint32_t epoch) const {
+  const auto found = lines_.find({traffic, peer});
+  return found != lines_.end() && found->second.epoch == epoch;
 }
 
 std::set<int> Switchboard::linked_peers() const {
@@ -126,6 +151,7 @@ std::set<int> Switchboard::linked_peers() const {
 Switchboard::Line& Switchboard::line(Traffic traffic, int peer) {
   Line& found = lines_[{traffic, peer}];
   if (found.rails.empty()) {
+    found.epoch = epoch_;
     found.rails.resize(desk_.roster().rails(peer));
     found.sockets.resize(found.rails.size());
   }
@@ -136,7 +162,9 @@ Switchboard::Line& Switchboard::line(Traffic traffic, int peer) {
 void Switchboard::dial(Traffic traffic, int peer, int rail) {
   line(traffic, peer).rails[rail] = RailState::dialling;
   const Request request{.purpose = Purpose::link, .traffic = traffic, .rail = uint8_t(rail)};
+  const uint32_t epoch = line(traffic, peer).epoch;
   courier_.send(peer, request, forever, [=, this](Outcome outcome) {
+    if (!is_current(traffic, peer, epoch)) return;
     RailState& state = line(traffic, peer).rails[rail];
     if (state != RailState::dialling) return;
     state = RailState::idle;
@@ -152,14 +180,17 @@ void Switchboard::serve(const Request& request, Channel channel, const Key& sess
       !local_address(channel.socket()) && credentials_of(socket).uid != geteuid();
   if (other_user || traffic > Traffic::point_to_point || rail >= desk_.roster().rails(peer)) return;
   RailState& state = line(traffic, peer).rails[rail];
-  const bool accepted =
-      state == RailState::idle || (state == RailState::dialling && peer < desk_.roster().rank);
+  const bool is_stale = traffic == Traffic::collective && request.standing.view.epoch != epoch_;
+  const bool accepted = !is_stale && (state == RailState::idle ||
+                                      (state == RailState::dialling && peer < desk_.roster().rank));
   const Frame frame(session_key, encode(Reply{accepted}));
   if (!accepted) return service_.answer(desk_, std::move(channel), frame);
   state = RailState::taken;
-  service_.answer(desk_, std::move(channel), frame, [this, request](Descriptor answered) {
-    plug(request.traffic, request.from, request.rail, std::move(answered));
-  });
+  service_.answer(desk_, std::move(channel), frame,
+                  [this, request, epoch = line(traffic, peer).epoch](Descriptor answered) {
+                    if (!is_current(request.traffic, request.from, epoch)) return;
+                    plug(request.traffic, request.from, request.rail, std::move(answered));
+                  });
 }
 
 void Switchboard::plug(Traffic traffic, int peer, int rail, Descriptor socket) {
@@ -167,7 +198,7 @@ void Switchboard::plug(Traffic traffic, int peer, int rail, Descriptor socket) {
   its.rails[rail] = socket ? RailState::taken : RailState::idle;
   its.sockets[rail] = std::move(socket);
   if (!std::ranges::all_of(its.sockets, [](const Descriptor& one) { return bool(one); })) return;
-  Connection connection{peer, std::move(its.sockets)};
+  Connection connection{peer, its.epoch, std::move(its.sockets)};
   {
     const std::lock_guard lock(mutex_);
     linked_.insert(peer);

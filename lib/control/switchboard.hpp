@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <list>
 #include <map>
 #include <mutex>
 #include <set>
@@ -14,6 +15,7 @@ namespace tutti {
 
 struct Connection {
   int peer = 0;
+  uint32_t epoch = 0;  // In which it was begun.
   std::vector<Descriptor> sockets;
   std::unique_ptr<Link> link;  // Destroyed before its sockets close.
 };
@@ -29,14 +31,19 @@ class Switchboard {
   [[nodiscard]] bool has_arrivals(Traffic traffic) const {
     return trays_[size_t(traffic)].filled.load(std::memory_order_relaxed);
   }
-  std::vector<Connection> take_arrivals(Traffic traffic);
+  // Those of a later epoch stay until the lane has entered that.
+  std::list<Connection> take_arrivals(Traffic traffic, uint32_t epoch);
   // Rings when a link arrives. Others may ring it too, to wake whoever drives the lane.
   [[nodiscard]] const Doorbell& doorbell(Traffic traffic) const {
     return trays_[size_t(traffic)].doorbell;
   }
   [[nodiscard]] std::set<int> linked_peers() const;
 
+  // These are the service thread's.
+
   void serve(const Request& request, Channel channel, const Key& session_key);
+  // Forgets all links for collectives, and the others to the peers that have come or gone.
+  void renew(uint32_t epoch, std::span<const int> changed);
 
  private:
   class Handshake;
@@ -45,17 +52,19 @@ class Switchboard {
 
   // A link in the making. It stays afterwards, with all its rails taken.
   struct Line {
+    uint32_t epoch = 0;
     std::vector<RailState> rails;
     std::vector<Descriptor> sockets;
   };
 
   struct Tray {
     Doorbell doorbell;
-    std::vector<Connection> connections;
+    std::list<Connection> connections;
     std::atomic<bool> filled = false;
   };
 
   Line& line(Traffic traffic, int peer);
+  [[nodiscard]] bool is_current(Traffic traffic, int peer, uint32_t epoch) const;
   void dial(Traffic traffic, int peer, int rail);
   void plug(Traffic traffic, int peer, int rail, Descriptor socket);
   std::unique_ptr<Link> connect(Traffic traffic, const std::vector<Descriptor>& sockets);
@@ -68,6 +77,7 @@ class Switchboard {
   const Settings& settings_;
 
   // The service thread's.
+  uint32_t epoch_ = 0;
   std::map<std::pair<Traffic, int>, Line> lines_;
   std::unique_ptr<Transport> collective_shm_;
   std::map<std::string, std::unique_ptr<Module>> modules_;

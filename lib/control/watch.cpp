@@ -39,7 +39,7 @@ std::optional<std::string> Watch::check(int peer, double since, bool linked) {
 
   inquiry = std::make_shared<Inquiry>();
   inquiry->asked_at = now();
-  member_.ask(peer, silence, [asked = inquiry](Outcome outcome) {
+  member_.ask(peer, {}, silence, [asked = inquiry](Outcome outcome) {
     asked->outcome = {outcome.kind, std::move(outcome.attempts)};
     asked->over = true;
   });
@@ -97,6 +97,17 @@ std::string Watch::find_straggler(int peer) {
     }
     peer = report.awaited;
   }
+}
+
+std::string Watch::find_silent(std::span<const int> peers) {
+  const Roster& roster = member_.roster();
+  for (const int peer : peers) {
+    if (peer == roster.rank) continue;
+    const Outcome outcome = member_.ask_and_wait(peer, answer_seconds);
+    if (outcome.kind != Outcome::Kind::silent) continue;
+    return fmt::format("{} does not answer; tried {}", roster.describe(peer), outcome.attempts);
+  }
+  return "all of them answer, but slowly";
 }
 
 }  // namespace tutti

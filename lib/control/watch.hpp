@@ -32,6 +32,8 @@ class Watch {
   Failure differs(int peer, const std::string& suspicion);
   // Follows the waits from `peer`, and says what the rank at their end is doing.
   std::string find_straggler(int peer);
+  // Says which of the peers is the first that keeps silent.
+  std::string find_silent(std::span<const int> peers);
 
  private:
   struct Inquiry {

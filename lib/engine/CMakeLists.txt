@@ -11,7 +11,9 @@ add_library(tutti_engine STATIC
   recipe.cpp
   repertoire.cpp
   routine.cpp
+  shrink.cpp
   split.cpp
+  survival.cpp
   trace.cpp
   work.cpp)
 target_link_libraries(tutti_engine PUBLIC tutti_control tutti_reduce PRIVATE nlohmann_json::nlohmann_json)

@@ -12,7 +12,10 @@ constexpr double warning_seconds = 30;
 CollectiveLane::CollectiveLane(Member& member, const Cluster& cluster)
     : Lane(member, Traffic::collective, cluster.crowding > 1),
       repertoire_(cluster, member.roster().rank, member.settings()),
-      executor_(links_, member.roster().size()) {}
+      executor_(links_) {
+  if (member.membership() == nullptr) return;
+  survival_ = std::make_unique<Survival>(member, links_, repertoire_, executor_);
+}
 
 CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
   if (!take_wheel_if_idle()) return Result::not_begun;
@@ -27,6 +30,11 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
     member_.fail_here(current_failure());
   }
   done = done || see_through(operation);
+  if (survival_ && done && survival_->failure()) [[unlikely]] {
+    const Failure failure = *survival_->failure();
+    leave_wheel();
+    throw Failure(failure);
+  }
   leave_wheel();
   return done ? Result::done : Result::failed;
 }
@@ -38,11 +46,11 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
 }
 
 bool CollectiveLane::advance() {
-  if (current_ != nullptr && work_ == nullptr) return execute(nullptr) || executor_.moved();
-  for (bool moved = false;; moved = true) {
+  if (current_ != nullptr && work_ == nullptr) return execute(nullptr) || moved();
+  for (bool advanced = false;; advanced = true) {
     if (work_ == nullptr) {
       work_ = take_posted();
-      if (work_ == nullptr) return moved;
+      if (work_ == nullptr) return advanced;
       if (work_->is_on_device()) {
         enter_in_history(*work_);
         finish_part(*std::exchange(work_, nullptr), nullptr);
@@ -51,7 +59,8 @@ bool CollectiveLane::advance() {
       remaining_ = work_->operations();
     }
     if (current_ == nullptr) begin(fusion_.begin(remaining_));
-    if (!execute(nullptr)) return moved || executor_.moved();
+    if (!execute(nullptr)) return advanced || moved();
+    if (survival_) work_->record(survival_->active(), survival_->failure());
     remaining_ = remaining_.subspan(fusion_.end());
     if (!remaining_.empty()) continue;
     // Whoever waits for this work should not be kept for the next.
@@ -73,20 +82,21 @@ inline void CollectiveLane::begin(const Operation& operation) {
   current_ = &operation;
   if (trace_) trace_->begin_call(operation.call, operation.label);
   const uint64_t signature = member_.history().begin(operation.call, operation.label);
+  if (survival_) return survival_->start(operation, signature);
   executor_.start(operation, repertoire_.find(operation.call), signature);
 }
 
 // Returns whether the current operation is done.
 [[gnu::always_inline]] inline bool CollectiveLane::execute(Backoff* backoff) {
   try {
-    if (executor_.advance(backoff)) {
+    if (survival_ ? survival_->advance(backoff) : executor_.advance(backoff)) {
       end();
       return true;
     }
-    if (executor_.moved()) stall_.reset();
-    if (trace_) trace_->note_progress(executor_.moved(), executor_.culprit());
+    if (moved()) stall_.reset();
+    if (trace_ && !is_recovering()) trace_->note_progress(moved(), executor_.culprit());
   } catch (const BadMessage& bad) {
-    member_.fail(explain(bad));
+    bad.kind == BadMessage::Kind::withdrawn ? lose(bad.peer, "") : member_.fail(explain(bad));
   }
   return false;
 }
@@ -108,16 +118,18 @@ bool CollectiveLane::awaits_message(int peer) const {
 
 void CollectiveLane::examine() {
   if (current_ == nullptr) return;
-  if (const std::optional<int> lost = executor_.find_lost_peer()) {
-    return member_.fail(watch_.lost(*lost, current_call(), links_[*lost]->why_closed()));
-  }
   if (!stall_) stall_ = Stall{now()};
+  has_waited_ = true;
+  if (survival_ && member_.membership()->interrupted()) return examine_recovery();
+  if (const std::optional<int> lost = executor_.find_lost_peer()) {
+    return lose(*lost, links_[*lost]->why_closed());
+  }
   const int peer = executor_.culprit();
   const bool linked = links_[peer] != nullptr;
-  has_waited_ = true;
+  if (survival_ && !linked && member_.membership()->is_dead(peer)) return lose(peer, "");
   member_.set_awaited(peer, stall_->since);
   if (std::optional<std::string> how = watch_.check(peer, stall_->since, linked)) {
-    return member_.fail(watch_.lost(peer, current_call(), std::move(*how)));
+    return lose(peer, std::move(*how), peer);
   }
 
   const double waited = stall_->stopwatch.read();
@@ -134,11 +146,27 @@ void CollectiveLane::examine() {
   }
 }
 
+// `how` is as for Watch::lost.
+void CollectiveLane::lose(int peer, std::string how, std::optional<int> silent) {
+  if (survival_) return survival_->give_up(silent);
+  links_.stop_reading();
+  member_.fail(watch_.lost(peer, current_call(), std::move(how)));
+}
+
+// An agreement ends by itself, unless it has to wait for a silent rank beyond the call's timeout.
+void CollectiveLane::examine_recovery() {
+  if (stall_->stopwatch.read() < current_->timeout) return;
+  const Roster& roster = member_.roster();
+  member_.fail({TUTTI_TIMEOUT,
+                fmt::format("{} timed out after {} s in {}, as the ranks agreed on who is lost: {}",
+                            roster.describe(roster.rank), current_->timeout, current_call(),
+                            watch_.find_silent(member_.membership()->view()->ranks()))});
+}
+
 Failure CollectiveLane::explain(const BadMessage& bad) {
   links_.stop_reading();
   const std::string call = current_call();
   const int rank = member_.roster().rank;
-  if (bad.kind == BadMessage::Kind::withdrawn) return watch_.lost(bad.peer, call);
   if (bad.kind == BadMessage::Kind::other_count) {
     return {TUTTI_MISMATCH,
             fmt::format("{} differs: rank {} sends {} elements to rank {}, which expects {}", call,

@@ -5,7 +5,7 @@
 #include "lib/engine/executor.hpp"
 #include "lib/engine/fusion.hpp"
 #include "lib/engine/lane.hpp"
-#include "lib/engine/repertoire.hpp"
+#include "lib/engine/survival.hpp"
 
 namespace tutti {
 
@@ -14,8 +14,11 @@ class CollectiveLane final : public Lane {
   CollectiveLane(Member& member, const Cluster& cluster);
 
   enum class Result : uint8_t { done, failed, not_begun };
-  // Runs a blocking call on the caller's thread, if nothing else is in the lane.
+  // Runs a blocking call on the caller's thread, if nothing else is in the lane. It throws a
+  // failure that leaves the communicator usable.
   Result run(const Operation& operation);
+  // Of the last collective; null unless the communicator survives.
+  [[nodiscard]] Mask active() const { return survival_ ? survival_->active() : nullptr; }
 
  private:
   // A wait in which nothing has moved.
@@ -34,11 +37,16 @@ class CollectiveLane final : public Lane {
   bool execute(Backoff* backoff);
   void end();
   bool see_through(const Operation& operation);
+  [[nodiscard]] bool moved() const { return survival_ ? survival_->moved() : executor_.moved(); }
+  [[nodiscard]] bool is_recovering() const { return survival_ && survival_->is_recovering(); }
+  void lose(int peer, std::string how, std::optional<int> silent = {});
+  void examine_recovery();
   Failure explain(const BadMessage& bad);
   [[nodiscard]] std::string current_call() const;
 
   Repertoire repertoire_;
   Executor executor_;
+  std::unique_ptr<Survival> survival_;
   const Operation* current_ = nullptr;
   bool discarded_ = false;
 

@@ -8,8 +8,9 @@ namespace tutti {
 Communicator* Communicator::create(const std::shared_ptr<Service>& service,
                                    const std::shared_ptr<Member>& member) {
   try {
-    Cluster cluster = member->roster().cluster();
-    if (member->settings().costs != Costs()) cluster.costs = member->settings().costs;
+    // A replacement has done this already, to apply.
+    if (member->membership() && member->standing().token == 0) member->membership()->connect();
+    const Cluster cluster = member->cluster_of(View::first(member->roster().size()).ranks());
     const auto made = std::make_shared<Communicator>(service, member, cluster);
     made->self_ = made;
     return made.get();
@@ -93,6 +94,32 @@ void Communicator::abort(std::string_view reason) {
   member_->fail({TUTTI_ABORTED, fmt::format("{} aborted: {}", member_->roster().describe(rank_),
                                             printable(reason))});
   report_failure();
+}
+
+void Communicator::write_active(const Work* work, int32_t* mask) const {
+  const Mask active = work != nullptr && work->active() ? work->active() : collectives_.active();
+  for (int rank = 0; rank < size_; ++rank) mask[rank] = active ? (*active)[rank] : 1;
+}
+
+std::vector<int> Communicator::take_newcomers() {
+  const Membership* membership = member_->membership();
+  const bool has_just_come =
+      member_->standing().token != 0 && !has_taken_newcomers_.exchange(true) &&
+      member_->history().past().calls == membership->admission()->start.committed;
+  if (!has_just_come) {
+    std::byte mine{};
+    std::byte any{};
+    run({.call = admission_call,
+         .in = &mine,
+         .out = &any,
+         .timeout = timeout_,
+         .label = admission_label});
+    if (any == std::byte{0}) return {};
+  }
+  std::vector<int> ranks;
+  const Membership::SharedView admission = membership->admission();
+  for (const Newcomer& newcomer : admission->newcomers) ranks.push_back(newcomer.seat.rank);
+  return ranks;
 }
 
 void Communicator::run_in_turn(const Operation& operation) {

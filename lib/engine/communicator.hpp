@@ -35,7 +35,12 @@ class Communicator {
   void check();
   void abort(std::string_view reason);
 
+  // The ranks that took part in the work, or if that has no collective, in the last one.
+  void write_active(const Work* work, int32_t* mask) const;
+
   // These block.
+  // A collective that admits replacements, and returns their ranks.
+  std::vector<int> take_newcomers();
   void run(const Operation& operation) {
     using enum CollectiveLane::Result;
     const auto result =
@@ -79,6 +84,7 @@ class Communicator {
   std::mutex annex_mutex_;
   std::unique_ptr<Annex> annex_;
   std::atomic<uint64_t> splits_ = 0;
+  std::atomic<bool> has_taken_newcomers_ = false;
   std::atomic<bool> failure_reported_ = false;
   std::shared_ptr<Communicator> self_;
 };

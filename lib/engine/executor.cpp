@@ -164,7 +164,7 @@ void Executor::produce(std::byte* out, const Piece& piece, Action& action) {
     terms[action.own_term].data = scaled_.data();
   }
   if (terms.size() > 1) {
-    recipe_->reduction.combine(out, terms, piece.count, action.partial ? 0 : size_);
+    recipe_->reduction.combine(out, terms, piece.count, action.partial ? 0 : recipe_->ranks);
   } else if (out != terms.front().data) {
     std::memcpy(out, terms.front().data, piece.count * recipe_->width(action.partial));
   }

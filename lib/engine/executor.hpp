@@ -34,7 +34,7 @@ struct BadMessage : std::exception {
 
 class Executor {
  public:
-  Executor(Links& links, int size) : links_(links), size_(size) {}
+  explicit Executor(Links& links) : links_(links) {}
 
   // The operation and the recipe must stay until the executor is done.
   void start(const Operation& operation, const Recipe& recipe, uint64_t signature) {
@@ -86,7 +86,6 @@ class Executor {
   }
 
   Links& links_;
-  const int size_;
 
   // Of the call.
   const Operation* operation_ = nullptr;

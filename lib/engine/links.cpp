@@ -15,10 +15,10 @@ int Links::peer_of(const Link& link) const {
 }
 
 bool Links::take_arrivals() {
-  for (Connection& connection : switchboard_.take_arrivals(traffic_)) {
-    const Connection& kept = connections_.emplace_back(std::move(connection));
-    by_peer_[kept.peer] = kept.link.get();
-  }
+  std::list<Connection> arrivals = switchboard_.take_arrivals(traffic_, epoch_);
+  if (arrivals.empty()) return false;
+  for (const Connection& connection : arrivals) by_peer_[connection.peer] = connection.link.get();
+  connections_.splice(connections_.end(), arrivals);
   // The first sleep may come in any later call, which must not allocate.
   size_t sockets = 0;
   for (const Connection& connection : connections_) sockets += connection.sockets.size();
@@ -31,7 +31,7 @@ void Links::arm(const std::function<bool(int peer)>& is_awaited) {
   entries_.assign(1, switchboard_.doorbell(traffic_).entry());
   armed_.clear();
   for (const Connection& connection : connections_) {
-    if (!connection.link || connection.link->closed()) continue;
+    if (connection.link->closed()) continue;
     connection.link->arm(is_awaited(connection.peer), entries_);
     armed_.push_back({connection.peer, entries_.size()});
   }
@@ -54,22 +54,19 @@ void Links::disarm() {
 
 bool Links::delivered() {
   return std::ranges::all_of(connections_, [](const Connection& connection) {
-    return !connection.link || connection.link->closed() || connection.link->delivered();
+    return connection.link->closed() || connection.link->delivered();
   });
 }
 
 void Links::stop_reading() {
-  for (const Connection& connection : connections_) {
-    if (connection.link) connection.link->stop_reading();
-  }
+  for (const Connection& connection : connections_) connection.link->stop_reading();
 }
 
 void Links::close(int peer) {
   const auto found = std::ranges::find(connections_, peer, &Connection::peer);
-  if (found == connections_.end() || !found->link) return;
+  if (found == connections_.end()) return;
   found->link->stop_reading();
-  found->link.reset();
-  found->sockets.clear();
+  connections_.erase(found);
   by_peer_[peer] = nullptr;
 }
 

@@ -21,6 +21,9 @@ class Links {
   // Returns whether any link has arrived.
   bool collect() { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
 
+  // Links that are begun in `epoch` can be collected from now on.
+  void enter(uint32_t epoch) { epoch_ = epoch; }
+
   // To sleep: arm, look once more, sleep unless that found something, and disarm. A message wakes
   // the sleeper if it comes from a peer for which `is_awaited` holds.
   void arm(const std::function<bool(int peer)>& is_awaited);
@@ -46,8 +49,9 @@ class Links {
 
   Switchboard& switchboard_;
   Traffic traffic_;
+  uint32_t epoch_ = 0;
   std::vector<Link*> by_peer_;
-  std::vector<Connection> connections_;
+  std::list<Connection> connections_;
   std::vector<Armed> armed_;
   std::vector<pollfd> entries_;
 };

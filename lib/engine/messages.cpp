@@ -15,11 +15,38 @@ MessageLane::MessageLane(Member& member, const Cluster& cluster)
       finish_([this](const Transfer& transfer, Work& work, const Failure* failure) {
         if (trace_) trace_->end_transfer(&transfer, describe(transfer));
         finish_part(work, failure);
-      }) {}
+      }) {
+  if (member.membership() == nullptr) return;
+  view_ = member.membership()->view();
+  links_.enter(view_->epoch);
+}
+
+// Ends the conversations with the ranks that have come or gone. Returns whether there were news.
+bool MessageLane::follow_view() {
+  if (!view_ || view_->epoch == member_.membership()->epoch()) return false;
+  const Membership::SharedView before = std::exchange(view_, member_.membership()->view());
+  for (int rank = 0; rank < member_.roster().size(); ++rank) {
+    if (const Seat* seat = view_->find(rank); seat != nullptr && before->has(*seat)) continue;
+    links_.close(rank);
+    if (auto peer = peers_.extract(rank)) {
+      std::erase(active_, &peer.mapped());
+      peer.mapped().conversation.fail_all(absence_of(rank));
+    }
+  }
+  links_.enter(view_->epoch);
+  return true;
+}
+
+Failure MessageLane::absence_of(int peer) const {
+  return {TUTTI_PEER_LOST, fmt::format("{} is lost, and the other ranks have gone on without it",
+                                       member_.roster().describe(peer))};
+}
 
 bool MessageLane::advance() {
-  bool moved = links_.collect();
+  bool moved = follow_view();
+  moved |= links_.collect();
   for (Work* work; (work = take_posted()) != nullptr; moved = true) {
+    follow_view();  // Its poster may have seen a replacement come.
     for (const Transfer& transfer : work->transfers()) add(transfer, *work);
   }
   for (Peer* peer : active_) moved |= advance(*peer);
@@ -31,7 +58,11 @@ void MessageLane::add(const Transfer& transfer, Work& work) {
   const int rank = member_.roster().rank;
   const auto [entry, is_new] = peers_.try_emplace(transfer.peer, rank, transfer.peer, finish_);
   Peer& peer = entry->second;
-  if (is_new && peer.number != rank && links_[peer.number] == nullptr) links_.request(peer.number);
+  if (is_new && view_ && view_->find(peer.number) == nullptr) {
+    peer.loss = absence_of(peer.number);
+  } else if (is_new && peer.number != rank && links_[peer.number] == nullptr) {
+    links_.request(peer.number);
+  }
   if (!std::exchange(peer.active, true)) {
     active_.push_back(&peer);
     peer.quiet_since.reset();

@@ -28,12 +28,15 @@ class MessageLane final : public Lane {
   [[nodiscard]] bool awaits_message(int peer) const override;
   void discard(const Failure& cause) override;
 
+  bool follow_view();
+  [[nodiscard]] Failure absence_of(int peer) const;
   void add(const Transfer& transfer, Work& work);
   bool advance(Peer& peer);
   void examine(Peer& peer, double time);
   void lose(Peer& peer, std::string how = "");
 
   const Conversation::Finish finish_;
+  Membership::SharedView view_;  // Null unless the communicator survives.
   std::map<int, Peer> peers_;
   std::vector<Peer*> active_;  // Those with unfinished transfers.
   Stopwatch stopwatch_;

@@ -19,10 +19,11 @@ size_t divide_up(size_t value, size_t by) { return value / by + (value % by != 0
 
 }  // namespace
 
-void Recipe::prepare(const Call& for_call, Routine& with, bool reproducible) {
+void Recipe::prepare(const Call& for_call, Routine& with, int among, bool reproducible) {
   const auto dtype = static_cast<tutti_dtype>(for_call.dtype);
   call = for_call;
   routine = &with;
+  ranks = among;
   element_size = types[dtype].size;
   reduction = reduces(call.collective) ? find_reduction(dtype, tutti_op(call.op), reproducible)
                                        : Reduction{nullptr, element_size};

@@ -32,7 +32,7 @@ struct Cue {
 
 class Recipe {
  public:
-  void prepare(const Call& for_call, Routine& with, bool reproducible);
+  void prepare(const Call& for_call, Routine& with, int among, bool reproducible);
 
   [[nodiscard]] Tiling tiling_of(const Operation& operation) const;
   // Finds a step's pieces in a tile, and returns their elements. There is always at least one
@@ -48,6 +48,7 @@ class Recipe {
   Routine* routine = nullptr;
   Reduction reduction{};
   size_t element_size = 0;
+  int ranks = 0;  // That take part.
   // Most small calls are one tile, with one piece in each step. Those are then listed here in
   // order.
   bool is_brief = false;
@@ -59,10 +60,5 @@ class Recipe {
                                size_t tile, bool receives) const;
   void list_cues();
 };
-
-// Whether the blocks are parts of one buffer, rather than each a rank's.
-constexpr bool shares_one_buffer(Collective collective) {
-  return collective <= Collective::broadcast;
-}
 
 }  // namespace tutti

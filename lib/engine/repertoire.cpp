@@ -1,5 +1,7 @@
 #include "lib/engine/repertoire.hpp"
 
+#include <numeric>
+
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
@@ -14,25 +16,46 @@ Repertoire::Repertoire(Cluster cluster, int rank, const Settings& settings)
     : size_(static_cast<int>(cluster.sites.size())),
       rank_(rank),
       settings_(settings),
-      planner_(std::move(cluster)) {}
+      ranks_(size_),
+      planner_(std::move(cluster)) {
+  std::iota(ranks_.begin(), ranks_.end(), 0);
+}
+
+void Repertoire::regroup(Cluster cluster, std::vector<int> ranks) {
+  forget();
+  ranks_ = std::move(ranks);
+  planner_ = Planner(std::move(cluster));
+}
+
+void Repertoire::forget() {
+  recipes_.fill({});
+  barrier_ = {};
+  routines_.clear();
+}
 
 void Repertoire::look_up(const Call& call) {
   latest_ = &recipes_[call.hash() % recipes_.size()];
-  if (suits(*latest_, call)) return;
-  const size_t blocks = call.uneven || shares_one_buffer(call.collective) ? 1 : size_;
-  const Demand demand{call.collective, call.count * blocks * types[call.dtype].size,
-                      call.pairwise(), settings_.reproducible, settings_.algorithm};
-  latest_->prepare(call, routine_for(planner_.choose(demand), call.root), settings_.reproducible);
+  if (!suits(*latest_, call)) prepare(*latest_, call);
 }
 
-Routine& Repertoire::routine_for(const Algorithm& algorithm, int root) {
-  const std::pair key(&algorithm, root);
+void Repertoire::prepare(Recipe& recipe, const Call& call) {
+  const size_t blocks = call.uneven || shares_one_buffer(call.collective) ? 1 : ranks_.size();
+  const Demand demand{call.collective, call.count * blocks * types[call.dtype].size,
+                      call.pairwise(), settings_.reproducible, settings_.algorithm};
+  recipe.prepare(call, routine_for(planner_.choose(demand), call), static_cast<int>(ranks_.size()),
+                 settings_.reproducible);
+}
+
+Routine& Repertoire::routine_for(const Algorithm& algorithm, const Call& call) {
+  const std::pair key(&algorithm, call.root);
   if (const auto found = routines_.find(key); found != routines_.end()) return found->second;
-  if (routines_.size() == max_routines) {
-    recipes_.fill({});
-    routines_.clear();
-  }
-  return routines_.try_emplace(key, planner_.plan(algorithm, rank_, root)).first->second;
+  if (routines_.size() == max_routines) forget();
+  const auto place_of = [&](int rank) {
+    return static_cast<int>(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
+  };
+  Plan plan = planner_.plan(algorithm, place_of(rank_), place_of(call.root));
+  return routines_.try_emplace(key, renumber(std::move(plan), call.collective, ranks_, size_))
+      .first->second;
 }
 
 }  // namespace tutti

@@ -14,12 +14,20 @@ class Repertoire {
  public:
   Repertoire(Cluster cluster, int rank, const Settings& settings);
 
+  // From now on only `ranks` take part, and `cluster` describes them.
+  void regroup(Cluster cluster, std::vector<int> ranks);
+
   // The result lasts until the next call.
   const Recipe& find(const Call& call) {
     if (!suits(*latest_, call)) [[unlikely]] {
       look_up(call);
     }
     return *latest_;
+  }
+  // Likewise, but a repeated call before and after it is still found at once.
+  const Recipe& barrier() {
+    if (barrier_.routine == nullptr) prepare(barrier_, {});
+    return barrier_;
   }
 
  private:
@@ -28,15 +36,19 @@ class Repertoire {
   }
 
   void look_up(const Call& call);
-  Routine& routine_for(const Algorithm& algorithm, int root);
+  void prepare(Recipe& recipe, const Call& call);
+  void forget();
+  Routine& routine_for(const Algorithm& algorithm, const Call& call);
 
   const int size_;
   const int rank_;
   const Settings& settings_;
-  const Planner planner_;
+  std::vector<int> ranks_;
+  Planner planner_;
   std::map<std::pair<const Algorithm*, int>, Routine> routines_;
   std::array<Recipe, 256> recipes_{};  // By the call's hash.
   Recipe* latest_ = recipes_.data();
+  Recipe barrier_;
 };
 
 }  // namespace tutti

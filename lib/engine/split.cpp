@@ -12,10 +12,11 @@ namespace {
 constexpr std::string_view split_label = "split";
 
 struct Wish {
+  uint64_t nonce;  // Never 0, which is what a lost rank's block holds.
   int32_t color;
   int32_t key;
   int32_t rank;
-  std::array<char, 116> settings;  // Those that a part must agree on.
+  std::array<char, 108> settings;  // Those that a part must agree on.
 
   [[nodiscard]] std::string_view settings_text() const {
     return {settings.data(), strnlen(settings.data(), settings.size())};
@@ -36,33 +37,37 @@ std::vector<Wish> gather_wishes(Communicator& parent, Wish mine) {
   allgather.out = reinterpret_cast<std::byte*>(wishes.data());
   parent.run(allgather);
   for (int rank = 0; rank < parent.size(); ++rank) wishes[rank].rank = rank;
-  std::erase_if(wishes, [&](const Wish& wish) { return wish.color != mine.color; });
+  std::erase_if(wishes,
+                [&](const Wish& wish) { return wish.nonce == 0 || wish.color != mine.color; });
   std::ranges::stable_sort(wishes, {}, &Wish::key);
   return wishes;
 }
 
-Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes, uint64_t number) {
-  Roster part = whole;
-  part.id = mix(mix(whole.id, number), wishes.front().color);
+Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes) {
+  std::vector<int> ranks(wishes.size());
+  std::ranges::transform(wishes, ranks.begin(), &Wish::rank);
+  Roster part = whole.only(ranks);
+  part.id = wishes.front().nonce;
   part.key = derive_key({whole.key, "part", std::to_string(part.id)});
-  part.card_of_rank.clear();
-  for (const Wish& wish : wishes) {
-    if (wish.rank == whole.rank) part.rank = part.size();
-    part.card_of_rank.push_back(whole.card_of_rank[wish.rank]);
-  }
   return part;
 }
 
 }  // namespace
 
 Communicator* split(Communicator& parent, int color, int key, const Config* config) {
-  const Member& member = parent.member();
-  Settings settings = member.settings().overridden_by(config);
-  Wish mine{color, key};
+  Settings settings = parent.member().settings().overridden_by(config);
+  const uint64_t number = parent.next_split();
+  if (config == nullptr || !config->values.contains("name")) {
+    settings.name = fmt::format("{}/part {}.{}", settings.name, number, color);
+  }
+  return split(parent, color, key, std::move(settings));
+}
+
+Communicator* split(Communicator& parent, int color, int key, Settings settings) {
+  Wish mine{random_number() | 1, color, key};
   fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
                    fmt::join(settings.shared(), ", "));
   const std::vector<Wish> wishes = gather_wishes(parent, mine);
-  const uint64_t number = parent.next_split();
   const Wish& first = wishes.front();
   const auto odd = std::ranges::find_if(
       wishes, [&](const Wish& wish) { return wish.settings != first.settings; });
@@ -71,10 +76,7 @@ Communicator* split(Communicator& parent, int color, int key, const Config* conf
   Service& service = *parent.service();
   try {
     if (color >= 0 && odd == wishes.end()) {
-      if (config == nullptr || !config->values.contains("name")) {
-        settings.name = fmt::format("{}/part {}.{}", settings.name, number, color);
-      }
-      Roster roster = roster_of_part(member.roster(), wishes, number);
+      Roster roster = roster_of_part(parent.member().roster(), wishes);
       roster.name = settings.name;
       part = std::make_shared<Member>(service, std::move(roster), std::move(settings));
       service.open(part);

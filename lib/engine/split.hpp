@@ -8,5 +8,6 @@ namespace tutti {
 
 // Null for a negative color.
 Communicator* split(Communicator& parent, int color, int key, const Config* config);
+Communicator* split(Communicator& parent, int color, int key, Settings settings);
 
 }  // namespace tutti

@@ -43,6 +43,12 @@ void Work::start() {
   if (!is_done()) references_.store(2, std::memory_order_relaxed);
 }
 
+void Work::record(Mask active, const std::optional<Failure>& failure) {
+  const std::lock_guard lock(mutex_);
+  active_ = std::move(active);
+  if (!failure_) failure_ = failure;
+}
+
 void Work::finish(size_t place, const Failure* failure) {
   {
     const std::lock_guard lock(mutex_);
@@ -76,6 +82,7 @@ void Work::release() {
   transfers_.clear();
   callbacks_.clear();
   failure_.reset();
+  active_.reset();
   bytes_ = 0;
   on_device_ = false;
   pool_.give_back(this);

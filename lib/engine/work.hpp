@@ -19,6 +19,9 @@ namespace tutti {
 class Communicator;
 class WorkPool;
 
+// 1 for each rank that took part in a collective.
+using Mask = std::shared_ptr<const std::vector<int32_t>>;
+
 class Work {
  public:
   explicit Work(WorkPool& pool) : pool_(pool) {}
@@ -42,6 +45,8 @@ class Work {
   void set_first_call(uint64_t number) { first_call_ = number; }
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
 
+  // For each collective of a communicator that survives.
+  void record(Mask active, const std::optional<Failure>& failure);
   // The last part runs the callbacks, and may be the end of the work's life.
   void finish_part(Traffic traffic, const Failure* failure) { finish(size_t(traffic), failure); }
   void finish_device_part(const Failure* failure) { finish(device, failure); }
@@ -51,6 +56,8 @@ class Work {
   }
   // Once it is done: the first failure of a part.
   [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
+  // Likewise: that of its last collective, or null.
+  [[nodiscard]] const Mask& active() const { return active_; }
   void on_done(tutti_callback callback, void* context);
 
   void release();
@@ -87,6 +94,7 @@ class Work {
   std::mutex mutex_;
   std::array<std::atomic<size_t>, 3> parts_{};
   std::optional<Failure> failure_;
+  Mask active_;
   std::vector<Callback> callbacks_;
 };
 

@@ -2,6 +2,7 @@ add_library(tutti_rendezvous STATIC
   callers_store.cpp
   card.cpp
   chair.cpp
+  contacts.cpp
   guest.cpp
   host.cpp
   launch.cpp
@@ -9,6 +10,7 @@ add_library(tutti_rendezvous STATIC
   mlx_hostfile.cpp
   pmi.cpp
   pmix.cpp
+  rejoin.cpp
   relay.cpp
   rendezvous.cpp
   ticket.cpp

@@ -39,13 +39,15 @@ Launch find_place(const Settings& settings, bool has_way, Patience& patience) {
 }  // namespace
 
 Launch find_launch(const Settings& settings, Patience& patience) {
-  const bool has_way = !settings.ticket.empty() || settings.store || settings.address;
+  const bool has_contacts = settings.rejoin && !settings.contacts.empty();
+  const bool has_way =
+      !settings.ticket.empty() || settings.store || settings.address || has_contacts;
   Launch launch = find_place(settings, has_way, patience);
   if (has_way) take_way_from(settings, launch);
   if (launch.rank >= launch.size) {
     refuse("rank is {}, but size is {} (from {})", launch.rank, launch.size, launch.launcher);
   }
-  if (launch.size > 1 && !launch.has_way()) {
+  if (launch.size > 1 && !launch.has_way() && !has_contacts) {
     refuse("{} ranks (from {}) have no way to meet: {}; set address or ticket, or give a store",
            launch.size, launch.launcher, launch.lack);
   }

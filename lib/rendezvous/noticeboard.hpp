@@ -27,6 +27,10 @@ std::unique_ptr<Noticeboard> open_torch_store(const HostAndPort& address, const 
 std::unique_ptr<Noticeboard> open_pmi(int socket);
 std::unique_ptr<Noticeboard> open_pmix();
 
+// Neither waits.
+void put(const tutti_store& store, const std::string& key, const std::string& ticket);
+std::optional<std::string> look_up(const tutti_store& store, const std::string& key);
+
 bool pmix_is_installed();
 int ask_pmix_for_size(Patience& patience);
 

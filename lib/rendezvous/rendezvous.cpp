@@ -4,7 +4,8 @@
 
 #include "lib/base/log.hpp"
 #include "lib/rendezvous/card.hpp"
-#include "lib/rendezvous/launch.hpp"
+#include "lib/rendezvous/contacts.hpp"
+#include "lib/rendezvous/rejoin.hpp"
 #include "lib/rendezvous/ticket.hpp"
 
 namespace tutti {
@@ -28,7 +29,7 @@ Venue find_venue(const Launch& launch, const Settings& settings, const Host& hos
   const std::string key = "tutti/ticket/" + settings.name;
   if (!launch.noticeboard && launch.address) {
     venue = venue_at(*launch.address, launch.spare_ports, launch.rank, host, patience);
-    venue.secret = launch.job_name;
+    venue.secret = digest_of(launch.job_name);
   } else if (launch.rank == 0) {
     Ticket ticket = open_ticket(settings, host, launch.one_host);
     launch.noticeboard->post(key, ticket.text, patience);
@@ -36,8 +37,6 @@ Venue find_venue(const Launch& launch, const Settings& settings, const Host& hos
   } else {
     venue = read_noticeboard(*launch.noticeboard, key, launch.rank, host, patience);
   }
-  // Whoever can read a noticeboard has its ticket, so the user's secret counts there too.
-  venue.secret += settings.secret;
   return venue;
 }
 
@@ -53,7 +52,11 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
                              Patience& patience) {
   const Host host = Host::survey();
   Venue venue = find_venue(launch, settings, host, patience);
-  const Key key = derive_key({venue.secret, settings.name});
+  // Whoever can read a noticeboard or a contact has a ticket, so the user's secret counts too.
+  const bool ticket_suffices = !launch.ticket.empty() && !settings.survive;
+  const Door door =
+      Door::of(venue.secret, ticket_suffices ? Settings{.name = settings.name} : settings);
+  const Key& key = door.key;
   const Hello hello{wire_version, launch.rank, launch.size,      settings.shared(), host.key,
                     host.name,    getpid(),    settings.timeout, random_number()};
   const std::unique_ptr<Meeting> meeting =
@@ -65,12 +68,13 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
     Card card = make_card(settings, host, service);
     add_position(card);
     Listeners listeners = listen_for_peers(card, verdict, settings, host, service);
-    const Key job_key = derive_key({key, "job", std::to_string(verdict.job)});
+    const Key job_key = door.key_of_job(verdict.job);
     Relay relay(service, verdict.job, job_key, launch.rank);
     std::vector<Card> cards = meeting->exchange(card, relay);
     for (Card& each : cards) prefer_proven_address(each, verdict);
     Roster roster = make_roster(verdict.job, job_key, settings, launch.rank, std::move(cards),
                                 std::move(listeners));
+    if (settings.survive) roster.door = door;
     member = std::make_shared<Member>(service, std::move(roster), settings);
     service.open(member);
     meeting->conclude(relay);
@@ -82,13 +86,12 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
   }
 }
 
-}  // namespace
-
-std::shared_ptr<Member> join_job(const Settings& settings, Service& service) {
+std::shared_ptr<Member> take_place(const Settings& settings, Service& service) {
   Patience patience(settings);
   const Launch launch = find_launch(settings, patience);
   log(settings.verbosity, TUTTI_LOG_DEBUG,
       fmt::format("init as rank {} of {}, from {}", launch.rank, launch.size, launch.launcher));
+  if (settings.rejoin) return rejoin_job(launch, settings, service, patience);
   while (launch.size > 1) {
     try {
       return meet(launch, settings, service, patience);
@@ -99,6 +102,21 @@ std::shared_ptr<Member> join_job(const Settings& settings, Service& service) {
   // Nobody will come, so the ticket's listener can close.
   if (!launch.ticket.empty()) venue_of(launch.ticket, 0, Host::survey());
   return join_threads(settings, 1, service).front();
+}
+
+}  // namespace
+
+std::shared_ptr<Member> join_job(const Settings& settings, Service& service) {
+  if (settings.rejoin && !settings.survive) refuse("rejoin is set, but survive is not");
+  std::shared_ptr<Member> member = take_place(settings, service);
+  try {
+    post_contact(*member);
+    save_contacts(*member);
+  } catch (const std::exception&) {
+    service.close(*member);
+    throw;
+  }
+  return member;
 }
 
 std::vector<std::shared_ptr<Member>> join_threads(const Settings& settings, int size,

@@ -1,5 +1,7 @@
 #include "lib/rendezvous/ticket.hpp"
 
+#include <fmt/format.h>
+
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -17,12 +19,27 @@ struct KeptTickets {
   std::map<std::string, Venue> venues;
 };
 
-std::string host_field(const Host& host) { return fmt::format("{:016x}", host.key); }
+std::string host_field(uint64_t host) { return fmt::format("{:016x}", host); }
 
 // The text holds a secret, so the error does not quote it.
 [[noreturn]] void refuse_ticket() {
   refuse(
       "the ticket is not one that tutti_ticket_create of this version wrote, or it is cut short");
+}
+
+}  // namespace
+
+std::string write_ticket(const std::string& secret, uint64_t host,
+                         std::span<const Address> addresses) {
+  std::string text = fmt::format("{},{},{}", format_name, secret, host_field(host));
+  for (const Address& address : addresses) text += "," + address.text();
+  return text;
+}
+
+std::string digest_of(std::string_view secret) {
+  const Key key = derive_key({secret});
+  return fmt::format("{:02x}",
+                     fmt::join(std::span(reinterpret_cast<const uint8_t*>(key.data()), 16), ""));
 }
 
 Venue read_ticket(const std::string& ticket, const Host& host) {
@@ -40,14 +57,12 @@ Venue read_ticket(const std::string& ticket, const Host& host) {
     addresses.push_back(*address);
   }
   // On another host, an address that both have, such as a container bridge's, leads back here.
-  const bool same_host = fields[2] == host_field(host);
+  const bool same_host = fields[2] == host_field(host.key);
   std::ranges::stable_partition(addresses, [&](const Address& address) {
     return same_host ? address.is_loopback() : !host.has(address);
   });
   return {.secret = fields[1], .route = {addresses}, .opened_first = true};
 }
-
-}  // namespace
 
 Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {
   std::vector<Address> addresses;
@@ -61,11 +76,8 @@ Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {
   Listener listener =
       open_listener(addresses.size() == 1 ? addresses.front() : Address::any(0), settings.ports);
   const std::string secret = random_text();
-  std::string text = fmt::format("{},{},{}", format_name, secret, host_field(host));
-  for (const Address& address : addresses) {
-    text += fmt::format(",{}", address.with_port(listener.address.port).text());
-  }
-  return {text, {secret, std::move(listener.socket)}};
+  for (Address& address : addresses) address.port = listener.address.port;
+  return {write_ticket(secret, host.key, addresses), {secret, std::move(listener.socket)}};
 }
 
 std::string keep_ticket(Ticket ticket) {

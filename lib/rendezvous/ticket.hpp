@@ -11,6 +11,12 @@ struct Ticket {
   Venue venue;  // Rank 0's.
 };
 
+std::string write_ticket(const std::string& secret, uint64_t host,
+                         std::span<const Address> addresses);
+Venue read_ticket(const std::string& ticket, const Host& host);
+// Any text, made fit to be the secret of a ticket.
+std::string digest_of(std::string_view secret);
+
 // With `one_host`, it listens on loopback alone.
 Ticket open_ticket(const Settings& settings, const Host& host, bool one_host);
 // Keeps the listener until rank 0 asks for the ticket's venue.

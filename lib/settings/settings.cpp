@@ -138,12 +138,6 @@ void set_name(Settings& settings, Text value) {
   settings.name = printable(value);
 }
 
-void set_survive(Settings& /*settings*/, Text value) {
-  if (flag(value)) {
-    throw Failure(TUTTI_UNSUPPORTED, "this version of tutti does not support survive=1");
-  }
-}
-
 constexpr auto table = std::to_array<Setting>({
     {"rank", "", "this process's rank; by default, from the launcher",
      [](Settings& s, Text v) { s.rank = integer(v, 0, max_ranks - 1); }},
@@ -166,7 +160,12 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.costs = read_tuning(std::string(v)); }},
     {"reproducible", "0", "add in one fixed order; it overrides algorithm",
      [](Settings& s, Text v) { s.reproducible = flag(v); }},
-    {"survive", "0", "carry on without lost ranks; 1 is refused as unsupported", set_survive},
+    {"survive", "0", "carry on without lost ranks",
+     [](Settings& s, Text v) { s.survive = flag(v); }},
+    {"rejoin", "0", "in init, take the place of a lost rank in a running job that survives",
+     [](Settings& s, Text v) { s.rejoin = flag(v); }},
+    {"contacts", "", "a file in which a rank that survives leaves its replacement a way to the job",
+     [](Settings& s, Text v) { s.contacts = v; }},
     {"single_copy", "0", "on one host, read peers' private buffers with process_vm_readv",
      [](Settings& s, Text v) { s.single_copy = flag(v); }},
     {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
@@ -309,7 +308,7 @@ Settings Settings::overridden_by(const Config* config) const {
 
 std::vector<std::string> Settings::shared() const {
   return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible),
-          fmt::format("tuning={}", fingerprint(costs))};
+          fmt::format("survive={:d}", survive), fmt::format("tuning={}", fingerprint(costs))};
 }
 
 }  // namespace tutti

@@ -64,6 +64,9 @@ struct Settings {
   VerbsSettings verbs;
   std::string_view algorithm;
   bool reproducible = false;
+  bool survive = false;
+  bool rejoin = false;
+  std::string contacts;
   bool single_copy = false;
   std::vector<std::string> interfaces;
   std::vector<int> ports;

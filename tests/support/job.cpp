@@ -125,6 +125,11 @@ Descriptor::Descriptor(int number, const char* origin) : number_(checked(number,
 
 Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
 
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  std::swap(number_, other.number_);
+  return *this;
+}
+
 Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
@@ -160,9 +165,12 @@ void Rank::note(std::string_view text) const { board.set_note(rank, text); }
 
 Job::Job(JobOptions options, const RankFunction& body)
     : options_(std::move(options)),
+      body_(body),
       deadline_(std::chrono::steady_clock::now() + options_.deadline) {
   try {
-    for (int rank = 0; rank < (options_.threads ? 1 : options_.size); ++rank) start(rank, body);
+    for (int rank = 0; rank < (options_.threads ? 1 : options_.size); ++rank) {
+      processes_.push_back(start(rank, options_.settings));
+    }
   } catch (...) {
     kill_all();
     throw;
@@ -171,10 +179,16 @@ Job::Job(JobOptions options, const RankFunction& body)
 
 Job::~Job() { kill_all(); }
 
-void Job::start(int rank, const RankFunction& body) {
+void Job::replace(int rank, const Settings& changes) {
+  wait(rank);
+  Settings settings = changes;
+  settings.insert(options_.settings.begin(), options_.settings.end());
+  processes_.at(rank) = start(rank, std::move(settings));
+}
+
+Job::Process Job::start(int rank, Settings settings) {
   Descriptor output(memfd_create("output", MFD_CLOEXEC), "memfd_create");
   checked(fcntl(output.get(), F_SETFL, O_APPEND), "fcntl");
-  Settings settings = options_.settings;
   if (!options_.threads) {
     settings.insert({{"rank", std::to_string(rank)},
                      {"size", std::to_string(options_.size)},
@@ -185,10 +199,10 @@ void Job::start(int rank, const RankFunction& body) {
   const pid_t child = checked(fork(), "fork");
   if (child == 0) {
     leave_test_process(parent, output.get());
-    run_process(options_, body, {rank, options_.size, board_, std::move(settings)});
+    run_process(options_, body_, {rank, options_.size, board_, std::move(settings)});
     std::exit(EXIT_SUCCESS);  // not _exit: the library's destructors and the leak check must run
   }
-  processes_.push_back({std::move(output), child});
+  return {std::move(output), child};
 }
 
 std::string Job::output(int rank) const {

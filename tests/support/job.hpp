@@ -65,6 +65,7 @@ class Descriptor {
   // Throws if `number` is the failure of the system call `origin`.
   Descriptor(int number, const char* origin);
   Descriptor(Descriptor&& other) noexcept;
+  Descriptor& operator=(Descriptor&& other) noexcept;
   ~Descriptor();
   int get() const { return number_; }
 
@@ -145,6 +146,9 @@ class Job {
   void await_stop(int rank);
   void resume(int rank) { kill(rank, SIGCONT); }
 
+  // Waits for the rank to end, and runs the body in a new process with some settings changed.
+  void replace(int rank, const Settings& changes);
+
   // The rank's exit status, or minus the signal that ended it. finish() then accepts that end.
   int wait(int rank);
   // Waits for all the ranks. Each must exit with status 0, unless it was killed or waited for.
@@ -159,13 +163,14 @@ class Job {
   };
 
   size_t index_of(int rank) const { return options_.threads ? 0 : rank; }
-  void start(int rank, const RankFunction& body);
+  Process start(int rank, Settings settings);
   void poll_until(std::string_view goal, const std::function<bool()>& reached);
   void reap();
   void kill_all();
   [[noreturn]] void fail(std::string_view reason);
 
   JobOptions options_;
+  RankFunction body_;
   std::chrono::steady_clock::time_point deadline_;
   ReservedPort port_;
   Board board_;

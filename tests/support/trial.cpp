@@ -231,15 +231,18 @@ Bytes Trial::input(int from, int to) const {
   return bytes;
 }
 
-Bytes Trial::expected(int block) const {
+Bytes Trial::expected(int block, std::span<const int32_t> active) const {
+  const auto is_lost = [&](int rank) { return !active.empty() && active[rank] == 0; };
+  if (is(call_, gathers) && is_lost(block)) return Bytes(input(block, rank_).size());
   if (!is(call_, reducing)) return input(is(call_, gathers) ? block : call_.root, rank_);
-  std::vector<Bytes> inputs(size_);
+  std::vector<Bytes> inputs;
   for (int from = 0; from < size_; ++from) {
-    inputs[from] = input(from, rank_);
+    if (is_lost(from)) continue;
+    Bytes& its = inputs.emplace_back(input(from, rank_));
     if (factor(from) == 1) continue;
-    std::vector<double> values = decode(call_.dtype, inputs[from]);
+    std::vector<double> values = decode(call_.dtype, its);
     for (double& value : values) value *= factor(from);
-    inputs[from] = encode(call_.dtype, values);
+    its = encode(call_.dtype, values);
   }
   return reduce(call_.dtype, call_.op, inputs);
 }
@@ -300,9 +303,9 @@ std::string Trial::context() const {
   return fmt::format("{} as rank {} of {}", describe(call_, placement_), rank_, size_);
 }
 
-void Trial::verify() const {
+void Trial::verify(std::span<const int32_t> active) const {
   for (int from = 0; from < std::ssize(outs_); ++from) {
-    const std::string wrong = difference(call_, outs_[from], expected(from));
+    const std::string wrong = difference(call_, outs_[from], expected(from, active));
     RANK_CHECK(wrong.empty(), "{}: in output block {}, {}", context(), from, wrong);
   }
   verify_surroundings();

@@ -67,8 +67,9 @@ class Trial {
   Trial(tutti_comm* comm, Call call, const Placement& placement = {});
 
   tutti_status post(tutti_work** work = nullptr, tutti_options options = {}) const;
-  // The outputs are right, the inputs unchanged, and the bytes around them untouched.
-  void verify() const;
+  // The outputs are right, the inputs unchanged, and the bytes around them untouched. With a mask,
+  // only the ranks that have a 1 took part.
+  void verify(std::span<const int32_t> active = {}) const;
   // All of that but the outputs, which a failure leaves undefined.
   void verify_surroundings() const;
   // Overwrites the buffers, as their owner may once the call has ended.
@@ -84,7 +85,7 @@ class Trial {
   Blocks allocate(const std::vector<size_t>& sizes, Memory memory);
   double factor(int rank) const;
   Bytes input(int from, int to) const;
-  Bytes expected(int block) const;
+  Bytes expected(int block, std::span<const int32_t> active) const;
 
   tutti_comm* comm_;
   int rank_;

@@ -1,0 +1,71 @@
+// Who the members of a communicator are. Each change of them begins an epoch, and all that go on
+// into an epoch have the same view of it.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <tuple>
+#include <vector>
+
+namespace tutti {
+
+// A process in the role of a rank.
+struct Seat {
+  int32_t rank = 0;
+  uint64_t token = 0;  // Tells a replacement from those before it, and is 0 for the first holder.
+
+  bool operator==(const Seat&) const = default;
+  auto fields() { return std::tie(rank, token); }
+};
+
+struct Newcomer {
+  Seat seat;
+  std::vector<std::byte> card;
+
+  bool operator==(const Newcomer&) const = default;
+  auto fields() { return std::tie(seat, card); }
+};
+
+// How far a rank's collective calls have come.
+struct Progress {
+  uint64_t committed = 0;  // Every member holds the result of this call, and of all before it.
+  // That call asks for newcomers, and their history starts from `chain`.
+  bool admits = false;
+  uint64_t chain = 0;
+
+  auto operator<=>(const Progress&) const = default;
+  auto fields() { return std::tie(committed, admits, chain); }
+};
+
+struct View {
+  uint32_t epoch = 0;
+  std::vector<Seat> members;  // By rank.
+  Progress start;             // The epoch begins with the call after this one.
+  std::vector<Newcomer> newcomers;
+  uint32_t admissions = 0;  // How many views have had newcomers, this one included.
+
+  static View first(int size) {
+    View view;
+    for (int rank = 0; rank < size; ++rank) view.members.push_back({rank});
+    return view;
+  }
+
+  // Null if the rank is lost.
+  [[nodiscard]] const Seat* find(int rank) const {
+    const auto found = std::ranges::lower_bound(members, rank, {}, &Seat::rank);
+    return found != members.end() && found->rank == rank ? &*found : nullptr;
+  }
+  [[nodiscard]] bool has(const Seat& seat) const {
+    return find(seat.rank) != nullptr && *find(seat.rank) == seat;
+  }
+  [[nodiscard]] std::vector<int> ranks() const {
+    std::vector<int> ranks(members.size());
+    std::ranges::transform(members, ranks.begin(), &Seat::rank);
+    return ranks;
+  }
+  bool operator==(const View&) const = default;
+  auto fields() { return std::tie(epoch, members, start, newcomers, admissions); }
+};
+
+}  // namespace tutti

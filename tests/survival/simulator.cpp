@@ -1,0 +1,375 @@
+#include "tests/survival/simulator.hpp"
+
+#include <deque>
+#include <functional>
+#include <stdexcept>
+
+#include "lib/agreement/agreement.hpp"
+#include "tests/support/dice.hpp"
+
+namespace tutti::testing {
+namespace {
+
+constexpr uint64_t last_call = 9;
+constexpr int max_calm_steps = 200'000;
+
+bool asks_for_newcomers(uint64_t call) { return call % 3 == 0; }
+
+void insist(bool holds, const char* fault) {
+  if (!holds) throw std::logic_error(fault);
+}
+
+class Simulation;
+
+// A process: the agreement, and a model of the lane that makes calls beside it.
+struct Process final : Agreement::World {
+  enum class Phase : uint8_t { outside, moving, holding };
+
+  Process(Simulation& of, Seat as, const View& view)
+      : simulation(of), seat(as), agreement(*this, as, view), lane(view), applied_in(view) {}
+
+  void send(int to, const Motion& motion) override;
+  Testimony testify() override;
+  void contest(uint32_t epoch) override;
+  void install(const View& view) override;
+  void retire(Agreement::Retirement why, const std::vector<int>& absent) override;
+
+  [[nodiscard]] bool is_member() const { return agreement.view().has(seat); }
+  [[nodiscard]] bool is_running() const { return alive && !retired; }
+
+  Simulation& simulation;
+  Seat seat;
+  Agreement agreement;
+  bool alive = true, paused = false, retired = false, left = false;
+  int side = 0;
+
+  View lane;  // The view that the lane is in.
+  Phase phase = Phase::outside;
+  uint64_t committed = 0;
+  bool frozen = false, voted = false;
+  Progress admitting;
+  std::map<uint64_t, std::vector<Seat>> results;  // Whose inputs each call's result has.
+
+  Obituary last_words;
+  std::vector<std::pair<Seat, Obituary>> mourned;
+  View applied_in;
+  std::vector<const Process*> applicants;
+};
+
+class Simulation {
+ public:
+  Simulation(uint64_t seed, Flaw with) : flaw(with), dice_(seed), only_deaths_(seed % 3 == 0) {
+    const View first = View::first(2 + static_cast<int>(dice_.below(6)));
+    for (const Seat& seat : first.members) processes_.emplace_back(*this, seat, first);
+    views_[0] = first;
+  }
+
+  void run() {
+    const uint64_t odds = 5 + dice_.below(60);
+    for (uint64_t steps = dice_.below(1500); steps > 0; --steps) {
+      step();
+      if (dice_.one_in(odds)) strike();
+    }
+    stormy_ = false;
+    for (Process& process : processes_) process.paused = false, process.side = 0;
+    for (int steps = 0; !is_over(); ++steps) {
+      insist(steps < max_calm_steps, "the ranks hang");
+      step();
+    }
+    compare_results();
+  }
+
+  void send(Process& from, int to, const Motion& motion) {
+    const Seat* seat = from.agreement.view().find(to);
+    Process& peer = holder_of(seat != nullptr ? *seat : latest_seat(to, from.agreement.view()));
+    const Standing standing = from.agreement.standing();
+    events_.emplace_back([=, this, &from, &peer] { return deliver(from, peer, standing, motion); });
+  }
+
+  void note_view(const View& view) {
+    insist(views_.try_emplace(view.epoch, view).first->second == view, "an epoch has two views");
+    chronicle.epochs = std::max(chronicle.epochs, view.epoch);
+    chronicle.admissions = std::max<int>(chronicle.admissions, static_cast<int>(view.admissions));
+  }
+
+  // Its lifelines close. Where the network is sound, that is seen before any refusal.
+  void mourn(const Process& gone) {
+    for (Process& witness : processes_) {
+      const auto tell = [this, &witness, &gone, words = gone.last_words] {
+        if (!witness.is_running()) return true;
+        if (witness.paused || witness.side != gone.side) return false;
+        witness.mourned.emplace_back(gone.seat, words);
+        if (!only_deaths_) witness.agreement.mourn();
+        return true;
+      };
+      if (only_deaths_) {
+        tell();
+        events_.emplace_back([&witness] { return witness.agreement.mourn(), true; });
+      } else if (!dice_.one_in(10)) {
+        events_.emplace_back(tell);
+      }
+    }
+  }
+
+  void note_retirement() {
+    insist(!only_deaths_, "a rank was fenced, though others had only died");
+    ++chronicle.retirements;
+  }
+
+  const Flaw flaw;
+  Chronicle chronicle;
+
+ private:
+  // Returns false if it cannot happen yet.
+  using Event = std::function<bool()>;
+  using enum Agreement::Absence;
+  using enum Process::Phase;
+
+  Process& holder_of(Seat seat) { return *std::ranges::find(processes_, seat, &Process::seat); }
+  Seat latest_seat(int rank, const View& up_to) {
+    uint32_t epoch = up_to.epoch;
+    while (views_.at(epoch).find(rank) == nullptr) --epoch;
+    return *views_.at(epoch).find(rank);
+  }
+  static bool in_touch(const Process& one, const Process& other) {
+    return one.side == other.side && !one.paused && !other.paused;
+  }
+  // Even a healthy rank may be too slow, or a firewall refuse for it.
+  bool misjudges() { return stormy_ && !only_deaths_ && dice_.one_in(200); }
+
+  void miss(Process& from, const Process& peer, const Motion& motion, Agreement::Absence absence) {
+    events_.emplace_back([=, &from, rank = peer.seat.rank] {
+      if (from.alive && !from.paused) from.agreement.miss(rank, motion, absence);
+      return !from.paused || !from.alive;
+    });
+  }
+
+  // A request may still arrive after its sender has died or has given up.
+  bool deliver(Process& from, Process& peer, const Standing& standing, const Motion& motion,
+               bool awaited = true) {
+    if (!peer.alive && peer.side == from.side) {
+      if (awaited) miss(from, peer, motion, refused);
+      return true;
+    }
+    if (peer.paused || peer.side != from.side || misjudges()) {
+      if (!awaited || !dice_.one_in(4)) return false;
+      miss(from, peer, motion, dice_.one_in(8) ? refused : silent);
+      if (dice_.one_in(2)) return true;
+      events_.emplace_back(
+          [=, this, &from, &peer] { return deliver(from, peer, standing, motion, false); });
+      return true;
+    }
+    const Vote vote =
+        peer.agreement.heed(from.seat.rank, standing) ? peer.agreement.answer(motion) : Vote();
+    if (!awaited) return true;
+    events_.emplace_back([=, this, &from, &peer, theirs = peer.agreement.standing()] {
+      if (!from.alive) return true;
+      if (from.paused) return false;
+      if (from.side != peer.side) {
+        from.agreement.miss(peer.seat.rank, motion, silent);
+      } else if (from.agreement.heed(peer.seat.rank, theirs)) {
+        from.agreement.hear(peer.seat.rank, motion, vote);
+      } else {
+        from.agreement.miss(peer.seat.rank, motion, refused);
+      }
+      return true;
+    });
+    return true;
+  }
+
+  Process& anyone() { return processes_[dice_.below(processes_.size())]; }
+
+  void step() {
+    if (!events_.empty() && !dice_.one_in(4)) {
+      std::swap(events_[dice_.below(events_.size())], events_.back());
+      Event event = std::move(events_.back());
+      events_.pop_back();
+      if (!event()) events_.push_back(std::move(event));
+      return;
+    }
+    Process& process = anyone();
+    if (!process.is_running() || process.paused) return;
+    dice_.one_in(4) ? process.agreement.tick() : drive(process);
+  }
+
+  void strike() {
+    Process& victim = anyone();
+    const uint64_t kind = dice_.below(only_deaths_ ? 2 : 7);
+    if (kind == 0 && victim.alive) end(victim, victim.phase == outside && dice_.one_in(2));
+    if (kind == 1) replace(victim);
+    if (kind == 2) victim.paused = victim.alive && !victim.paused;
+    if (kind == 3 || kind == 4) victim.side = 1 - victim.side;
+    if (kind == 5) {
+      for (Process& process : processes_) process.side = static_cast<int>(dice_.below(2));
+    }
+    if (kind == 6) {
+      for (Process& process : processes_) process.paused = false, process.side = 0;
+    }
+  }
+
+  void end(Process& process, bool in_good_order) {
+    process.alive = process.paused = false;
+    if (process.retired) return;
+    process.left = in_good_order;
+    if (in_good_order && flaw != Flaw::leaves_without_a_word) {
+      process.last_words.committed = process.committed;
+    }
+    mourn(process);
+  }
+
+  void replace(const Process& lost) {
+    Process& contact = anyone();
+    if (lost.is_running() || !contact.is_running() || !contact.is_member()) return;
+    const Seat seat{lost.seat.rank, processes_.size()};
+    Process& applicant = processes_.emplace_back(*this, seat, contact.agreement.view());
+    applicant.side = contact.side;
+    // It would not have lifelines to those that ended before it came.
+    if (only_deaths_) applicant.mourned = contact.mourned;
+    contact.applicants.push_back(&applicant);
+  }
+
+  // One move of a lane.
+  void drive(Process& process) {
+    if (!process.is_member()) return;
+    if (process.frozen) return resume(process);
+    if (process.committed == last_call) return end(process, true);
+    const uint64_t call = process.committed + 1;
+    std::set<int>& entered = entered_[{process.lane.epoch, call}];
+    std::set<int>& holders = holders_[{process.lane.epoch, call}];
+    if (process.phase == outside) {
+      entered.insert(process.seat.rank);
+      process.phase = moving;
+    } else if (process.phase == moving && has_all(process, entered)) {
+      process.phase = holding;
+      if (!asks_for_newcomers(call)) return void(holders.insert(process.seat.rank));
+      process.admitting = {call, true};
+      process.frozen = true;
+      process.agreement.call_for_change();
+    } else if (process.phase == holding && has_all(process, holders)) {
+      finish(process);
+    }
+  }
+
+  // A lane that waits looks at the ranks that it waits for, and may end the epoch.
+  bool has_all(Process& process, const std::set<int>& arrived) {
+    const Seat awaited = process.lane.members[dice_.below(process.lane.members.size())];
+    Process& peer = holder_of(awaited);
+    if (!peer.alive || !in_touch(process, peer)) {
+      if (dice_.one_in(2))
+        give_up(process, peer.alive ? std::optional(awaited.rank) : std::nullopt);
+    } else if (!process.agreement.heed(awaited.rank, peer.agreement.standing())) {
+      give_up(process, {});
+    } else {
+      peer.agreement.heed(process.seat.rank, process.agreement.standing());
+    }
+    return !process.frozen && !process.retired && arrived.size() == process.lane.members.size();
+  }
+
+  static void give_up(Process& process, std::optional<int> unheard) {
+    process.frozen = true;
+    if (process.agreement.view().epoch == process.lane.epoch) {
+      process.agreement.call_for_change(unheard);
+    }
+  }
+
+  static void finish(Process& process) {
+    process.results[++process.committed] = process.lane.members;
+    process.phase = outside;
+  }
+
+  void resume(Process& process) {
+    const View& view = process.agreement.view();
+    if (view.epoch == process.lane.epoch) return;
+    if (!process.lane.has(process.seat)) {
+      process.committed = view.start.committed;
+    } else if (view.start.committed > process.committed) {
+      insist(view.start.committed == process.committed + 1, "a view skips a call");
+      insist(
+          process.phase == (asks_for_newcomers(view.start.committed) ? process.phase : holding) &&
+              process.phase != outside,
+          "a view commits a call whose result a member lacks");
+      ++chronicle.calls_settled_by_a_view;
+      finish(process);
+    }
+    insist(view.start.committed == process.committed, "a view undoes a committed call");
+    process.lane = view;
+    process.phase = outside;
+    process.frozen = process.voted;
+  }
+
+  [[nodiscard]] bool is_over() const {
+    return std::ranges::none_of(processes_, [](const Process& process) {
+      return process.is_running() && process.is_member();
+    });
+  }
+
+  // A rank that is fenced, or that dies, may have a last result that the others lack.
+  void compare_results() {
+    const View& last = views_.rbegin()->second;
+    std::map<uint64_t, std::vector<Seat>> agreed;
+    for (const Process& process : processes_) {
+      if (!process.left || (!only_deaths_ && !last.has(process.seat))) continue;
+      for (const auto& [call, inputs] : process.results) {
+        insist(agreed.try_emplace(call, inputs).first->second == inputs, "two results differ");
+      }
+    }
+  }
+
+  Dice dice_;
+  const bool only_deaths_;
+  bool stormy_ = true;
+  std::deque<Process> processes_;
+  std::vector<Event> events_;
+  std::map<uint32_t, View> views_;
+  // By epoch and call: who has given its input, and who holds the result.
+  std::map<std::pair<uint32_t, uint64_t>, std::set<int>> entered_, holders_;
+};
+
+void Process::send(int to, const Motion& motion) { simulation.send(*this, to, motion); }
+
+Testimony Process::testify() {
+  voted = true;
+  frozen |= simulation.flaw != Flaw::commits_after_voting;
+  const View& view = agreement.view();
+  Testimony testimony{admitting.committed > view.start.committed ? admitting : Progress{committed}};
+  for (auto [dead, words] : mourned) {
+    words.rank = dead.rank;
+    if (view.has(dead)) testimony.dead.push_back(words);
+  }
+  for (const Process* applicant : applicants) {
+    if (applicant->alive && applicant->applied_in.admissions == view.admissions) {
+      testimony.applicants.push_back({applicant->seat});
+    }
+  }
+  return testimony;
+}
+
+void Process::contest(uint32_t epoch) {
+  if (simulation.flaw != Flaw::hides_contests) last_words.contested = epoch + 1;
+}
+
+void Process::install(const View& view) {
+  simulation.note_view(view);
+  voted = false;
+  frozen = true;
+}
+
+void Process::retire(Agreement::Retirement /*why*/, const std::vector<int>& /*absent*/) {
+  retired = true;
+  simulation.note_retirement();
+  simulation.mourn(*this);
+}
+
+}  // namespace
+
+Chronicle simulate(uint64_t seed, Flaw flaw) {
+  Simulation simulation(seed, flaw);
+  try {
+    simulation.run();
+  } catch (const std::logic_error& error) {
+    simulation.chronicle.fault = error.what();
+  }
+  return simulation.chronicle;
+}
+
+}  // namespace tutti::testing

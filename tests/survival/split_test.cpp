@@ -1,0 +1,133 @@
+// Ranks that are stopped, or cut off by the network, and so may still be alive.
+#include <catch2/catch.hpp>
+
+#include "tests/survival/survivors.hpp"
+
+namespace tutti::testing {
+namespace {
+
+const Settings impatient = surviving + Settings{{"timeout", "inf"}, {"silence", short_setting}};
+
+TEST_CASE("a stopped rank is left out, and is fenced when it wakes") {
+  const bool others_have_ended = GENERATE(false, true);
+  JobOptions options{.size = 3, .settings = impatient};
+  options.settings["transports"] = others_have_ended ? "tcp" : "shm";
+  const Placement mapped{true, Memory::mapped, Memory::mapped};
+  const Call large{.count = 1'000'000};
+  Job job(options, [&](Rank& me) {
+    take_part(me, large, mapped);
+    if (me.rank == 0) {
+      const Trial trial(me.comm, large, mapped);
+      tutti_work* work = nullptr;
+      RANK_OK(trial.post(&work));
+      raise(SIGSTOP);
+      RANK_FAILS(finish(work), TUTTI_PEER_LOST, "rank 0", "is fenced");
+      RANK_OK(tutti_comm_abort(me.comm, "this must not reach the others"));
+      tutti_comm* part = nullptr;
+      RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+      return me.signal("fenced");
+    }
+    me.await("stopped");
+    RANK_MASK(take_part(me, large, mapped), all_but(3, {0}));
+    me.signal("went on");
+    for (int32_t enough = others_have_ended ? 1 : 0; enough == 0;) {
+      enough = me.board.count("fenced");
+      RANK_MASK(take_part(me, large, mapped), all_but(3, {0}));
+      RANK_OK(tutti_broadcast(me.comm, &enough, &enough, 1, TUTTI_INT32, 1, nullptr, nullptr));
+    }
+  });
+  job.await_stop(0);
+  job.signal("stopped");
+  job.await("went on", 2);
+  if (others_have_ended) CHECK(job.wait(1) + job.wait(2) == 0);
+  job.resume(0);
+  job.finish();
+}
+
+TEST_CASE("a rank that resumes in time is not left out") {
+  Job job({.size = 3, .settings = surviving + patient}, [](Rank& me) {
+    if (me.rank == 1) raise(SIGSTOP);
+    if (me.rank == 2) _exit(0);
+    RANK_MASK(take_part(me), all_but(3, {2}));
+  });
+  job.await_stop(1);
+  sleep_for(500ms);
+  job.resume(1);
+  job.finish();
+}
+
+TEST_CASE("a timeout during an agreement names the rank that keeps silent") {
+  Job job({.size = 3, .settings = surviving + patient}, [](Rank& me) {
+    take_part(me);
+    me.meet("linked");
+    if (me.rank == 1) raise(SIGSTOP);
+    if (me.rank != 0) _exit(0);
+    me.await("ready");
+    RANK_FAILS(attempt(me, {}, {}, {.timeout = 0.5}), TUTTI_TIMEOUT, "rank 1 (", "does not answer");
+    _exit(0);
+  });
+  job.await_stop(1);
+  job.wait(2);
+  job.signal("ready");
+  CHECK(job.wait(0) == 0);
+}
+
+struct Parting {
+  int size;  // Rank r is on host r % 2.
+  std::vector<int> killed;
+  int winning_host;
+};
+
+TEST_CASE("when the network splits, only the side with the majority goes on") {
+  if (!Hosts::available()) return;
+  // A majority; a tie, which the lowest rank wins; and the dead, who do not count against it.
+  const Parting parting =
+      GENERATE(Parting{5, {}, 0}, Parting{4, {}, 0}, Parting{7, {0, 2}, 1}, Parting{5, {0}, 1});
+  CAPTURE(parting.size, parting.killed);
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, parting.size, impatient), [&](Rank& me) {
+    take_part(me);
+    me.signal("under way");
+    me.await("cut");
+    if (me.rank % 2 != parting.winning_host) {
+      return RANK_FAILS(attempt(me, {}), TUTTI_PEER_LOST, "is fenced", "majority");
+    }
+    Mask side(me.size);
+    for (int rank = parting.winning_host; rank < me.size; rank += 2) side[rank] = 1;
+    RANK_MASK(take_part(me), side);
+  });
+  job.await("under way", parting.size);
+  for (const int rank : parting.killed) job.kill(rank), job.wait(rank);
+  sleep_for(100ms);  // For the ends of their connections to cross the network.
+  hosts.cut(1);
+  job.signal("cut");
+  job.finish();
+}
+
+TEST_CASE("ranks on another host are known to be dead by their connections, not by a refusal") {
+  if (!Hosts::available()) return;
+  const bool refused = GENERATE(false, true);
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, 3, impatient), [&](Rank& me) {
+    take_part(me);
+    me.signal("under way");
+    me.await("ready");
+    if (me.rank != 1) return RANK_MASK(take_part(me), all_but(3, {1}));
+    if (!refused) return RANK_MASK(take_part(me), all_but(3, {0, 2}));
+    RANK_FAILS(attempt(me, {}), TUTTI_PEER_LOST, "majority", "rank 0, rank 2");
+  });
+  job.await("under way", 3);
+  for (const int host : {0, 1}) {
+    if (!refused) job.kill(2 * host), job.wait(2 * host);
+    if (!refused) continue;
+    hosts.run(
+        host,
+        "nft 'add table inet wall; add chain inet wall in { type filter hook input priority "
+        "0; }; add rule inet wall in iifname eth0 tcp flags & rst == 0 reject with tcp reset'");
+  }
+  job.signal("ready");
+  job.finish();
+}
+
+}  // namespace
+}  // namespace tutti::testing
