@@ -12,4 +12,5 @@ endfunction()
 
 example(first.c "rank 1 of 2: the sum is 3" $<TARGET_FILE:tutti-run> -n 2)
 example(overlap.cpp "rank 1: the last mean is 6" $<TARGET_FILE:tutti-run> -n 2)
+example(survive.cpp "with 4 ranks, the slope is 3.00" $<TARGET_FILE:tutti-run> -n 4 --restart 1)
 example(threads.cpp "the sum is 500500")

@@ -17,6 +17,10 @@ foreach(operation allreduce allgather reduce_scatter broadcast reduce gather sca
   install(TARGETS ${operation}_perf)
 endforeach()
 
+add_executable(recovery_perf recovery.cpp)
+target_link_libraries(recovery_perf PRIVATE tutti)
+target_compile_options(recovery_perf PRIVATE -Og)
+
 if(TARGET tutti_fused)
   add_executable(matmul_reduce_scatter_perf fused.cpp)
   target_link_libraries(matmul_reduce_scatter_perf

@@ -361,12 +361,32 @@ class Comm : public Operations<Comm> {
     auto* part = detail::result_of<tutti_comm*>(tutti_comm_split, get(), color, key, config.get());
     return part != nullptr ? std::optional(Comm(part)) : std::nullopt;
   }
+  Comm shrink(const Config& config = {}) const {
+    return Comm(detail::result_of<tutti_comm*>(tutti_comm_shrink, get(), config.get()));
+  }
+  // 1 for each rank that a replacement has taken.
+  std::vector<int32_t> admit() const {
+    std::vector<int32_t> admitted(size());
+    throw_if_failed(tutti_comm_admit(get(), admitted.data()));
+    return admitted;
+  }
+  std::string ticket() const {
+    std::array<char, TUTTI_TICKET_SIZE> ticket{};
+    throw_if_failed(tutti_comm_ticket(get(), ticket.data(), ticket.size()));
+    return ticket.data();
+  }
 
   // Throws the failure that the communicator has met, if any.
   void check() const { throw_if_failed(tutti_comm_status(get())); }
   std::vector<int32_t> active() const {
     std::vector<int32_t> mask(size());
     throw_if_failed(tutti_comm_active(get(), mask.data()));
+    return mask;
+  }
+  // Of one of this communicator's works, once that is done.
+  std::vector<int32_t> active(const Work& work) const {
+    std::vector<int32_t> mask(size());
+    throw_if_failed(tutti_work_active(work.get(), mask.data()));
     return mask;
   }
   void abort(const std::string& reason) const {

@@ -131,6 +131,11 @@ TEST_CASE("the wrapper checks sizes and types, and throws the library's failures
                  [&] { comm.recv(three, 1 - me.rank, 0, {.timeout = 10ms, .label = "late"}); });
     comm.barrier();
     RANK_CHECK((comm.active() == Ints{1, 1}));
+    const Work barrier = comm.async().barrier();
+    barrier.wait();
+    RANK_CHECK((comm.active(barrier) == Ints{1, 1}));
+    RANK_CHECK((comm.admit() == Ints{0, 0}));
+    RANK_CHECK(comm.shrink().size() == 2);
 
     auto aborted = [&me](tutti_status, const char* text) { me.signal("aborted", text); };
     comm.on_abort(aborted);

@@ -4,3 +4,8 @@ tutti_test(survival
   SOURCES kills_test.cpp loss_test.cpp rejoin_test.cpp shrink_test.cpp split_test.cpp
   LIBRARIES tutti_test_support)
 target_compile_options(survival_test PRIVATE -O0)
+
+tutti_test(restart SOURCES restart_test.cpp LIBRARIES tutti_test_program)
+target_compile_options(restart_test PRIVATE -O0)
+target_compile_definitions(restart_test PRIVATE SURVIVE_EXAMPLE="$<TARGET_FILE:survive>")
+add_dependencies(restart_test survive)

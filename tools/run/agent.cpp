@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <pty.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -11,6 +12,7 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <list>
 #include <map>
 
 #include "tools/run/address.hpp"
@@ -45,6 +47,16 @@ struct Stream {
   Descriptor reader;
   std::string unfinished;
   Deadline show_at = never;
+};
+
+// A rank of this host, through all the processes that hold it.
+struct Place {
+  int rank;
+  // The library writes here once the rank has joined the job, and a replacement reads it.
+  Descriptor contacts;
+  int restarts = 0;
+
+  bool has_joined() const { return contacts && lseek(contacts.get(), 0, SEEK_END) > 0; }
 };
 
 class Agent {
@@ -83,13 +95,13 @@ class Agent {
 
   void turn() {
     Poller poller;
+    streams_.remove_if([](const Stream& stream) { return !stream.reader; });
     poller.watch(signals_.get(), POLLIN, [this] { take_signals(); });
     if (!input_.empty()) poller.watch(input_writer_.get(), POLLOUT, [this] { feed_input(); });
     Deadline deadline = std::min(terminate_at_, kill_at_);
     if (!channel_.is_congested()) {
       deadline = std::min(deadline, stragglers_until_);
       for (Stream& stream : streams_) {
-        if (!stream.reader) continue;
         if (Clock::now() >= stream.show_at) send_output(stream, stream.unfinished.size());
         deadline = std::min(deadline, stream.show_at);
         poller.watch(stream.reader.get(), POLLIN, [&] { relay(stream); });
@@ -119,12 +131,15 @@ class Agent {
         check(chdir(message.text.c_str()), fmt::format("cannot enter '{}'", message.text));
         return set_variable("PWD=" + message.text);
       case Kind::rank:
-        return ranks_.push_back(message.rank);
+        return places_.push_back({message.rank});
       case Kind::terminal:
         terminal_ = true;
         return;
       case Kind::silence:
         return channel_.allow_silence(message.value);
+      case Kind::restarts:
+        restarts_ = message.value;
+        return;
       case Kind::reserve:
         reservation_ = reserve_port();
         return channel_.send({Kind::reserved, 0, reservation_.port, address_towards(message.text)});
@@ -152,8 +167,7 @@ class Agent {
   void start(Binding binding) {
     if (std::exchange(started_, true)) return;
     if (command_.empty()) throw std::runtime_error("the launcher named no program");
-    const Cores cores(binding, ranks_.size());
-    const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
+    cores_.emplace(binding, places_.size());
     setenv("PYTHONUNBUFFERED", "1", 0);
     // tutti's own programs are found even where ssh gives a bare PATH.
     const char* path = std::getenv("PATH");
@@ -162,33 +176,42 @@ class Agent {
                     std::filesystem::read_symlink("/proc/self/exe").parent_path().string()));
 
     // The agent needs two descriptors for each rank, and the ranks keep the user's limit.
-    rlimit given{};
-    getrlimit(RLIMIT_NOFILE, &given);
-    const rlimit raised{given.rlim_max, given.rlim_max};
+    getrlimit(RLIMIT_NOFILE, &given_limit_);
+    const rlimit raised{given_limit_.rlim_max, given_limit_.rlim_max};
     setrlimit(RLIMIT_NOFILE, &raised);
 
-    for (size_t index = 0; index < ranks_.size(); ++index) {
-      const int rank = ranks_[index];
-      Pipe in, out = terminal_ ? make_terminal() : make_pipe(), err = make_pipe();
-      int input = rank == 0 ? STDIN_FILENO : nothing.get();
-      if (rank == 0 && site_ == Site::remote) {
-        in = make_pipe();
-        input = in.reader.get();
-        input_writer_ = std::move(in.writer);
-        make_nonblocking(input_writer_);
-      }
-      set_variable(fmt::format("TUTTI_RANK={}", rank));
-      const pid_t pid = spawn(command_, {input, out.writer.get(), err.writer.get()}, [&] {
-        setpgid(0, 0);  // so that a signal reaches a wrapper script's children too
-        setrlimit(RLIMIT_NOFILE, &given);
-        cores.bind(index);
-      });
-      running_[pid] = rank;
-      make_nonblocking(out.reader);
-      make_nonblocking(err.reader);
-      streams_.push_back({rank, STDOUT_FILENO, std::move(out.reader)});
-      streams_.push_back({rank, STDERR_FILENO, std::move(err.reader)});
+    for (size_t index = 0; index < places_.size(); ++index) start_rank(index);
+  }
+
+  void start_rank(size_t index) {
+    Place& place = places_[index];
+    const int rank = place.rank;
+    if (restarts_) {
+      if (!place.contacts)
+        place.contacts = Descriptor(check(memfd_create("contacts", MFD_CLOEXEC), "memfd_create"));
+      set_variable(fmt::format("TUTTI_CONTACTS=/proc/{}/fd/{}", getpid(), place.contacts.get()));
+      set_variable(fmt::format("TUTTI_REJOIN={:d}", place.restarts > 0));
     }
+    const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
+    Pipe in, out = terminal_ ? make_terminal() : make_pipe(), err = make_pipe();
+    int input = rank == 0 ? STDIN_FILENO : nothing.get();
+    if (rank == 0 && site_ == Site::remote) {
+      in = make_pipe();
+      input = in.reader.get();
+      input_writer_ = std::move(in.writer);
+      make_nonblocking(input_writer_);
+    }
+    set_variable(fmt::format("TUTTI_RANK={}", rank));
+    const pid_t pid = spawn(command_, {input, out.writer.get(), err.writer.get()}, [&] {
+      setpgid(0, 0);  // so that a signal reaches a wrapper script's children too
+      setrlimit(RLIMIT_NOFILE, &given_limit_);
+      cores_->bind(index);
+    });
+    running_[pid] = index;
+    make_nonblocking(out.reader);
+    make_nonblocking(err.reader);
+    streams_.push_back({rank, STDOUT_FILENO, std::move(out.reader)});
+    streams_.push_back({rank, STDERR_FILENO, std::move(err.reader)});
   }
 
   // Returns whether there was something to read.
@@ -241,23 +264,32 @@ class Agent {
   bool reap(pid_t which) {
     int status = 0;
     const pid_t pid = waitpid(which, &status, WNOHANG);
-    if (const auto rank = running_.extract(pid)) {
-      for (Stream& stream : streams_) {
-        if (stream.rank == rank.mapped() && stream.reader) relay(stream);  // its last words first
-      }
-      channel_.send({Kind::exited, rank.mapped(), status});
-    }
+    if (const auto index = running_.extract(pid)) note_exit(index.mapped(), status);
     return pid > 0;
   }
 
+  void note_exit(size_t index, int status) {
+    Place& place = places_[index];
+    for (Stream& stream : streams_) {
+      if (stream.rank == place.rank && stream.reader) relay(stream);  // its last words first
+    }
+    if (status == 0 || ending_ || !place.has_joined()) {
+      return channel_.send({Kind::exited, place.rank, status});
+    }
+    if (place.restarts >= restarts_) return channel_.send({Kind::lost, place.rank, status});
+    channel_.send({Kind::replaced, place.rank, status});
+    ++place.restarts;
+    start_rank(index);
+  }
+
   void signal_ranks(int signal) const {
-    for (const auto& [pid, rank] : running_) {
+    for (const auto& [pid, index] : running_) {
       kill(getpgid(pid) == pid ? -pid : pid, signal);
     }
   }
 
   void end_after(Clock::duration delay) {
-    started_ = true;  // ranks that have not started never will
+    started_ = ending_ = true;  // ranks that have not started never will
     terminate_at_ = std::min(terminate_at_, Clock::now() + delay);
   }
 
@@ -266,13 +298,16 @@ class Agent {
   const Descriptor signals_ = catch_signals(std::array{SIGCHLD, SIGHUP, SIGINT, SIGTERM});
 
   std::vector<std::string> command_;
-  std::vector<int> ranks_;
+  std::vector<Place> places_;
+  std::optional<int> restarts_;
   bool terminal_ = false;
   Reservation reservation_;
 
-  bool started_ = false;
-  std::map<pid_t, int> running_;  // the rank of each process
-  std::vector<Stream> streams_;
+  bool started_ = false, ending_ = false;
+  std::optional<Cores> cores_;
+  rlimit given_limit_{};
+  std::map<pid_t, size_t> running_;  // the place of each process
+  std::list<Stream> streams_;
   Descriptor input_writer_;
   std::string input_;
   Deadline terminate_at_ = never, kill_at_ = never, stragglers_until_ = never;

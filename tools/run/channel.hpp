@@ -17,6 +17,7 @@ enum class Kind : uint32_t {
   rank,       // rank: one that this host runs
   terminal,   // the launcher's stdout is a terminal
   silence,    // value: the seconds of silence after which the launcher counts as lost
+  restarts,   // value: how often each rank may be replaced; also later, to lower that
   reserve,    // text: addresses of the other hosts, one on each line; answered by `reserved`
   start,      // value: the Binding
   // To the agent, afterwards.
@@ -27,10 +28,12 @@ enum class Kind : uint32_t {
   hello,     // text: the address at which ssh reached this host, if it did
   reserved,  // text: the host's address towards the other hosts, if any; value: the port
   input_taken,
-  output,  // rank; value: 1 for stdout or 2 for stderr; text
-  exited,  // rank; value: its wait status
-  error,   // text: why the agent gives up; value: the job's status
-  done,    // the last message
+  output,    // rank; value: 1 for stdout or 2 for stderr; text
+  exited,    // rank; value: its wait status
+  replaced,  // likewise, of a rank that had joined the job and has been started again
+  lost,      // likewise, of one that had joined and is not replaced
+  error,     // text: why the agent gives up; value: the job's status
+  done,      // the last message
   // Both ways.
   heartbeat,
 };

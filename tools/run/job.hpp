@@ -1,6 +1,7 @@
 // What the user asks tutti-run to do.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@ struct Job {
   std::vector<std::string> variables;  // NAME=VALUE, for every rank
   std::string directory;               // empty for the launcher's
   Binding binding = Binding::share;
+  std::optional<int> restarts;  // for each rank, in a job that survives
   bool tag = false;
   double grace = 2;
   int silence = 60;

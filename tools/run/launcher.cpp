@@ -87,7 +87,7 @@ class Launcher {
       turn();
       if (Clock::now() >= give_up_at_) return status_.value_or(128 + stop_signal_);
     }
-    return status_.value_or(0);
+    return status_.value_or(loss_status_);
   }
 
  private:
@@ -95,6 +95,7 @@ class Launcher {
     for (const std::string& word : job_.command) peer.send({Kind::argument, 0, 0, word});
     for (const std::string& variable : job_.variables) peer.send({Kind::variable, 0, 0, variable});
     for (const int rank : peer.host.ranks) peer.send({Kind::rank, rank});
+    if (job_.restarts) peer.send({Kind::restarts, 0, *job_.restarts});
     if (isatty(STDOUT_FILENO) != 0) peer.send({Kind::terminal});
     if (peer.is_remote() || !job_.directory.empty()) {
       const auto directory = job_.directory.empty() ? std::filesystem::current_path()
@@ -154,6 +155,12 @@ class Launcher {
                               message.rank, message.text);
       case Kind::exited:
         return note_exit(peer, message.rank, message.value);
+      case Kind::replaced:
+        return console_.notice(describe_exit(peer, message.rank, message.value) +
+                               "; it is started again");
+      case Kind::lost:
+        return go_on_after(shell_status(message.value),
+                           describe_exit(peer, message.rank, message.value));
       case Kind::error:
         return fail(message.value,
                     peer.is_remote() ? peer.host.name + ": " + message.text : message.text);
@@ -213,9 +220,15 @@ class Launcher {
     wants_input_ = false;
   }
 
+  static std::string describe_exit(const Peer& peer, int rank, int wait_status) {
+    return fmt::format("rank {}{} {}", rank, peer.place(), describe_end(wait_status));
+  }
+
   void note_exit(const Peer& peer, int rank, int wait_status) {
+    // Once a rank has finished, there is no job left to rejoin.
+    if (wait_status == 0 && job_.restarts) tell_all({Kind::restarts, 0, 0});
     if (wait_status == 0) return;
-    const auto text = fmt::format("rank {}{} {}", rank, peer.place(), describe_end(wait_status));
+    const std::string text = describe_exit(peer, rank, wait_status);
     // A rank that crashed can be reaped after one that failed because of it.
     if (status_ && WIFSIGNALED(wait_status) && stop_signal_ == 0 && Clock::now() < grace_until_) {
       console_.notice(text);
@@ -232,8 +245,15 @@ class Launcher {
                : fmt::format("{} {}", peer.is_remote() ? "ssh" : "its agent",
                              describe_end(wait_status));
     const int status = silent ? 1 : std::max(shell_status(wait_status), 1);
-    if (peer.address) return fail(status, fmt::format("lost {}: {}", peer.host.name, cause));
+    const std::string loss = fmt::format("lost {}: {}", peer.host.name, cause);
+    if (job_.restarts && started_) return go_on_after(status, loss);
+    if (peer.address) return fail(status, loss);
     fail(status, fmt::format("cannot start {} on {}: {}", job_.agent, peer.host.name, cause));
+  }
+
+  void go_on_after(int status, const std::string& text) {
+    if (loss_status_ == 0) loss_status_ = status;
+    console_.notice(text + "; the job goes on without it");
   }
 
   void fail(int status, const std::string& text) {
@@ -293,6 +313,7 @@ class Launcher {
 
   bool started_ = false, ending_ = false, suspending_ = false, wants_input_ = false;
   std::optional<int> status_;  // of the first failure
+  int loss_status_ = 0;        // of the first loss that was not made good
   int stop_signal_ = 0;
   Deadline grace_until_ = never, give_up_at_ = never, name_missing_at_ = Clock::now() + patience;
 };

@@ -59,6 +59,9 @@ void read_arguments(CLI::App& app, int argc, char** argv, Job& job) {
   app.add_flag("--tag", job.tag, "Begin each line of output with its rank");
   app.add_option("--grace", job.grace, "Seconds that ranks get after a failure or a signal (2)")
       ->check(CLI::Range(0.0, 86400.0));
+  app.add_option("--restart", job.restarts,
+                 "Go on without a failed rank, and replace it up to N times")
+      ->check(CLI::Range(0, 1'000'000));
   app.add_option("--wdir", job.directory, "The ranks' working directory (this one)");
   app.add_option("--ssh", job.ssh, "The command that reaches another host (ssh)");
   app.add_option("--remote-path", job.agent, "Where tutti-run lies on the other hosts (as here)");
@@ -84,6 +87,7 @@ void read_arguments(CLI::App& app, int argc, char** argv, Job& job) {
   if (job.address.empty() && job.hosts.size() > 1) job.address = list.entries[0].address;
   list.variables.insert(list.variables.end(), variables.begin(), variables.end());
   job.variables = gather_variables(list.variables);
+  if (job.restarts) job.variables.emplace_back("TUTTI_SURVIVE=1");
   job.binding = bindings.at(binding);
   if (job.agent.empty()) job.agent = std::filesystem::read_symlink("/proc/self/exe");
 }
