@@ -99,7 +99,7 @@ Route control_route_between(const Card& from, const Card& to) {
 }
 
 Door Door::of(const std::string& secret, const Settings& settings) {
-  return {secret, derive_key({secret, settings.secret, settings.name})};
+  return {secret, derive_key({secret + settings.secret, settings.name})};
 }
 
 Key Door::key_of_job(uint64_t id) const { return derive_key({key, "job", std::to_string(id)}); }

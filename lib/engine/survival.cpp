@@ -160,6 +160,8 @@ std::optional<bool> Survival::recover() {
   if (done) {
     const Membership::SharedView admission = membership_.admission();
     const bool admitted = admission && admission->start.committed == call;
+    // A rank may be admitting others before its own share of that call's data has come.
+    if (operation_.call == admission_call) *operation_.out = std::byte(admitted);
     conclude(admitted ? mask_of(*admission, member_.roster().size()) : mask_);
   } else if (next->members == view_->members && ++vain_epochs_ == max_vain_epochs) {
     throw Failure(TUTTI_PEER_LOST,

@@ -37,6 +37,7 @@ std::string write_ticket(const std::string& secret, uint64_t host,
 }
 
 std::string digest_of(std::string_view secret) {
+  if (secret.empty()) return "";
   const Key key = derive_key({secret});
   return fmt::format("{:02x}",
                      fmt::join(std::span(reinterpret_cast<const uint8_t*>(key.data()), 16), ""));

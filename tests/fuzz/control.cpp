@@ -10,7 +10,8 @@ void fuzz(Input input) {
 
   // The member is never opened at the service, so nothing that it posts there is run.
   static const std::shared_ptr<Service> service = Service::get({});
-  Member member(*service, FlatRoster{.rank = 1, .cards = std::vector<Card>(3)}.unfold(), {});
+  Member member(*service, FlatRoster{.rank = 1, .cards = std::vector<Card>(3)}.unfold(),
+                {.survive = request.nonce % 2 == 1});
   member.history().begin({}, "");
   member.history().begin({.collective = Collective::allreduce, .count = 3}, "label");
 

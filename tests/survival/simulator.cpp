@@ -308,8 +308,9 @@ class Simulation {
     const View& last = views_.rbegin()->second;
     std::map<uint64_t, std::vector<Seat>> agreed;
     for (const Process& process : processes_) {
-      if (!process.left || (!only_deaths_ && !last.has(process.seat))) continue;
+      const bool is_whole = process.left && (only_deaths_ || last.has(process.seat));
       for (const auto& [call, inputs] : process.results) {
+        if (!is_whole && call == process.committed) continue;
         insist(agreed.try_emplace(call, inputs).first->second == inputs, "two results differ");
       }
     }
