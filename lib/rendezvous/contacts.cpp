@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "lib/base/log.hpp"
 #include "lib/rendezvous/ticket.hpp"
@@ -113,7 +114,8 @@ std::vector<Venue> find_contacts(const Launch& launch, const Settings& settings,
                                  Patience& patience) {
   std::vector<std::string> tickets;
   if (!settings.contacts.empty()) tickets = ContactsFile(settings).contacts();
-  if (!settings.ticket.empty()) tickets.push_back(settings.ticket);
+  std::istringstream given(settings.ticket);
+  for (std::string ticket; given >> ticket;) tickets.push_back(ticket);
   for (int rank = 0; settings.store && rank < launch.size; ++rank) {
     if (rank == launch.rank) continue;
     const std::vector<std::string> editions = editions_in_store(settings, rank);

@@ -35,7 +35,7 @@ inline Mask take_part(const Rank& me, const Call& call = {.count = 1000},
 }
 
 #define RANK_MASK(got, wanted) \
-  [&](const Mask& mask) { RANK_CHECK(mask == (wanted), "not {}", fmt::join(mask, "")); }(got)
+  [&](const Mask& seen) { RANK_CHECK(seen == (wanted), "not {}", fmt::join(seen, "")); }(got)
 
 // Calls tutti_comm_admit until some rank is admitted.
 inline Mask admit_somebody(const Rank& me) {

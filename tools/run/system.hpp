@@ -22,7 +22,8 @@ constexpr Deadline never = Deadline::max();
 
 class Descriptor {
  public:
-  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor() = default;
+  explicit Descriptor(int number) : number_(number) {}
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor other) noexcept {
     std::swap(number_, other.number_);
@@ -35,7 +36,7 @@ class Descriptor {
   int get() const { return number_; }
 
  private:
-  int number_;
+  int number_ = -1;
 };
 
 // Returns `result`, or throws errno's text after `action` if it is negative.
