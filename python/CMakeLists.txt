@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tutti
   core/calls.cpp
   core/communicator.cpp
+  core/fused.cpp
   core/mailbox.cpp
   core/module.cpp
   core/operations.cpp

@@ -67,7 +67,10 @@ void Communicator::close() {
   }
   tutti_comm* comm = std::exchange(comm_, nullptr);
   if (comm == nullptr) return;
-  const tutti_status status = unlocked([&] { return tutti_comm_destroy(comm); });
+  const tutti_status status = unlocked([&] {
+    if (fused != nullptr) destroy_fused(fused);
+    return tutti_comm_destroy(comm);
+  });
   const std::string text = status == TUTTI_OK ? "" : tutti_last_error();
   for (const nb::object& work : std::exchange(posted_, {})) nb::cast<Work&>(work).ends_within(0);
   check(TUTTI_OK);

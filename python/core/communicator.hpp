@@ -3,6 +3,7 @@
 // their members.
 #pragma once
 
+#include <tutti/fused.h>
 #include <unistd.h>
 
 #include <optional>
@@ -41,6 +42,9 @@ class Communicator {
 
   const int rank;
   const int size;
+  // Set by the first fused call, and destroyed with the communicator.
+  tutti_fused* fused = nullptr;
+  decltype(&tutti_fused_destroy) destroy_fused = nullptr;
 
   // Calls function(tutti_comm*) without the GIL, and gives its status.
   template <class Function>

@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "python/core/fused.hpp"
 #include "python/core/mailbox.hpp"
 #include "python/core/operations.hpp"
 #include "python/core/plain.hpp"
@@ -140,4 +141,5 @@ NB_MODULE(_core, module) {
       .def("close_if_settled", &Communicator::close_if_settled);
   bind_operations(module, communicator);
   bind_plain_arrays(module, communicator);
+  bind_fused(module, communicator);
 }

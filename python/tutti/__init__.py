@@ -19,6 +19,7 @@ from tutti._errors import (
     Timeout,
     Unsupported,
 )
+from tutti._fused import Weights
 from tutti._group import Group
 from tutti._init import create_ticket, init
 from tutti._threads import Threads
@@ -36,6 +37,7 @@ __all__ = [
     "Threads",
     "Timeout",
     "Unsupported",
+    "Weights",
     "Work",
     "blocks",
     "create_ticket",

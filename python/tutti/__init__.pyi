@@ -15,6 +15,7 @@ from tutti._errors import (
     Timeout,
     Unsupported,
 )
+from tutti._fused import Weights
 from tutti._init import create_ticket
 from tutti._work import Work
 
@@ -29,6 +30,7 @@ __all__ = [
     "Threads",
     "Timeout",
     "Unsupported",
+    "Weights",
     "Work",
     "blocks",
     "create_ticket",
@@ -295,6 +297,21 @@ class Group:
         async_op: Literal[True],
         **options: Unpack[CallOptions],
     ) -> Work[_A]: ...
+    def matmul_reduce_scatter(
+        self,
+        a: _A,
+        b: _A | Weights,
+        bias: Any = None,
+        row_scale: Any = None,
+        column_scale: Any = None,
+        out_dtype: Any = None,
+        mode: str = "auto",
+        *,
+        bias_place: str = "after_sum",
+        tiles: int | None = None,
+        out: _A | None = None,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
     def split(self, color: int | None, key: int = 0, **settings: object) -> Group | None: ...
     def abort(self, reason: object = ...) -> None: ...
     @property

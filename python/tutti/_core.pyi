@@ -43,6 +43,9 @@ class Options:
         batch: Batch | None = None,
     ) -> None: ...
 
+class Weights:
+    def __init__(self, k: int, n: int, dtype: int, b: int, transposed: bool, /) -> None: ...
+
 class Communicator:
     @property
     def rank(self) -> int: ...
@@ -57,6 +60,19 @@ class Communicator:
     def close(self) -> None: ...
     def close_if_settled(self, seconds: float, /) -> None: ...
     def allreduce_plain(self, x: object, out: object, op: int, shaped: bool, /) -> Any: ...
+    def matmul_reduce_scatter(
+        self,
+        lengths: Sequence[int],
+        addresses: Sequence[int],
+        dtypes: Sequence[int],
+        weights: Weights | None,
+        transposed: bool,
+        bias_place: int,
+        mode: int,
+        tiles: int,
+        timeout: float | None = None,
+        label: str = "",
+    ) -> None: ...
 
     allreduce: _Operation
     reduce: _Operation

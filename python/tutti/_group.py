@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from tutti import _arrays, _callbacks, _core, _settings
+from tutti import _arrays, _callbacks, _core, _fused, _settings
 from tutti._arrays import Kind, Shape, ShapeLike, Span, kind_of
 from tutti._calls import (
     CallOptions,
@@ -279,6 +279,33 @@ class Group:
                 spans = cut(source, sent), cut(target, counts)
                 handle = self._comm.alltoallv(*spans, dtype, call, async_op)
         return Work(self, handle, finish) if handle else finish()
+
+    # A product fused with its collective
+
+    def matmul_reduce_scatter(
+        self,
+        a: Any,
+        b: Any,
+        bias: Any = None,
+        row_scale: Any = None,
+        column_scale: Any = None,
+        out_dtype: Any = None,
+        mode: str = "auto",
+        *,
+        bias_place: str = "after_sum",
+        tiles: int | None = None,
+        out: Any = None,
+        **options: Unpack[CallOptions],
+    ) -> Any:
+        """This rank's rows, by `blocks`, of the sum of all ranks' a @ b. b may be a Weights.
+
+        The scales multiply each rank's product of int8. The bias is added "after_sum", or on each
+        rank "before_scaling". The mode is "auto", "host" or "direct".
+        """
+        operands = a, b, bias, row_scale, column_scale
+        return _fused.matmul_reduce_scatter(
+            self._comm, *operands, out_dtype, mode, bias_place, tiles, out, options
+        )
 
     # Point-to-point
 

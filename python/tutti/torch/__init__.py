@@ -6,8 +6,16 @@ from tutti.torch._backend import Options, register
 
 if TYPE_CHECKING:
     from tutti.torch._functions import allgather, allreduce, reduce_scatter, replicated
+    from tutti.torch._matmul import matmul_reduce_scatter
 
-__all__ = ["Options", "allgather", "allreduce", "reduce_scatter", "replicated"]
+__all__ = [
+    "Options",
+    "allgather",
+    "allreduce",
+    "matmul_reduce_scatter",
+    "reduce_scatter",
+    "replicated",
+]
 
 register()
 
@@ -16,7 +24,8 @@ def __getattr__(name: str) -> Any:
     # The differentiable collectives import PyTorch's compiler, which takes seconds.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tutti.torch import _functions
+    from tutti.torch import _functions, _matmul
 
-    function = globals()[name] = getattr(_functions, name)
+    module = _matmul if name == "matmul_reduce_scatter" else _functions
+    function = globals()[name] = getattr(module, name)
     return function

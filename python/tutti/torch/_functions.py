@@ -57,10 +57,13 @@ def reduce_scatter(
     key, rank, size = _locate(group)
     if x.dim() == 0:
         raise InvalidArgument("a tensor of shape () has no rows to share out")
-    if rows is None:
-        # tutti.blocks, in a form that the compiler can follow for any length.
-        rows = [(x.shape[0] + size - 1 - other) // size for other in range(size)]
-    return _apply(x, "reduce_scatter", key, rank, list(rows))
+    counts = _rows(x.shape[0], size) if rows is None else list(rows)
+    return _apply(x, "reduce_scatter", key, rank, counts)
+
+
+def _rows(n: int, size: int) -> list[int]:
+    """The lengths of tutti.blocks, in a form that the compiler can follow for any n."""
+    return [(n + size - 1 - rank) // size for rank in range(size)]
 
 
 # Keys
@@ -106,10 +109,15 @@ def _find(key: str) -> Group:
 # Operators
 
 
-def _communicate(x: Tensor, name: str, key: str, rank: int, rows: list[int]) -> Tensor:
+def _find_as(key: str, rank: int) -> Group:
     group = _find(key)
     if group.rank != rank:
         raise InvalidArgument(f"this was compiled for rank {rank}, but runs on rank {group.rank}")
+    return group
+
+
+def _communicate(x: Tensor, name: str, key: str, rank: int, rows: list[int]) -> Tensor:
+    group = _find_as(key, rank)
     out = _result_of(x, name, key, rank, rows)
     getattr(group, name)(x, out=out, **({} if name == "allreduce" else {"rows": rows}))
     return out

@@ -1,0 +1,127 @@
+// libtutti_fused is loaded at its first use, since it may be absent, and oneDNN is large. Matrices
+// are dense, and come as addresses: tutti/_fused.py has checked their shapes, and holds them.
+#include "python/core/fused.hpp"
+
+#include <dlfcn.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <tutti/fused.h>
+
+namespace tutti::python {
+namespace {
+
+void* find_fused(const char* name) {
+  void* const library = dlopen("libtutti_fused.so.0", RTLD_NOW);
+  void* const function = library != nullptr ? dlsym(library, name) : nullptr;
+  if (function != nullptr) return function;
+  fail(TUTTI_UNSUPPORTED,
+       std::string("the fused product needs a tutti that was built with oneDNN, and OpenMP: ") +
+           dlerror());
+}
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name.
+#define TUTTI_LOADED(name) decltype(&::name) name = decltype(name)(find_fused(#name))
+struct FusedLibrary {
+  TUTTI_LOADED(tutti_fused_create);
+  TUTTI_LOADED(tutti_fused_destroy);
+  TUTTI_LOADED(tutti_weights_create);
+  TUTTI_LOADED(tutti_weights_destroy);
+  TUTTI_LOADED(tutti_matmul_reduce_scatter);
+};
+#undef TUTTI_LOADED
+
+// The GIL guards it. A static's own lock could be held by a thread that waits for the GIL.
+const FusedLibrary& fused_library() {
+  static std::optional<FusedLibrary> library;
+  if (!library) library = FusedLibrary();
+  return *library;
+}
+
+template <class T = void>
+T* at_address(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+class Weights {
+ public:
+  Weights(size_t k, size_t n, int dtype, uintptr_t b, bool transposed) {
+    const tutti_matmul matmul{.struct_size = sizeof matmul,
+                              .k = k,
+                              .n = n,
+                              .b = at_address(b),
+                              .dtype = tutti_dtype(dtype),
+                              .b_transposed = transposed};
+    check(unlocked([&] { return library_.tutti_weights_create(&matmul, nullptr, &handle_); }));
+  }
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
+  ~Weights() { library_.tutti_weights_destroy(handle_); }
+
+  [[nodiscard]] const tutti_weights* get() const { return handle_; }
+
+ private:
+  const FusedLibrary& library_ = fused_library();
+  tutti_weights* handle_ = nullptr;
+};
+
+// Collective, the first time. A split has no timeout or label of its own, so a barrier goes first.
+tutti_fused* fused_of(Communicator& comm, double timeout) {
+  if (comm.fused != nullptr) return comm.fused;
+  const FusedLibrary& library = fused_library();
+  const tutti_options first{
+      .struct_size = sizeof first, .timeout = timeout, .label = "first matmul_reduce_scatter"};
+  tutti_fused* fused = nullptr;
+  const tutti_status status = comm.attempt([&](tutti_comm* raw) {
+    const tutti_status met = tutti_barrier(raw, &first, nullptr);
+    return met != TUTTI_OK ? met : library.tutti_fused_create(raw, nullptr, &fused);
+  });
+  if (fused != nullptr) comm.fused = fused;
+  comm.destroy_fused = library.tutti_fused_destroy;
+  check(status);
+  return fused;
+}
+
+void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths,
+                           std::array<uintptr_t, 6> addresses, std::array<int, 3> dtypes,
+                           const Weights* weights, bool transposed, int bias_place, int mode,
+                           size_t tiles, std::optional<double> timeout, const std::string& label) {
+  const auto [a, b, out, bias, row_scale, column_scale] = addresses;
+  const tutti_matmul matmul{.struct_size = sizeof matmul,
+                            .m = lengths[0],
+                            .k = lengths[1],
+                            .n = lengths[2],
+                            .a = at_address(a),
+                            .b = at_address(b),
+                            .weights = weights != nullptr ? weights->get() : nullptr,
+                            .out = at_address(out),
+                            .bias = at_address(bias),
+                            .row_scale = at_address<float>(row_scale),
+                            .column_scale = at_address<float>(column_scale),
+                            .dtype = tutti_dtype(dtypes[0]),
+                            .out_dtype = tutti_dtype(dtypes[1]),
+                            .bias_dtype = tutti_dtype(dtypes[2]),
+                            .bias_place = tutti_bias_place(bias_place),
+                            .mode = tutti_fused_mode(mode),
+                            .b_transposed = transposed,
+                            .tiles = tiles};
+  if (timeout && !(timeout > 0)) fail(TUTTI_INVALID_ARGUMENT, "timeout must be above 0 seconds");
+  const tutti_options options{.struct_size = sizeof options,
+                              .timeout = timeout.value_or(0),
+                              .label = whole(label, "the label")};
+  tutti_fused* const fused = fused_of(comm, options.timeout);
+  const auto call = fused_library().tutti_matmul_reduce_scatter;
+  check(comm.attempt([&](tutti_comm*) { return call(fused, &matmul, &options); }));
+}
+
+}  // namespace
+
+void bind_fused(nb::module_& module, nb::class_<Communicator>& communicator) {
+  using namespace nb::literals;
+  nb::class_<Weights>(module, "Weights").def(nb::init<size_t, size_t, int, uintptr_t, bool>());
+  communicator.def("matmul_reduce_scatter", matmul_reduce_scatter, "lengths"_a, "addresses"_a,
+                   "dtypes"_a, "weights"_a.none(), "transposed"_a, "bias_place"_a, "mode"_a,
+                   "tiles"_a, "timeout"_a = nb::none(), "label"_a = "");
+}
+
+}  // namespace tutti::python
