@@ -42,8 +42,14 @@ void Work::notify(uintptr_t token) {
   check(unlocked([&] { return tutti_work_on_done(handle_, deliver, as_context(token)); }));
 }
 
+std::vector<int32_t> Work::active() {
+  std::vector<int32_t> mask(ranks_);
+  check(unlocked([&] { return tutti_work_active(handle_, mask.data()); }));
+  return mask;
+}
+
 nb::object Communicator::track(tutti_work* handle, nb::object buffers) {
-  auto* work = new Work(handle, std::move(buffers));
+  auto* work = new Work(handle, size, std::move(buffers));
   return posted_.emplace_back(nb::cast(work, nb::rv_policy::take_ownership));
 }
 

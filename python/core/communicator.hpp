@@ -15,7 +15,8 @@ namespace tutti::python {
 // A posted operation, which keeps its buffers alive until it is known to have ended.
 class Work {
  public:
-  Work(tutti_work* handle, nb::object buffers) : handle_(handle), buffers_(std::move(buffers)) {}
+  Work(tutti_work* handle, int ranks, nb::object buffers)
+      : handle_(handle), ranks_(ranks), buffers_(std::move(buffers)) {}
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
   ~Work();
@@ -25,11 +26,13 @@ class Work {
   // Whether it has ended, well or badly, within `seconds`.
   bool ends_within(double seconds);
   void notify(uintptr_t token);
+  std::vector<int32_t> active();
 
  private:
   std::pair<tutti_status, bool> poll(double seconds);
 
   tutti_work* handle_;
+  int ranks_;
   nb::object buffers_;  // null once it has ended
 };
 

@@ -51,6 +51,28 @@ nb::object split(Communicator& parent, int color, int key, const Settings& setti
   return adopt(part);
 }
 
+nb::object shrink(Communicator& parent, const Settings& settings) {
+  const Config config = make_config(settings);
+  tutti_comm* part = nullptr;
+  check(parent.attempt(
+      [&](tutti_comm* comm) { return tutti_comm_shrink(comm, config.get(), &part); }));
+  return adopt(part);
+}
+
+template <tutti_status (*write)(tutti_comm*, int32_t*)>
+std::vector<int32_t> mask_from(Communicator& self) {
+  std::vector<int32_t> mask(self.size);
+  check(self.attempt([&](tutti_comm* comm) { return write(comm, mask.data()); }));
+  return mask;
+}
+
+std::string ticket_of(Communicator& self) {
+  std::array<char, TUTTI_TICKET_SIZE> ticket{};
+  check(self.attempt(
+      [&](tutti_comm* comm) { return tutti_comm_ticket(comm, ticket.data(), ticket.size()); }));
+  return ticket.data();
+}
+
 void abort(Communicator& self, const std::string& reason) {
   check(self.attempt([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
 }
@@ -127,13 +149,18 @@ NB_MODULE(_core, module) {
   nb::class_<Work>(module, "Work")
       .def("wait", &Work::wait, "seconds"_a = nb::none())
       .def("ends_within", &Work::ends_within)
-      .def("notify", &Work::notify);
+      .def("notify", &Work::notify)
+      .def("active", &Work::active);
 
   nb::class_<Communicator> communicator(module, "Communicator");
   communicator.def_ro("rank", &Communicator::rank)
       .def_ro("size", &Communicator::size)
       .def_prop_ro("closed", &Communicator::closed)
       .def("split", split)
+      .def("shrink", shrink)
+      .def("active", mask_from<tutti_comm_active>)
+      .def("admit", mask_from<tutti_comm_admit>)
+      .def("ticket", ticket_of)
       .def("check", [](Communicator& self) { check(self.attempt(tutti_comm_status)); })
       .def("abort", tutti::python::abort)
       .def("notify", notify)

@@ -368,6 +368,23 @@ class Group:
         part = self._comm.split(color, key, _settings.encode(settings))
         return Group(part) if part else None
 
+    @property
+    def active(self) -> tuple[bool, ...]:
+        """For each rank, whether it took part in the last collective."""
+        return tuple(map(bool, self._comm.active()))
+
+    def admit(self) -> list[int]:
+        """A collective: takes in the processes that wait to replace lost ranks, and lists them."""
+        return [rank for rank, admitted in enumerate(self._comm.admit()) if admitted]
+
+    def ticket(self) -> str:
+        """The `ticket` setting that leads a replacement to this rank."""
+        return self._comm.ticket()
+
+    def shrink(self, **settings: object) -> "Group":
+        """A collective of the ranks that are left, also after a failure: a new group of them."""
+        return Group(self._comm.shrink(_settings.encode(settings)))
+
     def abort(self, reason: object = "no reason was given") -> None:
         """Fails the group on every rank, with Aborted and the reason. Any thread may call it."""
         if not self._comm.closed:

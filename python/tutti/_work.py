@@ -36,3 +36,8 @@ class Work(Generic[T]):
         if not timeout >= 0:
             raise InvalidArgument(f"timeout is {timeout}, but must be 0 or more seconds")
         return self._handle.ends_within(timeout)
+
+    @property
+    def active(self) -> tuple[bool, ...]:
+        """Once it is done: for each rank, whether it took part."""
+        return tuple(map(bool, self._handle.active()))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tutti.torch._backend import Options, register
+from tutti.torch._backend import Options, admit, register
 
 if TYPE_CHECKING:
     from tutti.torch._functions import allgather, allreduce, reduce_scatter, replicated
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Options",
+    "admit",
     "allgather",
     "allreduce",
     "matmul_reduce_scatter",

@@ -15,20 +15,37 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from tutti import _core, _settings
-from tutti._errors import Unsupported
+from tutti._errors import InvalidArgument, Unsupported
 from tutti._group import Group
 from tutti.torch import _meeting
+from tutti.torch._active import ActiveRanks
 from tutti.torch._operations import Operations
 
 _HAS_BACKENDS = torch.__version__ >= (2, 14)  # type: ignore[operator]
 
 
 class Options:
-    """The pg_options of init_process_group and new_group: tutti's settings, as keywords."""
+    """The pg_options of init_process_group and new_group: tutti's settings, as keywords.
 
-    def __init__(self, **settings: object) -> None:
+    `active_ranks`, an int32 tensor with an entry for each rank, turns `survive` on. It then shows 1
+    for each rank that took part in the last call.
+    """
+
+    def __init__(self, *, active_ranks: torch.Tensor | None = None, **settings: object) -> None:
+        if active_ranks is not None:
+            settings = {"survive": True, **settings}
         _core.check_settings(_settings.encode(settings))
+        self.active_ranks = active_ranks
         self.settings = settings
+
+    def _active(self, size: int) -> ActiveRanks | None:
+        return None if self.active_ranks is None else ActiveRanks(self.active_ranks, size)
+
+    def _of_part(self) -> "Options":
+        """What a group that is split off inherits."""
+        part = Options()
+        part.settings = {**self.settings, "rejoin": False}
+        return part
 
 
 def _join(
@@ -44,9 +61,11 @@ class Backend(Operations, c10d.Backend):
     )
     supports_splitting = True
 
-    def __init__(self, group: Group, timeout: timedelta, options: Options) -> None:
+    def __init__(
+        self, group: Group, timeout: timedelta, options: Options, active: ActiveRanks | None = None
+    ) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
-        Operations.__init__(self, group, timeout.total_seconds())
+        Operations.__init__(self, group, timeout.total_seconds(), active)
         self._own_options = options
         self._torch_options = c10d.Backend.Options("tutti", timeout)
 
@@ -58,8 +77,9 @@ class Backend(Operations, c10d.Backend):
         if self.group.rank not in ranks:
             return None
         rank = ranks.index(self.group.rank)
-        group = _join(store, rank, len(ranks), opts._timeout, opts.group_name, self._own_options)
-        return Backend(group, opts._timeout, self._own_options)
+        options = self._own_options._of_part()
+        group = _join(store, rank, len(ranks), opts._timeout, opts.group_name, options)
+        return Backend(group, opts._timeout, options)
 
 
 def _overload(name: str, options_type: type, count: int) -> Callable[..., Any]:
@@ -83,16 +103,21 @@ def _overload(name: str, options_type: type, count: int) -> Callable[..., Any]:
 
 class ProcessGroup(Operations, dist.ProcessGroup):
     def __init__(
-        self, store: c10d.Store, group: Group, timeout: timedelta, options: Options
+        self,
+        store: c10d.Store,
+        group: Group,
+        timeout: timedelta,
+        options: Options,
+        active: ActiveRanks | None,
     ) -> None:
         # Older releases let no subclass pass a store.
         dist.ProcessGroup.__init__(self, group.rank, group.size)
-        Operations.__init__(self, group, timeout.total_seconds())
+        Operations.__init__(self, group, timeout.total_seconds(), active)
         self._store = store
         self._name = self._description = ""
         self._own_options = options
         # Makes the CPU a device of this group, and serves the calls that go by the dispatcher.
-        self._backend = Backend(group, timeout, options) if _HAS_BACKENDS else None
+        self._backend = Backend(group, timeout, options, active) if _HAS_BACKENDS else None
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, self._backend)
         self._set_default_backend(self.BackendType.CUSTOM)
 
@@ -131,6 +156,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         self.group.barrier(timeout=timeout.total_seconds() if timeout else self._changed_timeout)
+        self._show_active()
 
     def split_group(
         self,
@@ -146,9 +172,10 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         name = group_name or f"{self._name}:split:{ranks}"
         store = c10d.PrefixStore(f"{name}/", self._store)
         timeout = timeout or timedelta(seconds=self._timeout)
-        options = opts if isinstance(opts, Options) else self._own_options
+        options = opts if isinstance(opts, Options) else self._own_options._of_part()
+        active = options._active(len(ranks))
         group = _join(store, ranks.index(self.group.rank), len(ranks), timeout, name, options)
-        part = ProcessGroup(store, group, timeout, options)
+        part = ProcessGroup(store, group, timeout, options, active)
         part._name, part._description = name, group_desc or f"{self._description}:split"
         return part
 
@@ -197,10 +224,24 @@ def _create(request: Any, pg_options: object) -> ProcessGroup | Backend:
     # Any other options are meant for another backend.
     options = pg_options if isinstance(pg_options, Options) else Options()
     store, timeout = request.store, request.timeout
+    active = options._active(request.group_size)
     group = _join(store, request.group_rank, request.group_size, timeout, request.group_id, options)
-    return (
-        ProcessGroup(store, group, timeout, options) if alone else Backend(group, timeout, options)
-    )
+    if alone:
+        return ProcessGroup(store, group, timeout, options, active)
+    return Backend(group, timeout, options, active)
+
+
+def operations_of(group: Any) -> Operations:
+    if torch.device("cpu") in group._device_types:
+        backend = group._get_backend(torch.device("cpu"))
+        if isinstance(backend, Operations):
+            return backend
+    raise InvalidArgument(f"the process group's backend is {dist.get_backend(group)}, not tutti")
+
+
+def admit(group: dist.ProcessGroup | None = None) -> list[int]:
+    """A collective: takes in the processes that wait to replace lost ranks, and lists them."""
+    return operations_of(group or dist.distributed_c10d._get_default_group()).admit()
 
 
 def register() -> None:

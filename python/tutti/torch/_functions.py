@@ -21,7 +21,7 @@ import tutti
 from tutti._errors import InvalidArgument
 from tutti._group import GROUPS, Group
 from tutti._init import init
-from tutti.torch._operations import Operations
+from tutti.torch._backend import operations_of
 
 AnyGroup = tutti.Group | dist.ProcessGroup | None
 
@@ -97,13 +97,7 @@ def _find(key: str) -> Group:
         process_group = dist.group.WORLD
     else:
         return init()
-    if torch.device("cpu") in process_group._device_types:
-        backend = process_group._get_backend(torch.device("cpu"))
-        if isinstance(backend, Operations):
-            return backend.group
-    raise InvalidArgument(
-        f"the process group's backend is {dist.get_backend(process_group)}, not tutti"
-    )
+    return operations_of(process_group).group
 
 
 # Operators

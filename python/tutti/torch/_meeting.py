@@ -6,8 +6,13 @@ only what comes under a random name that it has just chosen:
 
     rank 0 sets "attempt" to its name     each other rank answers "<attempt>/<rank>" with its own
     rank 0 sets each such name to the ticket
+
+In a group that survives, each rank then leaves its own ticket in "contact/<rank>" for replacements.
+Those of dead processes do no harm, since they lead nowhere.
 """
 
+import contextlib
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -15,7 +20,7 @@ from collections.abc import Iterator
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from tutti import _core, _settings
-from tutti._errors import Timeout
+from tutti._errors import InvalidArgument, Timeout
 
 
 def join(
@@ -23,8 +28,11 @@ def join(
 ) -> _core.Communicator:
     given = _settings.encode({"timeout": timeout, **settings, "rank": rank, "size": size})
     _core.check_settings(given)
-    if size > 1:
-        store = PrefixStore("tutti", store)
+    store = PrefixStore("tutti", store)
+    if settings.get("rejoin", os.environ.get("TUTTI_REJOIN")) in (True, "1"):
+        contacts = (_read(store, f"contact/{other}") for other in range(size) if other != rank)
+        given.append(("ticket", " ".join(filter(None, contacts))))
+    elif size > 1:
         if rank == 0:
             names = _gather_names(store, size, timeout)
             ticket = _core.create_ticket(given)
@@ -33,7 +41,10 @@ def join(
         else:
             ticket = _await_ticket(store, rank, size, timeout)
         given.append(("ticket", ticket))
-    return _core.init(given)
+    comm = _core.init(given)
+    with contextlib.suppress(InvalidArgument):  # it does not survive
+        store.set(f"contact/{rank}", comm.ticket())
+    return comm
 
 
 def _gather_names(store: Store, size: int, timeout: float) -> list[str]:

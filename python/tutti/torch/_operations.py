@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tutti import _core, _tensors
 from tutti._calls import OPERATORS, share_rows
-from tutti._errors import InvalidArgument, Unsupported
+from tutti._errors import InvalidArgument, PeerLost, Unsupported
 from tutti._group import Group, leave
 from tutti.torch import _work
+from tutti.torch._active import ActiveRanks
 from tutti.torch._any_source import AnySourceWork
 from tutti.torch._work import FINISHED, BaseWork, JointWork, StandIns, Tensors, Work
 
@@ -41,13 +42,15 @@ _MESSAGE_OPTIONS = dist.BroadcastOptions()  # asynchronous, with no timeout of i
 class Operations:
     """What the process group and the backend have in common. `opts` are PyTorch's options."""
 
-    def __init__(self, group: Group, timeout: float) -> None:
+    def __init__(self, group: Group, timeout: float, active: ActiveRanks | None) -> None:
         self.group = group
         self._comm = group._comm
+        self._active = active
         self._timeout = timeout
         self._changed_timeout: float | None = None
         self._coalesced: list[BaseWork] | None = None
         self._any_source: dict[int, AnySourceWork] = {}
+        self._show_active()
 
     def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
         tensor = _only(tensors)
@@ -55,6 +58,8 @@ class Operations:
             op = hash(opts.reduceOp)
             if op != _PREMUL_SUM:
                 if self._comm.allreduce_plain(tensor, tensor, _OPERATORS[op], False) is not None:
+                    if self._active:
+                        self._show_active()
                     return FINISHED
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
@@ -73,6 +78,7 @@ class Operations:
         total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
         with torch.no_grad():
             tensors[0].copy_(total.coalesce())
+        self._show_active()
         return BaseWork(tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> BaseWork:
@@ -151,6 +157,12 @@ class Operations:
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier names a rank that is late."""
         self.group.barrier(timeout=self._seconds(opts))
+        self._show_active()
+
+    def admit(self) -> list[int]:
+        admitted = self.group.admit()
+        self._show_active()
+        return admitted
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
         sides = _only(tensors), None
@@ -197,6 +209,10 @@ class Operations:
     def getBackendName(self) -> str:
         return "tutti"
 
+    def _show_active(self) -> None:
+        if self._active:
+            self._active.show(self._comm.active())
+
     def _seconds(self, opts: Any) -> float | None:
         timeout: timedelta = opts.timeout
         return timeout.total_seconds() if timeout > _NO_TIME else self._changed_timeout
@@ -242,13 +258,17 @@ class Operations:
                 # Other backends copy, so programs pass overlaps that the library refuses, such as
                 # all_gather(outputs, outputs[0]). Any other refusal is raised again.
                 handle = operation(_source(input, True), *rest)
+            except PeerLost:
+                self._show_active()
+                raise
         if batch:
             handle = batch.start(post)
         if not handle:
             _work.store(stand_ins)
+            self._show_active()
             return FINISHED
         result = [input if output is None else output for input, output in calls]
-        work = Work(handle, list(itertools.chain(*map(_flat, result))), stand_ins)
+        work = Work(handle, list(itertools.chain(*map(_flat, result))), stand_ins, self._active)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from tutti import _callbacks, _core, _tensors
 from tutti._errors import Error, Timeout
+from tutti.torch._active import ActiveRanks
 
 Tensors = list[torch.Tensor]
 # Outputs that are not contiguous, each with the stand-in that the library fills.
@@ -87,13 +89,21 @@ FINISHED = BaseWork([])
 
 
 class Work(BaseWork):
-    def __init__(self, handle: _core.Work, result: Tensors, stand_ins: StandIns) -> None:
+    def __init__(
+        self, handle: _core.Work, result: Tensors, stand_ins: StandIns, active: ActiveRanks | None
+    ) -> None:
         super().__init__(result)
         self._handle = handle
         self._stand_ins = stand_ins
+        self._active = active
         self._storing = threading.Lock()
 
     def _end(self, seconds: float | None) -> bool:
+        if active := self._active:
+            if not self._handle.ends_within(math.inf if seconds is None else seconds):
+                return False
+            active.show(self._handle.active())
+            self._active = None  # or a later wait would show a past mask
         if not self._handle.wait(seconds):
             return False
         with self._storing:
