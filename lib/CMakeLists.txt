@@ -8,6 +8,7 @@ add_subdirectory(agreement)
 add_subdirectory(control)
 add_subdirectory(rendezvous)
 add_subdirectory(engine)
+add_subdirectory(device)
 add_subdirectory(api)
 
 # No data passes through these, and full optimisation would double the time to build them.

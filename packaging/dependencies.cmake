@@ -3,11 +3,12 @@
 set(root ${CPACK_TEMPORARY_DIRECTORY})
 file(GLOB_RECURSE modules ${root}/*.so)
 list(FILTER modules INCLUDE REGEX "/tutti/[^/]+$")
+# NVIDIA's libraries come under many names, or from no package at all.
+list(FILTER modules EXCLUDE REGEX "cuda[^/]*$")
 file(GLOB_RECURSE libraries ${root}/lib*.so)
 file(GLOB programs ${root}/usr/bin/*)
 
-# dpkg-shlibdeps wants to be in a source package, and knows a package's root by DEBIAN. The CUDA
-# driver may belong to no package.
+# dpkg-shlibdeps wants to be in a source package, and knows a package's root by DEBIAN.
 file(WRITE ${CPACK_TOPLEVEL_DIRECTORY}/debian/control "")
 file(MAKE_DIRECTORY ${root}/DEBIAN)
 execute_process(

@@ -9,7 +9,7 @@ add_library(tutti SHARED
   works.cpp)
 add_library(tutti::tutti ALIAS tutti)
 target_include_directories(tutti PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(tutti PRIVATE tutti_engine tutti_rendezvous)
+target_link_libraries(tutti PRIVATE tutti_device tutti_engine tutti_rendezvous)
 target_compile_definitions(tutti PRIVATE TUTTI_VERSION="${PROJECT_VERSION}")
 
 # The library's threads may outlive a dlclose, so it is never unloaded.

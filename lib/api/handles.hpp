@@ -2,12 +2,14 @@
 #pragma once
 
 #include "lib/api/boundary.hpp"
+#include "lib/device/device.hpp"
 #include "lib/engine/communicator.hpp"
 
 struct tutti_config : tutti::Config {};
 
 struct tutti_batch {
   tutti::WorkHandle draft;
+  void* stream = nullptr;  // If the draft is on a device.
 };
 
 namespace tutti {
@@ -20,13 +22,18 @@ inline Communicator& communicator_of(tutti_comm* comm) {
 
 inline Work& work_of(tutti_work* work) { return required(reinterpret_cast<Work*>(work), "work"); }
 
-// Blocks if `handle` is null.
-inline void launch(WorkHandle work, tutti_work** handle) {
+// If `handle` is null, blocks until the work is done, or on a device until it is on the stream.
+inline void launch(WorkHandle work, void* stream, tutti_work** handle) {
   Communicator& comm = work->communicator();
-  if (handle == nullptr) return comm.run(std::move(work));
-  *handle = nullptr;
-  comm.post(*work);
-  *handle = reinterpret_cast<tutti_work*>(work.release());
+  if (handle != nullptr) *handle = nullptr;
+  if (work->is_on_device()) {
+    device::submit(*work, stream, handle != nullptr);
+  } else if (handle != nullptr) {
+    comm.post(*work);
+  } else {
+    comm.run(std::move(work));
+  }
+  if (handle != nullptr) *handle = reinterpret_cast<tutti_work*>(work.release());
 }
 
 }  // namespace tutti

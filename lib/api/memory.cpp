@@ -1,5 +1,6 @@
 // Memory that peers can map, and the caller's promises about its own.
 #include "lib/api/boundary.hpp"
+#include "lib/device/device.hpp"
 #include "lib/modules/regions.hpp"
 #include "transports/shm/heap.hpp"
 
@@ -26,8 +27,11 @@ tutti_status tutti_mem_free(void* memory) {
 tutti_status tutti_mem_register(void* memory, size_t bytes, tutti_memory kind) {
   return guarded([&] {
     if (memory == nullptr) refuse("memory is null");
-    if (kind == TUTTI_MEMORY_CUDA) throw Failure(TUTTI_UNSUPPORTED, "CUDA memory is not supported");
-    if (kind != TUTTI_MEMORY_HOST) refuse("kind is {}, which is no tutti_memory", int(kind));
+    if (kind == TUTTI_MEMORY_CUDA) {
+      device::check_buffer(memory);
+    } else if (kind != TUTTI_MEMORY_HOST) {
+      refuse("kind is {}, which is no tutti_memory", int(kind));
+    }
     if (bytes > UINTPTR_MAX - reinterpret_cast<uintptr_t>(memory)) {
       refuse("bytes is {}, which reaches past the end of memory", bytes);
     }

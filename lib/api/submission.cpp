@@ -45,13 +45,13 @@ void Submission::read(const tutti_options& given) {
   if ((options.flags & TUTTI_USE_FACTOR) != 0) factor_ = options.factor;
 
   if (options.memory == TUTTI_MEMORY_CUDA) {
-    throw Failure(TUTTI_UNSUPPORTED, "CUDA memory is not supported");
-  }
-  if (options.memory != TUTTI_MEMORY_HOST) {
+    stream_ = options.stream;
+  } else if (options.memory != TUTTI_MEMORY_HOST) {
     refuse("memory is {}, which is no tutti_memory", int(options.memory));
   }
 
   batch_ = options.batch;
+  blocks_ = blocks_ && batch_ == nullptr && !stream_;
   if (batch_ == nullptr) return;
   if (work_ != nullptr) refuse("work must be null in a batch, which has one handle for all");
   if (&batch_->draft->communicator() != &comm_) refuse("batch belongs to another communicator");
@@ -62,21 +62,31 @@ void Submission::check_factor(const Call& call) {
   if (!adds || !types[call.dtype].floating) throw factor_does_not_apply();
 }
 
-void Submission::defer(const Operation& operation) const {
-  if (batch_ != nullptr) return batch_->draft->add(operation);
-  WorkHandle work = comm_.new_work();
-  work->add(operation);
-  launch(std::move(work), work_);
+void Submission::add_to_work(const auto& part, bool on_device) const {
+  void* const stream = on_device ? *stream_ : nullptr;
+  WorkHandle alone = batch_ == nullptr ? comm_.new_work() : nullptr;
+  Work& work = alone ? *alone : *batch_->draft;
+  const bool is_first = work.operations().empty() && work.transfers().empty();
+  if (!is_first && (work.is_on_device() != on_device || batch_->stream != stream)) {
+    refuse("the operations of a batch must have one kind of memory and one stream");
+  }
+  work.add(part);
+  if (on_device) work.put_on_device();
+  if (alone) return launch(std::move(alone), stream, work_);
+  batch_->stream = stream;
+}
+
+void Submission::defer(Operation& operation) const {
+  if (stream_) operation.call.detail = mix(operation.call.detail, device::mark);
+  add_to_work(operation, stream_.has_value());
 }
 
 void Submission::submit(Transfer transfer) const {
   if (factor_) throw factor_does_not_apply();
   transfer.timeout = timeout_;
   transfer.label = label_;
-  if (batch_ != nullptr) return batch_->draft->add(transfer);
-  WorkHandle work = comm_.new_work();
-  work->add(transfer);
-  launch(std::move(work), work_);
+  // A probe has no buffer, and answers to the host.
+  add_to_work(transfer, stream_ && transfer.kind != Transfer::Kind::probe);
 }
 
 void check_op(tutti_dtype dtype, tutti_op op) {

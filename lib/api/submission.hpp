@@ -9,14 +9,17 @@ namespace tutti {
 class Submission {
  public:
   Submission(tutti_comm* comm, const tutti_options* options, tutti_work** work)
-      : comm_(communicator_of(comm)), work_(work), timeout_(comm_.timeout()) {
+      : comm_(communicator_of(comm)),
+        work_(work),
+        timeout_(comm_.timeout()),
+        blocks_(work == nullptr) {
     if (work != nullptr) *work = nullptr;
     if (options != nullptr) read(*options);
   }
 
   [[nodiscard]] int rank() const { return comm_.rank(); }
   [[nodiscard]] int size() const { return comm_.size(); }
-  [[nodiscard]] bool blocks() const { return work_ == nullptr && batch_ == nullptr; }
+  [[nodiscard]] bool blocks() const { return blocks_; }
 
   int check_rank(int value, const char* name) const {
     if (value < 0 || value >= size()) {
@@ -39,14 +42,17 @@ class Submission {
  private:
   void read(const tutti_options& given);
   static void check_factor(const Call& call);
-  void defer(const Operation& operation) const;
+  void defer(Operation& operation) const;
+  void add_to_work(const auto& part, bool on_device) const;
 
   Communicator& comm_;
   tutti_work** work_;
   double timeout_;
+  bool blocks_;
   std::string_view label_;
   std::optional<double> factor_;
   tutti_batch* batch_ = nullptr;
+  std::optional<void*> stream_;  // With CUDA memory.
 };
 
 inline size_t element_size(tutti_dtype dtype) {

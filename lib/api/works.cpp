@@ -66,7 +66,7 @@ tutti_status tutti_batch_create(tutti_comm* comm, tutti_batch** batch) {
 tutti_status tutti_batch_post(tutti_batch* batch, tutti_work** work) {
   return guarded([&] {
     WorkHandle& draft = required(batch, "batch").draft;
-    launch(std::exchange(draft, draft->communicator().new_work()), work);
+    launch(std::exchange(draft, draft->communicator().new_work()), batch->stream, work);
   });
 }
 

@@ -22,6 +22,10 @@ void check_usable(std::string_view transport, const Settings& settings) {
 TransportReport survey(const std::string& transport, bool allowed, const Settings& settings) {
   TransportReport report{transport_name(transport), allowed};
   try {
+    if (transport == cuda_module) {
+      report.details = load_cuda().survey();
+      return report;
+    }
     const auto list = is_built_in(transport) ? nullptr : load_module(transport).survey;
     if (list != nullptr) report.details = list(module_context(settings.verbs));
     check_usable(transport, settings);
@@ -38,6 +42,7 @@ std::unique_ptr<Module> make_module(std::string_view transport, const Settings& 
 }
 
 std::string problem_with(std::string_view transport, const Settings& settings) {
+  if (transport == cuda_module) return "cuda_ipc carries only CUDA memory";
   try {
     check_usable(transport, settings);
     return {};

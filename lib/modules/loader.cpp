@@ -79,6 +79,29 @@ const ModuleEntry& open_module(const fs::path& file, tutti_status if_absent) {
   return *entry;
 }
 
+cuda::Driver& open_cuda() {
+  const auto missing = [](std::string_view what, std::string_view why) {
+    return Failure(TUTTI_UNSUPPORTED,
+                   printable(fmt::format("CUDA memory needs {}: {}", what, why)));
+  };
+  const fs::path file = module_folder / fmt::format("{}.so", cuda_module);
+  if (std::error_code ignored; !fs::exists(file, ignored)) {
+    throw missing("a tutti that was built with the CUDA Toolkit",
+                  file.string() + " does not exist");
+  }
+  void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) throw missing("the NVIDIA driver", dlerror());
+  const auto* entry = static_cast<const cuda::Entry*>(dlsym(handle, "tutti_cuda"));
+  if (entry == nullptr || entry->version != cuda::Entry::current_version) {
+    throw missing("this tutti's own module", file.string() + " is another's");
+  }
+  try {
+    return entry->driver();
+  } catch (const Failure& failure) {
+    throw missing("a usable GPU", failure.what());
+  }
+}
+
 struct LoadedModules {
   std::mutex mutex;
   std::map<std::string, const ModuleEntry*> entries;
@@ -112,6 +135,11 @@ const ModuleEntry& load_module(std::string_view transport) {
                                  : &open_module(module_folder / (text + ".so"), TUTTI_UNSUPPORTED);
   }
   return *entry;
+}
+
+cuda::Driver& load_cuda() {
+  static cuda::Driver& driver = open_cuda();
+  return driver;
 }
 
 }  // namespace tutti

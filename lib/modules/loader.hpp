@@ -4,6 +4,8 @@
 
 #include <tutti/module.hpp>
 
+#include "transports/cuda_ipc/gpu.hpp"
+
 namespace tutti {
 
 bool is_module_path(std::string_view transport);
@@ -14,5 +16,11 @@ std::vector<std::string> installed_modules();
 // A module stays loaded for good. Throws TUTTI_UNSUPPORTED if a name is not installed or needs a
 // library that this host lacks, and TUTTI_INVALID_ARGUMENT if the file is no module for this tutti.
 const ModuleEntry& load_module(std::string_view transport);
+
+// This module makes no links, and is loaded only for CUDA memory.
+inline constexpr std::string_view cuda_module = "cuda_ipc";
+// Throws TUTTI_UNSUPPORTED, and says whether it is the module, the driver or a device that is
+// missing.
+cuda::Driver& load_cuda();
 
 }  // namespace tutti

@@ -168,6 +168,8 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.contacts = v; }},
     {"single_copy", "0", "on one host, read peers' private buffers with process_vm_readv",
      [](Settings& s, Text v) { s.single_copy = flag(v); }},
+    {"cuda_buffer", "65536", "KiB of device memory through which a rank's CUDA collectives go",
+     [](Settings& s, Text v) { s.cuda_buffer = size_t(integer(v, 4, 1 << 20)) << 10; }},
     {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
      [](Settings& s, Text v) { s.interfaces = items(v); }},
     {"ports", "", "the TCP ports that a process may listen at, such as 5000-5007",

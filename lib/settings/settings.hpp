@@ -68,6 +68,7 @@ struct Settings {
   bool rejoin = false;
   std::string contacts;
   bool single_copy = false;
+  size_t cuda_buffer = 0;  // In bytes.
   std::vector<std::string> interfaces;
   std::vector<int> ports;
   int connections = 1;

@@ -147,8 +147,9 @@ TEST_CASE("a bad option is named") {
     const tutti_options halved{.struct_size = size, .flags = TUTTI_USE_FACTOR, .factor = 0.5};
     RANK_FAILS(allreduce(halved, TUTTI_INT32), TUTTI_UNSUPPORTED, "factor");
     RANK_FAILS(allreduce(halved, f32, TUTTI_MAX), TUTTI_UNSUPPORTED, "factor");
-    RANK_FAILS(allreduce({.struct_size = size, .memory = TUTTI_MEMORY_CUDA}), TUTTI_UNSUPPORTED,
-               "CUDA");
+    // With no GPU that is unsupported, and with one the buffer is of the wrong kind.
+    RANK_CHECK(allreduce({.struct_size = size, .memory = TUTTI_MEMORY_CUDA}) != TUTTI_OK &&
+               contains(tutti_last_error(), "CUDA memory"));
 
     tutti_comm* other = nullptr;
     tutti_batch* batch = nullptr;

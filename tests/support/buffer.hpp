@@ -24,6 +24,9 @@ class Buffer {
 
   std::span<std::byte> bytes() const { return bytes_; }
   std::byte* data() const { return bytes_.data(); }
+  std::span<std::byte> with_guards() const {
+    return {before_.data(), after_.data() + after_.size()};
+  }
   bool guards_intact() const;
 
  private:

@@ -120,9 +120,10 @@ std::string difference(const Call& call, std::span<const std::byte> block, const
 
 // A list of blocks as the C ABI takes it. On a rank that has none, every pointer is null.
 struct Arguments {
-  Arguments(std::span<const std::span<std::byte>> blocks, tutti_dtype dtype) {
+  Arguments(std::span<const std::span<std::byte>> blocks, tutti_dtype dtype,
+            const std::function<void*(void*)>& relocate) {
     for (auto block : blocks) {
-      pointers.push_back(block.data());
+      pointers.push_back(relocate(block.data()));
       counts.push_back(block.size() / element_size(dtype));
     }
   }
@@ -247,15 +248,16 @@ Bytes Trial::expected(int block, std::span<const int32_t> active) const {
   return reduce(call_.dtype, call_.op, inputs);
 }
 
-tutti_status Trial::post(tutti_work** work, tutti_options options) const {
+tutti_status Trial::post(tutti_work** work, tutti_options options,
+                         const std::function<void*(void*)>& relocate) const {
   options.struct_size = sizeof options;
   if (factor(rank_) != 1) {
     options.flags = TUTTI_USE_FACTOR;
     options.factor = factor(rank_);
   }
   // These end with this function, so asynchronous calls show that tutti has copied them.
-  const Arguments in(ins_, call_.dtype);
-  const Arguments out(outs_, call_.dtype);
+  const Arguments in(ins_, call_.dtype, relocate);
+  const Arguments out(outs_, call_.dtype, relocate);
   const size_t count = call_.count;
   const tutti_dtype dtype = call_.dtype;
   const auto invoke = [&](auto function, auto... arguments) {

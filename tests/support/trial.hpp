@@ -66,7 +66,10 @@ class Trial {
  public:
   Trial(tutti_comm* comm, Call call, const Placement& placement = {});
 
-  tutti_status post(tutti_work** work = nullptr, tutti_options options = {}) const;
+  // `relocate` gives tutti copies of the buffers in their place, such as those on a GPU.
+  tutti_status post(tutti_work** work = nullptr, tutti_options options = {},
+                    const std::function<void*(void*)>& relocate = std::identity()) const;
+  const std::vector<Buffer>& buffers() const { return buffers_; }
   // The outputs are right, the inputs unchanged, and the bytes around them untouched. With a mask,
   // only the ranks that have a 1 took part.
   void verify(std::span<const int32_t> active = {}) const;

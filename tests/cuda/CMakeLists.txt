@@ -1,0 +1,11 @@
+if(NOT TARGET tutti_cuda_ipc)
+  return()
+endif()
+find_package(CUDAToolkit REQUIRED)
+add_subdirectory(stand_in)
+
+# Without the stand-in's folder, this program runs on the real driver.
+tutti_test(cuda
+  SOURCES failures_test.cpp on_gpu.cpp results_test.cpp streams_test.cpp
+  LIBRARIES tutti_test_support tutti_cuda_stand_in)
+add_dependencies(cuda_test tutti_cuda_ipc)

@@ -1,0 +1,208 @@
+// Whatever goes wrong, the streams go on, and the handle and the communicator say why.
+#include <catch2/catch.hpp>
+
+#include "tests/cuda/on_gpu.hpp"
+#include "tests/failures/faults.hpp"
+
+namespace tutti::testing {
+namespace {
+
+// Each has its own way to wait: a kernel that spins, a stream that waits for a peer's kernel, and
+// one that waits for the host, without circles and with them.
+enum class Waiting : uint8_t { kernel, bell, host, hosts };
+
+// Four ranks, which have made one call on their GPUs when `body` begins.
+void with_each_wait(const Settings& settings, const std::function<void(Rank&, OnGpu&)>& body,
+                    const std::function<void(Job&)>& meddle = {}) {
+  const Waiting waiting = GENERATE(Waiting::kernel, Waiting::bell, Waiting::host, Waiting::hosts);
+  CAPTURE(waiting);
+  JobOptions options{.size = 4, .settings = settings + Settings{{"cuda_buffer", "256"}}};
+  std::optional<Hosts> hosts;
+  if (waiting == Waiting::host) options.settings["transports"] = "tcp";
+  if (waiting == Waiting::hosts) {
+    if (!Hosts::available()) return;
+    options = across(hosts.emplace(2), 2, 4, options.settings);
+  }
+  Job job(options, [&](Rank& me) {
+    OnGpu gpu(waiting == Waiting::bell ? 0 : me.rank);
+    check(me, gpu, {});
+    me.meet("begun");
+    body(me, gpu);
+  });
+  if (meddle) meddle(job);
+  job.finish();
+}
+
+// Posts a call that cannot succeed, and one more behind it. The stream must drain by itself.
+void check_fails(Rank& me, OnGpu& gpu, const Call& call, tutti_status status,
+                 std::initializer_list<std::string_view> phrases) {
+  const GpuTrial trial(gpu, me.comm, call);
+  tutti_work* work = nullptr;
+  const tutti_status posted = trial.post(&work);
+  const tutti_status later = trial.post();
+  RANK_CHECK(later == TUTTI_OK || later == status, "{}", tutti_last_error());
+  me.signal("posted");
+  trial.verify_surroundings();
+  const CheckSite site{__FILE__, __LINE__, "the call"};
+  check_status(site, posted == TUTTI_OK ? finish(work) : posted, status, phrases);
+  check_status(site, tutti_comm_status(me.comm), status, phrases);
+  RANK_FAILS(trial.post(), status, "failed earlier");
+  RANK_OK(me.destroy());
+}
+
+TEST_CASE("a rank that is killed is named, and the streams go on") {
+  const auto body = [](Rank& me, OnGpu& gpu) {
+    if (me.rank == 2) sleep_until_killed();
+    check_fails(me, gpu, {.count = 100'000}, TUTTI_PEER_LOST, {"rank 2 ", "is lost"});
+  };
+  with_each_wait(patient, body, [](Job& job) {
+    job.await("posted", 3);
+    job.kill(2);
+  });
+}
+
+TEST_CASE("a kill in the middle of calls on registered buffers gives no wrong result") {
+  const auto body = [](Rank& me, OnGpu& gpu) {
+    RANK_OK(tutti_mem_register(gpu.pool.data(), gpu.pool.size(), TUTTI_MEMORY_CUDA));
+    tutti_status status = TUTTI_OK;
+    for (uint64_t round = 0; status == TUTTI_OK; ++round) {
+      gpu.reuse_pool();
+      const GpuTrial trial(gpu, me.comm, {.count = 30'000, .seed = round});
+      tutti_work* work = nullptr;
+      status = trial.post(&work);
+      if (status == TUTTI_OK) status = finish(work);
+      status == TUTTI_OK ? trial.verify() : trial.verify_surroundings();
+      if (round == 3) me.signal("under way");
+    }
+    RANK_FAILS(status, TUTTI_PEER_LOST, "rank 1 ");
+    RANK_OK(tutti_mem_deregister(gpu.pool.data()));
+  };
+  with_each_wait(patient, body, [](Job& job) {
+    job.await("under way", 4);
+    job.kill(1);
+  });
+}
+
+TEST_CASE("calls that differ on a device are spelt out") {
+  const Call odd = GENERATE(Call{.count = 999}, Call{.count = 100'000},
+                            Call{.operation = Operation::allgather, .count = 1000});
+  with_each_wait(patient, [&](Rank& me, OnGpu& gpu) {
+    check_fails(me, gpu, me.rank == 3 ? odd : Call{.count = 1000}, TUTTI_MISMATCH,
+                {"differs: rank", "allreduce(1000 x float32, sum)", "rank 3 in all"});
+  });
+}
+
+TEST_CASE("a call on a device differs from the same one on the host") {
+  const bool is_first = GENERATE(true, false);
+  run({.settings = patient}, [&](Rank& me) {
+    OnGpu gpu(me.rank);
+    if (!is_first) check(me, gpu, {});
+    if (me.rank == 0) return check_fails(me, gpu, {}, TUTTI_MISMATCH, {"differs"});
+    RANK_FAILS(attempt(me, {}), TUTTI_MISMATCH, "differs");
+  });
+}
+
+TEST_CASE("the two ends of a block on a device compare their counts") {
+  run({.settings = patient}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    const tutti_options options = gpu.options();
+    const std::array<void*, 2> outs{gpu.pool.data() + 1024, gpu.pool.data() + 2048};
+    const std::array<size_t, 2> counts{10, 9};
+    tutti_work* work = nullptr;
+    RANK_OK(tutti_gatherv(me.comm, gpu.pool.data(), 10, outs.data(), counts.data(), TUTTI_INT8, 0,
+                          &options, &work));
+    // Rank 1 needs nothing from the root, and so may learn of it only later.
+    const tutti_status status = finish(work);
+    RANK_FAILS(status == TUTTI_OK && me.rank == 1 ? barrier(me) : status, TUTTI_MISMATCH,
+               "rank 1 sends 10 elements to rank 0, which expects 9");
+  });
+}
+
+TEST_CASE("an abort releases the streams") {
+  with_each_wait(patient, [](Rank& me, OnGpu& gpu) {
+    if (me.rank != 1) return check_fails(me, gpu, {.count = 100'000}, TUTTI_ABORTED, {"enough"});
+    me.await("posted", 3);
+    RANK_OK(tutti_comm_abort(me.comm, "enough"));
+  });
+}
+
+TEST_CASE("an abort releases threads on one GPU, and a stream that waits for a message") {
+  run({.size = 3, .settings = patient, .threads = true}, [](Rank& me) {
+    OnGpu gpu(0);
+    check(me, gpu, {});
+    const tutti_options options = gpu.options();
+    if (me.rank == 1)
+      RANK_OK(tutti_recv(me.comm, gpu.pool.data(), 9, TUTTI_INT8, 2, 0, &options, nullptr));
+    me.meet("begun");
+    if (me.rank == 0) return check_fails(me, gpu, {}, TUTTI_ABORTED, {"enough"});
+    if (me.rank == 2) {
+      me.await("posted");
+      RANK_OK(tutti_comm_abort(me.comm, "enough"));
+    }
+    gpu.synchronize();
+    RANK_FAILS(tutti_comm_status(me.comm), TUTTI_ABORTED, "enough");
+  });
+}
+
+TEST_CASE("a rank that is stopped is named to a stream that waits") {
+  Job job({.settings = {{"silence", short_setting}}}, [](Rank& me) {
+    OnGpu gpu(0);
+    check(me, gpu, {});
+    me.meet("begun");
+    if (me.rank == 1) raise(SIGSTOP);
+    check_fails(me, gpu, {}, TUTTI_PEER_LOST, {"rank 1 ", "silent"});
+  });
+  CHECK(job.wait(0) == 0);
+  job.kill(1);
+  job.finish();
+}
+
+TEST_CASE("a timeout tells a rank that is late from a stream that is") {
+  const bool posts = GENERATE(false, true);
+  run({.settings = patient}, [&](Rank& me) {
+    OnGpu gpu(me.rank);
+    check(me, gpu, {});
+    tutti_options options = gpu.options();
+    if (me.rank == 1) {
+      const Gate gate(gpu.stream);
+      if (posts) RANK_OK(tutti_barrier(me.comm, &options, nullptr));
+      RANK_OK(tutti_comm_status(me.comm));
+      me.meet("ready");
+      me.await("timed out");
+      gate.open();
+      gpu.synchronize();
+      return RANK_FAILS(tutti_comm_status(me.comm), TUTTI_TIMEOUT);
+    }
+    me.meet("ready");
+    options.timeout = 0.3;
+    tutti_work* work = nullptr;
+    RANK_OK(tutti_barrier(me.comm, &options, &work));
+    RANK_FAILS(finish(work), TUTTI_TIMEOUT, "rank 1 ",
+               posts ? "its stream has not reached it" : "has not arrived");
+    me.signal("timed out");
+  });
+}
+
+TEST_CASE("an error of CUDA's reaches every rank, with its text") {
+  if (!has_stand_in()) return;
+  with_each_wait(patient, [](Rank& me, OnGpu& gpu) {
+    if (me.rank == 1) STAND_IN(fail)("cuLaunchKernel", 1, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
+    check_fails(me, gpu, {.count = 100'000}, TUTTI_SYSTEM_ERROR,
+                {"rank 1 ", "cuLaunchKernel gave CUDA_ERROR_LAUNCH_OUT_OF", "too many resources"});
+  });
+}
+
+TEST_CASE("a kernel's fault ends the calls of every rank") {
+  if (!has_stand_in()) return;
+  run({.settings = patient}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    const tutti_options options = gpu.options();
+    std::byte* data = me.rank == 0 ? gpu.pool.data() : &gpu.pool.back() - 99;
+    tutti_work* work = nullptr;
+    RANK_OK(tutti_allreduce(me.comm, data, data, 1000, TUTTI_INT8, TUTTI_SUM, &options, &work));
+    RANK_FAILS(finish(work), TUTTI_SYSTEM_ERROR, "rank 1 ", "illegal memory access");
+  });
+}
+
+}  // namespace
+}  // namespace tutti::testing

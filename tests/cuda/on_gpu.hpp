@@ -1,0 +1,105 @@
+// Ranks with buffers on a GPU. These use CUDA's driver API, and so work on the stand-in and on the
+// real driver alike.
+#pragma once
+
+#include <dlfcn.h>
+
+#include "tests/cuda/stand_in/stand_in.hpp"
+#include "tests/support/trial.hpp"
+
+#define RANK_CUDA(call) ::tutti::testing::check_cuda({__FILE__, __LINE__, #call}, call)
+// A function of the stand-in's own, or null with the real driver.
+#define STAND_IN(name) \
+  reinterpret_cast<decltype(&stand_in_##name)>(dlsym(RTLD_DEFAULT, "stand_in_" #name))
+
+namespace tutti::testing {
+
+void check_cuda(const CheckSite& site, CUresult result);
+
+// Whether the driver is the stand-in. If not, it says that the test is skipped, and why.
+bool has_stand_in();
+
+// How the ranks of a job lie. With fewer GPUs than ranks, some share all the same.
+struct Arrangement {
+  const char* name;
+  bool threads;
+  bool one_gpu;
+};
+inline constexpr Arrangement processes_apart{"processes, a GPU each", false, false};
+inline constexpr Arrangement processes_together{"processes on one GPU", false, true};
+inline constexpr Arrangement threads_apart{"threads, a GPU each", true, false};
+inline constexpr Arrangement threads_together{"threads on one GPU", true, true};
+inline constexpr std::array arrangements{processes_apart, processes_together, threads_apart,
+                                         threads_together};
+
+// A thread's current device, a stream on it, and one allocation from which buffers are cut. Nothing
+// is freed, since that would wait for the kernels of other threads, which may wait for this one.
+class OnGpu {
+ public:
+  explicit OnGpu(int device, size_t pool_bytes = 32 << 20);
+  OnGpu(const Rank& me, const Arrangement& arrangement)
+      : OnGpu(arrangement.one_gpu ? 0 : me.rank) {}
+
+  tutti_options options() const {
+    return {.struct_size = sizeof(tutti_options), .stream = stream, .memory = TUTTI_MEMORY_CUDA};
+  }
+  CUstream new_stream() const;
+  void synchronize() const { RANK_CUDA(cuStreamSynchronize(stream)); }
+
+  // A copy on the GPU, with the same alignment.
+  std::byte* upload(std::span<const std::byte> bytes);
+  void download(std::span<std::byte> bytes, const void* from) const;
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    return reinterpret_cast<T*>(upload(std::as_bytes(std::span(values))));
+  }
+  template <class T>
+  std::vector<T> download(const T* from, size_t count) const {
+    std::vector<T> values(count);
+    download(std::as_writable_bytes(std::span(values)), from);
+    return values;
+  }
+  // Lets later buffers take the place of all earlier ones.
+  void reuse_pool() { used_ = 0; }
+
+  CUcontext context = nullptr;
+  CUstream stream = nullptr;
+  std::span<std::byte> pool;
+
+ private:
+  size_t used_ = 0;
+};
+
+// Holds up all that is put on a stream after it, until it is opened.
+class Gate {
+ public:
+  explicit Gate(CUstream stream);
+  void open() const;
+
+ private:
+  uint32_t* word_ = nullptr;
+};
+
+// A trial whose buffers, with their guards, are copied to the GPU and back.
+class GpuTrial {
+ public:
+  GpuTrial(OnGpu& gpu, tutti_comm* comm, const Call& call, const Placement& placement = {});
+
+  tutti_status post(tutti_work** work = nullptr) const { return post(work, gpu_.options()); }
+  tutti_status post(tutti_work** work, const tutti_options& options) const;
+  // These wait for the stream.
+  void verify() const { fetch().verify(); }
+  void verify_surroundings() const { fetch().verify_surroundings(); }
+
+ private:
+  const Trial& fetch() const;
+
+  OnGpu& gpu_;
+  Trial trial_;
+  std::vector<std::byte*> copies_;
+};
+
+// Makes a call with no handle, and verifies it.
+void check(const Rank& me, OnGpu& gpu, const Call& call, const Placement& placement = {});
+
+}  // namespace tutti::testing

@@ -1,0 +1,206 @@
+// Devices, their primary contexts, and errors.
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "tests/cuda/stand_in/machine.hpp"
+
+namespace tutti::stand_in {
+namespace {
+
+thread_local std::vector<CUcontext> context_stack;
+
+struct Fault {
+  std::string function;
+  int successes = 0;
+  CUresult error = CUDA_SUCCESS;
+};
+Fault& fault = *new Fault;
+
+struct ErrorText {
+  CUresult error;
+  const char* name;
+  const char* text;
+};
+#define TUTTI_ERROR(error, text) \
+  { error, #error, text }
+constexpr ErrorText error_texts[] = {
+    TUTTI_ERROR(CUDA_ERROR_INVALID_VALUE, "invalid argument"),
+    TUTTI_ERROR(CUDA_ERROR_OUT_OF_MEMORY, "out of memory"),
+    TUTTI_ERROR(CUDA_ERROR_NOT_INITIALIZED, "initialization error"),
+    TUTTI_ERROR(CUDA_ERROR_NO_DEVICE, "no CUDA-capable device is detected"),
+    TUTTI_ERROR(CUDA_ERROR_INVALID_CONTEXT, "invalid device context"),
+    TUTTI_ERROR(CUDA_ERROR_INVALID_HANDLE, "invalid resource handle"),
+    TUTTI_ERROR(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "peer access is not supported"),
+    TUTTI_ERROR(CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"),
+    TUTTI_ERROR(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned address"),
+    TUTTI_ERROR(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "too many resources requested for launch"),
+};
+
+CUresult describe(CUresult error, const char* ErrorText::*field, const char** answer) {
+  *answer = nullptr;
+  for (const ErrorText& entry : error_texts) {
+    if (entry.error == error) *answer = entry.*field;
+  }
+  return *answer != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// A CUdevice is no ordinal, though with the real driver it happens to equal one.
+constexpr CUdevice first_device = 100;
+
+int ordinal_of(CUdevice device) {
+  require(device >= first_device && device < first_device + devices, CUDA_ERROR_INVALID_DEVICE);
+  return device - first_device;
+}
+
+}  // namespace
+
+// Never destroyed, since streams may outlive `main`.
+World& world() {
+  static World& one = *new World;
+  return one;
+}
+
+void undefined_behaviour(std::string_view what) {
+  fmt::print(stderr, "the stand-in for CUDA has met undefined behaviour: {}\n", what);
+  std::abort();
+}
+
+CUresult call(std::string_view function, const std::function<void()>& body) {
+  // CUDA does not survive a fork.
+  if (world().initialized_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (const std::lock_guard lock(world().mutex);
+      function == fault.function && fault.successes-- == 0) {
+    return fault.error;
+  }
+  try {
+    body();
+    return CUDA_SUCCESS;
+  } catch (const Refusal& refusal) {
+    return refusal.result;
+  }
+}
+
+CUcontext current_or_null() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+CUctx_st& current() {
+  CUcontext context = current_or_null();
+  require(context != nullptr, CUDA_ERROR_INVALID_CONTEXT);
+  require(context->ruin == CUDA_SUCCESS, context->ruin);
+  return *context;
+}
+
+}  // namespace tutti::stand_in
+
+using namespace tutti::stand_in;
+
+void stand_in_fail(const char* function, int successes, CUresult error) {
+  const std::lock_guard lock(world().mutex);
+  fault = {function, successes, error};
+}
+
+CUresult cuGetErrorName(CUresult error, const char** pStr) {
+  return describe(error, &ErrorText::name, pStr);
+}
+
+CUresult cuGetErrorString(CUresult error, const char** pStr) {
+  return describe(error, &ErrorText::text, pStr);
+}
+
+CUresult cuInit(unsigned Flags) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && *visible == 0) return CUDA_ERROR_NO_DEVICE;
+  static std::once_flag once;
+  std::call_once(once, [] {
+    for (int device = 0; CUctx_st & context : world().contexts) {
+      context.device = device++;
+      context.legacy = make_stream(&context, true);
+    }
+    world().initialized_in = getpid();
+  });
+  return call("cuInit", [&] { require(Flags == 0, CUDA_ERROR_INVALID_VALUE); });
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  return call("cuDeviceGetCount", [&] { *count = devices; });
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  return call("cuDeviceGet", [&] { *device = first_device + ordinal_of(first_device + ordinal); });
+}
+
+CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
+  return call("cuDeviceGetName", [&] { snprintf(name, len, "stand-in %d", ordinal_of(dev)); });
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice dev) {
+  return call("cuDeviceGetUuid", [&] { std::memset(uuid, 1 + ordinal_of(dev), sizeof *uuid); });
+}
+
+CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) {
+  return call("cuDeviceGetAttribute", [&] {
+    ordinal_of(dev);
+    static const std::map<CUdevice_attribute, int> values{
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0}};
+    require(values.contains(attrib), CUDA_ERROR_INVALID_VALUE);
+    *pi = values.at(attrib);
+  });
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
+  return call("cuDevicePrimaryCtxRetain", [&] { *pctx = &world().contexts[ordinal_of(dev)]; });
+}
+
+CUresult cuCtxPushCurrent(CUcontext ctx) {
+  return call("cuCtxPushCurrent", [&] {
+    require(ctx != nullptr, CUDA_ERROR_INVALID_VALUE);
+    context_stack.push_back(ctx);
+  });
+}
+
+CUresult cuCtxPopCurrent(CUcontext* pctx) {
+  return call("cuCtxPopCurrent", [&] {
+    require(!context_stack.empty(), CUDA_ERROR_INVALID_CONTEXT);
+    if (pctx != nullptr) *pctx = context_stack.back();
+    context_stack.pop_back();
+  });
+}
+
+CUresult cuCtxSetCurrent(CUcontext ctx) {
+  return call("cuCtxSetCurrent", [&] {
+    if (!context_stack.empty()) context_stack.pop_back();
+    if (ctx != nullptr) context_stack.push_back(ctx);
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext* pctx) {
+  return call("cuCtxGetCurrent", [&] { *pctx = current_or_null(); });
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return call("cuCtxGetDevice", [&] { *device = first_device + current().device; });
+}
+
+CUresult cuCtxSynchronize() {
+  return call("cuCtxSynchronize", [] {
+    synchronize(current());
+    current();
+  });
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peerContext, unsigned Flags) {
+  return call("cuCtxEnablePeerAccess", [&] {
+    require(Flags == 0, CUDA_ERROR_INVALID_VALUE);
+    require(peerContext != nullptr && peerContext != &current(), CUDA_ERROR_INVALID_CONTEXT);
+    require(!current().reaches[peerContext->device].exchange(true),
+            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+  });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  thread_local CUstreamCaptureMode own = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return call("cuThreadExchangeStreamCaptureMode", [&] { std::swap(own, *mode); });
+}
