@@ -29,6 +29,8 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 
 # Results must not depend on whether the processor can fuse a multiply and an add.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
+# Recent versions of clang object to the inside of libstdc++ 12's stable_sort.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations>)
 if(TUTTI_SANITIZE)
   # ThreadSanitizer cannot see fences, but the only one orders reads of another process.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
@@ -73,4 +75,5 @@ endfunction()
 tutti_optional(tutti_verbs "the verbs transport" "libibverbs 1.12")
 tutti_optional(tutti_ucx "the UCX transport" "UCX 1.13")
 tutti_optional(tutti_cuda_ipc "CUDA memory" "the CUDA Toolkit 12.4")
+tutti_optional(tutti_fused "libtutti_fused" "oneDNN and OpenMP")
 tutti_optional(_core "the Python package" "a build through `pip install`")

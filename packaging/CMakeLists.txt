@@ -2,6 +2,9 @@
 include(CMakePackageConfigHelpers)
 
 set(libraries tutti)
+if(TARGET tutti_fused)
+  list(APPEND libraries tutti_fused)
+endif()
 
 # The libraries ask nothing of their users' builds, so the list of targets is the whole package.
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tutti)
@@ -12,8 +15,10 @@ install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tutti-config-version.cmake DESTINATION
 # Paths start from the file itself, so that a prefix can be chosen late, and moved.
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_INCLUDEDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_LIBDIR}
            OUTPUT_VARIABLE from_libraries_to_headers)
-configure_file(tutti.pc.in tutti.pc @ONLY)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tutti.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+foreach(library ${libraries})
+  configure_file(${library}.pc.in ${library}.pc @ONLY)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${library}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()
 
 add_custom_target(update-symbols)
 foreach(library ${libraries})

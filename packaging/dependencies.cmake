@@ -1,19 +1,16 @@
 # CPack runs this on the files of the Debian package, to find the packages that they link with.
-# What only a transport module needs is a recommendation, since tutti runs without its modules.
+# What only a module or libtutti_fused needs is a recommendation, since the rest runs without it.
 set(root ${CPACK_TEMPORARY_DIRECTORY})
-file(GLOB_RECURSE modules ${root}/*.so)
-list(FILTER modules INCLUDE REGEX "/tutti/[^/]+$")
+file(GLOB_RECURSE core ${root}/libtutti.so ${root}/usr/bin/tutti-*)
+file(GLOB_RECURSE everything ${root}/*.so ${root}/usr/bin/*)
 # NVIDIA's libraries come under many names, or from no package at all.
-list(FILTER modules EXCLUDE REGEX "cuda[^/]*$")
-file(GLOB_RECURSE libraries ${root}/lib*.so)
-file(GLOB programs ${root}/usr/bin/*)
+list(FILTER everything EXCLUDE REGEX "cuda[^/]*$")
 
 # dpkg-shlibdeps wants to be in a source package, and knows a package's root by DEBIAN.
 file(WRITE ${CPACK_TOPLEVEL_DIRECTORY}/debian/control "")
 file(MAKE_DIRECTORY ${root}/DEBIAN)
 execute_process(
-  COMMAND dpkg-shlibdeps -O --ignore-missing-info --warnings=0
-          -dDepends ${libraries} ${programs} -dRecommends ${modules}
+  COMMAND dpkg-shlibdeps -O --ignore-missing-info --warnings=0 -dDepends ${core} -dRecommends ${everything}
   WORKING_DIRECTORY ${CPACK_TOPLEVEL_DIRECTORY} OUTPUT_VARIABLE fields COMMAND_ERROR_IS_FATAL ANY)
 file(REMOVE_RECURSE ${root}/DEBIAN)
 

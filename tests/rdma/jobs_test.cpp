@@ -109,7 +109,8 @@ TEST_CASE("after an abort in mid-transfer nothing reaches the buffer", "[.job]")
     }
     tutti_work* work = nullptr;
     RANK_OK(tutti_recv(me.comm, data.data(), data.size(), TUTTI_UINT8, 0, 0, nullptr, &work));
-    for (const volatile uint8_t& early = data[mebi / 2]; early == 0;) sleep_for(100us);
+    const volatile uint8_t& early = data[mebi / 2];
+    while (early == 0) sleep_for(100us);
     RANK_OK(tutti_comm_abort(me.comm, "enough"));
     finish(work);
     const std::span<uint8_t> rest = std::span(data).subspan(mebi / 2);
