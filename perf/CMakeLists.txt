@@ -1,8 +1,9 @@
 find_package(CLI11 2.1 REQUIRED)
 
-add_library(tutti_perf_driver STATIC driver.cpp elements.cpp flags.cpp operations.cpp report.cpp)
+add_library(tutti_perf_driver STATIC
+  driver.cpp elements.cpp flags.cpp gpu.cpp operations.cpp report.cpp)
 target_link_libraries(tutti_perf_driver PUBLIC tutti_internal
-                                        PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+                                        PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # These two are never timed, and optimising their header-only libraries takes long.
 set_source_files_properties(flags.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -2,14 +2,17 @@
 #include "perf/driver.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <future>
 #include <memory>
 #include <utility>
 
+#include "perf/gpu.hpp"
 #include "perf/report.hpp"
 
 namespace tutti::perf {
@@ -48,6 +51,16 @@ Buffer allocate(size_t bytes, bool mapped) {
   return {static_cast<std::byte*>(memory), mapped ? +free_mapped : std::free};
 }
 
+// How many lower ranks have this host's name.
+int place_on_host(tutti_comm* comm) {
+  using Name = std::array<char, 256>;
+  std::vector<Name> names(tutti_comm_size(comm));
+  Name own{};
+  gethostname(own.data(), own.size() - 1);
+  check(tutti_allgather(comm, &own, names.data(), sizeof own, TUTTI_UINT8, nullptr, nullptr));
+  return std::count(names.begin(), names.begin() + tutti_comm_rank(comm), own);
+}
+
 // What a rank puts in, and what should come out.
 struct Data {
   Type type;
@@ -70,11 +83,12 @@ class Driver {
     if (stride > (SIZE_MAX - page) / flags.lot)
       throw std::runtime_error("the buffers are too large");
     buffer_bytes_ = round_up(stride * flags.lot + 1, page);
-    in_ = allocate(buffer_bytes_, flags.mapped);
-    out_ = allocate(buffer_bytes_, flags.mapped);
+    in_ = allocate(buffer_bytes_, flags.mapped && flags.gpus == 0);
+    out_ = allocate(buffer_bytes_, flags.mapped && flags.gpus == 0);
+    if (flags.gpus > 0) use_gpu();
     if (flags.batch || operation.needs_batch) {
-      check(tutti_batch_create(comm, &batched_.batch));
-      batch_.reset(batched_.batch);
+      check(tutti_batch_create(comm, &options_.batch));
+      batch_.reset(options_.batch);
     }
     if (rank_ == 0) report_.emplace(operation, flags, ranks_);
   }
@@ -90,7 +104,8 @@ class Driver {
         }
       }
     }
-    const int64_t extra = memory_figure("VmHWM:") - memory_before_init - 2 * int64_t(buffer_bytes_);
+    const int64_t buffers = 2 * int64_t(buffer_bytes_) * std::max(flags_.gpus, 1);
+    const int64_t extra = memory_figure("VmHWM:") - memory_before_init - buffers;
     const double most = combine(std::max<int64_t>(extra, 0), TUTTI_MAX);
     if (report_) report_->finish(most);
     check(tutti_barrier(comm_, nullptr, nullptr));  // no rank fails before the report is out
@@ -98,6 +113,17 @@ class Driver {
   }
 
  private:
+  // The host's buffers stay, to be filled and checked.
+  void use_gpu() {
+    gpu_.emplace(place_on_host(comm_));
+    options_.memory = TUTTI_MEMORY_CUDA;
+    options_.stream = gpu_->stream();
+    for (std::byte** buffer : {&gpu_in_, &gpu_out_}) {
+      *buffer = gpu_->allocate(buffer_bytes_);
+      if (flags_.mapped) check(tutti_mem_register(*buffer, buffer_bytes_, TUTTI_MEMORY_CUDA));
+    }
+  }
+
   Data make_data(const Type& type, const Operator& op) const {
     if (!operation_.reduces) {
       return {type, {"none", op.op}, Pattern::arbitrary(type), Pattern::arbitrary(type)};
@@ -119,11 +145,9 @@ class Driver {
 
   Measurement measure(const Data& data, const Scene& scene, size_t bytes, bool in_place) {
     const Layout layout = operation_.layout(scene);
-    const size_t width = data.type.bytes;
-    calls_.clear();
-    for (size_t i = 0; i < flags_.lot; ++i) {
-      const size_t start = i * round_up(bytes, cache_line);
-      Call call{comm_, scene, data.type.dtype, data.op.op, in_.get() + start, out_.get() + start};
+    const size_t width = data.type.bytes, stride = round_up(bytes, cache_line);
+    const auto call_on = [&](std::byte* in, std::byte* out) {
+      Call call{comm_, scene, data.type.dtype, data.op.op, in, out};
       if (in_place) {
         call.in = call.out + layout.in_offset * width;
         call.out += layout.out_offset * width;
@@ -133,17 +157,25 @@ class Driver {
         call.outs.push_back(call.out + block.offset * width);
         call.ins.push_back(call.in + block.offset * width);
       }
-      calls_.push_back(std::move(call));
+      return call;
+    };
+    calls_.clear();
+    gpu_calls_.clear();
+    used_bytes_ = flags_.lot * stride;
+    for (size_t i = 0; i < flags_.lot; ++i) {
+      calls_.push_back(call_on(in_.get() + i * stride, out_.get() + i * stride));
+      if (gpu_) gpu_calls_.push_back(call_on(gpu_in_ + i * stride, gpu_out_ + i * stride));
     }
 
     fill(data, layout);
-    for (size_t i = 0; i < flags_.warmups; ++i) run_lot();
+    run_lots(flags_.warmups);
     Measurement measurement = flags_.iterations > 0
                                   ? Measurement{time_lots(flags_.iterations), flags_.iterations}
                                   : time_steadily();
     for (size_t i = 0; i < flags_.checks; ++i) {
       fill(data, layout);
-      run_lot();
+      run_lots(1);
+      if (gpu_) gpu_->download({out_.get(), used_bytes_}, gpu_out_);
       measurement.wrong = measurement.wrong.value_or(0) + count_wrong(data, layout);
     }
     return measurement;
@@ -165,6 +197,11 @@ class Driver {
       }
       data.input.fill({calls_[i].in, layout.in_count * width}, first_element(i, rank_));
     }
+    if (!gpu_) return;
+    gpu_->upload(gpu_in_, {in_.get(), used_bytes_});
+    gpu_->upload(gpu_out_, {out_.get(), used_bytes_});
+    check(
+        tutti_barrier(comm_, nullptr, nullptr));  // a kernel that waits could hold up a peer's copy
   }
 
   uint64_t count_wrong(const Data& data, const Layout& layout) const {
@@ -197,21 +234,29 @@ class Driver {
   double time_lots(size_t lots) {
     check(tutti_barrier(comm_, nullptr, nullptr));
     const auto start = std::chrono::steady_clock::now();
-    for (size_t i = 0; i < lots; ++i) run_lot();
+    run_lots(lots);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     return combine(elapsed.count() / lots, TUTTI_AVG);
+  }
+
+  void run_lots(size_t lots) {
+    for (size_t i = 0; i < lots; ++i) run_lot();
+    if (!gpu_) return;
+    gpu_->synchronize();
+    check(tutti_comm_status(comm_));
   }
 
   void run_lot() {
     tutti_work* work = nullptr;
     tutti_work** handle = flags_.async ? &work : nullptr;
-    for (const Call& call : calls_) {
+    const std::vector<Call>& calls = gpu_ ? gpu_calls_ : calls_;
+    for (const Call& call : calls) {
       if (batch_) {
-        check(operation_.call(call, &batched_, nullptr));
-        if (flags_.batch && &call != &calls_.back()) continue;
+        check(operation_.call(call, &options_, nullptr));
+        if (flags_.batch && &call != &calls.back()) continue;
         check(tutti_batch_post(batch_.get(), handle));
       } else {
-        check(operation_.call(call, nullptr, handle));
+        check(operation_.call(call, gpu_ ? &options_ : nullptr, handle));
       }
       if (flags_.async) {
         const tutti_status status = tutti_work_wait(work);
@@ -230,35 +275,65 @@ class Driver {
   const Flags& flags_;
   tutti_comm* const comm_;
   const int rank_, ranks_;
-  size_t buffer_bytes_ = 0;
+  size_t buffer_bytes_ = 0, used_bytes_ = 0;
   Buffer in_{nullptr, std::free}, out_{nullptr, std::free};
+  std::optional<Gpu> gpu_;
+  std::byte *gpu_in_ = nullptr, *gpu_out_ = nullptr;
   std::unique_ptr<tutti_batch, decltype(&tutti_batch_destroy)> batch_{nullptr, tutti_batch_destroy};
-  tutti_options batched_{.struct_size = sizeof(tutti_options)};
-  std::optional<Report> report_;  // on rank 0
-  std::vector<Call> calls_;       // one lot
+  tutti_options options_{.struct_size = sizeof(tutti_options)};
+  std::optional<Report> report_;         // on rank 0
+  std::vector<Call> calls_, gpu_calls_;  // one lot
   size_t fills_ = 0;
   bool all_right_ = true;
 };
 
-}  // namespace
-
-int run(const char* operation_name, int argc, char** argv) {
-  tutti_comm* comm = nullptr;
+// Destroys the communicator, and gives the status to exit with.
+int run_rank(const Operation& operation, const Flags& flags, tutti_comm* comm, int64_t memory) {
   try {
-    const Operation& operation = find_operation(operation_name);
-    const std::variant<Flags, int> parsed = parse_flags(operation, argc, argv);
-    if (const int* status = std::get_if<int>(&parsed)) return *status;
-    const int64_t memory_before_init = memory_figure("VmRSS:");
-    check(tutti_comm_init(nullptr, &comm));
-    const bool right = Driver(operation, std::get<Flags>(parsed), comm).run(memory_before_init);
+    const bool right = Driver(operation, flags, comm).run(memory);
     check(tutti_comm_destroy(std::exchange(comm, nullptr)));
     return right ? 0 : 1;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "{}_perf: {}\n", operation_name, error.what());
+    fmt::print(stderr, "{}_perf: {}\n", operation.name, error.what());
     if (comm != nullptr) {
       tutti_comm_abort(comm, error.what());
       tutti_comm_destroy(comm);
     }
+    return 1;
+  }
+}
+
+int run_threads(const Operation& operation, const Flags& flags, int64_t memory) {
+  std::vector<tutti_comm*> comms(flags.gpus);
+  check(tutti_comm_init_all(nullptr, flags.gpus, comms.data()));
+  std::vector<std::future<int>> ranks(comms.size());
+  std::ranges::transform(comms, ranks.begin(), [&](tutti_comm* comm) {
+    return std::async(std::launch::async,
+                      [&, comm] { return run_rank(operation, flags, comm, memory); });
+  });
+  int status = 0;
+  for (std::future<int>& rank : ranks) status |= rank.get();
+  return status;
+}
+
+}  // namespace
+
+int run(const char* operation_name, int argc, char** argv) {
+  try {
+    const Operation& operation = find_operation(operation_name);
+    const std::variant<Flags, int> parsed = parse_flags(operation, argc, argv);
+    if (const int* status = std::get_if<int>(&parsed)) return *status;
+    const auto& flags = std::get<Flags>(parsed);
+    const int64_t memory_before_init = memory_figure("VmRSS:");
+    tutti_comm* comm = nullptr;
+    check(tutti_comm_init(nullptr, &comm));
+    if (flags.gpus <= 1) return run_rank(operation, flags, comm, memory_before_init);
+    const bool alone = tutti_comm_size(comm) == 1;
+    check(tutti_comm_destroy(comm));
+    if (!alone) throw std::runtime_error("-g above 1 runs threads; with a launcher, give -g 1");
+    return run_threads(operation, flags, memory_before_init);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "{}_perf: {}\n", operation_name, error.what());
     return 1;
   }
 }

@@ -89,7 +89,9 @@ std::variant<Flags, int> parse_flags(const Operation& operation, int argc, char*
   app.add_option("-r,--root", root, "The root, or all (0)");
   app.add_option("-c,--check", flags.checks, "Checked calls after the timing (1)")->check(natural);
   app.add_option("-J,--json", flags.json, "Also write the results to this file");
-  app.add_flag("--mapped", flags.mapped, "Take the buffers from tutti_mem_alloc");
+  app.add_option("-g,--ngpus", flags.gpus, "1 puts the buffers on a GPU; more runs so many threads")
+      ->check(CLI::Range(0, 64));
+  app.add_flag("--mapped", flags.mapped, "Take buffers from tutti_mem_alloc, or register a GPU's");
   app.add_flag("--async", flags.async, "Post each call with a handle, and wait at once");
   CLI::Option* batch =
       app.add_option("--batch", flags.lot, "Time this many operations in one batch")

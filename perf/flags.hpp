@@ -20,6 +20,7 @@ struct Flags {
   size_t warmups = 2;
   size_t checks = 1;
   size_t lot = 1;  // how many operations are timed as one
+  int gpus = 0;    // in this process, each with a rank; 0: the buffers lie on the host
   bool batch = false;
   bool async = false;
   bool mapped = false;

@@ -22,8 +22,11 @@ Report::Report(const Operation& operation, const Flags& flags, int ranks)
     json_.open(flags.json);
     check_written(json_, flags.json);
   }
-  fmt::print("# tutti {} {}: ranks {}, {} buffers, {} calls", tutti_version(), operation.name,
-             ranks, flags.mapped ? "mapped" : "private", flags.async ? "asynchronous" : "blocking");
+  fmt::print("# tutti {} {}: ranks {}, {} {}buffers, {} calls", tutti_version(), operation.name,
+             ranks, flags.mapped ? "mapped" : "private", flags.gpus > 0 ? "CUDA " : "",
+             flags.async      ? "asynchronous"
+             : flags.gpus > 0 ? "enqueued"
+                              : "blocking");
   if (flags.batch || flags.lot > 1) {
     fmt::print(", each time for {} {}", flags.lot, flags.batch ? "in a batch" : "one by one");
   }
@@ -99,6 +102,7 @@ void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_b
                  {"tutti", tutti_version()},
                  {"operation", operation_.name},
                  {"ranks", ranks_},
+                 {"gpus", flags_.gpus},
                  {"mapped", flags_.mapped},
                  {"async", flags_.async},
                  {"batch", flags_.batch},

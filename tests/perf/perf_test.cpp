@@ -21,10 +21,11 @@ struct Results {
   json all, rows;
 };
 
-Results measure(int ranks, const std::string& command, int status = 0) {
+Results measure(int ranks, const std::string& command, int status = 0,
+                const std::string& variables = "") {
   const Folder folder;
   const Outcome outcome =
-      run_script(folder, fmt::format("tutti-run -n {} {} --json j", ranks, command));
+      run_script(folder, fmt::format("{} tutti-run -n {} {} --json j", variables, ranks, command));
   CAPTURE(command, outcome.out, outcome.err);
   REQUIRE(outcome.status == status);
   const json all = json::parse(folder.read("j"));
@@ -98,6 +99,27 @@ TEST_CASE("one wrong bit on one rank fails the run") {
   CHECK(measure(2, "spoilt_allreduce_perf -e 1K -n 1 -c 0").rows[0]["in_place"]["wrong"].is_null());
 }
 
+#ifdef TUTTI_STAND_IN
+TEST_CASE("with -g, each program runs on CUDA memory, in processes and in threads") {
+  const std::string stand_in = "LD_LIBRARY_PATH=" TUTTI_STAND_IN;
+  for (const std::string name :
+       {"allreduce", "allgather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter",
+        "alltoall", "alltoallv", "sendrecv", "barrier"}) {
+    const std::string command = name + "_perf -b 12 -e 60K -f 70 -n 1 -w 0 ";
+    for (const Results& results : {measure(3, command + "-g 1 --async", 0, stand_in),
+                                   measure(1, command + "-g 3 --batch 2", 0, stand_in)}) {
+      CHECK(results.all.at("ranks") == 3);
+      CHECK(results.all.at("wrong") == 0);
+      CHECK_THAT(results.table, Contains("private CUDA buffers"));
+    }
+  }
+  CHECK(measure(2, "allreduce_perf -g 1 -e 1M -n 2 --mapped", 0, stand_in).all.at("wrong") == 0);
+  CHECK(measure(1, "spoilt_allreduce_perf -g 2 -e 1K -n 1", 1, stand_in).all.at("wrong") == 4);
+  CHECK_THAT(run_script(Folder(), stand_in + " CUDA_VISIBLE_DEVICES= barrier_perf -g 1").err,
+             Contains("no CUDA-capable device"));
+}
+#endif
+
 TEST_CASE("the table has the columns and the footer of nccl-tests") {
   const std::vector<std::string> lines =
       lines_of(measure(2, "reduce_scatter_perf -e 1k -n 1 -d HALF -o max").table);
@@ -125,6 +147,7 @@ TEST_CASE("a bad flag is named") {
       {"-d real", "bfloat16"},
       {"-o bxor", "no meaning for float32"},
       {"-e 8 -r 2", "the last rank is 1"},
+      {"-g 2", "with a launcher, give -g 1"},
       {"--batch 2 --separate 2", "excludes"},
       {"-e 8 --json /no/such", "cannot write /no/such"},
   }));

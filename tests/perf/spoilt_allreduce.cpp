@@ -9,6 +9,10 @@ extern "C" decltype(tutti_allreduce) __real_tutti_allreduce;
 extern "C" tutti_status __wrap_tutti_allreduce(tutti_comm* comm, const void* in, void* out,
                                                size_t count, tutti_dtype dtype, tutti_op op,
                                                const tutti_options* options, tutti_work** work) {
+  // On a GPU, which the host cannot touch, the last element is left out.
+  if (options != nullptr && options->memory == TUTTI_MEMORY_CUDA) {
+    return __real_tutti_allreduce(comm, in, out, count - 1, dtype, op, options, work);
+  }
   const tutti_status status =
       __real_tutti_allreduce(comm, in, out, count, dtype, op, options, work);
   // The driver's own figures travel one at a time.
