@@ -29,6 +29,7 @@ class Calls {
   // Any thread may finish the calls that have ended. Returns whether there were any.
   bool retire();
   [[nodiscard]] bool is_empty() const;
+  [[nodiscard]] bool has_given_up() const { return word(circle_.seat().failed) != 0; }
   // For the steward. Returns whether anything changed.
   bool advance();
   // The device is ruined, so nothing on it will ever end, and nothing writes any more.

@@ -106,6 +106,13 @@ class Engine final : public Annex {
     wait_until([&] { return work.is_done(); }, deadline);
   }
 
+  // A callback may ask on the steward's own thread.
+  void settle() override {
+    const Calls* calls = calls_;
+    if (calls == nullptr || std::this_thread::get_id() == steward_.get_id()) return;
+    while (calls->has_given_up() && !member_.failed()) member_.await_failure(nap_seconds);
+  }
+
   void close() override {
     wait_until([&] { return is_empty(); }, forever);
     stop();
@@ -271,6 +278,12 @@ class Engine final : public Annex {
 void submit(Work& work, void* stream, bool has_handle) {
   Communicator& comm = work.communicator();
   comm.admit();
+  // A stream would go on with a result before the ranks had agreed to keep it.
+  if (comm.member().membership() != nullptr) {
+    throw Failure(TUTTI_UNSUPPORTED,
+                  "CUDA memory does not work with survive=1; use a communicator without it, and "
+                  "shrink that after a loss");
+  }
   cuda::Driver& driver = load_cuda();
   const std::optional<int> owner = owner_of(work);
   auto& engine = static_cast<Engine&>(comm.annex([&] {

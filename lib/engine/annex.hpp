@@ -15,6 +15,8 @@ class Annex {
 
   // Returns when the work's parts on the device are done, or at the deadline.
   virtual void wait(const Work& work, double deadline) = 0;
+  // If the device has given a call up, returns once the communicator has failed for it.
+  virtual void settle() = 0;
   // Finishes all its work, and frees what it holds.
   virtual void close() = 0;
 };

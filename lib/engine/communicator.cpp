@@ -81,6 +81,7 @@ Failure Communicator::report_failure() {
 
 void Communicator::check() {
   refuse_if_inherited();
+  if (has_annex_ && !member_->failed()) annex_->settle();
   if (member_->failed()) throw report_failure();
 }
 
@@ -142,6 +143,7 @@ void Communicator::run(WorkHandle work) {
 Annex& Communicator::annex(const std::function<std::unique_ptr<Annex>()>& make) {
   const std::lock_guard lock(annex_mutex_);
   if (!annex_) annex_ = make();
+  has_annex_ = true;
   return *annex_;
 }
 

@@ -83,6 +83,7 @@ class Communicator {
   WorkPool pool_;
   std::mutex annex_mutex_;
   std::unique_ptr<Annex> annex_;
+  std::atomic<bool> has_annex_ = false;
   std::atomic<uint64_t> splits_ = 0;
   std::atomic<bool> has_taken_newcomers_ = false;
   std::atomic<bool> failure_reported_ = false;

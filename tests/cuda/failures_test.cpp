@@ -92,6 +92,52 @@ TEST_CASE("calls that differ on a device are spelt out") {
   });
 }
 
+TEST_CASE("once the stream has drained, the status tells whether its calls went well") {
+  run({.settings = patient}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    check(me, gpu, {});
+    const GpuTrial trial(gpu, me.comm, {.count = size_t(10 + me.rank)});
+    me.meet("begun");
+    RANK_OK(trial.post());
+    gpu.synchronize();
+    RANK_FAILS(tutti_comm_status(me.comm), TUTTI_MISMATCH, "differs");
+  });
+}
+
+TEST_CASE("a communicator that survives refuses CUDA memory, and any other can be shrunk") {
+  const auto body = [](Rank& me, OnGpu& gpu) {
+    tutti_config* config = nullptr;
+    tutti_comm* part = nullptr;
+    RANK_OK(tutti_config_create(&config));
+    RANK_OK(tutti_config_set(config, "survive", "1"));
+    RANK_OK(tutti_comm_split(me.comm, 0, 0, config, &part));
+    RANK_FAILS(GpuTrial(gpu, part, {}).post(), TUTTI_UNSUPPORTED, "survive=1", "shrink");
+    RANK_OK(tutti_barrier(part, nullptr, nullptr));
+    RANK_OK(tutti_comm_destroy(part));
+    RANK_OK(tutti_config_destroy(config));
+
+    if (me.rank == 2) {
+      me.signal("idle");
+      sleep_until_killed();
+    }
+    const GpuTrial doomed(gpu, me.comm, {});
+    RANK_OK(doomed.post());
+    me.signal("idle");
+    gpu.synchronize();
+    RANK_FAILS(tutti_comm_status(me.comm), TUTTI_PEER_LOST, "rank 2 ");
+    RANK_OK(tutti_comm_shrink(me.comm, nullptr, &part));
+    RANK_CHECK(tutti_comm_size(part) == 3);
+    const GpuTrial trial(gpu, part, {.count = 5000});
+    RANK_OK(trial.post());
+    trial.verify();
+    RANK_OK(tutti_comm_destroy(part));
+  };
+  with_each_wait(patient, body, [](Job& job) {
+    job.await("idle", 4);
+    job.kill(2);
+  });
+}
+
 TEST_CASE("a call on a device differs from the same one on the host") {
   const bool is_first = GENERATE(true, false);
   run({.settings = patient}, [&](Rank& me) {

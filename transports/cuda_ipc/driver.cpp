@@ -101,10 +101,12 @@ class CudaGpu final : public Gpu {
   StreamFacts inspect(Stream stream) override {
     const Current current(context_);
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    TUTTI_CALL(cuStreamIsCapturing, handle_of(stream), &capture);
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    const CUresult result = cuStreamIsCapturing(handle_of(stream), &capture);
+    // The default stream gives that error while one that it would wait for is being captured.
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE || result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
       throw Failure(TUTTI_UNSUPPORTED, "capture in a CUDA graph is not supported");
     }
+    require(result, "cuStreamIsCapturing");
     CUcontext context = nullptr;
     TUTTI_CALL(cuStreamGetCtx, handle_of(stream), &context);
     if (context != context_) {
