@@ -108,6 +108,27 @@ nb::object locate(nb::handle array, bool writable) {
   return nb::make_tuple(reinterpret_cast<uintptr_t>(seen.buf), seen.len, array);
 }
 
+// The span, the type and the shape of the array in a DLPack capsule, wherever it lies.
+nb::tuple open_capsule(nb::handle capsule, bool writable) {
+  using Readable = nb::ndarray<nb::ro>;
+  nb::ndarray<> output;
+  if (writable && !nb::try_cast(capsule, output, false)) {
+    fail(TUTTI_INVALID_ARGUMENT, "the output is read-only");
+  }
+  const Readable array = writable ? Readable(output) : nb::cast<Readable>(capsule, false);
+  const std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0 && array.size() > 0; stride *= shape[axis]) {
+    if (shape[axis] == 1 || array.stride(axis) == stride) continue;
+    fail(TUTTI_INVALID_ARGUMENT, "an array on a GPU must be C-contiguous, unless it is PyTorch's");
+  }
+  const nb::capsule owner(new Readable(array),
+                          [](void* held) noexcept { delete static_cast<Readable*>(held); });
+  return nb::make_tuple(
+      nb::make_tuple(reinterpret_cast<uintptr_t>(array.data()), array.nbytes(), owner),
+      std::pair(array.dtype().code, array.dtype().bits), shape);
+}
+
 // The same memory, with elements of another type and the same width. NumPy can then hold an array
 // of any library as unsigned integers, though it knows no bfloat16 or float8.
 template <class... Traits>
@@ -142,6 +163,7 @@ NB_MODULE(_core, module) {
   module.def("dlpack_type", [](const nb::ndarray<nb::ro>& array) {
     return std::pair(array.dtype().code, array.dtype().bits);
   });
+  module.def("open_capsule", open_capsule);
   module.def("retyped", retyped<>);
   module.def("retyped", retyped<nb::ro>);
   module.def("next_delivery", next_delivery);

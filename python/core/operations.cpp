@@ -1,7 +1,8 @@
 // Every operation takes (source, target, dtype, its own arguments, options, post). A buffer is a
 // span, the tuple (address, bytes, owner), or None; the uneven forms take a list with one for each
 // rank. Counts come from the spans, which are checked against each other here, so that no mistake
-// about a shape further up can make the library touch memory outside them.
+// about a shape further up can make the library touch memory outside them. The owner of CUDA memory
+// is an OnGpu.
 #include "python/core/operations.hpp"
 
 #include <nanobind/stl/optional.h>
@@ -48,6 +49,12 @@ struct Options {
   Batch* batch;
 };
 
+struct OnGpu {
+  nb::object array;
+  uintptr_t stream;
+  bool blocks;  // A call without a handle waits for the stream to pass it.
+};
+
 struct Blocks {
   std::vector<void*> addresses;
   std::vector<size_t> counts;
@@ -70,6 +77,8 @@ class Call {
         source_(source),
         target_(target),
         post_(post) {
+    find_memory(source);
+    find_memory(target);
     if (options == nullptr) return;
     // The library would take 0 for no timeout at all.
     if (options->timeout && !(options->timeout > 0)) refuse("timeout must be above 0 seconds");
@@ -106,12 +115,34 @@ class Call {
     const auto call = [&](tutti_comm* comm, tutti_work** work) {
       return function(comm, arguments..., &options_, work);
     };
-    return comm_.start(post_, call, source_, target_);
+    nb::object work = comm_.start(post_ || blocks_, call, source_, target_);
+    if (post_ || !blocks_) return work;
+    nb::cast<Work&>(work).wait(std::nullopt);
+    return nb::none();
   }
 
   [[nodiscard]] size_t ranks() const { return comm_.size; }
 
  private:
+  void find_memory(nb::handle spans) {
+    if (spans.is_none()) return;
+    if (nb::isinstance<nb::list>(spans)) {
+      for (const nb::handle span : spans) find_memory(span);
+      return;
+    }
+    const nb::object owner = nb::cast<nb::tuple>(spans)[2];
+    const OnGpu* gpu = nb::isinstance<OnGpu>(owner) ? nb::inst_ptr<OnGpu>(owner) : nullptr;
+    const tutti_memory memory = gpu != nullptr ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
+    void* const stream = gpu != nullptr ? reinterpret_cast<void*>(gpu->stream) : nullptr;
+    if (std::exchange(has_memory_, true)) {
+      if (memory != options_.memory) refuse("the arrays must all lie on the host, or all on a GPU");
+      if (stream != options_.stream) refuse("the arrays belong to different CUDA streams");
+    }
+    options_.memory = memory;
+    options_.stream = stream;
+    blocks_ = blocks_ || (gpu != nullptr && gpu->blocks);
+  }
+
   [[nodiscard]] Buffer buffer(nb::handle span) const {
     // In the order of tutti_dtype.
     constexpr std::array<size_t, 17> widths{1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
@@ -140,6 +171,8 @@ class Call {
   nb::handle source_;
   nb::handle target_;
   bool post_;
+  bool has_memory_ = false;
+  bool blocks_ = false;
   tutti_options options_{.struct_size = sizeof(tutti_options)};
 };
 
@@ -265,6 +298,8 @@ void bind_operations(nb::module_& module, nb::class_<Communicator>& communicator
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<Communicator&>(), nb::keep_alive<1, 2>())
       .def("start", &Batch::start);
+  nb::class_<OnGpu>(module, "OnGpu")
+      .def(nb::init<nb::object, uintptr_t, bool>(), "array"_a, "stream"_a, "blocks"_a);
   nb::class_<Options>(module, "Options")
       .def(nb::init<std::optional<double>, std::string, std::optional<double>, Batch*>(),
            "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(),

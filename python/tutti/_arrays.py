@@ -1,6 +1,7 @@
 """What tutti needs to know about each kind of array: NumPy's, PyTorch's, and any other DLPack one.
 
-PyTorch's kind is in _tensors.py, which is imported only once a tensor has shown up.
+PyTorch's kind is in _tensors.py, which is imported only once a tensor has shown up. That of
+other libraries' arrays on a GPU is in _gpu_arrays.py.
 """
 
 import math
@@ -16,7 +17,8 @@ from tutti._errors import InvalidArgument, Unsupported
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
-# Contiguous memory: its address, its size in bytes, and an object that keeps it alive.
+# Contiguous memory: its address, its size in bytes, and an object that keeps it alive. On a GPU
+# that is a _core.OnGpu, which also names the stream.
 Span = tuple[int, int, object]
 
 # In the order of tutti_dtype, so an index is a type's code. The names are those of NumPy,
@@ -49,10 +51,20 @@ def unsupported_type(dtype: object) -> Unsupported:
     return Unsupported(f"tutti has no type {dtype}; it has {', '.join(NAMES)}")
 
 
+def dlpack_code(dlpack_type: tuple[int, int], x: Any) -> int:
+    if dlpack_type not in DLPACK_TYPES:
+        raise unsupported_type(x.dtype)
+    return DLPACK_TYPES.index(dlpack_type)
+
+
 class Kind(Protocol):
-    """The arrays of one library. Types are codes."""
+    """The arrays of one library on one device. Types are codes."""
 
     is_torch: bool
+    on_gpu: bool
+
+    def of(self, x: Any, /) -> "Kind":
+        """The kind of this library for the device on which x lies."""
 
     def read(self, x: Any, /) -> tuple[Span, int, Shape]:
         """The memory of x, or of a contiguous copy of it, with its type and its shape."""
@@ -74,7 +86,10 @@ _core.add_numpy(_numpy_codes)
 
 
 class NumPy:
-    is_torch = False
+    is_torch = on_gpu = False
+
+    def of(self, x: Any) -> Kind:
+        return self
 
     def code(self, dtype: np.dtype[Any]) -> int:
         code = _numpy_codes.get(dtype)
@@ -123,18 +138,24 @@ NUMPY = NumPy()
 class DLPack:
     """Arrays of any other library. NumPy holds them meanwhile, as bare bits."""
 
-    is_torch = False
+    is_torch = on_gpu = False
 
     def __init__(self, library: Any) -> None:
+        self._library = library
         self._from_dlpack = getattr(library, "from_dlpack", np.from_dlpack)
 
-    def _view(self, x: Any) -> tuple[Any, int]:
+    def of(self, x: Any) -> Kind:
         device = x.__dlpack_device__()[0]
-        if device not in (1, 3):  # kDLCPU, kDLCUDAHost
-            raise Unsupported(f"the array is not in host memory, but on DLPack device {device}")
-        if (dlpack_type := _core.dlpack_type(x)) not in DLPACK_TYPES:
-            raise unsupported_type(x.dtype)
-        dtype = DLPACK_TYPES.index(dlpack_type)
+        if device in (1, 3):  # kDLCPU, kDLCUDAHost
+            return self
+        if device in (2, 13):  # kDLCUDA, kDLCUDAManaged
+            from tutti._gpu_arrays import GpuDLPack
+
+            return GpuDLPack(self._library, x)
+        raise Unsupported(f"the array is on DLPack device {device}, not in host or CUDA memory")
+
+    def _view(self, x: Any) -> tuple[Any, int]:
+        dtype = dlpack_code(_core.dlpack_type(x), x)
         return np.from_dlpack(_core.retyped(x, DLPACK_TYPES[_carrier(dtype)][0])), dtype
 
     def read(self, x: Any) -> tuple[Span, int, Shape]:
@@ -161,10 +182,10 @@ def _carrier(dtype: int) -> int:
     return CODES.get(f"uint{DLPACK_TYPES[dtype][1]}", dtype)
 
 
-def torch_kind() -> Kind:
-    from tutti._tensors import TORCH
+def torch_kind(on_gpu: bool = False) -> Kind:
+    from tutti._tensors import TORCH, Torch
 
-    return TORCH
+    return Torch(sys.modules["torch"].device("cuda")) if on_gpu else TORCH
 
 
 _kinds: dict[type, Kind] = {}
@@ -174,7 +195,7 @@ def kind_of(x: Any) -> Kind:
     kind = _kinds.get(type(x))
     if kind is None:
         kind = _kinds[type(x)] = _classify(x)
-    return kind
+    return kind.of(x)
 
 
 def _classify(x: Any) -> Kind:

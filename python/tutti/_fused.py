@@ -22,7 +22,7 @@ class Weights:
     def __init__(self, b: Any) -> None:
         span, self._dtype, shape, transposed = _read_b(b)
         self.shape = k, n = shape
-        self._packed = _core.Weights(k, n, self._dtype, span[0], transposed)
+        self._packed = _core.Weights(k, n, self._dtype, _address(span), transposed)
 
 
 def matmul_reduce_scatter(
@@ -62,7 +62,7 @@ def matmul_reduce_scatter(
     target, finish = destination(kind, (hi - lo, n), result_dtype, out)
     comm.matmul_reduce_scatter(
         (m, k, n),
-        [span[0] for span in (a_span, b_span, target, bias_span, rows_span, columns_span)],
+        [_address(span) for span in (a_span, b_span, target, bias_span, rows_span, columns_span)],
         (dtype, result_dtype, bias_dtype),
         weights,
         transposed,
@@ -72,6 +72,12 @@ def matmul_reduce_scatter(
         **options,
     )
     return finish()
+
+
+def _address(span: Span) -> int:
+    if isinstance(span[2], _core.OnGpu):
+        raise Unsupported("from Python, the fused product takes only arrays in host memory")
+    return span[0]
 
 
 def _choice(word: str, name: str, words: tuple[str, ...]) -> int:

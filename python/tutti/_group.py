@@ -26,6 +26,7 @@ from tutti._errors import Error, InvalidArgument, Mismatch
 from tutti._work import Work
 
 _MOST_DIMENSIONS = 64
+_NOTICE_LENGTH = 4 + _MOST_DIMENSIONS
 _GRACE_SECONDS = 2.0
 
 # By key, for compiled code, which can hold a string but not an object.
@@ -232,14 +233,16 @@ class Group:
                 return self._barrier(lambda: x, async_op, options)
             sources = cut(source, rows)
             notices = [_notice(kind, dtype, (count, *shape[1:])) for count in rows]
-        span, notice = _arrays.NUMPY.new((3 + _MOST_DIMENSIONS,), _arrays.CODES["int64"])
+        span, notice = _arrays.NUMPY.new((_NOTICE_LENGTH,), _arrays.CODES["int64"])
         first = options_for((), **_first_round("scatter", options))
         self._comm.scatterv(notices, span, _arrays.CODES["int64"], root, first, False)
         with self._committed(True):
-            is_torch, dtype, dimensions, *lengths = notice.tolist()
+            is_torch, on_gpu, dtype, dimensions, *lengths = notice.tolist()
             shape = tuple(lengths[:dimensions])
             if sources is None:
-                kind = _arrays.torch_kind() if is_torch else _arrays.NUMPY
+                if on_gpu and not is_torch and out is None:
+                    raise InvalidArgument("the root scatters an array on a GPU, so pass `out`")
+                kind = _arrays.torch_kind(on_gpu) if is_torch else _arrays.NUMPY
             target, finish = destination(kind, shape, dtype, out)
             call = options_for(("n", *shape[1:]), **options)
             handle = self._comm.scatterv(sources, target, dtype, root, call, async_op)
@@ -495,6 +498,6 @@ def _notice(kind: Kind, dtype: int, shape: Shape) -> Span:
     """Tells a rank what a scatter will bring it."""
     if len(shape) > _MOST_DIMENSIONS:
         raise InvalidArgument(f"scatter takes at most {_MOST_DIMENSIONS} dimensions")
-    notice = np.zeros(3 + _MOST_DIMENSIONS, np.int64)
-    notice[: 3 + len(shape)] = kind.is_torch, dtype, len(shape), *shape
+    notice = np.zeros(_NOTICE_LENGTH, np.int64)
+    notice[: 4 + len(shape)] = kind.is_torch, kind.on_gpu, dtype, len(shape), *shape
     return _arrays.NUMPY.read(notice)[0]

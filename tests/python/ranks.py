@@ -55,15 +55,19 @@ def job_variables(size):
     ]
 
 
-def in_processes(size, function, variables=None):
-    """function(rank). A rank that exits with status 0 gives None."""
+def in_processes(size, function, variables=None, fresh=False):
+    """function(rank). A rank that exits with status 0 gives None.
+
+    CUDA does not survive a fork, and so needs `fresh` interpreters.
+    """
+    context = multiprocessing.get_context("spawn") if fresh else _server
     pickled = cloudpickle.dumps(function)
     processes, pipes, outcomes = [], {}, {}
     try:
         for rank in range(size):
-            ours, theirs = _server.Pipe(duplex=False)
+            ours, theirs = context.Pipe(duplex=False)
             arguments = pickled, rank, variables[rank] if variables else {}, theirs
-            processes.append(_server.Process(target=_serve, args=arguments))
+            processes.append(context.Process(target=_serve, args=arguments))
             processes[-1].start()
             theirs.close()
             pipes[ours] = rank

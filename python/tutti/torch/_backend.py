@@ -22,6 +22,7 @@ from tutti.torch._active import ActiveRanks
 from tutti.torch._operations import Operations
 
 _HAS_BACKENDS = torch.__version__ >= (2, 14)  # type: ignore[operator]
+_DEVICES = ["cpu", "cuda"]
 
 
 class Options:
@@ -116,9 +117,10 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         self._store = store
         self._name = self._description = ""
         self._own_options = options
-        # Makes the CPU a device of this group, and serves the calls that go by the dispatcher.
+        # Gives this group its devices, and serves the calls that go by the dispatcher.
         self._backend = Backend(group, timeout, options, active) if _HAS_BACKENDS else None
-        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, self._backend)
+        for device in _DEVICES:
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
         self._set_default_backend(self.BackendType.CUSTOM)
 
     allreduce = _overload("allreduce", c10d.AllreduceOptions, 1)
@@ -155,6 +157,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
+        self._finish_on_gpu()
         self.group.barrier(timeout=timeout.total_seconds() if timeout else self._changed_timeout)
         self._show_active()
 
@@ -180,9 +183,9 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         return part
 
     def _get_backend(self, device: torch.device) -> Any:
-        return (
-            self if self._backend is None and device.type == "cpu" else super()._get_backend(device)
-        )
+        if self._backend is None and device.type in _DEVICES:
+            return self
+        return super()._get_backend(device)
 
     # What is asked of the backend that _get_backend gives where there can be none.
     supports_coalescing = False
@@ -232,8 +235,8 @@ def _create(request: Any, pg_options: object) -> ProcessGroup | Backend:
 
 
 def operations_of(group: Any) -> Operations:
-    if torch.device("cpu") in group._device_types:
-        backend = group._get_backend(torch.device("cpu"))
+    for device in group._device_types:
+        backend = group._get_backend(device)
         if isinstance(backend, Operations):
             return backend
     raise InvalidArgument(f"the process group's backend is {dist.get_backend(group)}, not tutti")
@@ -245,4 +248,4 @@ def admit(group: dist.ProcessGroup | None = None) -> list[int]:
 
 
 def register() -> None:
-    dist.Backend.register_backend("tutti", _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend("tutti", _create, extended_api=True, devices=_DEVICES)

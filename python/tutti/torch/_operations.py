@@ -1,6 +1,6 @@
 """torch.distributed's operations, under the names by which PyTorch calls a backend."""
 
-import itertools
+import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,10 +16,12 @@ from tutti._group import Group, leave
 from tutti.torch import _work
 from tutti.torch._active import ActiveRanks
 from tutti.torch._any_source import AnySourceWork
+from tutti.torch._stream import SideStream
 from tutti.torch._work import FINISHED, BaseWork, JointWork, StandIns, Tensors, Work
 
 # One side of a call: a tensor, one for each rank, or nothing.
 Side = Tensor | Sequence[Tensor] | None
+Calls = Sequence[tuple[Side, Side]]
 
 _PREMUL_SUM = hash(dist.ReduceOp.PREMUL_SUM)
 # By hash, which is the number of a ReduceOp and much the quickest way to read it.
@@ -50,6 +52,7 @@ class Operations:
         self._changed_timeout: float | None = None
         self._coalesced: list[BaseWork] | None = None
         self._any_source: dict[int, AnySourceWork] = {}
+        self._side: SideStream | None = None
         self._show_active()
 
     def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
@@ -152,10 +155,12 @@ class Operations:
         return work
 
     def barrier(self, opts: Any) -> BaseWork:
+        self._finish_on_gpu()
         return self._start(self._comm.barrier, [(None, None)], opts)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier names a rank that is late."""
+        self._finish_on_gpu()
         self.group.barrier(timeout=self._seconds(opts))
         self._show_active()
 
@@ -175,6 +180,7 @@ class Operations:
         return work
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> BaseWork:
+        _await_stream(_only(tensors))  # the receive starts on another thread, with another stream
         earlier = self._any_source = {
             other: work for other, work in self._any_source.items() if not work.is_matched()
         }
@@ -213,6 +219,18 @@ class Operations:
         if self._active:
             self._active.show(self._comm.active())
 
+    def _finish_on_gpu(self) -> None:
+        """Programs count on a barrier to end after the collectives before it."""
+        if self._side:
+            self._side.finish()
+
+    @functools.cached_property
+    def _survives(self) -> bool:
+        try:
+            return bool(self._comm.ticket())
+        except InvalidArgument:
+            return False
+
     def _seconds(self, opts: Any) -> float | None:
         timeout: timedelta = opts.timeout
         return timeout.total_seconds() if timeout > _NO_TIME else self._changed_timeout
@@ -229,13 +247,45 @@ class Operations:
     def _start(
         self,
         operation: Callable[..., _core.Work | None],
-        calls: Sequence[tuple[Side, Side]],
+        calls: Calls,
         opts: Any,
         op: Any = None,
         *arguments: int,
     ) -> BaseWork:
         """Makes the operation for each (input, output) of `calls`, in a batch if there are many."""
-        timeout, post = self._seconds(opts), opts.asyncOp
+        call = operation, calls, self._seconds(opts), op, arguments
+        first = _first(calls)
+        if first is None or not first.is_cuda:
+            work = self._run(*call, opts.asyncOp)
+        elif operation == self._comm.recv or self._survives:
+            # A stream that waited for a message could hold up the very send that leads to it. And
+            # only the host can agree on who is lost.
+            _await_stream(first)
+            work = self._run(*call, opts.asyncOp, on_host=True)
+        elif operation == self._comm.send:
+            work = self._run(*call, True)  # the current stream only copies
+        else:
+            side = self._side = self._side or SideStream(self._comm, first.device)
+            enqueue = functools.partial(self._run, *call, False)
+            if not opts.asyncOp:
+                side.run_on_current(enqueue)
+                return FINISHED
+            tensors = [tensor for sides in calls for one in sides for tensor in _flat(one)]
+            work = side.run(enqueue, tensors, _result(calls))
+        if self._coalesced is not None and work is not FINISHED:
+            self._coalesced.append(work)
+        return work
+
+    def _run(
+        self,
+        operation: Callable[..., _core.Work | None],
+        calls: Calls,
+        timeout: float | None,
+        op: Any,
+        arguments: tuple[int, ...],
+        post: bool,
+        on_host: bool = False,
+    ) -> BaseWork:
         factor = None
         if op is not None:
             number = hash(op)
@@ -249,15 +299,16 @@ class Operations:
         stand_ins: StandIns = []
         for input, output in calls:
             dtype = _dtype(input, output, op is not None)
-            target = _target(output, stand_ins)
-            source = target if input is output and not stand_ins else _source(input, False)
+            target = _target(output, stand_ins, on_host)
+            in_place = input is output and not stand_ins
+            source = target if in_place else _source(input, False, on_host)
             rest = target, dtype, *arguments, options, post and not batch
             try:
                 handle = operation(source, *rest)
             except InvalidArgument:
                 # Other backends copy, so programs pass overlaps that the library refuses, such as
                 # all_gather(outputs, outputs[0]). Any other refusal is raised again.
-                handle = operation(_source(input, True), *rest)
+                handle = operation(_source(input, True, on_host), *rest)
             except PeerLost:
                 self._show_active()
                 raise
@@ -267,11 +318,7 @@ class Operations:
             _work.store(stand_ins)
             self._show_active()
             return FINISHED
-        result = [input if output is None else output for input, output in calls]
-        work = Work(handle, list(itertools.chain(*map(_flat, result))), stand_ins, self._active)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
+        return Work(handle, _result(calls), stand_ins, self._active)
 
 
 def _only(items: list[Any]) -> Any:
@@ -294,6 +341,24 @@ def _flat(side: Side) -> Sequence[Tensor]:
     return (side,) if isinstance(side, Tensor) else side or ()
 
 
+def _first(calls: Calls) -> Tensor | None:
+    for sides in calls:
+        for side in sides:
+            for tensor in _flat(side):
+                return tensor
+    return None
+
+
+def _result(calls: Calls) -> Tensors:
+    return [x for input, output in calls for x in _flat(input if output is None else output)]
+
+
+def _await_stream(tensor: Tensor) -> None:
+    """So that the tensor may then be filled from any thread, whatever its stream."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
 def _dtype(input: Side, output: Side, reduces: bool) -> int:
     """A type that the library lacks can still be moved, as bytes."""
     if input is output and isinstance(input, Tensor):
@@ -306,16 +371,16 @@ def _dtype(input: Side, output: Side, reduces: bool) -> int:
     return _tensors.TORCH.code(dtype) if reduces else _tensors.CODES.get(dtype, _BYTE)
 
 
-def _source(side: Side, copy: bool) -> object:
+def _source(side: Side, copy: bool, on_host: bool) -> object:
     if isinstance(side, Tensor):
-        return _tensors.source(side, copy)
-    return None if side is None else [_tensors.source(tensor, copy) for tensor in side]
+        return _tensors.source(side, copy, on_host)
+    return None if side is None else [_tensors.source(tensor, copy, on_host) for tensor in side]
 
 
-def _target(side: Side, stand_ins: StandIns) -> object:
+def _target(side: Side, stand_ins: StandIns, on_host: bool) -> object:
     if not isinstance(side, Tensor):
-        return None if side is None else [_target(tensor, stand_ins) for tensor in side]
-    span, stand_in = _tensors.target(side)
+        return None if side is None else [_target(tensor, stand_ins, on_host) for tensor in side]
+    span, stand_in = _tensors.target(side, on_host)
     if stand_in is not None:
         stand_ins.append((side, stand_in))
     return span

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from tutti._errors import Error, Timeout
 from tutti.torch._active import ActiveRanks
 
 Tensors = list[torch.Tensor]
-# Outputs that are not contiguous, each with the stand-in that the library fills.
+# Outputs that the library cannot fill where they lie, each with the stand-in that it fills.
 StandIns = list[tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -74,7 +75,9 @@ class BaseWork(dist.Work):
         if self._future is None:
             # Only an exception raised in `then` marks a future as failed for C++, where DDP waits.
             # set_exception would hand DDP the exception in place of the tensors.
-            ended: torch.futures.Future[None] = torch.futures.Future()
+            # With devices, it orders the streams of its callbacks and waiters after the result.
+            devices: list[Any] = list({tensor.device for tensor in self._result if tensor.is_cuda})
+            ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
             self._future = ended.then(lambda _: self.result())
             if _callbacks.in_callback():
                 # A hook such as PowerSGD's waits here for a future that only this thread could set.
