@@ -2,28 +2,30 @@
 
 import copy
 import os
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import free_port
+from ranks import free_port, in_processes
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import tutti
 import tutti.torch as tt
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
 
-DEVICE = "cuda"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def serve(rank, port, checks, mask_device):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
     active = mask_device and torch.tensor([0, 7], dtype=torch.int32, device=mask_device)
     options = tt.Options(active_ranks=active, timeout=60)
-    dist.init_process_group("tutti", rank=rank, world_size=2, pg_options=options)
+    dist.init_process_group("tutti", rank=rank, world_size=2, pg_options=options, device_id=device)
     for check in checks:
         check(rank)
     dist.destroy_process_group()
@@ -141,21 +143,31 @@ def transforms(rank):
     assert_close(results(DEVICE), [x.to(DEVICE) for x in expected])
 
 
+def subgroups(rank):
+    for group in (dist.new_group([1]), dist.split_group(split_ranks=[[1]])):
+        if rank == 1:
+            dist.all_reduce(x := values(1), group=group)
+            assert_close(x, values(1))
+
+
 def mismatch(rank):
     dist.all_reduce(torch.ones(3 + rank, device=DEVICE))
     with pytest.raises(tutti.Mismatch, match="differs"):
         dist.barrier()
 
 
+@needs_gpu
 def test_a_process_group():
-    spawn(operations, streams, dropped_inputs, training, transforms, mismatch)
+    spawn(operations, streams, dropped_inputs, training, transforms, subgroups, mismatch)
 
 
+@needs_gpu
 @pytest.mark.parametrize("mask_device", ["cpu", "cuda"])
 def test_a_process_group_that_survives(mask_device):
     spawn(operations, streams, training, mask_device=mask_device)
 
 
+@needs_gpu
 def test_threads_on_streams_of_their_own():
     # Nothing is allocated or loaded while a peer's kernel may be waiting.
     inputs = [values(rank) for rank in range(2)]
@@ -169,3 +181,37 @@ def test_threads_on_streams_of_their_own():
 
     tutti.Threads(2).run(rank)
     assert_close(outputs, [torch.cat(inputs)] * 2)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the tests above run the same code on the GPU")
+@pytest.mark.parametrize("mask_device", [None, "cpu"])
+def test_the_control_flow_with_cpu_tensors_that_pose_as_cuda_ones(mask_device):
+    """Streams do nothing here, so this shows nothing about their order or about memory."""
+    port = free_port()
+
+    def rank(rank):
+        stream = mock.Mock(cuda_stream=0)
+        empty, future = torch.empty, torch.futures.Future.__init__
+        for name, stand_in in {
+            "torch.Tensor.is_cuda": True,
+            "torch.Tensor.record_stream": stream.record,
+            "torch.accelerator.current_accelerator": lambda **_: torch.device("cuda"),
+            "torch.accelerator.device_count": lambda: 1,
+            "torch.cuda.Stream": lambda *_, **__: stream,
+            "torch.cuda._sleep": lambda _: None,
+            "torch.cuda.current_stream": lambda _: stream,
+            "torch.cuda.device_count": lambda: 1,
+            "torch.cuda.get_device_capability": lambda _: (9, 0),
+            "torch.cuda.set_device": lambda _: None,
+            "torch.cuda.stream": nullcontext,
+            "torch.empty": lambda *shape, pin_memory=False, **rest: empty(*shape, **rest),
+            "torch.futures.Future.__init__": lambda self, devices=None: future(self),
+            "tutti._core.Communicator.allreduce_plain": lambda *_: None,
+            "tutti._core.OnGpu": lambda tensor, *_, **__: tensor,
+            "tutti._core.locate_plain": lambda _: None,
+        }.items():
+            mock.patch(name, stand_in).start()
+        serve(rank, port, [operations, streams, training, subgroups], mask_device)
+        return stream.wait_event.called
+
+    assert in_processes(2, rank) == [mask_device is None] * 2

@@ -212,6 +212,14 @@ class Operations:
     def shutdown(self) -> None:
         leave(self._comm)
 
+    # PyTorch calls these two in a job that has a `device_id`, for the sake of NCCL's splits.
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """Ranks map each other's memory at their first collective on it."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A new group needs nothing from the ranks outside it."""
+
     def getBackendName(self) -> str:
         return "tutti"
 
@@ -254,15 +262,15 @@ class Operations:
     ) -> BaseWork:
         """Makes the operation for each (input, output) of `calls`, in a batch if there are many."""
         call = operation, calls, self._seconds(opts), op, arguments
-        first = _first(calls)
+        first, is_message = _first(calls), opts is _MESSAGE_OPTIONS
         if first is None or not first.is_cuda:
             work = self._run(*call, opts.asyncOp)
-        elif operation == self._comm.recv or self._survives:
+        elif self._survives or (is_message and calls[0][0] is None):
             # A stream that waited for a message could hold up the very send that leads to it. And
             # only the host can agree on who is lost.
             _await_stream(first)
             work = self._run(*call, opts.asyncOp, on_host=True)
-        elif operation == self._comm.send:
+        elif is_message:
             work = self._run(*call, True)  # the current stream only copies
         else:
             side = self._side = self._side or SideStream(self._comm, first.device)
