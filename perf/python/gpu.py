@@ -43,7 +43,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    gpus = torch.cuda.device_count()
+    if (gpus := torch.cuda.device_count()) == 0:
+        parser.error("PyTorch finds no GPU")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
     dist.init_process_group("tutti")
     judge = tutti.init()

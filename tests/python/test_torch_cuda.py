@@ -144,7 +144,10 @@ def transforms(rank):
 
 
 def subgroups(rank):
-    for group in (dist.new_group([1]), dist.split_group(split_ranks=[[1]])):
+    groups = [dist.new_group([1])]
+    if torch.__version__ >= (2, 16):
+        groups.append(dist.split_group(split_ranks=[[1]]))
+    for group in groups:
         if rank == 1:
             dist.all_reduce(x := values(1), group=group)
             assert_close(x, values(1))

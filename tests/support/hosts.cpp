@@ -41,13 +41,13 @@ std::string ip_batch(const std::string& lines) { return "ip -batch - <<END\n" + 
 }  // namespace
 
 bool Hosts::available() {
+  const char* ci = std::getenv("CI");
+  if (ci != nullptr && std::string_view(ci) == "true") return true;
   try {
-    make_namespace();
+    const Hosts trial(1);
     return true;
-  } catch (const std::system_error& error) {
-    const char* ci = std::getenv("CI");
-    if (ci != nullptr && std::string_view(ci) == "true") throw;
-    fmt::print("Skipped, because network namespaces need root: {}\n", error.what());
+  } catch (const std::exception& error) {
+    fmt::print("Skipped, because network namespaces need root and iproute2: {}\n", error.what());
     return false;
   }
 }

@@ -16,7 +16,7 @@ namespace tutti::testing {
 
 class Hosts {
  public:
-  // Whether this process may make namespaces. If not, it prints why; with CI=true it throws.
+  // Whether this process can make hosts. If not, it prints why. With CI=true it must be able to.
   static bool available();
 
   // Each host gets loopback and eth0, and with 2 links also eth1, which is on a second bridge.
