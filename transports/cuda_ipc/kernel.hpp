@@ -50,9 +50,9 @@ TUTTI_OUTLINE Pack load_pieces(Address from, uint32_t bytes) {
   Pack pack{};
   TUTTI_NO_UNROLL
   for (uint32_t at = 0; at < bytes && at < pack_bytes; at += step) {
-    // NOLINTNEXTLINE(misc-redundant-expression)
-    const uint64_t piece = step == 4 ? Machine::template load<uint32_t>(from + at)
-                                     : Machine::template load<uint8_t>(from + at);
+    uint64_t piece = 0;
+    if (step == 4) piece = Machine::template load<uint32_t>(from + at);
+    if (step == 1) piece = Machine::template load<uint8_t>(from + at);
     pack.low |= at < 8 ? piece << 8 * at : 0;
     pack.high |= at < 8 ? 0 : piece << 8 * (at % 8);
   }
