@@ -16,18 +16,25 @@ struct Strip {
   size_t rows;
 };
 
+// What suits a processor.
+struct Appetite {
+  // A product of this many rows runs at full speed, and one of a quarter as many is still worth it
+  // for the overlap.
+  size_t efficient_rows;
+  bool overlaps_when_direct;
+};
+
 // It depends only on what the ranks must agree on, and so not on k.
 class Tiling {
  public:
-  // A product of `efficient_rows` runs at the processor's full speed, and one of a quarter as many
-  // is still worth it for the overlap.
-  Tiling(const Problem& problem, int ranks, bool shares_memory, size_t efficient_rows)
+  Tiling(const Problem& problem, int ranks, bool shares_memory, const Appetite& appetite)
       : m_(problem.m), ranks_(ranks), direct_(shares_memory && problem.mode != TUTTI_FUSED_HOST) {
-    const size_t bytes = m_ * problem.n * sizeof(float);
-    const size_t for_cache = std::min(bytes / least_cached_bytes, m_ / efficient_rows);
+    const size_t bytes = m_ * problem.n * sizeof(float), rows = appetite.efficient_rows;
+    const size_t for_cache = std::min(bytes / least_cached_bytes, m_ / rows);
     const size_t for_overlap =
-        std::min({bytes / ranks / least_strip_bytes, 4 * m_ / efficient_rows, enough_tiles});
-    tiles_ = problem.tiles != 0 ? problem.tiles : std::max(for_cache, direct_ ? 1 : for_overlap);
+        std::min({bytes / ranks / least_strip_bytes, 4 * m_ / rows, enough_tiles});
+    const bool overlaps = ranks > 1 && (!direct_ || appetite.overlaps_when_direct);
+    tiles_ = problem.tiles != 0 || !overlaps ? problem.tiles : std::max(for_cache, for_overlap);
     tiles_ = std::clamp<size_t>(tiles_, 1, std::max<size_t>(edge(m_, ranks_, 1), 1));
   }
 

@@ -15,9 +15,8 @@ namespace {
 
 // Two would do if products and transfers kept an even pace.
 constexpr size_t most_slots = 4;
-constexpr size_t efficient_rows = 256;
-// Packing B costs about as much as it saves on this many rows.
-constexpr size_t rows_worth_packing = 512;
+// In the direct mode the caller's core does the sum as well, so more tiles would hide nothing.
+constexpr Appetite appetite{.efficient_rows = 256, .overlaps_when_direct = false};
 
 struct CpuWeights : tutti_weights {
   explicit CpuWeights(const Matrix& b) : tutti_weights(b, TUTTI_MEMORY_HOST) {}
@@ -46,7 +45,7 @@ class Cpu final : public Processor {
       : channel_(channel), rank_(channel.comm().rank()), threads_(share_of_cores(channel.comm())) {}
 
   void run(const Problem& problem) override {
-    const Tiling tiling(problem, channel_.comm().size(), channel_.shares_memory(), efficient_rows);
+    const Tiling tiling(problem, channel_.comm().size(), channel_.shares_memory(), appetite);
     channel_.begin(problem, tiling);
     const StandardFloatMode mode;
     const ThreadLimit limit(threads_);
@@ -82,8 +81,7 @@ class Cpu final : public Processor {
     if (problem.weights != nullptr) return static_cast<const CpuWeights*>(problem.weights)->packed;
     const Operand b = convert_b(problem.b, converted_b_);
     // Otherwise each tile's product would pack it anew. For bytes that costs little.
-    const bool packs =
-        tiling.tiles() > 1 && problem.m >= rows_worth_packing && b.matrix.dtype != TUTTI_INT8;
+    const bool packs = tiling.tiles() > 2 && b.matrix.dtype != TUTTI_INT8;
     return packs ? pack_b(b, packed_b_) : b;
   }
 
@@ -105,7 +103,7 @@ class Cpu final : public Processor {
                 float* products) {
     const size_t n = problem.n;
     if (n == 0) return;
-    multiplier_.multiply(convert_a(problem.a, tiling, tile, converted_a_), b, products);
+    multiplier_.multiply(convert_a(problem.a, b, tiling, tile, converted_a_), b, products);
     const size_t rows = tiling.rows(tile);
     if (problem.a.dtype == TUTTI_INT8) {
       const float* columns = problem.column_scale != nullptr ? problem.column_scale : ones_.data();

@@ -14,8 +14,6 @@ using Order = dnnl::memory::format_tag;
 using Dimension = dnnl::memory::dim;
 
 constexpr size_t most_kernels = 256;
-// A multiple of the width of every float32 kernel, and narrow enough to stay in the L2 cache.
-constexpr size_t panel_columns = 384;
 
 // Never destroyed, since a thread may multiply while the process exits.
 const dnnl::engine& engine() {
@@ -39,14 +37,17 @@ bool is_halved(tutti_dtype dtype) {
 }
 
 // Lines that lie an odd number of cache lines apart spread over all the sets of a cache. With a
-// power of two instead, a product of few rows takes twice as long. But the fast kernels for
-// bfloat16 take only dense lines.
-Lines<std::byte> reserve_lines(Scratch& scratch, size_t count, size_t length, tutti_dtype dtype) {
+// power of two instead, a gemm of few rows takes twice as long. But matmul's fast kernels take only
+// dense lines.
+Lines<std::byte> reserve_lines(Scratch& scratch, size_t count, size_t length, tutti_dtype dtype,
+                               bool dense = false) {
   const size_t in_cache_line = 64 / size_of(dtype);
   const size_t spread = ((length + in_cache_line - 1) / in_cache_line | 1) * in_cache_line;
-  const size_t stride = dtype == TUTTI_BFLOAT16 ? length : spread;
+  const size_t stride = dense ? length : spread;
   return {scratch.reserve(count * stride * size_of(dtype)), count, length, stride, dtype};
 }
+
+bool goes_to_matmul(const Operand& b) { return b.blocked || b.matrix.dtype == TUTTI_BFLOAT16; }
 
 Matrix to_read(const Lines<std::byte>& lines, bool transposed = false) {
   return {lines.data, lines.count, lines.length, lines.stride, lines.dtype, transposed};
@@ -54,22 +55,24 @@ Matrix to_read(const Lines<std::byte>& lines, bool transposed = false) {
 
 bool is_empty(const Matrix& matrix) { return matrix.count == 0 || matrix.length == 0; }
 
+Type type_of(tutti_dtype dtype) {
+  if (dtype == TUTTI_INT8) return Type::s8;
+  return dtype == TUTTI_BFLOAT16 ? Type::bf16 : Type::f32;
+}
+
 Layout layout_of(const Matrix& matrix) {
   dnnl::memory::dims strides{Dimension(matrix.stride), 1};
   if (matrix.transposed) std::swap(strides[0], strides[1]);
-  const Type of_floats = matrix.dtype == TUTTI_BFLOAT16 ? Type::bf16 : Type::f32;
-  return {{Dimension(matrix.rows()), Dimension(matrix.columns())},
-          matrix.dtype == TUTTI_INT8 ? Type::s8 : of_floats,
-          strides};
+  return {{Dimension(matrix.rows()), Dimension(matrix.columns())}, type_of(matrix.dtype), strides};
 }
 
 Layout dense_layout(size_t rows, size_t columns, Type type, Order order = Order::ab) {
   return {{Dimension(rows), Dimension(columns)}, type, order};
 }
 
-// Of bfloat16.
-dnnl::matmul::primitive_desc describe_product(size_t m, size_t k, size_t n, const Layout& b) {
-  const Layout a = dense_layout(m, k, Type::bf16), product = dense_layout(m, n, Type::f32);
+dnnl::matmul::primitive_desc describe_product(size_t m, const Matrix& right, const Layout& b) {
+  const Layout a = dense_layout(m, right.rows(), type_of(right.dtype));
+  const Layout product = dense_layout(m, right.columns(), Type::f32);
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
 #if DNNL_VERSION_MAJOR < 3
@@ -80,8 +83,9 @@ dnnl::matmul::primitive_desc describe_product(size_t m, size_t k, size_t n, cons
 }
 
 // oneDNN names its choice only for a whole product, but it serves for any number of rows.
-Layout blocked_layout(size_t k, size_t n) {
-  return describe_product(256, k, n, dense_layout(k, n, Type::bf16, Order::any)).weights_desc();
+Layout blocked_layout(const Matrix& b) {
+  const Layout any = dense_layout(b.rows(), b.columns(), type_of(b.dtype), Order::any);
+  return describe_product(256, b, any).weights_desc();
 }
 
 void reorder(const Matrix& from, const Layout& layout, std::byte* to) {
@@ -92,32 +96,12 @@ void reorder(const Matrix& from, const Layout& layout, std::byte* to) {
   stream.wait();
 }
 
-Matrix columns_of(Matrix matrix, size_t first, size_t count) {
-  matrix.data += first * (matrix.transposed ? matrix.stride : 1) * size_of(matrix.dtype);
-  (matrix.transposed ? matrix.count : matrix.length) = count;
-  return matrix;
-}
-
-// The one that starts at `column`. Any other operand is a single panel.
-Matrix panel_of(const Operand& b, size_t column) {
-  Matrix panel = b.matrix;
-  if (!b.in_panels) return panel;
-  panel.data = panel.line(column / panel_columns * panel.count);
-  panel.length = std::min(panel_columns, panel.length - column);
-  return panel;
-}
-
 void check(dnnl_status_t status) { dnnl::error::wrap_c_api(status, "oneDNN could not multiply"); }
 
-void multiply_float32(const Matrix& a, const Operand& b, float* out) {
-  const size_t n = b.matrix.columns();
-  for (size_t column = 0; column < n;) {
-    const Matrix panel = panel_of(b, column);
-    check(dnnl_sgemm('N', panel.transposed ? 'T' : 'N', a.count, panel.columns(), a.length, 1,
-                     reinterpret_cast<const float*>(a.data), a.stride,
-                     reinterpret_cast<const float*>(panel.data), panel.stride, 0, out + column, n));
-    column += panel.columns();
-  }
+void multiply_float32(const Matrix& a, const Matrix& b, float* out) {
+  check(dnnl_sgemm('N', b.transposed ? 'T' : 'N', a.count, b.columns(), a.length, 1,
+                   reinterpret_cast<const float*>(a.data), a.stride,
+                   reinterpret_cast<const float*>(b.data), b.stride, 0, out, b.columns()));
 }
 
 void multiply_int8(const Matrix& a, const Matrix& b, float* out) {
@@ -153,37 +137,30 @@ Operand pack_b(const Operand& operand, Scratch& scratch) {
   const Matrix& b = operand.matrix;
   const size_t k = b.rows(), n = b.columns();
   if (is_empty(b)) return operand;
-  if (b.dtype == TUTTI_INT8) {
-    const auto lines = reserve_lines(scratch, n, k, b.dtype);
-    reorder(b, layout_of(to_read(lines, true)), lines.data);
-    return {to_read(lines, true)};
-  }
-  if (b.dtype == TUTTI_BFLOAT16) {
-    const Layout layout = blocked_layout(k, n);
+  // Only for AVX-512 has oneDNN kernels that multiply B where it lies, without packing it again.
+  if (b.dtype != TUTTI_INT8 && has(dnnl::cpu_isa::avx512_core)) {
+    const Layout layout = blocked_layout(b);
     std::byte* const data = scratch.reserve(layout.get_size());
     reorder(b, layout, data);
     return {{data, k, n, 0, b.dtype}, layout};
   }
-  const size_t panels = (n + panel_columns - 1) / panel_columns;
-  const auto lines = reserve_lines(scratch, panels * k, std::min(n, panel_columns), b.dtype);
-  const Operand packed{.matrix = {lines.data, k, n, lines.stride, b.dtype}, .in_panels = true};
-  for (size_t column = 0; column < n; column += panel_columns) {
-    const Matrix panel = panel_of(packed, column);
-    reorder(columns_of(b, column, panel.length), layout_of(panel),
-            const_cast<std::byte*>(panel.data));
-  }
-  return packed;
+  const bool transposed = b.dtype == TUTTI_INT8;
+  const auto lines = reserve_lines(scratch, transposed ? n : k, transposed ? k : n, b.dtype);
+  reorder(b, layout_of(to_read(lines, transposed)), lines.data);
+  return {to_read(lines, transposed)};
 }
 
-Matrix convert_a(const Matrix& a, const Tiling& tiling, size_t tile, Scratch& scratch) {
+Matrix convert_a(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
+                 Scratch& scratch) {
   const tutti_dtype dtype = multiplied_as(a.dtype);
-  const bool is_int8 = dtype == TUTTI_INT8;
-  const bool serves = a.dtype == TUTTI_FLOAT32 || (dtype == TUTTI_BFLOAT16 && a.stride == a.length);
+  const bool is_int8 = dtype == TUTTI_INT8, dense = goes_to_matmul(b);
+  const bool serves = dtype == a.dtype && !is_int8 && (!dense || a.stride == a.length);
   if (serves && tiling.tiles() == 1) return a;
 
   const size_t rows = tiling.rows(tile);
   const size_t copies = is_halved(dtype) ? 2 : 1;
-  const auto lines = reserve_lines(scratch, rows + (is_int8 ? 1 : 0), copies * a.length, dtype);
+  const auto lines =
+      reserve_lines(scratch, rows + (is_int8 ? 1 : 0), copies * a.length, dtype, dense);
   for (int rank = 0; rank < tiling.ranks() && a.length > 0; ++rank) {
     const Strip strip = tiling.strip(tile, rank);
     for_lines(strip.rows, a.length, [&](size_t row) {
@@ -205,12 +182,12 @@ Matrix convert_a(const Matrix& a, const Tiling& tiling, size_t tile, Scratch& sc
 
 const Multiplier::Kernel& Multiplier::kernel_for(size_t m, const Operand& b) {
   const Matrix& right = b.matrix;
-  const size_t k = right.rows(), n = right.columns(), threads = omp_get_max_threads();
-  const std::array<size_t, 6> key{m, k, n, right.stride, right.transposed, threads};
+  const Key key{m,           right.count,      right.length,         right.stride,
+                right.dtype, right.transposed, omp_get_max_threads()};
   if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
   if (kernels_.size() == most_kernels) kernels_.clear();
 
-  const auto product = describe_product(m, k, n, b.blocked ? *b.blocked : layout_of(right));
+  const auto product = describe_product(m, right, b.blocked ? *b.blocked : layout_of(right));
   const auto unbound = [](const Layout& layout) {
     return dnnl::memory(layout, engine(), DNNL_MEMORY_NONE);
   };
@@ -222,7 +199,7 @@ const Multiplier::Kernel& Multiplier::kernel_for(size_t m, const Operand& b) {
                           product.scratchpad_desc().get_size()};
 }
 
-void Multiplier::multiply_bfloat16(const Matrix& a, const Operand& b, float* out) {
+void Multiplier::matmul(const Matrix& a, const Operand& b, float* out) {
   const Kernel& kernel = kernel_for(a.count, b);
   const auto bind = [&](int argument, const void* data) {
     kernel.arguments.at(argument).set_data_handle(const_cast<void*>(data));
@@ -241,10 +218,10 @@ void Multiplier::multiply(const Matrix& a, const Operand& b, float* out) {
     std::fill_n(out, a.count * b.matrix.columns(), 0.0F);
   } else if (a.dtype == TUTTI_INT8) {
     multiply_int8(a, b.matrix, out);
-  } else if (a.dtype == TUTTI_BFLOAT16) {
-    multiply_bfloat16(a, b, out);
+  } else if (goes_to_matmul(b)) {
+    matmul(a, b, out);
   } else {
-    multiply_float32(a, b, out);
+    multiply_float32(a, b.matrix, out);
   }
 }
 

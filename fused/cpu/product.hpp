@@ -18,17 +18,16 @@ namespace tutti::fused {
 // B, in a form that oneDNN multiplies. It points into the caller's matrix or into scratch memory.
 struct Operand {
   Matrix matrix;
-  // Packed bfloat16 has a layout of oneDNN's, and `matrix` no stride.
+  // Packed floats may have a layout of oneDNN's, and then `matrix` has no stride.
   std::optional<dnnl::memory::desc> blocked;
-  // Packed float32 is cut into panels of columns, which lie one after another.
-  bool in_panels = false;
 };
 
 Operand convert_b(const Matrix& b, Scratch& scratch);
 // A copy of a converted B, in the layout that is multiplied fastest.
 Operand pack_b(const Operand& b, Scratch& scratch);
-// The rows of A that belong to a tile.
-Matrix convert_a(const Matrix& a, const Tiling& tiling, size_t tile, Scratch& scratch);
+// The rows of A that belong to a tile, in the form that goes with B.
+Matrix convert_a(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
+                 Scratch& scratch);
 
 class Multiplier {
  public:
@@ -36,16 +35,17 @@ class Multiplier {
   void multiply(const Matrix& a, const Operand& b, float* out);
 
  private:
-  // oneDNN compiles one for each shape of bfloat16.
+  // oneDNN compiles one for each shape that goes to its matmul, and each number of threads.
+  using Key = std::tuple<size_t, size_t, size_t, size_t, tutti_dtype, bool, int>;
   struct Kernel {
     dnnl::matmul primitive;
     std::unordered_map<int, dnnl::memory> arguments;
     size_t scratch_bytes;
   };
   const Kernel& kernel_for(size_t m, const Operand& b);
-  void multiply_bfloat16(const Matrix& a, const Operand& b, float* out);
+  void matmul(const Matrix& a, const Operand& b, float* out);
 
-  std::map<std::array<size_t, 6>, Kernel> kernels_;
+  std::map<Key, Kernel> kernels_;
   dnnl::stream stream_;
   Scratch scratch_;
 };
