@@ -9,16 +9,20 @@ add_library(tutti_dnnl INTERFACE)
 target_include_directories(tutti_dnnl SYSTEM INTERFACE ${DNNL_INCLUDE_DIR})
 target_link_libraries(tutti_dnnl INTERFACE ${DNNL_LIBRARY} OpenMP::OpenMP_CXX)
 
+# What the library shares with its module for CUDA.
+add_library(tutti_fused_channel STATIC channel.cpp problem.cpp)
+target_link_libraries(tutti_fused_channel PUBLIC tutti tutti_internal)
+target_compile_definitions(tutti_fused_channel PUBLIC TUTTI_RELEASE="${PROJECT_VERSION}")
+
 add_library(tutti_fused SHARED
   api.cpp
-  channel.cpp
-  problem.cpp
   cpu/cpu.cpp
   cpu/lines.cpp
   cpu/product.cpp
-  cpu/threads.cpp)
+  cpu/threads.cpp
+  cuda/module.cpp)
 add_library(tutti::fused ALIAS tutti_fused)
-target_link_libraries(tutti_fused PUBLIC tutti PRIVATE tutti_internal tutti_dnnl)
+target_link_libraries(tutti_fused PUBLIC tutti PRIVATE tutti_fused_channel tutti_dnnl ${CMAKE_DL_LIBS})
 # Lets the compiler vectorise a choice between floats. Calls run with all traps off.
 target_compile_options(tutti_fused PRIVATE -fno-trapping-math)
 
@@ -29,3 +33,5 @@ set_target_properties(tutti_fused PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports} EXPORT_NAME fused)
 
 install(TARGETS tutti_fused EXPORT tutti)
+
+add_subdirectory(cuda)

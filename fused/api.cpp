@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "fused/cpu/cpu.hpp"
+#include "fused/cuda/module.hpp"
 
 using namespace tutti;
 using namespace tutti::fused;
@@ -10,8 +11,14 @@ struct tutti_fused {
   tutti_fused(tutti_comm* parent, const tutti_config* config)
       : channel(parent, config), cpu(make_cpu(channel)) {}
 
+  Processor& processor_for(tutti_memory memory) {
+    if (memory == TUTTI_MEMORY_HOST) return *cpu;
+    if (!gpu) gpu = cuda::load_module().make_processor(channel);
+    return *gpu;
+  }
+
   Channel channel;
-  std::unique_ptr<Processor> cpu;
+  std::unique_ptr<Processor> cpu, gpu;
   std::mutex mutex;  // Calls share the scratch memory, so they take turns.
 };
 
@@ -41,18 +48,20 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
-void refuse_cuda(const tutti_options& options) {
-  if (options.memory == TUTTI_MEMORY_CUDA) {
-    throw Error(TUTTI_UNSUPPORTED, "CUDA memory is not supported");
-  }
-}
-
 }  // namespace
 
 tutti_status tutti_fused_create(tutti_comm* comm, const tutti_config* config, tutti_fused** fused) {
   return guarded([&] {
     required(fused, "fused") = nullptr;
     *fused = new tutti_fused(comm, config);
+  });
+}
+
+tutti_status tutti_fused_status(tutti_fused* fused) {
+  return guarded([&] {
+    Channel& channel = required(fused, "fused").channel;
+    const tutti_status status = tutti_comm_status(channel.comm().get());
+    if (status != TUTTI_OK) throw channel.give_up({status, tutti_last_error()});
   });
 }
 
@@ -66,8 +75,10 @@ tutti_status tutti_weights_create(const tutti_matmul* matmul, const tutti_option
   return guarded([&] {
     required(weights, "weights") = nullptr;
     const Matrix b = check_b(matmul);
-    refuse_cuda(check_options(options));
-    *weights = make_cpu_weights(b).release();
+    const tutti_options checked = check_options(options);
+    const bool on_host = checked.memory == TUTTI_MEMORY_HOST;
+    *weights =
+        (on_host ? make_cpu_weights(b) : cuda::load_module().make_weights(b, checked)).release();
   });
 }
 
@@ -81,10 +92,11 @@ tutti_status tutti_matmul_reduce_scatter(tutti_fused* fused, const tutti_matmul*
   return guarded([&] {
     const Comm& comm = required(fused, "fused").channel.comm();
     const Problem problem = check_problem(matmul, options, comm.rank(), comm.size());
-    refuse_cuda(problem.options);
     const std::lock_guard lock(fused->mutex);
+    Processor& processor = fused->processor_for(problem.options.memory);
+    processor.admit(problem);
     try {
-      fused->cpu->run(problem);
+      processor.run(problem);
     } catch (const std::exception& failure) {
       throw fused->channel.give_up(as_error(failure));
     }

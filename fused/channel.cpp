@@ -88,13 +88,12 @@ void Channel::begin(const Problem& problem, const Tiling& tiling) {
 }
 
 void Channel::sum(const Tiling& tiling, size_t tile, const float* products, float* sum,
-                  void* stream, tutti_work** work) {
+                  tutti_work** work) {
   for (size_t rank = 0; rank < strips_.size(); ++rank) {
     const Strip strip = tiling.strip(tile, rank);
     strips_[rank] = products + strip.row_in_tile * columns_;
     counts_[rank] = strip.rows * columns_;
   }
-  options_.stream = stream;
   throw_if_failed(tutti_reduce_scatterv(comm_.get(), strips_.data(), counts_.data(), sum,
                                         counts_[comm_.rank()], TUTTI_FLOAT32, TUTTI_SUM, &options_,
                                         work));

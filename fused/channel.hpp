@@ -23,8 +23,7 @@ class Channel {
   void begin(const Problem& problem, const Tiling& tiling);
   // Sums each strip of a tile of float32 `products` on its owner. This rank's goes to `sum`, which
   // may be where the strip lies. It blocks if `work` is null, as the C ABI does.
-  void sum(const Tiling& tiling, size_t tile, const float* products, float* sum, void* stream,
-           tutti_work** work);
+  void sum(const Tiling& tiling, size_t tile, const float* products, float* sum, tutti_work** work);
   // The other ranks may be waiting for a tile that will not come, so this fails the channel, unless
   // the failure came from there. It gives the one to report.
   Error give_up(const Error& failure);

@@ -65,12 +65,21 @@ inline constexpr double no_bias = -0.0;
 // A double holds any int32 product with its int32 bias, so that sum is rounded only once.
 TUTTI_ANYWHERE float biased(double value, double bias) { return float(value + bias); }
 
-TUTTI_ANYWHERE double bias_at(const void* bias, tutti_dtype dtype, size_t column) {
+// How memory is reached, except on a test's stand-in for a GPU.
+struct Plainly {
+  template <class T>
+  TUTTI_ANYWHERE T& operator()(T* pointer) const {
+    return *pointer;
+  }
+};
+
+template <class At = Plainly>
+TUTTI_ANYWHERE double bias_at(const void* bias, tutti_dtype dtype, size_t column, At at = {}) {
   if (bias == nullptr) return no_bias;
-  if (dtype == TUTTI_INT32) return static_cast<const int32_t*>(bias)[column];
-  if (dtype == TUTTI_FLOAT16) return widen(static_cast<const Float16*>(bias)[column]);
-  if (dtype == TUTTI_BFLOAT16) return widen(static_cast<const Bfloat16*>(bias)[column]);
-  return static_cast<const float*>(bias)[column];
+  if (dtype == TUTTI_INT32) return at(static_cast<const int32_t*>(bias) + column);
+  if (dtype == TUTTI_FLOAT16) return widen(at(static_cast<const Float16*>(bias) + column));
+  if (dtype == TUTTI_BFLOAT16) return widen(at(static_cast<const Bfloat16*>(bias) + column));
+  return at(static_cast<const float*>(bias) + column);
 }
 
 }  // namespace tutti::fused

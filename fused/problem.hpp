@@ -50,6 +50,10 @@ struct Problem {
   [[nodiscard]] bool sums_into_out() const {
     return out.dtype == TUTTI_FLOAT32 && out.stride == n && bias_after == nullptr;
   }
+  // Where the sum of this rank's strip goes: to `out`, or else to where the strip lies.
+  [[nodiscard]] float* place_of_sum(size_t row_in_out, float* strip) const {
+    return sums_into_out() ? reinterpret_cast<float*>(out.line(row_in_out)) : strip;
+  }
 };
 
 // Each of these throws if it refuses an argument.

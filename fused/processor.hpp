@@ -9,6 +9,8 @@ namespace tutti::fused {
 class Processor {
  public:
   virtual ~Processor() = default;
+  // Refuses what only this processor can know to be wrong. The call is then never made.
+  virtual void admit(const Problem& /*problem*/) {}
   virtual void run(const Problem& problem) = 0;
 };
 

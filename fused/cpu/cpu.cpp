@@ -65,13 +65,15 @@ class Cpu final : public Processor {
       if (tile >= slots) deliver(problem, tiling.strip(tile - slots, rank_), slot);
       if (tile >= tiles) continue;
 
-      float* const target = place_of_sum(problem, tiling.strip(tile, rank_), slot);
+      const Strip own = tiling.strip(tile, rank_);
+      float* const target =
+          problem.place_of_sum(own.row_in_out, slot + own.row_in_tile * problem.n);
       // A rank that is alone needs no copy either.
       float* const products = tiling.ranks() == 1 && b.matrix.dtype != TUTTI_INT8 ? target : slot;
       multiply(problem, tiling, tile, b, products);
       const bool overlaps = !tiling.direct() && tile + 1 < tiles;
       tutti_work* work = nullptr;
-      channel_.sum(tiling, tile, products, target, nullptr, overlaps ? &work : nullptr);
+      channel_.sum(tiling, tile, products, target, overlaps ? &work : nullptr);
       if (overlaps) sum.emplace(work);
     }
   }
@@ -119,11 +121,6 @@ class Cpu final : public Processor {
       for_lines(rows, n,
                 [&](size_t row) { add_bias_to_line(products + row * n, bias_before_.data(), n); });
     }
-  }
-
-  static float* place_of_sum(const Problem& problem, const Strip& own, float* slot) {
-    if (!problem.sums_into_out()) return slot + own.row_in_tile * problem.n;
-    return reinterpret_cast<float*>(problem.out.line(own.row_in_out));
   }
 
   void deliver(const Problem& problem, const Strip& own, float* slot) const {

@@ -54,6 +54,9 @@ typedef struct tutti_matmul {
  * result may outlive `comm`, and fails if `comm` fails or is aborted. */
 TUTTI_API tutti_status tutti_fused_create(tutti_comm* comm, const tutti_config* config,
                                           tutti_fused** fused);
+/* The failure that it has met, without waiting. That of a call on CUDA memory shows here. */
+TUTTI_API tutti_status tutti_fused_status(tutti_fused* fused);
+/* Finishes the calls that are on streams, and frees it, as tutti_comm_destroy does. */
 TUTTI_API tutti_status tutti_fused_destroy(tutti_fused* fused);
 
 /* Local. Converts and packs a copy of b, for any number of calls. Of `matmul` it reads only k, n,

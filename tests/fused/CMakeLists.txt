@@ -2,9 +2,19 @@ if(NOT TARGET tutti_fused)
   return()
 endif()
 
-tutti_test(fused
-  SOURCES failures_test.cpp results_test.cpp sample.cpp
-  LIBRARIES tutti_dnnl tutti_fused tutti_test_support)
+add_library(tutti_fused_sample STATIC sample.cpp)
+target_link_libraries(tutti_fused_sample PUBLIC tutti_fused tutti_test_support)
+tutti_test(fused SOURCES failures_test.cpp results_test.cpp LIBRARIES tutti_dnnl tutti_fused_sample)
+
+# Without the stand-ins' folder, this program runs on the real driver and the real cuBLASLt.
+if(TARGET tutti_fused_cuda)
+  find_package(CUDAToolkit REQUIRED)
+  add_subdirectory(stand_in)
+  tutti_test(fused_cuda
+    SOURCES cuda_test.cpp ../cuda/on_gpu.cpp LIBRARIES tutti_fused_sample tutti_cublas_stand_in)
+  target_link_options(fused_cuda_test PRIVATE LINKER:--no-as-needed)
+  add_dependencies(fused_cuda_test tutti_cuda_ipc tutti_fused_cuda)
+endif()
 
 set(header ${PROJECT_SOURCE_DIR}/include/tutti/fused.h)
 add_test(NAME "fused: the header is strict C99"

@@ -90,6 +90,21 @@ TEST_CASE("a refused call names its argument, and was never made") {
   });
 }
 
+TEST_CASE("without a GPU, a fused call on CUDA memory says what is missing") {
+  const auto hide_gpus = [](Rank&) { setenv("CUDA_VISIBLE_DEVICES", "", 1); };
+  run({.size = 1, .before_init = hide_gpus}, [](Rank& me) {
+    const FusedPointer fused = make_fused(me);
+    Ones ones(4, 3, 2);
+    ones.options.memory = TUTTI_MEMORY_CUDA;
+    tutti_weights* weights = nullptr;
+    RANK_FAILS(ones.run_on(fused), TUTTI_UNSUPPORTED, "CUDA memory needs");
+    RANK_FAILS(tutti_weights_create(&ones.call, &ones.options, &weights), TUTTI_UNSUPPORTED,
+               "CUDA memory needs");
+    ones.options.memory = TUTTI_MEMORY_HOST;
+    RANK_OK(ones.run_on(fused));
+  });
+}
+
 TEST_CASE("ranks that disagree about a fused call are told both calls") {
   const std::string long_label(TUTTI_LABEL_MAX, 'x');
   const std::string other_label = long_label.substr(1) + "y";
@@ -102,6 +117,7 @@ TEST_CASE("ranks that disagree about a fused call are told both calls") {
       RANK_FAILS(ones.run_on(fused), TUTTI_MISMATCH, text,
                  "matmul_reduce_scatter(12 x 6, float32 to float32, direct, tiles 1)");
       RANK_FAILS(ones.run_on(fused), TUTTI_MISMATCH, "failed earlier");
+      RANK_FAILS(tutti_fused_status(fused.get()), TUTTI_MISMATCH, text);
     };
     differs("(6 x 12,", [](Ones& x) { std::swap(x.call.m, x.call.n); });
     differs("(0 x 6,", [](Ones& x) { x.call.m = 0; });

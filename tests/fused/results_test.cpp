@@ -34,16 +34,6 @@ void check_in_both_modes(const std::vector<Sample>& samples, int size) {
   }
 }
 
-// What a user of Ascend's call asks for, where that is less than the sample allows.
-Sample within_a_twentieth(const Form& form) {
-  Sample sample(form, 8, 1);
-  for (size_t index = 0; index < sample.expected.size(); ++index) {
-    double& tolerance = sample.tolerance[index];
-    tolerance = std::min(tolerance, 0.05 + 0.05 * std::abs(sample.expected[index]));
-  }
-  return sample;
-}
-
 // The values times one, on a rank that is alone.
 Bytes convert(tutti_fused* fused, const Bytes& values, tutti_dtype from, tutti_dtype to) {
   const size_t count = values.size() / element_size(from);

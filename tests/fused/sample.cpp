@@ -123,6 +123,15 @@ Manner random_manner(Dice& dice) {
           dice.pick<size_t>({0, 0, 1, 5}), dice.one_in(2), dice.one_in(2)};
 }
 
+Sample within_a_twentieth(const Form& form) {
+  Sample sample(form, 8, 1);
+  for (size_t index = 0; index < sample.expected.size(); ++index) {
+    double& tolerance = sample.tolerance[index];
+    tolerance = std::min(tolerance, 0.05 + 0.05 * std::abs(sample.expected[index]));
+  }
+  return sample;
+}
+
 Sample extreme_sample(size_t m, size_t k, size_t n, int ranks, int a_near, int b_near) {
   Sample sample({.m = m,
                  .k = k,
@@ -159,6 +168,8 @@ Bytes Site::get(const void* data, size_t size) {
 FusedPointer make_fused(const Rank& me) {
   tutti_fused* fused = nullptr;
   RANK_OK(tutti_fused_create(me.comm, nullptr, &fused));
+  // Or a call that is meant to fail could fail a slow rank's tutti_fused_create.
+  RANK_OK(tutti_barrier(me.comm, nullptr, nullptr));
   return {fused, tutti_fused_destroy};
 }
 

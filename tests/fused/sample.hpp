@@ -51,6 +51,8 @@ struct Sample {
 
 Form random_form(Dice& dice);
 Manner random_manner(Dice& dice);
+// For 8 ranks, with the tolerance that users of Ascend's call ask for, where that is the tighter.
+Sample within_a_twentieth(const Form& form);
 // Products of -128 and 127 that a float32 cannot hold, less an int32 bias that leaves a small
 // number, which must then be exact.
 Sample extreme_sample(size_t m, size_t k, size_t n, int ranks, int a_near, int b_near);

@@ -1,0 +1,91 @@
+// What a fused call needs of CUDA's driver. An error of CUDA's is thrown with its text.
+#pragma once
+
+#include <cuda.h>
+
+#include <tutti/tutti.hpp>
+
+#include "fused/cuda/passes.hpp"
+
+namespace tutti::fused::cuda {
+
+struct Named {
+  const char* name;
+  const void* memory;  // It may be null.
+};
+
+// The primary context in which a call runs: `earlier` if there is one, or else that of the buffers
+// or of the stream. It refuses what does not belong there, and a stream that is being captured.
+CUcontext context_for(std::initializer_list<Named> buffers, CUstream stream, CUcontext earlier);
+
+// Makes a context current for a while, and lets this thread allocate while another one captures a
+// graph. All that follows is made and used under it.
+class Current {
+ public:
+  explicit Current(CUcontext context);
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current();
+
+ private:
+  bool pushed_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// Memory that is kept from call to call. What it outgrows is kept too, since a stream may still
+// use it, and freeing would wait for the whole device.
+class Memory {
+ public:
+  // Peers read what is `registered` where it lies.
+  explicit Memory(bool registered = false) : registered_(registered) {}
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory();
+
+  // Aligned to 256 bytes. What it held may be lost.
+  template <class T = std::byte>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > size_) grow(count * sizeof(T));
+    return size_ == 0 ? nullptr : static_cast<T*>(blocks_.back());
+  }
+
+ private:
+  void grow(size_t bytes);
+
+  bool registered_;
+  std::vector<void*> blocks_;
+  size_t size_ = 0;
+};
+
+// A point on one stream, for which others can wait.
+class Event {
+ public:
+  Event();
+  void record(CUstream stream);
+  void hold(CUstream stream) const;
+
+ private:
+  detail::Handle<CUevent_st, cuEventDestroy> event_;
+};
+
+using Stream = detail::Handle<CUstream_st, cuStreamDestroy>;
+Stream make_stream();
+
+class Kernels {
+ public:
+  // Loading may wait for the device, so it is not left to a launch that a peer waits for.
+  Kernels();
+  void launch(CUstream stream, Copy pass) const { launch(copy_, stream, pass); }
+  void launch(CUstream stream, Finish pass) const { launch(finish_, stream, pass); }
+
+ private:
+  static void launch(CUfunction kernel, CUstream stream, auto& pass) {
+    launch(kernel, stream, pass.rows, pass.columns, &pass);
+  }
+  static void launch(CUfunction kernel, CUstream stream, uint32_t rows, uint32_t columns,
+                     void* pass);
+
+  CUfunction copy_, finish_;
+};
+
+}  // namespace tutti::fused::cuda
