@@ -21,16 +21,27 @@ Followers& followers() {
   return *all;
 }
 
-tutti_comm* split_whole(tutti_comm* parent, const tutti_config* config) {
+Comm split_whole(tutti_comm* parent, const tutti_config* config) {
   tutti_comm* part = nullptr;
   throw_if_failed(tutti_comm_split(parent, 0, 0, config, &part));
-  return part;
+  Comm whole(part);
+  if (whole.size() == tutti_comm_size(parent)) return whole;
+  throw Error(TUTTI_PEER_LOST,
+              "a fused product needs all the ranks, and some are lost; admit others, or shrink");
+}
+
+// It does not survive a loss, after which the tiles of one call would be sums over different ranks.
+Comm split_channel(tutti_comm* parent, const tutti_config* config) {
+  Config frail;
+  frail.set("survive", "0");
+  if (config == nullptr) return split_whole(parent, frail.get());
+  return split_whole(split_whole(parent, config).get(), frail.get());
 }
 
 }  // namespace
 
 Channel::Channel(tutti_comm* parent, const tutti_config* config)
-    : comm_(split_whole(parent, config)), strips_(comm_.size()), counts_(comm_.size()) {
+    : comm_(split_channel(parent, config)), strips_(comm_.size()), counts_(comm_.size()) {
   int shares = 0;
   throw_if_failed(tutti_comm_shares_memory(comm_.get(), &shares));
   shares_memory_ = shares != 0;

@@ -4,6 +4,7 @@
 #include <catch2/catch.hpp>
 #include <cmath>
 #include <thread>
+#include <tutti/tutti.hpp>
 
 #include "tests/fused/sample.hpp"
 
@@ -144,6 +145,24 @@ TEST_CASE("a rank that is killed among the tiles is named") {
   });
   job.await("running", 3);
   job.kill(2);
+  job.finish();
+}
+
+TEST_CASE("a fused call does not go on without a lost rank, though its parent does") {
+  Job job({.size = 3, .settings = {{"survive", "1"}}}, [](Rank& me) {
+    Config config;
+    config.set("name", "layer");
+    tutti_fused* made = nullptr;
+    RANK_OK(tutti_fused_create(me.comm, config.get(), &made));
+    const FusedPointer named(made, tutti_fused_destroy), plain = make_fused(me);
+    me.meet("made");
+    if (me.rank == 2) _exit(0);
+    const Ones ones(6, 3, 2);
+    RANK_FAILS(ones.run_on(named), TUTTI_PEER_LOST, "rank 2", "layer");
+    RANK_FAILS(ones.run_on(plain), TUTTI_PEER_LOST, "rank 2");
+    RANK_FAILS(tutti_fused_create(me.comm, nullptr, &made), TUTTI_PEER_LOST, "needs all the ranks");
+    RANK_OK(tutti_barrier(me.comm, nullptr, nullptr));
+  });
   job.finish();
 }
 
