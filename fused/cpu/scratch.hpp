@@ -1,6 +1,9 @@
 // Memory that is kept from call to call, and only grows.
 #pragma once
 
+#include <sys/mman.h>
+
+#include <cstdlib>
 #include <new>
 #include <tutti/tutti.hpp>
 
@@ -26,10 +29,18 @@ class BasicScratch {
   size_t size_ = 0;
 };
 
+// Each tile reads all of a packed B, which is quicker from huge pages.
 struct PrivateMemory {
-  static constexpr std::align_val_t cache_line{64};
-  static void* allocate(size_t bytes) { return operator new(bytes, cache_line); }
-  void operator()(void* memory) const { operator delete(memory, cache_line); }
+  static void* allocate(size_t bytes) {
+    constexpr size_t cache_line = 64, huge_page = 2 << 20;
+    const bool is_large = bytes >= huge_page;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, is_large ? huge_page : cache_line, bytes) != 0)
+      throw std::bad_alloc();
+    if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+  }
+  void operator()(void* memory) const { std::free(memory); }
 };
 
 struct MappedMemory {
