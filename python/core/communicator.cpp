@@ -73,11 +73,15 @@ void Communicator::close() {
   }
   tutti_comm* comm = std::exchange(comm_, nullptr);
   if (comm == nullptr) return;
-  const tutti_status status = unlocked([&] {
-    if (fused != nullptr) destroy_fused(fused);
-    return tutti_comm_destroy(comm);
-  });
-  const std::string text = status == TUTTI_OK ? "" : tutti_last_error();
+  tutti_status status = TUTTI_OK;
+  std::string text;
+  const auto destroy = [&](auto function, auto* object) {
+    const tutti_status its = unlocked([&] { return function(object); });
+    if (its != TUTTI_OK) std::tie(status, text) = std::pair(its, tutti_last_error());
+  };
+  if (fused != nullptr) destroy(destroy_fused, fused);
+  if (!fused_is_unchecked) status = TUTTI_OK;
+  destroy(tutti_comm_destroy, comm);
   for (const nb::object& work : std::exchange(posted_, {})) nb::cast<Work&>(work).ends_within(0);
   check(TUTTI_OK);
   if (status != TUTTI_OK) fail(status, text);

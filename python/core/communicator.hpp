@@ -48,6 +48,8 @@ class Communicator {
   // Set by the first fused call, and destroyed with the communicator.
   tutti_fused* fused = nullptr;
   decltype(&tutti_fused_destroy) destroy_fused = nullptr;
+  // The last fused call was left on a stream, so `close` must raise its failure.
+  bool fused_is_unchecked = false;
 
   // Calls function(tutti_comm*) without the GIL, and gives its status.
   template <class Function>

@@ -1,5 +1,5 @@
 // libtutti_fused is loaded at its first use, since it may be absent, and oneDNN is large. Matrices
-// are dense, and come as addresses: tutti/_fused.py has checked their shapes, and holds them.
+// are dense, and come as spans: tutti/_fused.py has checked their shapes, and holds them.
 #include "python/core/fused.hpp"
 
 #include <dlfcn.h>
@@ -7,6 +7,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <tutti/fused.h>
+
+#include "python/core/place.hpp"
 
 namespace tutti::python {
 namespace {
@@ -24,6 +26,7 @@ void* find_fused(const char* name) {
 #define TUTTI_LOADED(name) decltype(&::name) name = decltype(name)(find_fused(#name))
 struct FusedLibrary {
   TUTTI_LOADED(tutti_fused_create);
+  TUTTI_LOADED(tutti_fused_status);
   TUTTI_LOADED(tutti_fused_destroy);
   TUTTI_LOADED(tutti_weights_create);
   TUTTI_LOADED(tutti_weights_destroy);
@@ -39,24 +42,44 @@ const FusedLibrary& fused_library() {
 }
 
 template <class T = void>
-T* at_address(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
+T* start_of(nb::handle span) {
+  return span.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(span[0]));
+}
+
+// A fused call has no handle to wait for. It has loaded CUDA's driver.
+void await_stream(void* stream) {
+  void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  const auto synchronize = reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuStreamSynchronize"));
+  const int error = [&] {
+    const WithoutGil without_gil;
+    return synchronize(stream);
+  }();
+  if (error != 0) {
+    fail(TUTTI_SYSTEM_ERROR, "cuStreamSynchronize gave CUDA error " + std::to_string(error));
+  }
 }
 
 class Weights {
  public:
-  Weights(size_t k, size_t n, int dtype, uintptr_t b, bool transposed) {
+  Weights(size_t k, size_t n, int dtype, nb::handle b, bool transposed) {
+    Place place;
+    place.add(b);
+    const tutti_options options = place.options();
     const tutti_matmul matmul{.struct_size = sizeof matmul,
                               .k = k,
                               .n = n,
-                              .b = at_address(b),
+                              .b = start_of(b),
                               .dtype = tutti_dtype(dtype),
                               .b_transposed = transposed};
-    check(unlocked([&] { return library_.tutti_weights_create(&matmul, nullptr, &handle_); }));
+    check(unlocked([&] { return library_.tutti_weights_create(&matmul, &options, &handle_); }));
+    if (place.blocks()) await_stream(options.stream);
   }
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
-  ~Weights() { library_.tutti_weights_destroy(handle_); }
+  // On a GPU this waits for the device, and so perhaps for a rank that is another thread.
+  ~Weights() {
+    unlocked([&] { return library_.tutti_weights_destroy(handle_); });
+  }
 
   [[nodiscard]] const tutti_weights* get() const { return handle_; }
 
@@ -82,22 +105,25 @@ tutti_fused* fused_of(Communicator& comm, double timeout) {
   return fused;
 }
 
-void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths,
-                           std::array<uintptr_t, 6> addresses, std::array<int, 3> dtypes,
-                           const Weights* weights, bool transposed, int bias_place, int mode,
-                           size_t tiles, std::optional<double> timeout, const std::string& label) {
-  const auto [a, b, out, bias, row_scale, column_scale] = addresses;
+void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, const nb::list& spans,
+                           std::array<int, 3> dtypes, const Weights* weights, bool transposed,
+                           int bias_place, int mode, size_t tiles, std::optional<double> timeout,
+                           const std::string& label) {
+  Place place;
+  place.add(spans);
+  const auto [a, b, out, bias, row_scale, column_scale] =
+      nb::cast<std::array<nb::object, 6>>(spans);
   const tutti_matmul matmul{.struct_size = sizeof matmul,
                             .m = lengths[0],
                             .k = lengths[1],
                             .n = lengths[2],
-                            .a = at_address(a),
-                            .b = at_address(b),
+                            .a = start_of(a),
+                            .b = start_of(b),
                             .weights = weights != nullptr ? weights->get() : nullptr,
-                            .out = at_address(out),
-                            .bias = at_address(bias),
-                            .row_scale = at_address<float>(row_scale),
-                            .column_scale = at_address<float>(column_scale),
+                            .out = start_of(out),
+                            .bias = start_of(bias),
+                            .row_scale = start_of<float>(row_scale),
+                            .column_scale = start_of<float>(column_scale),
                             .dtype = tutti_dtype(dtypes[0]),
                             .out_dtype = tutti_dtype(dtypes[1]),
                             .bias_dtype = tutti_dtype(dtypes[2]),
@@ -106,20 +132,25 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths,
                             .b_transposed = transposed,
                             .tiles = tiles};
   if (timeout && !(timeout > 0)) fail(TUTTI_INVALID_ARGUMENT, "timeout must be above 0 seconds");
-  const tutti_options options{.struct_size = sizeof options,
-                              .timeout = timeout.value_or(0),
-                              .label = whole(label, "the label")};
+  tutti_options options = place.options();
+  options.timeout = timeout.value_or(0);
+  options.label = whole(label, "the label");
   tutti_fused* const fused = fused_of(comm, options.timeout);
   const auto call = fused_library().tutti_matmul_reduce_scatter;
   check(comm.attempt([&](tutti_comm*) { return call(fused, &matmul, &options); }));
+  comm.fused_is_unchecked = options.memory == TUTTI_MEMORY_CUDA && !place.blocks();
+  if (!place.blocks()) return;
+  await_stream(options.stream);
+  const auto status = fused_library().tutti_fused_status;
+  check(comm.attempt([&](tutti_comm*) { return status(fused); }));
 }
 
 }  // namespace
 
 void bind_fused(nb::module_& module, nb::class_<Communicator>& communicator) {
   using namespace nb::literals;
-  nb::class_<Weights>(module, "Weights").def(nb::init<size_t, size_t, int, uintptr_t, bool>());
-  communicator.def("matmul_reduce_scatter", matmul_reduce_scatter, "lengths"_a, "addresses"_a,
+  nb::class_<Weights>(module, "Weights").def(nb::init<size_t, size_t, int, nb::handle, bool>());
+  communicator.def("matmul_reduce_scatter", matmul_reduce_scatter, "lengths"_a, "spans"_a,
                    "dtypes"_a, "weights"_a.none(), "transposed"_a, "bias_place"_a, "mode"_a,
                    "tiles"_a, "timeout"_a = nb::none(), "label"_a = "");
 }

@@ -10,6 +10,8 @@
 
 #include <array>
 
+#include "python/core/place.hpp"
+
 namespace tutti::python {
 namespace {
 
@@ -49,12 +51,6 @@ struct Options {
   Batch* batch;
 };
 
-struct OnGpu {
-  nb::object array;
-  uintptr_t stream;
-  bool blocks;  // A call without a handle waits for the stream to pass it.
-};
-
 struct Blocks {
   std::vector<void*> addresses;
   std::vector<size_t> counts;
@@ -77,8 +73,9 @@ class Call {
         source_(source),
         target_(target),
         post_(post) {
-    find_memory(source);
-    find_memory(target);
+    place_.add(source);
+    place_.add(target);
+    options_ = place_.options();
     if (options == nullptr) return;
     // The library would take 0 for no timeout at all.
     if (options->timeout && !(options->timeout > 0)) refuse("timeout must be above 0 seconds");
@@ -115,8 +112,8 @@ class Call {
     const auto call = [&](tutti_comm* comm, tutti_work** work) {
       return function(comm, arguments..., &options_, work);
     };
-    nb::object work = comm_.start(post_ || blocks_, call, source_, target_);
-    if (post_ || !blocks_) return work;
+    nb::object work = comm_.start(post_ || place_.blocks(), call, source_, target_);
+    if (post_ || !place_.blocks()) return work;
     nb::cast<Work&>(work).wait(std::nullopt);
     return nb::none();
   }
@@ -124,25 +121,6 @@ class Call {
   [[nodiscard]] size_t ranks() const { return comm_.size; }
 
  private:
-  void find_memory(nb::handle spans) {
-    if (spans.is_none()) return;
-    if (nb::isinstance<nb::list>(spans)) {
-      for (const nb::handle span : spans) find_memory(span);
-      return;
-    }
-    const nb::object owner = nb::cast<nb::tuple>(spans)[2];
-    const OnGpu* gpu = nb::isinstance<OnGpu>(owner) ? nb::inst_ptr<OnGpu>(owner) : nullptr;
-    const tutti_memory memory = gpu != nullptr ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
-    void* const stream = gpu != nullptr ? reinterpret_cast<void*>(gpu->stream) : nullptr;
-    if (std::exchange(has_memory_, true)) {
-      if (memory != options_.memory) refuse("the arrays must all lie on the host, or all on a GPU");
-      if (stream != options_.stream) refuse("the arrays belong to different CUDA streams");
-    }
-    options_.memory = memory;
-    options_.stream = stream;
-    blocks_ = blocks_ || (gpu != nullptr && gpu->blocks);
-  }
-
   [[nodiscard]] Buffer buffer(nb::handle span) const {
     // In the order of tutti_dtype.
     constexpr std::array<size_t, 17> widths{1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
@@ -171,9 +149,8 @@ class Call {
   nb::handle source_;
   nb::handle target_;
   bool post_;
-  bool has_memory_ = false;
-  bool blocks_ = false;
-  tutti_options options_{.struct_size = sizeof(tutti_options)};
+  Place place_;
+  tutti_options options_;
 };
 
 tutti_op op_of(int op) { return static_cast<tutti_op>(op); }

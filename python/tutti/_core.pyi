@@ -51,7 +51,7 @@ class Options:
     ) -> None: ...
 
 class Weights:
-    def __init__(self, k: int, n: int, dtype: int, b: int, transposed: bool, /) -> None: ...
+    def __init__(self, k: int, n: int, dtype: int, b: _Span, transposed: bool, /) -> None: ...
 
 class Communicator:
     @property
@@ -74,7 +74,7 @@ class Communicator:
     def matmul_reduce_scatter(
         self,
         lengths: Sequence[int],
-        addresses: Sequence[int],
+        spans: list[_Span | None],
         dtypes: Sequence[int],
         weights: Weights | None,
         transposed: bool,

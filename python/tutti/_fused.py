@@ -13,7 +13,6 @@ MODES = ("auto", "host", "direct")
 BIAS_PLACES = ("after_sum", "before_scaling")
 
 _FLOATS = ("float32", "float16", "bfloat16")
-_ABSENT: Span = 0, 0, None
 
 
 class Weights:
@@ -22,7 +21,7 @@ class Weights:
     def __init__(self, b: Any) -> None:
         span, self._dtype, shape, transposed = _read_b(b)
         self.shape = k, n = shape
-        self._packed = _core.Weights(k, n, self._dtype, _address(span), transposed)
+        self._packed = _core.Weights(k, n, self._dtype, span, transposed)
 
 
 def matmul_reduce_scatter(
@@ -44,7 +43,7 @@ def matmul_reduce_scatter(
     m, k = _matrix_shape(shape, "a")
     _check_type(dtype, "a", (*_FLOATS, "int8"))
     if isinstance(b, Weights):
-        weights, b_span, b_dtype, b_shape, transposed = b._packed, _ABSENT, b._dtype, b.shape, False
+        weights, b_span, b_dtype, b_shape, transposed = b._packed, None, b._dtype, b.shape, False
     else:
         weights, (b_span, b_dtype, b_shape, transposed) = None, _read_b(b)
     n = b_shape[1]
@@ -62,7 +61,7 @@ def matmul_reduce_scatter(
     target, finish = destination(kind, (hi - lo, n), result_dtype, out)
     comm.matmul_reduce_scatter(
         (m, k, n),
-        [_address(span) for span in (a_span, b_span, target, bias_span, rows_span, columns_span)],
+        [a_span, b_span, target, bias_span, rows_span, columns_span],
         (dtype, result_dtype, bias_dtype),
         weights,
         transposed,
@@ -72,12 +71,6 @@ def matmul_reduce_scatter(
         **options,
     )
     return finish()
-
-
-def _address(span: Span) -> int:
-    if isinstance(span[2], _core.OnGpu):
-        raise Unsupported("from Python, the fused product takes only arrays in host memory")
-    return span[0]
 
 
 def _choice(word: str, name: str, words: tuple[str, ...]) -> int:
@@ -111,9 +104,9 @@ def _read_b(b: Any) -> tuple[Span, int, tuple[int, int], bool]:
 
 def _read_vector(
     x: Any, name: str, as_matrix: Shape, length: int, allowed: tuple[str, ...]
-) -> tuple[Span, int]:
+) -> tuple[Span | None, int]:
     if x is None:
-        return _ABSENT, 0
+        return None, 0
     span, dtype, shape = kind_of(x).read(x)
     _check_type(dtype, name, allowed)
     if shape not in ((length,), as_matrix):
@@ -133,6 +126,8 @@ def _result_type(kind: Kind, dtype: int, out_dtype: Any, out: Any) -> int:
     else:
         result = kind_of_dtype(out_dtype)[1]
     _check_type(result, "out_dtype", _FLOATS)
+    if out is None and kind.on_gpu and not kind.is_torch and result != dtype:
+        raise InvalidArgument(f"pass `out`, since DLPack cannot make an array of {NAMES[result]}")
     is_numpy = out is None and kind is NUMPY
     if is_numpy and result == CODES["bfloat16"] and "ml_dtypes" not in sys.modules:
         raise Unsupported("NumPy has bfloat16 only once ml_dtypes has been imported")

@@ -1,5 +1,6 @@
 """DLPack arrays in CUDA memory."""
 
+import ctypes
 import importlib.util
 
 import gpu_arrays as gpu
@@ -75,6 +76,37 @@ def test_processes_on_the_default_stream():
         assert (group.allreduce(frozen).get() == 2).all()
         with pytest.raises(tutti.Mismatch, match="differs"):
             group.allreduce(x, label=f"rank {group.rank}'s")
+
+    on_two_processes(rank)
+
+
+CUBLAS_STAND_INS = list(gpu.STAND_IN.parent.glob("libcublasLt.so.*"))
+
+
+@pytest.mark.skipif(not (gpu.HAS_GPU or CUBLAS_STAND_INS), reason="it was built without cuBLASLt")
+def test_the_fused_product():
+    def rank(group):
+        gpu.start(own_stream=group.rank == 0)
+        if not gpu.HAS_GPU:
+            ctypes.CDLL(CUBLAS_STAND_INS[0])
+        random = np.random.default_rng(0)
+        a, b = (random.integers(-128, 128, shape, np.int8) for shape in [(2, 5, 7), (2, 7, 3)])
+        total = (np.int32(a) @ b).sum(0)[slice(*tutti.blocks(5, 2)[group.rank])]
+        a, b, call = a[group.rank], b[group.rank], group.matmul_reduce_scatter
+        x, y, twos = (gpu.array(np.float32(values)) for values in (a, b, [2, 2, 2]))
+        np.testing.assert_array_equal(call(x, y, twos).get(), total + 2)
+
+        a, weights = gpu.array(a), tutti.Weights(gpu.array(b))
+        out = gpu.empty(total.shape, np.float32)
+        assert call(a, weights, column_scale=twos, mode="host", tiles=2, out=out) is out
+        np.testing.assert_array_equal(out.get(), 2 * total)
+
+        with pytest.raises(tutti.InvalidArgument, match="pass `out`"):
+            call(a, weights)
+        with pytest.raises(tutti.InvalidArgument, match="all on a GPU"):
+            call(x, np.float32(b))
+        with pytest.raises(tutti.Mismatch, match="differs"):
+            call(x, y, label=f"rank {group.rank}'s")
 
     on_two_processes(rank)
 

@@ -143,6 +143,15 @@ def transforms(rank):
     assert_close(results(DEVICE), [x.to(DEVICE) for x in expected])
 
 
+def fused_product(rank):
+    a, b = values(rank).requires_grad_(), values(2 + rank).T
+    y = tt.matmul_reduce_scatter(a, b)
+    assert_close(y, sum(values(r) @ values(2 + r).T for r in range(2)).chunk(2)[rank])
+    y.sum().backward()
+    assert_close(a.grad, b.sum(1).expand_as(a))
+    assert_close(tt.matmul_reduce_scatter(a.detach(), tutti.Weights(b)), y)
+
+
 def subgroups(rank):
     groups = [dist.new_group([1])]
     if torch.__version__ >= (2, 16):
@@ -161,7 +170,16 @@ def mismatch(rank):
 
 @needs_gpu
 def test_a_process_group():
-    spawn(operations, streams, dropped_inputs, training, transforms, subgroups, mismatch)
+    spawn(
+        operations,
+        streams,
+        dropped_inputs,
+        training,
+        transforms,
+        fused_product,
+        subgroups,
+        mismatch,
+    )
 
 
 @needs_gpu
