@@ -191,6 +191,9 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     supports_coalescing = False
     supports_splitting = True
 
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """Ranks map each other's memory at their first collective on it."""
+
     def get_group_store(self) -> c10d.Store:
         return self._store
 

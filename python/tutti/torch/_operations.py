@@ -212,13 +212,8 @@ class Operations:
     def shutdown(self) -> None:
         leave(self._comm)
 
-    # PyTorch calls these two in a job that has a `device_id`, for the sake of NCCL's splits.
-
-    def eager_connect_single_device(self, device: torch.device) -> None:
-        """Ranks map each other's memory at their first collective on it."""
-
     def perform_nocolor_split(self, device: torch.device) -> None:
-        """A new group needs nothing from the ranks outside it."""
+        """With a `device_id`, PyTorch tells the ranks outside a new group. It needs none."""
 
     def getBackendName(self) -> str:
         return "tutti"
