@@ -93,8 +93,8 @@ constexpr std::array allreduces{
     [](Builder& p, const Layout& l) { tree_allreduce(p, ordered_binomial(p, l), whole); }},
   Algorithm{allreduce, "two_shot", "direct", ordered, all_at_once,
     [](const Model& m) {
-      // The sum is read again to be shared, which between hosts the wire hides.
-      const Price reread = m.copy(m.layout.hosts() == 1 ? 1 / m.n : 0);
+      // The sum is read again to be shared, which the wire or the waits for memory would hide.
+      const Price reread = m.copy(m.stays_in_cache() ? 1 / m.n : 0);
       return m.all().exchange(1 / m.n) + m.add(1 / m.n) + reread + m.all().share(1 / m.n);
     },
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, everyone(p, l)); }},

@@ -91,6 +91,10 @@ Price Model::copy(double part) const {
   return {.path = seconds, .total = n * seconds};
 }
 
+bool Model::stays_in_cache() const {
+  return layout.hosts() == 1 && (bytes_ <= cached_bytes || !layout.cluster.shared_memory);
+}
+
 Price Model::in_lockstep(Price price, int in_flight) const {
   price.waiting *= 1 + (tiles_ - 1) / in_flight;
   return price;

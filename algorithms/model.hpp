@@ -85,6 +85,7 @@ class Model {
   // Work of the busiest rank on its own memory.
   [[nodiscard]] Price add(double part) const;
   [[nodiscard]] Price copy(double part) const;
+  [[nodiscard]] bool stays_in_cache() const;
   // For a plan that waits anew for each tile, or for each few that are in flight together.
   [[nodiscard]] Price in_lockstep(Price price, int in_flight = 1) const;
 

@@ -86,14 +86,19 @@ struct Shape {
   int window_blocks = 1;
   // No rank's scratch_slots * scratch_tiles is greater.
   int scratch_blocks = 0;
+  // Between hosts, or through sockets, each message costs enough to make it as long as may be.
+  bool in_shared_memory = false;
 
   bool operator==(const Shape&) const = default;
 };
 
+// Roughly the largest buffer that a core's own caches hold from one call to the next.
+inline constexpr size_t cached_bytes = 1 << 20;
+
 // The most of each block that goes in one tile. It bounds a message, the window and the scratch.
 inline size_t slice_bytes(const Shape& shape) {
   // A tile of few blocks can still be in the L2 cache when its next stage comes.
-  const int message = shape.blocks <= 2 ? 128 << 10 : 256 << 10;
+  const int message = shape.in_shared_memory && shape.blocks <= 2 ? 128 << 10 : 256 << 10;
   return std::max(16, std::min({message / shape.message_blocks, (1 << 20) / shape.window_blocks,
                                 (4 << 20) / std::max(1, shape.scratch_blocks)}));
 }

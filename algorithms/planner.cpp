@@ -19,6 +19,12 @@ constexpr size_t largest_element_bytes = 16;
 // The size at which a block is priced when only its two ends know better.
 constexpr size_t typical_block_bytes = size_t{64} << 10;
 
+Shape shape_of(const Algorithm& algorithm, const Layout& layout) {
+  Shape shape = algorithm.shape(layout);
+  shape.in_shared_memory = layout.hosts() == 1 && layout.cluster.shared_memory;
+  return shape;
+}
+
 bool suits(const Algorithm& algorithm, const Demand& demand, const Layout& layout) {
   if (demand.pairwise && algorithm.trait != Algorithm::pairwise) return false;
   const bool adds = reduces(demand.collective) && demand.collective != Collective::barrier;
@@ -75,8 +81,8 @@ const Algorithm& Planner::choose(const Demand& demand) const {
 }
 
 Plan Planner::plan(const Algorithm& algorithm, int rank, int root) const {
-  algorithms::Builder builder(algorithm.collective, algorithm.shape(layout_), layout_.size, rank,
-                              root);
+  algorithms::Builder builder(algorithm.collective, shape_of(algorithm, layout_), layout_.size,
+                              rank, root);
   algorithm.build(builder, layout_);
   return std::move(builder).finish();
 }
@@ -90,7 +96,7 @@ std::vector<const Algorithm*> Planner::candidates(const Demand& demand) const {
 
 double Planner::predicted_seconds(const Algorithm& algorithm, const Demand& demand) const {
   const size_t bytes = demand.pairwise ? layout_.size * typical_block_bytes : demand.bytes;
-  const algorithms::Model model(layout_, algorithm.shape(layout_), bytes);
+  const algorithms::Model model(layout_, shape_of(algorithm, layout_), bytes);
   return model.seconds(algorithm.price(model));
 }
 

@@ -152,6 +152,18 @@ std::optional<Address> remote_address(const Descriptor& socket) {
   return Address::from(&native.any);
 }
 
+void stop_pacing_within_host(int socket) {
+  Native own;
+  Native far;
+  if (getsockname(socket, &own.any, &own.length) != 0) return;
+  if (getpeername(socket, &far.any, &far.length) != 0) return;
+  const std::optional<Address> near_end = Address::from(&own.any);
+  const std::optional<Address> far_end = Address::from(&far.any);
+  if (!near_end || !far_end || (near_end->host != far_end->host && !far_end->is_loopback())) return;
+  constexpr std::string_view algorithm = "reno";
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm.data(), algorithm.size());
+}
+
 ucred credentials_of(int socket) {
   ucred credentials{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
   socklen_t length = sizeof credentials;

@@ -43,6 +43,9 @@ Descriptor start_connecting(const Address& address);
 // The own and the far end of an IP socket; empty for a Unix socket.
 std::optional<Address> local_address(const Descriptor& socket);
 std::optional<Address> remote_address(const Descriptor& socket);
+// Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
+// a connection from an address to itself gets Reno, which any process may choose.
+void stop_pacing_within_host(int socket);
 // The process at the far end of a Unix socket.
 ucred credentials_of(int socket);
 

@@ -39,8 +39,9 @@ struct Message {
 
 // What a link may do with the bytes that it is asked to send.
 enum class Lending : uint8_t {
-  copy,  // They may change as soon as `send` returns.
-  lend,  // They stay as they are until the link is no longer busy.
+  copy,         // They may change as soon as `send` returns.
+  lend,         // They stay as they are until the link is no longer busy.
+  lend_cached,  // The same, and they are likely to lie in the sender's cache.
 };
 
 // No method waits, and one thread at a time calls them. What a peer sent before it closed its end

@@ -61,13 +61,17 @@ class Backoff {
 
   // A thread that computes keeps the core for its whole time slice after a yield, whereas a sleeper
   // is let in as soon as it is woken. So once that has happened a few times, this refuses for a
-  // nap.
+  // while, which grows for as long as it keeps happening.
   [[gnu::noinline]] bool timed_yield(double moment) {
     if (moment < no_yield_before_) return false;
     sched_yield();
     const bool slow = now() - moment > time_slice_seconds;
     suspicion_ = std::clamp(suspicion_ + (slow ? 4 : -1), 0, enough_suspicion);
-    if (suspicion_ == enough_suspicion) no_yield_before_ = moment + nap_seconds;
+    if (suspicion_ == 0) refusal_seconds_ = time_slice_seconds;
+    if (suspicion_ == enough_suspicion) {
+      refusal_seconds_ = std::min(2 * refusal_seconds_, nap_seconds);
+      no_yield_before_ = now() + refusal_seconds_;
+    }
     return true;
   }
 
@@ -76,6 +80,7 @@ class Backoff {
   unsigned untimed_ = 0;
   int suspicion_ = 0;
   double no_yield_before_ = 0;
+  double refusal_seconds_ = time_slice_seconds;
   int yields_ = 0;
   double began_ = 0;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "lib/reduce/streaming.hpp"
+
 namespace tutti {
 namespace {
 
@@ -28,7 +30,7 @@ void release(std::span<const Port> inlets) {
 
 void Executor::lay_out() {
   tiling_ = recipe_->tiling_of(*operation_);
-  lends_ = tiling_.lends;
+  lending_ = tiling_.lending;
   iteration_ = 0;
   is_cut_ = false;
   grow(scratch_, recipe_->scratch_bytes(tiling_));
@@ -163,7 +165,13 @@ void Executor::produce(std::byte* out, const Piece& piece, Action& action) {
           static_cast<tutti_dtype>(operation_->call.dtype), *operation_->factor);
     terms[action.own_term].data = scaled_.data();
   }
-  if (terms.size() > 1) {
+  if (Extent != 1 && tiling_.streams && action.is_last_use && out != terms.front().data) {
+    if (terms.size() > 1) {
+      return stream_combination(recipe_->reduction, recipe_->element_size, out, terms, piece.count,
+                                recipe_->ranks);
+    }
+    stream_copy(out, terms.front().data, piece.count * recipe_->element_size);
+  } else if (terms.size() > 1) {
     recipe_->reduction.combine(out, terms, piece.count, action.partial ? 0 : recipe_->ranks);
   } else if (out != terms.front().data) {
     std::memcpy(out, terms.front().data, piece.count * recipe_->width(action.partial));
@@ -193,13 +201,14 @@ void Executor::produce(std::byte* out, const Piece& piece, Action& action) {
 
 // An output never changes once it is written, and scratch does soon.
 void Executor::send(std::span<const Port> outlets, std::span<const std::byte> bytes, Place from) {
-  bool lends = lends_ && (from == Place::output ||
-                          (from == Place::input &&
-                           (!operation_->in_place || recipe_->routine->plan.lends_input_in_place)));
+  const bool lasts = lending_ != Lending::copy &&
+                     (from == Place::output ||
+                      (from == Place::input &&
+                       (!operation_->in_place || recipe_->routine->plan.lends_input_in_place)));
+  Lending lending = lasts ? lending_ : Lending::copy;
   for (const Port& outlet : outlets) {
-    const std::byte* staged =
-        outlet.link->send(signature_, bytes, lends ? Lending::lend : Lending::copy);
-    lends = lends && staged == bytes.data();
+    const std::byte* staged = outlet.link->send(signature_, bytes, lending);
+    if (staged != bytes.data()) lending = Lending::copy;
     bytes = {staged, bytes.size()};
   }
 }

@@ -46,7 +46,7 @@ class Executor {
     step_ = 0;
     need_ = {};
     is_brief_ = recipe.is_brief && !operation.factor;
-    lends_ = recipe.brief_lends;
+    lending_ = recipe.brief_lending;
     if (!is_brief_ || recipe.routine->plan.scratch_slots > 0) lay_out();
   }
 
@@ -93,7 +93,7 @@ class Executor {
   std::array<uintptr_t, 3> bases_{};  // By Place.
   uint64_t call_signature_ = 0;
   bool is_brief_ = false;
-  bool lends_ = false;
+  Lending lending_ = Lending::copy;
   Tiling tiling_;
 
   // The cursor.

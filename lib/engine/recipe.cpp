@@ -12,6 +12,8 @@ using enum Collective;
 // A call that lends must wait at its end for the borrowers, which below this costs more than a
 // copy.
 constexpr size_t min_lending_bytes = 32 << 10;
+// From here on a call pushes its own output out of the last cache.
+constexpr size_t min_streaming_bytes = 32 << 20;
 // Slices that are long enough are a multiple of this many elements, and so of a cache line.
 constexpr size_t grain = 64;
 
@@ -47,7 +49,7 @@ void Recipe::list_cues() {
     }
   }
   is_brief = true;
-  brief_lends = tiles.lends;
+  brief_lending = tiles.lending;
 }
 
 Tiling Recipe::tiling_of(const Operation& operation) const {
@@ -65,8 +67,19 @@ Tiling Recipe::tiling_of(const Operation& operation) const {
   // Tiles are made equal, except where the two ends of a block do not know each other's longest.
   size_t slice = call.pairwise() ? most : divide_up(share, tiles);
   if (slice >= 16 * grain) slice = std::min(most, divide_up(slice, grain) * grain);
-  return {tiles, slice, blocks * slice, shared ? slice : 0,
-          share * element_size >= min_lending_bytes};
+
+  const size_t bytes = longest * element_size * (shared ? 1 : ranks);
+  // The root of a broadcast has nothing else to do, and by copying takes half of a reader's work.
+  const bool as_cached = bytes <= cached_bytes || call.collective == broadcast;
+  const Lending lending = share * element_size < min_lending_bytes ? Lending::copy
+                          : as_cached                              ? Lending::lend_cached
+                                                                   : Lending::lend;
+  // A line that has just been read as input is in the cache anyway.
+  const bool overwrites =
+      operation.in_place && (reduces(call.collective) || call.collective == alltoall);
+  return {tiles,          slice,
+          blocks * slice, shared ? slice : 0,
+          lending,        bytes >= min_streaming_bytes && !overwrites};
 }
 
 size_t Recipe::scratch_bytes(const Tiling& tiles) const {

@@ -22,7 +22,8 @@ struct Tiling {
   size_t slice = 0;
   size_t tile_stride = 0;
   size_t block_stride = 0;  // Not 0 if the blocks share one buffer, cut up anew in each tile.
-  bool lends = false;       // The call is large enough to lend its buffers to peers.
+  Lending lending = Lending::copy;  // What the links may do with the caller's buffers.
+  bool streams = false;             // The output is too large to stay in any cache.
 };
 
 struct Cue {
@@ -52,7 +53,7 @@ class Recipe {
   // Most small calls are one tile, with one piece in each step. Those are then listed here in
   // order.
   bool is_brief = false;
-  bool brief_lends = false;
+  Lending brief_lending = Lending::copy;
   std::vector<Cue> cues;
 
  private:

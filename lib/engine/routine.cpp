@@ -1,5 +1,6 @@
 #include "lib/engine/routine.hpp"
 
+#include <algorithm>
 #include <set>
 
 namespace tutti {
@@ -25,6 +26,17 @@ Routine::Routine(Plan built) : plan(std::move(built)) {
       action.outlets.push_back({nullptr, destination.peer});
       if (sent_to.insert(destination.peer).second) receivers.push_back(action.outlets.back());
     }
+  }
+
+  std::vector<bool> is_reread(plan.shape.blocks);
+  for (const Action& action : actions) {
+    if (action.from != Place::output && action.outlets.empty()) continue;
+    if (action.from != Place::output && action.to != Place::output) continue;
+    for (const int block : action.blocks) is_reread[block] = true;
+  }
+  for (Action& action : actions) {
+    const auto reread = [&](int block) -> bool { return is_reread[block]; };
+    action.is_last_use = action.to == Place::output && std::ranges::none_of(action.blocks, reread);
   }
 }
 

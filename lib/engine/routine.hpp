@@ -22,7 +22,8 @@ struct Action {
   // The local source and the local destination, or Place::peer where there is none.
   Place from = Place::peer;
   Place to = Place::peer;
-  bool partial = false;  // The result.
+  bool partial = false;      // The result.
+  bool is_last_use = false;  // It writes output, which the plan does not read again.
   int own_term = 0;
   int stage = 0;
   std::span<const int> blocks;

@@ -1,4 +1,4 @@
-add_library(tutti_reduce STATIC reduce.cpp stages.cpp)
+add_library(tutti_reduce STATIC reduce.cpp stages.cpp streaming.cpp)
 target_link_libraries(tutti_reduce PUBLIC tutti_internal)
 
 # Compiles the kernels into the namespace tutti::<name>, with the given flags.

@@ -92,7 +92,7 @@ TEST_CASE("a mistake in the command is one line that names it") {
       {"true", 2, "-n"},
       {"-n 2", 2, "name a program"},
       {"-n 2 --tags true", 2, "no option --tags"},
-      {"-n 2 --bind cores true", 2, "spread"},
+      {"-n 2 --bind cores true", 2, "share"},
       {"-n 2 --grace nan true", 2, "--grace"},
       {"-n 2 -x NEVER_SET true", 2, "NEVER_SET is not set"},
       {"-n 2 -x TUTTI_RANK=3 true", 2, "sets TUTTI_RANK"},
@@ -127,7 +127,7 @@ TEST_CASE("ranks are bound within the processors that the launcher may use") {
   CHECK(bindings(pair, "-n 2") == cpus);
   CHECK(bindings(pair, "-n 2 --bind none") == Lines(2, both));
   CHECK(bindings(pair, "-n 3") == Lines(3, both));
-  CHECK(bindings(pair, "-n 4 --bind spread") == Lines{cpus[0], cpus[0], cpus[1], cpus[1]});
+  CHECK(bindings(pair, "-n 4") == Lines{cpus[0], cpus[0], cpus[1], cpus[1]});
 }
 
 TEST_CASE("lines stay whole, in order, and on their stream") {

@@ -20,7 +20,11 @@ Cores::Cores(Binding binding, int ranks) : topology_(nullptr, hwloc_topology_des
   std::vector<Set> units = allowed(HWLOC_OBJ_CORE);
   if (std::ssize(units) < ranks) units = allowed(HWLOC_OBJ_PU);
   if (std::ssize(units) < ranks) {
-    if (binding == Binding::spread) shares_ = std::move(units);
+    // The scheduler is slow to even out ranks that keep yielding, and the fullest core sets the
+    // pace.
+    if (units.empty() || ranks % units.size() != 0) return;
+    sharers_ = ranks / static_cast<int>(units.size());
+    shares_ = std::move(units);
     return;
   }
   for (size_t unit = 0; unit < units.size(); ++unit) {
@@ -49,8 +53,7 @@ std::vector<Cores::Set> Cores::allowed(hwloc_obj_type_t type) const {
 
 void Cores::bind(int index) const {
   if (shares_.empty()) return;
-  const bool bound =
-      hwloc_set_cpubind(topology_.get(), shares_[index % shares_.size()].get(), 0) == 0;
+  const bool bound = hwloc_set_cpubind(topology_.get(), shares_[index / sharers_].get(), 0) == 0;
   // Binding is only an optimisation, which a sandbox may deny; one notice for the host is enough.
   if (!bound && index == 0) {
     fmt::print(stderr, "tutti-run: the ranks run unbound: {}\n", std::strerror(errno));

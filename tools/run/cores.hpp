@@ -9,8 +9,7 @@
 namespace tutti::run {
 
 enum class Binding {
-  share,   // a share of the cores each, or no binding if there are too few
-  spread,  // the same, but with too few, one processor each in turn
+  share,  // an equal share of the processors each, if they can be shared equally
   none,
 };
 
@@ -26,6 +25,7 @@ class Cores {
 
   std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)> topology_;
   std::vector<Set> shares_;
+  int sharers_ = 1;  // The ranks in each share.
 };
 
 }  // namespace tutti::run

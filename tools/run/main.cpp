@@ -39,8 +39,7 @@ std::vector<std::string> gather_variables(const std::vector<std::string>& asked)
 
 // Fills in `job`; throws CLI::ParseError for help, too.
 void read_arguments(CLI::App& app, int argc, char** argv, Job& job) {
-  const std::map<std::string, Binding> bindings{
-      {"share", Binding::share}, {"spread", Binding::spread}, {"none", Binding::none}};
+  const std::map<std::string, Binding> bindings{{"share", Binding::share}, {"none", Binding::none}};
   std::optional<int> size;
   std::string hosts = "localhost", hostfile, binding = "share";
   std::vector<std::string> variables;

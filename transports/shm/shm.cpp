@@ -278,11 +278,14 @@ class ShmLink final : public Arena::User {
                                                        std::span<const std::byte> bytes,
                                                        Lending lending) {
     const std::byte* data = bytes.data();
+    // With other links, the same bytes may have further readers, and the arena serves them all.
+    const bool alone = arena_->links == 1;
+    // The owner of cached bytes would have to take each line back to write it. See shuttles.hpp.
+    const bool lends = lending == Lending::lend || (lending == Lending::lend_cached && !alone);
     if (arena_->is_latest(data)) {
       refer_to_arena(bytes.size());
-    } else if (lending == Lending::copy || bytes.size() < min_lent_bytes || !lend(bytes)) {
-      // With other links, the same bytes may have further readers, and the arena serves them all.
-      if (shuttles_.has_one() && arena_->links == 1) {
+    } else if (!lends || bytes.size() < min_lent_bytes || !lend(bytes)) {
+      if (alone && shuttles_.has_one()) {
         draft_ = {Where::shuttle, bytes.size(), shuttles_.take()};
         std::memcpy(shuttles_.data(draft_.offset), data, bytes.size());
       } else {

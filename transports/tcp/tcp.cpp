@@ -28,7 +28,10 @@ constexpr size_t min_striped_bytes = 32 << 10;
 class TcpLink final : public Link {
  public:
   explicit TcpLink(std::span<const int> sockets) : inbox_(sizeof(Header) + read_ahead_bytes) {
-    for (const int socket : sockets) rails_.push_back({socket});
+    for (const int socket : sockets) {
+      stop_pacing_within_host(socket);
+      rails_.push_back({socket});
+    }
   }
 
   bool handshake() override { return true; }

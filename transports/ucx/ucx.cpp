@@ -134,7 +134,7 @@ class UcxLink final : public ModuleLink {
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
-    if (lending == Lending::lend && bytes.size() >= min_lent_bytes) {
+    if (lending != Lending::copy && bytes.size() >= min_lent_bytes) {
       post(signature, bytes);
     } else {
       std::copy_n(bytes.data(), bytes.size(), reserve(bytes.size()));

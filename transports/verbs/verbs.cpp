@@ -106,7 +106,7 @@ class VerbsLink final : public ModuleLink {
     const bool large = bytes.size() > small_bytes;
     if (large) {
       std::optional<Pinned> pinned = pinning_.find_block(bytes.data());
-      if (!pinned && lending == Lending::lend) pinned = pinning_.pin(bytes, Pinning::Use::source);
+      if (!pinned && lending != Lending::copy) pinned = pinning_.pin(bytes, Pinning::Use::source);
       if (pinned) {
         refer(signature, *std::move(pinned), bytes.size());
         return bytes.data();
