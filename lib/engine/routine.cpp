@@ -30,8 +30,8 @@ Routine::Routine(Plan built) : plan(std::move(built)) {
 
   std::vector<bool> is_reread(plan.shape.blocks);
   for (const Action& action : actions) {
-    if (action.from != Place::output && action.outlets.empty()) continue;
-    if (action.from != Place::output && action.to != Place::output) continue;
+    const bool passes_on = action.to == Place::output && !action.outlets.empty();
+    if (action.from != Place::output && !passes_on) continue;
     for (const int block : action.blocks) is_reread[block] = true;
   }
   for (Action& action : actions) {

@@ -9,7 +9,8 @@ namespace tutti {
 // As memcpy.
 void stream_copy(std::byte* out, const std::byte* in, size_t bytes);
 
-// As Reduction::combine, for a final result of `element_size` bytes an element.
+// As Reduction::combine, for a final result of `element_size` bytes an element. The terms are
+// left pointing past their ends.
 void stream_combination(const Reduction& reduction, size_t element_size, std::byte* out,
                         std::span<Term> terms, size_t count, int ranks);
 

@@ -88,6 +88,7 @@ TEST_CASE("64 MiB are reduced and gathered") {
     run(job, [&](Rank& me) {
       check(me, {Operation::allreduce, count});
       check(me, {Operation::allgather, count / me.size});
+      if (me.size == 2) check(me, {Operation::reduce_scatter, count / 4 + 1}, {.skew = 4});
     });
   }
 }

@@ -83,7 +83,7 @@ TEST_CASE("the first cause stays, and a reason stays text") {
 
 TEST_CASE("a reader that resumes after its sender gave up does not take the buffer's new bytes") {
   const Memory memory = GENERATE(Memory::heap, Memory::mapped);
-  const Call call{Operation::broadcast, 1 << 16};
+  const Call call{Operation::scatter, 1 << 18};  // Large enough to be lent.
   Job job({.settings = patient + Settings{{"single_copy", "1"}}}, [&](Rank& me) {
     check(me, call, {false, memory, memory});
     const Trial trial(me.comm, call, {false, memory, memory});

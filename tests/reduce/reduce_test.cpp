@@ -15,6 +15,7 @@
 
 #include "lib/reduce/float_mode.hpp"
 #include "lib/reduce/levels.hpp"
+#include "lib/reduce/streaming.hpp"
 #include "lib/reduce/types.hpp"
 #include "tests/support/reference.hpp"
 
@@ -236,6 +237,25 @@ TEST_CASE("long terms and many terms match the reference") {
   for (const tutti_dtype dtype : {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_INT8}) {
     trials.check(dtype, TUTTI_AVG, 33000, 3);
     trials.check(dtype, TUTTI_SUM, 77, 2100);
+  }
+}
+
+TEST_CASE("streamed results match the reference at any alignment") {
+  Trials trials;
+  const Fenced fenced;
+  for (unsigned round = 0; round < 200; ++round) {
+    const tutti_dtype dtype =
+        std::array{TUTTI_INT8, TUTTI_BFLOAT16, TUTTI_FLOAT32, TUTTI_COMPLEX128}[round % 4];
+    const size_t count = trials.below(size_t{2} << trials.below(11));
+    const std::array inputs{trials.elements(dtype, count, 2), trials.elements(dtype, count, 2)};
+    std::array<Term, 2> terms{{{inputs[0].data(), false}, {inputs[1].data(), false}}};
+    const size_t size = inputs[0].size();
+    std::byte* out = fenced.place(Bytes(size), round);
+    stream_copy(out, inputs[0].data(), size);
+    CHECK(std::equal(out, out + size, inputs[0].begin()));
+    stream_combination(find_reduction(dtype, TUTTI_SUM, false), element_size(dtype), out, terms,
+                       count, 2);
+    CHECK(same_values(dtype, {out, size}, reduce(dtype, TUTTI_SUM, inputs)));
   }
 }
 

@@ -112,7 +112,7 @@ TEST_CASE("messages of every size arrive whole and in order, in both directions 
       const size_t size = size_of_message(mine + sent);
       if (sent == count || !end.link().has_room(size)) return false;
       if (!end.link().busy()) lent.clear();
-      end.put(0, mine + sent, lent.emplace_back(pattern(mine + sent, size)), Way(sent % 3));
+      end.put(0, mine + sent, lent.emplace_back(pattern(mine + sent, size)), Way(sent % 4));
       ++sent;
       return true;
     };

@@ -154,9 +154,9 @@ void End::put(size_t index, uint64_t signature, std::span<std::byte> bytes, Way 
     link(index).commit(signature);
     RANK_CHECK(std::ranges::equal(bytes, std::span(slot, bytes.size())), "the slot changed");
   } else {
-    link(index).send(signature, bytes, way == Way::lend ? Lending::lend : Lending::copy);
+    link(index).send(signature, bytes, static_cast<Lending>(way));
   }
-  if (way != Way::lend) std::ranges::fill(bytes, std::byte{0xee});
+  if (way == Way::copy || way == Way::reserve) std::ranges::fill(bytes, std::byte{0xee});
 }
 
 void End::send(uint64_t signature, size_t size, Way way, size_t index) const {

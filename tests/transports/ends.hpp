@@ -24,7 +24,8 @@ struct Subject {
 Connector connector_of(std::shared_ptr<Transport> transport);
 Connector connector_of(std::shared_ptr<Module> module);
 
-enum class Way : uint8_t { copy, lend, reserve };
+// The kinds of Lending, and one more.
+enum class Way : uint8_t { copy, lend, lend_cached, reserve };
 
 // Bytes that follow from their seed, so that a reader can tell which message it has.
 std::vector<std::byte> pattern(uint64_t seed, size_t size);
