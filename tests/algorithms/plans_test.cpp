@@ -310,11 +310,11 @@ TEST_CASE("a large allreduce makes each of H hosts send 2(H - 1)/H of the buffer
   }
 }
 
-TEST_CASE("two ranks in shared memory use one shot, which moves no more than two shots do") {
+TEST_CASE("two ranks in shared memory use one shot while the buffer stays in the cache") {
   const Planner planner(interleaved(2));
   for (size_t bytes = 1; bytes <= 1024 * mib; bytes *= 2) {
     CAPTURE(bytes);
-    CHECK(name_of(planner.choose({allreduce, bytes})) == "one_shot");
+    CHECK(name_of(planner.choose({allreduce, bytes})) == (bytes <= mib ? "one_shot" : "two_shot"));
   }
 }
 
