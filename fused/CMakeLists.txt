@@ -14,10 +14,11 @@ add_library(tutti_fused_channel STATIC channel.cpp problem.cpp)
 target_link_libraries(tutti_fused_channel PUBLIC tutti tutti_internal)
 target_compile_definitions(tutti_fused_channel PUBLIC TUTTI_RELEASE="${PROJECT_VERSION}")
 
+# lines.cpp comes first, since clang must see a function's versions before its first use.
 add_library(tutti_fused SHARED
+  cpu/lines.cpp
   api.cpp
   cpu/cpu.cpp
-  cpu/lines.cpp
   cpu/product.cpp
   cpu/threads.cpp
   cuda/module.cpp)

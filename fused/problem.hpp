@@ -57,7 +57,7 @@ struct Problem {
 };
 
 // Each of these throws if it refuses an argument.
-tutti_options check_options(const tutti_options* options);
+tutti_options check_options(const tutti_options* given);
 Matrix check_b(const tutti_matmul* matmul);
 Problem check_problem(const tutti_matmul* matmul, const tutti_options* options, int rank, int size);
 

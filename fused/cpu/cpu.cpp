@@ -101,11 +101,26 @@ class Cpu final : public Processor {
     if (is_int8 && problem.column_scale == nullptr) ones_.resize(problem.n, 1);
   }
 
+  // A product for each strip reads B each time, and one for them all needs them stacked first.
+  void multiply_strips(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
+                       float* products) {
+    const size_t n = b.matrix.columns(), height = tiling.strip(tile, 0).rows;
+    const bool stacking_is_dear = height >= appetite.efficient_rows / 4 && n <= 8 * height;
+    if (tiling.tiles() == 1 || !b.blocked || !serves_as_a(a, b) || !stacking_is_dear) {
+      return multiplier_.multiply(convert_a(a, b, tiling, tile, converted_a_), b, products);
+    }
+    for (int rank = 0; rank < tiling.ranks(); ++rank) {
+      const Strip strip = tiling.strip(tile, rank);
+      multiplier_.multiply({a.line(strip.row), strip.rows, a.length, a.stride, a.dtype}, b,
+                           products + strip.row_in_tile * n);
+    }
+  }
+
   void multiply(const Problem& problem, const Tiling& tiling, size_t tile, const Operand& b,
                 float* products) {
     const size_t n = problem.n;
     if (n == 0) return;
-    multiplier_.multiply(convert_a(problem.a, b, tiling, tile, converted_a_), b, products);
+    multiply_strips(problem.a, b, tiling, tile, products);
     const size_t rows = tiling.rows(tile);
     if (problem.a.dtype == TUTTI_INT8) {
       const float* columns = problem.column_scale != nullptr ? problem.column_scale : ones_.data();

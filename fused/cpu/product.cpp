@@ -150,12 +150,16 @@ Operand pack_b(const Operand& operand, Scratch& scratch) {
   return {to_read(lines, transposed)};
 }
 
+bool serves_as_a(const Matrix& a, const Operand& b) {
+  return a.dtype == multiplied_as(a.dtype) && a.dtype != TUTTI_INT8 &&
+         (!goes_to_matmul(b) || a.stride == a.length);
+}
+
 Matrix convert_a(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
                  Scratch& scratch) {
   const tutti_dtype dtype = multiplied_as(a.dtype);
   const bool is_int8 = dtype == TUTTI_INT8, dense = goes_to_matmul(b);
-  const bool serves = dtype == a.dtype && !is_int8 && (!dense || a.stride == a.length);
-  if (serves && tiling.tiles() == 1) return a;
+  if (serves_as_a(a, b) && tiling.tiles() == 1) return a;
 
   const size_t rows = tiling.rows(tile);
   const size_t copies = is_halved(dtype) ? 2 : 1;

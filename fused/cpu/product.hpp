@@ -24,7 +24,9 @@ struct Operand {
 
 Operand convert_b(const Matrix& b, Scratch& scratch);
 // A copy of a converted B, in the layout that is multiplied fastest.
-Operand pack_b(const Operand& b, Scratch& scratch);
+Operand pack_b(const Operand& operand, Scratch& scratch);
+// Whether it can be multiplied where it lies.
+bool serves_as_a(const Matrix& a, const Operand& b);
 // The rows of A that belong to a tile, in the form that goes with B.
 Matrix convert_a(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
                  Scratch& scratch);

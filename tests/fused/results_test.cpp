@@ -142,8 +142,8 @@ TEST_CASE("large calls, which lend their tiles and pack b, give the same bits ea
   run({.size = size}, [&](Rank& me) {
     const FusedPointer fused = make_fused(me);
     for (const Sample& sample : samples) {
-      for (const Manner manner :
-           {Manner{TUTTI_FUSED_HOST}, Manner{TUTTI_FUSED_DIRECT, 3, 1, true}}) {
+      for (const Manner manner : {Manner{TUTTI_FUSED_HOST}, Manner{TUTTI_FUSED_HOST, 3},
+                                  Manner{TUTTI_FUSED_DIRECT, 3, 1, true}}) {
         RANK_CHECK(check_sample(me, fused.get(), sample, manner) ==
                    check_sample(me, fused.get(), sample, manner));
       }
