@@ -52,6 +52,17 @@ struct Loops {
   static constexpr bool unrolled = lane_size<Format> > 1 && (std::is_same_v<Op, Sum> ||
                                                              std::is_same_v<Op, FloatMean<float>>);
 
+  // Conversions fill the processor's window, which then has too few loads under way.
+  template <size_t Vectors>
+  static void look_ahead(const byte* data, size_t at) {
+    if constexpr (!std::is_same_v<Values, typename Format::Stored>) {
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + at * lane_size<Format> + 1024;
+      for (size_t i = 0; i < Vectors * sizeof(typename Format::Stored); i += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));
+      }
+    }
+  }
+
   static void run(byte* out, Terms terms, size_t count, int ranks) {
     if (terms.size() != 2) return several(out, terms, count, ranks);
     two(out, terms[0].data, terms[1].data, count, ranks);
@@ -68,6 +79,8 @@ struct Loops {
     size_t at = 0;
     if (count >= width) {
       for (; unrolled && count - at >= 4 * width; at += 4 * width) {
+        look_ahead<4>(a, at);
+        look_ahead<4>(b, at);
 #pragma GCC unroll 4
         for (size_t i = 0; i < 4; ++i) step(at + i * width, whole);
       }
@@ -87,6 +100,7 @@ struct Loops {
     if constexpr (unrolled) {
       // Two vectors at a time share the branches, and the loads of the terms' addresses.
       for (; count - at >= 2 * width; at += 2 * width) {
+        for (const Term& term : terms) look_ahead<2>(term.data, at);
         auto result = in_order<Op>(terms.size(), [=](size_t i) {
           return Pair<Values>{load_values<Format>(terms[i].data, at, whole),
                               load_values<Format>(terms[i].data, at + width, whole)};
