@@ -30,7 +30,7 @@ function(tutti_module name)
   install(TARGETS tutti_${name} DESTINATION ${CMAKE_INSTALL_LIBDIR}/tutti)
 endfunction()
 
-tutti_module(verbs NEEDS libibverbs>=1.12
+tutti_module(verbs NEEDS libibverbs>=1.13
   SOURCES verbs/device.cpp verbs/pinning.cpp verbs/ports.cpp verbs/rail.cpp verbs/verbs.cpp)
 tutti_module(ucx NEEDS ucx>=1.13 SOURCES ucx/runtime.cpp ucx/ucx.cpp)
 add_subdirectory(cuda_ipc)

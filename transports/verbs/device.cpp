@@ -46,7 +46,9 @@ bool is_near(const ibv_device& device) {
 
 // A route names its GID by one byte.
 std::vector<Gid> list_gids(const Device& device, uint8_t port, size_t table_size) {
-  std::vector<ibv_gid_entry> entries(table_size * device.limits().phys_port_cnt);
+  // The kernel's interface gives a buffer's length 16 bits, and only entries in use need room.
+  std::vector<ibv_gid_entry> entries(
+      std::min(table_size * device.limits().phys_port_cnt, UINT16_MAX / sizeof(ibv_gid_entry)));
   const ssize_t count = ibv_query_gid_table(device.context(), entries.data(), entries.size(), 0);
   if (count < 0) throw device.failure(static_cast<int>(-count), "list the GIDs");
   std::vector<Gid> gids;
