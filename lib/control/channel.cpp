@@ -5,15 +5,20 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <random>
 
 namespace tutti {
 namespace {
 
 constexpr uint32_t frame_magic = 0x69747574;
 
+void start_sodium() {
+  static const bool started = sodium_init() >= 0;
+  if (!started) throw Failure(TUTTI_SYSTEM_ERROR, "cannot start libsodium");
+}
+
 // BLAKE2b, which is a message authentication code when it is given a key.
 void keyed_hash(std::span<char> digest, std::span<const std::byte> text, const Key& key) {
+  start_sodium();
   crypto_generichash(reinterpret_cast<uint8_t*>(digest.data()), digest.size(),
                      reinterpret_cast<const uint8_t*>(text.data()), text.size(),
                      reinterpret_cast<const uint8_t*>(key.data()), key.size());
@@ -34,8 +39,10 @@ Key derive_key(std::initializer_list<std::string_view> parts) {
 }
 
 uint64_t random_number() {
-  std::random_device device;
-  return std::uniform_int_distribution<uint64_t>()(device);
+  start_sodium();
+  uint64_t number = 0;
+  randombytes_buf(&number, sizeof number);
+  return number;
 }
 
 std::string random_text() {
