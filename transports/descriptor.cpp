@@ -54,6 +54,7 @@ Failure system_failure(std::string_view what) {
         "for each other rank, so raise it",
         limit.rlim_cur);
   }
+  if (error == EFBIG) text += "; raise the limit on a file's size (ulimit -f)";
   return {TUTTI_SYSTEM_ERROR, text};
 }
 

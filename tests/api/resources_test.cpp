@@ -1,5 +1,7 @@
 // What calls cost in allocations and memory, and the largest calls. This program replaces malloc,
 // so it is not built with the sanitizers, which do the same.
+#include <sys/resource.h>
+
 #include <array>
 #include <catch2/catch.hpp>
 #include <fstream>
@@ -158,6 +160,17 @@ TEST_CASE("a flood of messages that nobody has asked for takes bounded memory") 
       }
     });
   }
+}
+
+TEST_CASE("an allocation beyond the limit on a file's size fails, and raises no signal") {
+  run({.size = 1, .init = false}, [](Rank&) {
+    const rlimit limit{16 * mebi, 16 * mebi};
+    RANK_CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+    void* memory = nullptr;
+    RANK_FAILS(tutti_mem_alloc(32 * mebi, &memory), TUTTI_SYSTEM_ERROR, "ulimit -f");
+    RANK_OK(tutti_mem_alloc(mebi, &memory));
+    RANK_OK(tutti_mem_free(memory));
+  });
 }
 
 TEST_CASE("one call carries more than 2 GiB") {

@@ -60,7 +60,7 @@ void Heap::open() {
 size_t Heap::take(size_t size) {
   const auto hole = std::ranges::find_if(holes_, [&](const auto& h) { return h.second >= size; });
   if (hole == holes_.end()) {
-    if (ftruncate(file_.get(), static_cast<off_t>(file_size_ + size)) != 0) {
+    if (!resize_memory_file(file_, file_size_ + size)) {
       throw system_failure("allocate shared memory");
     }
     return (file_size_ += size) - size;

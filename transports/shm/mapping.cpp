@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -45,9 +46,18 @@ class Parcel {
 
 Descriptor create_memory_file(const char* name, size_t size) {
   Descriptor file([&] { return memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  if (!file || ftruncate(file.get(), static_cast<off_t>(size)) != 0) return {};
+  if (!file || !resize_memory_file(file, size)) return {};
   if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) return {};
   return file;
+}
+
+// The limit on a file's size holds for a memfd too, and ftruncate would kill the process for it.
+bool resize_memory_file(const Descriptor& file, size_t size) {
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
+    errno = EFBIG;
+    return false;
+  }
+  return ftruncate(file.get(), static_cast<off_t>(size)) == 0;
 }
 
 std::shared_ptr<Mapping> Mapping::of_own(const Descriptor& file, size_t size) {

@@ -13,6 +13,8 @@ namespace tutti {
 
 // A file that can grow but never shrink under a peer's mapping. Empty, with errno, on failure.
 Descriptor create_memory_file(const char* name, size_t size);
+// Returns false, with errno, on failure.
+bool resize_memory_file(const Descriptor& file, size_t size);
 
 class Mapping {
  public:
