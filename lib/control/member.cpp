@@ -34,7 +34,7 @@ Standing Member::standing() const { return membership_ ? membership_->standing()
 
 Cluster Member::cluster_of(std::span<const int> ranks) const {
   Cluster cluster = roster().only(ranks).cluster();
-  if (settings_.costs != Costs()) cluster.costs = settings_.costs;
+  cluster.costs = settings_.costs.value_or(cluster.costs);
   return cluster;
 }
 

@@ -310,7 +310,8 @@ Settings Settings::overridden_by(const Config* config) const {
 
 std::vector<std::string> Settings::shared() const {
   return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible),
-          fmt::format("survive={:d}", survive), fmt::format("tuning={}", fingerprint(costs))};
+          fmt::format("survive={:d}", survive),
+          fmt::format("tuning={}", costs ? fingerprint(*costs) : "none")};
 }
 
 }  // namespace tutti

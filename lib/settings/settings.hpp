@@ -78,7 +78,7 @@ struct Settings {
   std::vector<int> cpus;
   int verbosity = TUTTI_LOG_WARN;
   std::string trace;
-  Costs costs;
+  std::optional<Costs> costs;  // From a tuning file.
 
   std::optional<tutti_store> store;
   Interrupt interrupt;

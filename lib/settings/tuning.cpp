@@ -71,7 +71,6 @@ std::string tuning_text(Costs costs) {
 }
 
 std::string fingerprint(Costs costs) {
-  if (costs == Costs()) return "none";
   uint64_t hash = 0;
   for (const CostField& field : fields_of(costs)) {
     hash = mix(hash, std::bit_cast<uint64_t>(*field.value));

@@ -69,6 +69,16 @@ TEST_CASE("ranks agree on a tuning file by what it says, however it was saved") 
   });
 }
 
+// Without a file, the links of a module get other constants than the defaults.
+TEST_CASE("a tuning file that keeps every default is still a tuning file") {
+  const Folder folder;
+  folder.write("defaults.json", R"({"version": 1})");
+  run({.init = false}, [&](Rank& me) {
+    if (me.rank == 0) me.settings["tuning"] = folder.path("defaults.json");
+    RANK_FAILS(me.init(), TUTTI_MISMATCH, "tuning=none");
+  });
+}
+
 TEST_CASE("a bad tuning file is refused with its name and the cause") {
   const Folder folder;
   const std::vector<std::pair<std::string, std::string>> files{

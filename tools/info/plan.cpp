@@ -47,7 +47,7 @@ Cluster imagine(const PlanQuestion& question, const Settings& settings) {
   }
   if (question.interleaved) std::ranges::stable_sort(places, {}, &std::pair<int, Site>::first);
 
-  Cluster cluster{.costs = settings.costs};
+  Cluster cluster{.costs = settings.costs.value_or(Costs())};
   for (const auto& [local, site] : places) cluster.sites.push_back(site);
   cluster.shared_memory =
       std::ranges::find(settings.transports, "shm") < std::ranges::find(settings.transports, "tcp");
