@@ -36,7 +36,7 @@ class ContactsFile {
       : path_(printable(settings.contacts)),
         name_(printable(settings.name)),
         file_([&] { return open(settings.contacts.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600); }) {
-    if (!file_ || flock(file_.get(), LOCK_EX) != 0) throw trouble("open");
+    if (!file_ || TEMP_FAILURE_RETRY(flock(file_.get(), LOCK_EX)) != 0) throw trouble("open");
     std::string text(max_contacts_bytes, '\0');
     const ssize_t size = pread(file_.get(), text.data(), text.size(), 0);
     if (size < 0) throw trouble("read");
