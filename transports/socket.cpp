@@ -59,6 +59,13 @@ Descriptor open_socket(const Native& address) {
   return result;
 }
 
+// `ask` is getsockname or getpeername.
+std::optional<Address> end_of(int socket, int (*ask)(int, sockaddr*, socklen_t*)) {
+  Native native;
+  if (ask(socket, &native.any, &native.length) != 0) return std::nullopt;
+  return Address::from(&native.any);
+}
+
 std::optional<size_t> outcome(ssize_t result) {
   if (result >= 0) return result;
   if (errno == EAGAIN || errno == EINTR) return 0;
@@ -141,24 +148,12 @@ Descriptor start_connecting(const Address& address) {
 }
 
 std::optional<Address> local_address(const Descriptor& socket) {
-  Native native;
-  if (getsockname(socket.get(), &native.any, &native.length) != 0) return std::nullopt;
-  return Address::from(&native.any);
-}
-
-std::optional<Address> remote_address(const Descriptor& socket) {
-  Native native;
-  if (getpeername(socket.get(), &native.any, &native.length) != 0) return std::nullopt;
-  return Address::from(&native.any);
+  return end_of(socket.get(), getsockname);
 }
 
 void stop_pacing_within_host(int socket) {
-  Native own;
-  Native far;
-  if (getsockname(socket, &own.any, &own.length) != 0) return;
-  if (getpeername(socket, &far.any, &far.length) != 0) return;
-  const std::optional<Address> near_end = Address::from(&own.any);
-  const std::optional<Address> far_end = Address::from(&far.any);
+  const std::optional<Address> near_end = end_of(socket, getsockname);
+  const std::optional<Address> far_end = end_of(socket, getpeername);
   if (!near_end || !far_end || (near_end->host != far_end->host && !far_end->is_loopback())) return;
   constexpr std::string_view algorithm = "reno";
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm.data(), algorithm.size());

@@ -12,9 +12,7 @@ using namespace tutti;
 tutti_status tutti_comm_init(const tutti_config* config, tutti_comm** comm) {
   return guarded([&] {
     required(comm, "comm") = nullptr;
-    const Settings settings = Settings::resolve(config);
-    const std::shared_ptr<Service> service = Service::get(settings.cpus);
-    *comm = handle_of(Communicator::create(service, join_job(settings, *service)));
+    *comm = handle_of(Communicator::join(config));
   });
 }
 

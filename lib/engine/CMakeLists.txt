@@ -16,4 +16,6 @@ add_library(tutti_engine STATIC
   survival.cpp
   trace.cpp
   work.cpp)
-target_link_libraries(tutti_engine PUBLIC tutti_control tutti_reduce PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(tutti_engine
+  PUBLIC tutti_control tutti_reduce
+  PRIVATE tutti_rendezvous nlohmann_json::nlohmann_json)

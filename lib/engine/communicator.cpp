@@ -2,6 +2,7 @@
 
 #include "lib/base/log.hpp"
 #include "lib/base/thread.hpp"
+#include "lib/rendezvous/rendezvous.hpp"
 
 namespace tutti {
 
@@ -18,6 +19,12 @@ Communicator* Communicator::create(const std::shared_ptr<Service>& service,
     service->close(*member);
     throw;
   }
+}
+
+Communicator* Communicator::join(const Config* config) {
+  const Settings settings = Settings::resolve(config);
+  const std::shared_ptr<Service> service = Service::get(settings.cpus);
+  return create(service, join_job(settings, *service));
 }
 
 Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,

@@ -13,6 +13,8 @@ class Communicator {
   // long as one of its works does.
   static Communicator* create(const std::shared_ptr<Service>& service,
                               const std::shared_ptr<Member>& member);
+  // Likewise, for this process's rank of a job, once it has met the others.
+  static Communicator* join(const Config* config);
   Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,
                const Cluster& cluster);
   // Throws a failure that has not been reported yet, but only once all is freed.

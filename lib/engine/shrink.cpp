@@ -13,6 +13,11 @@ namespace {
 
 using Outcomes = std::map<int, Outcome>;
 
+void heed_interrupt(const Member& member) {
+  if (member.settings().interrupt.requested())
+    throw Failure(TUTTI_ABORTED, "shrink was interrupted");
+}
+
 // Unlike Member::ask_and_wait, this asks several at once, and for a member that has failed too.
 Outcomes ask_each(Member& member, const std::vector<int>& peers) {
   std::map<int, std::future<Outcome>> futures;
@@ -25,9 +30,7 @@ Outcomes ask_each(Member& member, const std::vector<int>& peers) {
   Outcomes outcomes;
   for (auto& [peer, future] : futures) {
     while (future.wait_for(as_duration(nap_seconds)) != std::future_status::ready) {
-      if (member.settings().interrupt.requested()) {
-        throw Failure(TUTTI_ABORTED, "shrink was interrupted");
-      }
+      heed_interrupt(member);
     }
     outcomes[peer] = future.get();
     outcomes[peer].socket = {};
@@ -77,9 +80,7 @@ void await_twins(Member& old, Member& twin) {
                     fmt::format("shrink timed out after {} s: {} is running, but has not called it",
                                 old.settings().timeout, roster.describe(awaited.front())));
     }
-    if (old.settings().interrupt.requested()) {
-      throw Failure(TUTTI_ABORTED, "shrink was interrupted");
-    }
+    heed_interrupt(old);
     poll_for({}, std::min(nap_seconds, 0.001 + waited / 8));
   }
   for (const int peer : silent) membership.call_for_change(0, peer);

@@ -4,7 +4,6 @@
 #include <fstream>
 
 #include "lib/base/log.hpp"
-#include "lib/rendezvous/rendezvous.hpp"
 #include "lib/settings/tuning.hpp"
 #include "tools/tune/measure.hpp"
 
@@ -27,9 +26,7 @@ void save(const std::string& path, const std::string& text) {
 void tune(const std::string& path) {
   Config config;
   config.set("tuning", "");
-  const Settings settings = Settings::resolve(&config);
-  const std::shared_ptr<Service> service = Service::get(settings.cpus);
-  Communicator& job = *Communicator::create(service, join_job(settings, *service));
+  Communicator& job = *Communicator::join(&config);
   const bool saves = job.rank() == 0;
   const std::string text = tuning_text(measure_costs(job));
   job.destroy();
