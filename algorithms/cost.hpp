@@ -11,8 +11,6 @@ struct LinkCosts {
   double send;     // The processor's time for a message, at each end.
   double receive;
   double bandwidth;  // What a rank can send while it receives as much.
-
-  bool operator==(const LinkCosts&) const = default;
 };
 
 struct Costs {
@@ -30,8 +28,6 @@ struct Costs {
   double reduce = 160e9;
   // What each round waits on a crowded core, for each rank on that core.
   double turn = 1.5e-6;
-
-  bool operator==(const Costs&) const = default;
 };
 
 struct CostField {
