@@ -5,9 +5,11 @@
 #include <tutti/tutti.hpp>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <vector>
 
 namespace {
 
@@ -26,8 +28,8 @@ bool has_all(const tutti::Comm& comm) { return std::ranges::count(comm.active(),
 int main() try {
   const tutti::Comm comm;
   std::vector<float> data(elements);
-  std::vector<double> seconds(
-      rounds);  // A replacement has zeros, so the maximum brings it up to date.
+  // A replacement has zeros here, so the maximum brings it up to date.
+  std::vector<double> seconds(rounds);
   for (comm.admit();;) {
     comm.allreduce(seconds, seconds, TUTTI_MAX);
     const auto round = std::ranges::find(seconds, 0.0) - seconds.begin();
