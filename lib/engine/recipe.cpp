@@ -69,17 +69,19 @@ Tiling Recipe::tiling_of(const Operation& operation) const {
   if (slice >= 16 * grain) slice = std::min(most, divide_up(slice, grain) * grain);
 
   const size_t bytes = longest * element_size * (shared ? 1 : ranks);
+  const bool fits_last_cache = bytes < min_streaming_bytes;
+  // An allreduce in place would have to take back each line that it had lent, in order to write it.
+  const bool rewrites = operation.in_place && call.collective == allreduce && fits_last_cache;
   // The root of a broadcast has nothing else to do, and by copying takes half of a reader's work.
-  const bool as_cached = bytes <= cached_bytes || call.collective == broadcast;
+  const bool as_cached = bytes <= cached_bytes || rewrites || call.collective == broadcast;
   const Lending lending = share * element_size < min_lending_bytes ? Lending::copy
                           : as_cached                              ? Lending::lend_cached
                                                                    : Lending::lend;
   // A line that has just been read as input is in the cache anyway.
   const bool overwrites =
       operation.in_place && (reduces(call.collective) || call.collective == alltoall);
-  return {tiles,          slice,
-          blocks * slice, shared ? slice : 0,
-          lending,        bytes >= min_streaming_bytes && !overwrites};
+  return {
+      tiles, slice, blocks * slice, shared ? slice : 0, lending, !fits_last_cache && !overwrites};
 }
 
 size_t Recipe::scratch_bytes(const Tiling& tiles) const {
