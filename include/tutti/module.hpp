@@ -14,7 +14,7 @@
 namespace tutti {
 
 // Grows with every change to this header or to transport.hpp that a release brings.
-inline constexpr int module_interface_version = 1;
+inline constexpr int module_interface_version = 2;
 
 // The settings whose keys start with verbs_.
 struct VerbsSettings {

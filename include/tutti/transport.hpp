@@ -63,8 +63,13 @@ class Link {
   virtual bool has_room(size_t size) = 0;
   // After `has_room` said no: the link whose peer has to make the room.
   [[nodiscard]] virtual const Link& obstacle() const { return *this; }
-  // Returns where the same bytes may best be read for the next link of the same step, so that a
-  // block with many readers is staged once.
+  // The same for links that stage their messages in one pool of memory; null if a link's room is
+  // its own. When `has_room` has said yes on several links of a window, there is room for one copy
+  // in all. So the caller sends on them in a row, and gives each what the one before has returned.
+  [[nodiscard]] virtual const void* window() const { return nullptr; }
+  // Returns where the same bytes may best be read for the next link of the same step: in `bytes`,
+  // or in a block of the link's that stays readable until the next call on a link of its window.
+  // A link takes no room for bytes that lie in its window already.
   virtual const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                                 Lending lending) = 0;
   // Lends a slot to build a message in. It stays readable until the next `has_room`.

@@ -34,7 +34,7 @@ struct BadMessage : std::exception {
 
 class Executor {
  public:
-  explicit Executor(Links& links) : links_(links) {}
+  explicit Executor(PeerLinks& links) : links_(links) {}
 
   // The operation and the recipe must stay until the executor is done.
   void start(const Operation& operation, const Recipe& recipe, uint64_t signature) {
@@ -85,7 +85,7 @@ class Executor {
     return reinterpret_cast<std::byte*>(bases_[size_t(place)] + piece.offsets[size_t(place)]);
   }
 
-  Links& links_;
+  PeerLinks& links_;
 
   // Of the call.
   const Operation* operation_ = nullptr;

@@ -4,22 +4,19 @@
 #include <vector>
 
 #include "lib/control/switchboard.hpp"
+#include "lib/engine/peer_links.hpp"
 
 namespace tutti {
 
-class Links {
+class Links final : public PeerLinks {
  public:
   Links(Switchboard& switchboard, Traffic traffic, int size);
-  Links(const Links&) = delete;
-  Links& operator=(const Links&) = delete;
-  ~Links() { close(); }
+  ~Links() override { close(); }
 
-  // Null until the link has been requested by either end, made, and collected.
-  Link* operator[](int peer) const { return by_peer_[peer]; }
-  [[nodiscard]] int peer_of(const Link& link) const;
-  void request(int peer) { switchboard_.request(traffic_, peer); }
-  // Returns whether any link has arrived.
-  bool collect() { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
+  Link* operator[](int peer) const override { return by_peer_[peer]; }
+  [[nodiscard]] int peer_of(const Link& link) const override;
+  void request(int peer) override { switchboard_.request(traffic_, peer); }
+  bool collect() override { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
 
   // Links that are begun in `epoch` can be collected from now on.
   void enter(uint32_t epoch) { epoch_ = epoch; }

@@ -4,6 +4,20 @@
 #include <set>
 
 namespace tutti {
+namespace {
+
+// A window has room for one copy of a step's message. A link in between could return a block of its
+// own, which the window's next link would stage a second time.
+void group_by_window(std::span<Port> outlets) {
+  for (auto outlet = outlets.begin(); outlet != outlets.end();) {
+    const void* const window = (outlet++)->link->window();
+    if (window == nullptr) continue;
+    outlet = std::stable_partition(outlet, outlets.end(),
+                                   [&](const Port& port) { return port.link->window() == window; });
+  }
+}
+
+}  // namespace
 
 Routine::Routine(Plan built) : plan(std::move(built)) {
   std::set<int> sent_to;
@@ -40,7 +54,7 @@ Routine::Routine(Plan built) : plan(std::move(built)) {
   }
 }
 
-std::optional<int> Routine::bind(Links& links, bool request) {
+std::optional<int> Routine::bind(PeerLinks& links, bool request) {
   links.collect();
   std::set<int> missing;
   const auto plug = [&](std::span<Port> ports) {
@@ -56,8 +70,10 @@ std::optional<int> Routine::bind(Links& links, bool request) {
     plug(action.outlets);
   }
   plug(receivers);
-  bound = missing.empty();
-  return bound ? std::nullopt : std::optional(*missing.begin());
+  if (!missing.empty()) return *missing.begin();
+  for (Action& action : actions) group_by_window(action.outlets);
+  bound = true;
+  return std::nullopt;
 }
 
 }  // namespace tutti

@@ -2,8 +2,10 @@
 // and with the links of its peers at hand.
 #pragma once
 
+#include <optional>
+
 #include "algorithms/plan.hpp"
-#include "lib/engine/links.hpp"
+#include "lib/engine/peer_links.hpp"
 #include "lib/reduce/reduce.hpp"
 
 namespace tutti {
@@ -16,7 +18,7 @@ struct Port {
 
 struct Action {
   std::vector<Port> inlets;
-  std::vector<Port> outlets;
+  std::vector<Port> outlets;  // Once bound, those of one window are next to each other.
   // One for each source. While the step runs, they point at its current piece.
   std::vector<Term> terms;
   // The local source and the local destination, or Place::peer where there is none.
@@ -36,7 +38,7 @@ class Routine {
   Routine& operator=(const Routine&) = delete;
 
   // Takes up the links. Returns a peer to whom there is none yet, having requested all if asked to.
-  std::optional<int> bind(Links& links, bool request);
+  std::optional<int> bind(PeerLinks& links, bool request);
 
   const Plan plan;
   std::vector<Action> actions;

@@ -5,6 +5,7 @@
 
 #include "lib/control/member.hpp"
 #include "lib/engine/executor.hpp"
+#include "lib/engine/links.hpp"
 #include "lib/engine/repertoire.hpp"
 #include "lib/engine/work.hpp"
 

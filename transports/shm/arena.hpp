@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "transports/invariant.hpp"
 #include "transports/shm/mapping.hpp"
 
 namespace tutti {
@@ -37,8 +38,8 @@ class Arena {
 
   bool has_room(size_t size) { return next_ + size <= chunk_end_ || change_chunk(); }
 
-  // Only after `has_room`.
   std::byte* take(size_t size) {
+    invariant(next_ + size <= chunk_end_, "the arena has room for a message that is staged");
     latest_ = mapping_->data() + next_;
     next_ += (size + line_pair - 1) / line_pair * line_pair;
     return latest_;

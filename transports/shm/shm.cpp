@@ -153,6 +153,8 @@ class ShmLink final : public Arena::User {
     return ring_is_full() ? *this : arena_->obstacle();
   }
 
+  [[nodiscard]] const void* window() const override { return arena_.get(); }
+
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
     if (bytes.size() > inline_bytes) return send_by_reference(signature, bytes, lending);
@@ -271,12 +273,16 @@ class ShmLink final : public Arena::User {
     Arena::ChunkSet chunk;
   };
 
-  Cell& next_cell() { return mine_->cells[sent_ % ring_cells]; }
+  Cell& next_cell() {
+    invariant(!ring_is_full(), "a shared-memory link has room for a message that is sent");
+    return mine_->cells[sent_ % ring_cells];
+  }
   [[nodiscard]] bool ring_is_full() const { return sent_ - acknowledged_ >= ring_cells; }
 
   [[gnu::noinline]] const std::byte* send_by_reference(uint64_t signature,
                                                        std::span<const std::byte> bytes,
                                                        Lending lending) {
+    invariant(bytes.size() <= max_message_bytes, "a message is within the largest size");
     const std::byte* data = bytes.data();
     // With other links, the same bytes may have further readers, and the arena serves them all.
     const bool alone = arena_->links == 1;
