@@ -1,4 +1,6 @@
 // Memory that peers can map, and the caller's promises about its own.
+#include <pthread.h>
+
 #include "lib/api/boundary.hpp"
 #include "lib/device/device.hpp"
 #include "lib/modules/regions.hpp"
@@ -7,10 +9,45 @@
 using namespace tutti;
 using enum Regions::Origin;
 
+namespace {
+
+thread_local Heap* forking_heap = nullptr;
+
+void warn_of_absent_memory() try {
+  warn_once(TUTTI_LOG_WARN,
+            fmt::format("a forked child gets a copy of at most {} MiB of the memory from "
+                        "tutti_mem_alloc or tutti.empty; it lacks the largest allocations, and "
+                        "gets SIGSEGV if it touches one",
+                        Heap::max_forked_bytes >> 20));
+} catch (const std::bad_alloc&) {
+  // No exception may pass through fork.
+}
+
+// These handlers are registered after those of the descriptors. So the heap's mutex is taken before
+// theirs, and in the child `per_process` already gives a new heap.
+Heap& heap_that_follows_forks() {
+  Heap& heap = per_process<Heap>();
+  static std::once_flag registered_handlers;
+  std::call_once(registered_handlers, [] {
+    pthread_atfork(
+        [] {
+          forking_heap = &per_process<Heap>();
+          forking_heap->prepare_fork();
+        },
+        [] {
+          if (!forking_heap->resume_after_fork()) warn_of_absent_memory();
+        },
+        [] { per_process<Heap>().inherit(*forking_heap); });
+  });
+  return heap;
+}
+
+}  // namespace
+
 tutti_status tutti_mem_alloc(size_t bytes, void** memory) {
   return guarded([&] {
     required(memory, "memory") = nullptr;
-    *memory = per_process<Heap>().allocate(bytes);
+    *memory = heap_that_follows_forks().allocate(bytes, Heap::Owner::caller);
     per_process<Regions>().add({static_cast<std::byte*>(*memory), bytes}, allocated);
   });
 }
@@ -18,9 +55,13 @@ tutti_status tutti_mem_alloc(size_t bytes, void** memory) {
 tutti_status tutti_mem_free(void* memory) {
   return guarded([&] {
     if (memory == nullptr) return;
-    if (!per_process<Regions>().remove(memory, allocated) || !per_process<Heap>().free(memory)) {
+    Heap& heap = per_process<Heap>();
+    const std::span<std::byte> extent = heap.extent_of(memory, Heap::Owner::caller);
+    if (extent.empty()) {
       refuse("memory did not come from tutti_mem_alloc in this process, or has been freed");
     }
+    per_process<Regions>().remove_within(extent);
+    heap.free(memory, Heap::Owner::caller);
   });
 }
 

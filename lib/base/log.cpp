@@ -1,5 +1,7 @@
 #include "lib/base/log.hpp"
 
+#include <array>
+#include <atomic>
 #include <cstdio>
 #include <mutex>
 #include <set>
@@ -16,23 +18,28 @@ struct Sink {
 
 struct Logger {
   std::mutex mutex;
-  Sink sink;
   std::set<std::string> warned;
 };
+
+// A forked child keeps the sink, so it lies outside the Logger, whose mutex guards it. A new sink
+// goes into the spare slot, so that a fork never finds the current one half written.
+std::array<Sink, 2> sinks;
+std::atomic<size_t> current_sink = 0;
 
 }  // namespace
 
 void set_log_callback(tutti_log_callback callback, void* context) {
   auto& logger = per_process<Logger>();
   const std::lock_guard lock(logger.mutex);
-  logger.sink = {callback, context};
+  sinks[1 - current_sink] = {callback, context};
+  current_sink = 1 - current_sink;
 }
 
 void log(int verbosity, tutti_log_level level, std::string_view text) {
   if (level > verbosity) return;
   auto& logger = per_process<Logger>();
   std::unique_lock lock(logger.mutex);
-  const Sink sink = logger.sink;
+  const Sink sink = sinks[current_sink];
   lock.unlock();
   const std::string line = printable(text);
   if (sink.callback != nullptr) {

@@ -15,7 +15,11 @@ void withdraw(Board& board, int owner, std::span<Offer> offers) {
   for (Offer& offer : offers) offer.state = Offer::State::withdrawn;
   board.announce();
   const double deadline = now() + (word(board.seats[owner].aborted) != 0 ? 0.2 : 5);
-  for (uint32_t seen = board.news; std::ranges::any_of(offers, is_mapped) && now() < deadline;
+  // Once an offer is unmapped, another thread may open it for another buffer.
+  const auto is_pending = [](const Offer& offer) {
+    return offer.state == Offer::State::withdrawn && is_mapped(offer);
+  };
+  for (uint32_t seen = board.news; std::ranges::any_of(offers, is_pending) && now() < deadline;
        seen = board.news) {
     board.await_news(seen, nap_seconds);
   }

@@ -18,6 +18,8 @@ class Regions {
   // Drops all that was kept for the buffer that starts here. Returns false if there is none.
   // Whatever was registered within an allocation goes with it.
   bool remove(const void* start, Origin origin);
+  // Likewise for every buffer that starts within these bytes.
+  void remove_within(std::span<const std::byte> bytes);
 
   // See ModuleContext::keep.
   std::shared_ptr<void> keep(std::span<const std::byte> bytes, const void* owner,
@@ -27,11 +29,18 @@ class Regions {
   struct Region {
     std::span<std::byte> buffer;
     Origin origin;
+    std::mutex mutex;  // For the fields below.
+    bool removed = false;
     std::map<const void*, std::shared_ptr<void>> kept;
   };
+  using Table = std::multimap<const std::byte*, std::shared_ptr<Region>>;
 
+  std::shared_ptr<Region> find(std::span<const std::byte> bytes);
+  static void drop_kept(Region& region);
+
+  // A module may block as it makes or drops what it keeps, so neither happens under this mutex.
   std::mutex mutex_;
-  std::multimap<const std::byte*, Region> regions_;
+  Table regions_;
   size_t longest_ = 0;  // Of all that were ever added. It bounds a search.
 };
 

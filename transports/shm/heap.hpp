@@ -13,19 +13,37 @@ namespace tutti {
 
 class Heap {
  public:
-  void* allocate(size_t bytes);
-  // Returns false if `memory` did not come from `allocate`.
-  bool free(void* memory);
+  enum class Owner : uint8_t { library, caller };
+  // How much of the caller's memory a forked child gets a copy of.
+  static constexpr size_t max_forked_bytes = size_t{64} << 20;
+
+  void* allocate(size_t bytes, Owner owner = Owner::library);
+  // Returns false if `memory` is no allocation of this owner's.
+  bool free(void* memory, Owner owner = Owner::library);
+  // In whole pages. Empty if `memory` is no allocation of this owner's.
+  std::span<std::byte> extent_of(void* memory, Owner owner);
 
   // Where the bytes lie in the file, if they do.
   std::optional<size_t> offset_of(std::span<const std::byte> bytes);
   // Empty where memfd is denied. The heap then gives private memory.
   const Descriptor& file();
 
+  // The three handlers of a fork. A shared mapping would show the child its parent's later writes,
+  // so the child gets private copies, which the parent takes before it forks.
+  void prepare_fork();
+  // Returns whether the child has all of the caller's memory.
+  bool resume_after_fork();
+  // Called on the child's new heap, which takes over the caller's allocations.
+  void inherit(Heap& parents);
+
  private:
   struct Allocation {
-    size_t offset;
+    std::optional<size_t> offset;  // In the file. Private memory has none.
+    Owner owner;
     std::unique_ptr<Mapping> mapping;
+    std::unique_ptr<Mapping> copy;  // Only during a fork.
+
+    [[nodiscard]] bool needs_copy() const { return offset && owner == Owner::caller; }
   };
 
   void open();

@@ -88,7 +88,22 @@ Mapping::Mapping(const Descriptor& file, size_t offset, size_t size, bool writab
   data_ = static_cast<std::byte*>(data);
 }
 
-Mapping::~Mapping() { munmap(data_, size_); }
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void Mapping::keep_from_children(bool kept) {
+  madvise(data_, size_, kept ? MADV_DONTFORK : MADV_DOFORK);
+}
+
+void Mapping::replace_pages(std::unique_ptr<Mapping> other) {
+  if (other && mremap(other->data_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == data_) {
+    other->data_ = nullptr;
+    return;
+  }
+  constexpr int reserved = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
+  if (mmap(data_, size_, PROT_NONE, reserved, -1, 0) != data_) mprotect(data_, size_, PROT_NONE);
+}
 
 void Mapping::grow(size_t size) {
   void* data = mremap(data_, size_, size, MREMAP_MAYMOVE);

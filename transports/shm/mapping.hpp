@@ -32,6 +32,11 @@ class Mapping {
 
   // Needs no descriptor, and may move the mapping.
   void grow(size_t size);
+  // Whether a forked child lacks the mapping.
+  void keep_from_children(bool kept);
+  // Moves the pages of `other`, which has the same size, to this address. With no `other`, any
+  // access faults from now on, and the address stays reserved.
+  void replace_pages(std::unique_ptr<Mapping> other);
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] size_t size() const { return size_; }
 
