@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "lib/api/handles.hpp"
+#include "lib/api/widen.hpp"
 #include "lib/rendezvous/contacts.hpp"
 #include "lib/rendezvous/rendezvous.hpp"
 
@@ -72,11 +73,9 @@ tutti_status tutti_config_set(tutti_config* config, const char* key, const char*
 
 tutti_status tutti_config_set_store(tutti_config* config, const tutti_store* store) {
   return guarded([&] {
-    if (required(store, "store").struct_size < sizeof *store) {
-      refuse("the struct_size of store is {}, but must be sizeof(tutti_store)", store->struct_size);
-    }
-    if (store->set == nullptr || store->get == nullptr) refuse("store needs both set and get");
-    required(config, "config").store = *store;
+    const tutti_store whole = widen(required(store, "store"), "store");
+    if (whole.set == nullptr || whole.get == nullptr) refuse("store needs both set and get");
+    required(config, "config").store = whole;
   });
 }
 

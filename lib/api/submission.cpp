@@ -1,29 +1,11 @@
 #include "lib/api/submission.hpp"
 
-#include <algorithm>
 #include <cstring>
+
+#include "lib/api/widen.hpp"
 
 namespace tutti {
 namespace {
-
-// No later version of the struct will be this large, so the field is garbage.
-constexpr size_t max_struct_size = 4096;
-
-// A program built for another version passes a shorter struct, or a longer one.
-tutti_options widen(const tutti_options& given) {
-  const size_t size = given.struct_size;
-  if (size < sizeof size || size > max_struct_size) {
-    refuse("struct_size is {}, but must be sizeof(tutti_options)", size);
-  }
-  tutti_options options{};
-  const std::span bytes(reinterpret_cast<const char*>(&given), size);
-  const size_t known = std::min(size, sizeof options);
-  std::memcpy(&options, bytes.data(), known);
-  if (std::ranges::any_of(bytes.subspan(known), std::identity())) {
-    throw Failure(TUTTI_UNSUPPORTED, "options sets a field that this version of tutti lacks");
-  }
-  return options;
-}
 
 Failure factor_does_not_apply() {
   return {TUTTI_UNSUPPORTED, "a factor applies only to a sum or a mean of floats"};
@@ -32,7 +14,7 @@ Failure factor_does_not_apply() {
 }  // namespace
 
 void Submission::read(const tutti_options& given) {
-  const tutti_options options = widen(given);
+  const tutti_options options = widen(given, "options");
   if (!(options.timeout >= 0)) refuse("timeout is {}, but must be 0 or more", options.timeout);
   if (options.timeout > 0) timeout_ = options.timeout;
 
