@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <limits>
+#include <memory>
 
 namespace tutti {
 
@@ -19,20 +21,45 @@ inline std::chrono::nanoseconds as_duration(double seconds) {
   return std::chrono::nanoseconds(static_cast<int64_t>(std::clamp(seconds, 0.0, 1e9) * 1e9));
 }
 
+// While one of these exists, a thread measures the time for which the process runs. Whoever runs a
+// callback of the user's that may block holds one, so that its time counts towards every timeout.
+class TimeKeeper {
+ public:
+  TimeKeeper();
+  // The sum of all that has been measured.
+  static double measured() { return measured_; }
+
+ private:
+  class Thread;
+
+  static inline std::atomic<double> measured_ = 0;
+  std::shared_ptr<Thread> thread_;
+};
+
 // Counts the time for which this process was running. Its owner reads it at least once in each nap,
-// so a much longer gap means that the process itself was stopped, which is no peer's fault.
+// or holds a TimeKeeper. So a much longer gap means that the process itself was stopped, which is
+// no peer's fault.
 class Stopwatch {
  public:
+  static constexpr double longest_gap = 5 * nap_seconds;
+
   double read() {
     const double moment = now();
-    elapsed_ += std::min(moment - last_, 5 * nap_seconds);
+    const double measured = TimeKeeper::measured();
+    elapsed_ += std::min(moment - last_, longest_gap + measured - last_measured_);
     last_ = moment;
+    last_measured_ = measured;
     return elapsed_;
   }
 
  private:
   double last_ = now();
+  double last_measured_ = TimeKeeper::measured();
   double elapsed_ = 0;
 };
+
+// Runs a callback that is normally quick. Once it has blocked on this thread, as Python's does
+// behind a busy thread, its later runs hold a TimeKeeper.
+bool ask_callback(int (*callback)(void*), void* context);
 
 }  // namespace tutti

@@ -1,12 +1,12 @@
 #include "lib/engine/trace.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "lib/base/file_lock.hpp"
 #include "lib/base/log.hpp"
 
 namespace tutti {
@@ -25,9 +25,15 @@ Descriptor open_trace(const std::string& folder, const Card& first) {
   const std::string path = fmt::format("{}/tutti-{:016x}.json", folder, job);
   std::error_code reported_by_open;
   std::filesystem::create_directories(folder, reported_by_open);
-  Descriptor file(
-      [&] { return open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666); });
-  if (!file) throw system_failure(fmt::format("write the trace {}", printable(path)));
+  Descriptor file([&] { return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666); });
+  // Ranks that find the file empty all write the same bytes to the same place, which needs no lock.
+  constexpr std::string_view start = "[\n";
+  if (!file ||
+      (lseek(file.get(), 0, SEEK_END) == 0 &&
+       pwrite(file.get(), start.data(), start.size(), 0) != std::ssize(start)) ||
+      fcntl(file.get(), F_SETFL, O_APPEND) != 0) {
+    throw system_failure(fmt::format("write the trace {}", printable(path)));
+  }
   return file;
 }
 
@@ -98,11 +104,11 @@ void Trace::add(char phase, double moment, const std::string& fields) {
   if (pending_.size() > flush_bytes) flush();
 }
 
-// The lock also makes appending safe on NFS.
+// Only NFS needs the lock for appending. So if a stopped rank holds it, this rank writes without
+// it, and does not wait for it again until it has been seen free.
 void Trace::flush() {
   if (file_ && !pending_.empty()) {
-    while (flock(file_.get(), LOCK_EX) != 0 && errno == EINTR) continue;
-    if (lseek(file_.get(), 0, SEEK_END) == 0) pending_.insert(0, "[\n");
+    lock_is_stuck_ = !lock_file(file_, lock_is_stuck_ ? 0 : file_lock_seconds);
     if (write(file_.get(), pending_.data(), pending_.size()) != std::ssize(pending_)) {
       warn_once(verbosity_, "the trace ends here, because it cannot be written; is the disk full?");
       file_ = {};

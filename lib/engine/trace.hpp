@@ -35,6 +35,7 @@ class Trace {
   std::string track_;  // The fields that place an event.
   double epoch_;       // The wall clock less `now()`, so that hosts line up.
   std::string pending_;
+  bool lock_is_stuck_ = false;
 
   uint64_t calls_ = 0;
   bool in_call_ = false;

@@ -1,12 +1,12 @@
 #include "lib/rendezvous/contacts.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "lib/base/file_lock.hpp"
 #include "lib/base/log.hpp"
 #include "lib/rendezvous/ticket.hpp"
 
@@ -36,7 +36,10 @@ class ContactsFile {
       : path_(printable(settings.contacts)),
         name_(printable(settings.name)),
         file_([&] { return open(settings.contacts.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600); }) {
-    if (!file_ || TEMP_FAILURE_RETRY(flock(file_.get(), LOCK_EX)) != 0) throw trouble("open");
+    if (!file_) throw trouble("open");
+    // A rank that is stopped while it holds the lock is the very one to replace, so this goes on
+    // without the lock if it must.
+    lock_file(file_);
     std::string text(max_contacts_bytes, '\0');
     const ssize_t size = pread(file_.get(), text.data(), text.size(), 0);
     if (size < 0) throw trouble("read");
@@ -44,7 +47,9 @@ class ContactsFile {
     text.resize(size_);
     if (text.find_first_not_of(" \t\r\n") == std::string::npos) return;
     try {
-      const auto json = nlohmann::json::parse(text);
+      // A rank that resumes may write a shorter text over a longer one, so the rest is ignored.
+      nlohmann::json json;
+      std::istringstream(text) >> json;
       if (json.at("version") != contacts_version) {
         refuse("the contacts file {} has version {}, but this tutti reads version {}", path_,
                json.at("version").dump(), contacts_version);
@@ -121,6 +126,9 @@ std::vector<Venue> find_contacts(const Launch& launch, const Settings& settings,
     const std::vector<std::string> editions = editions_in_store(settings, rank);
     if (!editions.empty()) tickets.push_back(editions.back());
     patience.heed_interrupt();
+    // Each rank costs one key that is not there, for which the store may wait.
+    if (!tickets.empty() && patience.time() >= settings.timeout / 2) break;
+    if (patience.exhausted()) throw patience.timeout("the store to give a running rank's contact");
   }
   std::vector<Venue> venues;
   venues.reserve(tickets.size() + 1);

@@ -27,7 +27,7 @@ std::unique_ptr<Noticeboard> open_torch_store(const HostAndPort& address, const 
 std::unique_ptr<Noticeboard> open_pmi(int socket);
 std::unique_ptr<Noticeboard> open_pmix();
 
-// Neither waits.
+// Each blocks only for as long as the caller's function does.
 void put(const tutti_store& store, const std::string& key, const std::string& ticket);
 std::optional<std::string> look_up(const tutti_store& store, const std::string& key);
 

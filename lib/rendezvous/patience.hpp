@@ -13,7 +13,9 @@ namespace tutti {
 class Patience {
  public:
   explicit Patience(const Settings& settings)
-      : timeout_(settings.timeout), silence_(settings.silence), interrupt_(settings.interrupt) {}
+      : timeout_(settings.timeout), silence_(settings.silence), interrupt_(settings.interrupt) {
+    if (settings.store) keeper_.emplace();
+  }
 
   double time() { return clock_.read(); }
   bool exhausted() { return time() >= timeout_; }
@@ -48,6 +50,7 @@ class Patience {
   double timeout_;
   double silence_;
   Interrupt interrupt_;
+  std::optional<TimeKeeper> keeper_;  // The caller's store may block.
   Stopwatch clock_;
   double asked_at_ = 0;
 };

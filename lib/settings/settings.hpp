@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "algorithms/cost.hpp"
+#include "lib/base/clock.hpp"
 
 namespace tutti {
 
@@ -33,7 +34,9 @@ struct Interrupt {
   tutti_interrupt_callback callback = nullptr;
   void* context = nullptr;
 
-  [[nodiscard]] bool requested() const { return callback != nullptr && callback(context) != 0; }
+  [[nodiscard]] bool requested() const {
+    return callback != nullptr && ask_callback(callback, context);
+  }
 };
 
 // What the caller has set, by key. Each value has been checked.
