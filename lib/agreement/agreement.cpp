@@ -37,6 +37,7 @@ bool Agreement::heed(int from, const Standing& theirs) {
 void Agreement::adopt(const View& view) {
   if (view_.has(own_) && !view.has(own_)) return retire(Retirement::left_out);
   view_ = view;
+  were_silent_ = std::move(state_.silent);
   state_ = {};
   world_.install(view_);
 }

@@ -119,6 +119,8 @@ class Agreement {
   void mourn();
   // To be called at a steady pace, some tens of milliseconds apart.
   void tick();
+  // Whether this rank found that one silent in the epoch before the current one.
+  [[nodiscard]] bool was_silent(int rank) const { return were_silent_.contains(rank); }
 
  private:
   enum class Role : uint8_t { idle, following, gathering, proposing };
@@ -158,6 +160,7 @@ class Agreement {
   View view_;
   bool retired_ = false;
   State state_;
+  std::set<int> were_silent_;
 };
 
 }  // namespace tutti

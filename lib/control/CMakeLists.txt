@@ -3,6 +3,7 @@ add_library(tutti_control STATIC
   courier.cpp
   dial.cpp
   history.cpp
+  launcher_reports.cpp
   lifelines.cpp
   member.cpp
   membership.cpp

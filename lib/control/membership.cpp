@@ -5,6 +5,7 @@
 #include <future>
 
 #include "lib/base/log.hpp"
+#include "lib/control/launcher_reports.hpp"
 #include "lib/control/member.hpp"
 
 namespace tutti {
@@ -188,6 +189,7 @@ void Membership::announce(const View& before, const View& after) const {
   const int verbosity = member_.settings().verbosity;
   const tutti_log_level level = after.members.front() == own_ ? TUTTI_LOG_WARN : TUTTI_LOG_INFO;
   for (const int rank : ranks_only_in(before, after)) {
+    if (agreement_.was_silent(rank)) report_left_out(roster.card(rank));
     log(verbosity, level,
         fmt::format("{} is lost after call {}, and {} of {} ranks go on", roster.describe(rank),
                     after.start.committed, after.members.size(), roster.size()));

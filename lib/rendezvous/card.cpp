@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "lib/base/log.hpp"
+#include "lib/control/launcher_reports.hpp"
 #include "lib/control/transports.hpp"
 #include "lib/topology/topology.hpp"
 
@@ -43,6 +44,7 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
   if (std::ranges::count(card.transports, "tcp") == 0) {
     card.passed_over = fmt::format("{:.1000}", fmt::format("{}", fmt::join(problems, "; ")));
   }
+  report_own_card(card);
   return card;
 }
 

@@ -15,6 +15,39 @@ TEST_CASE("tutti-run replaces a rank that is killed, and the job succeeds") {
   CHECK_THAT(outcome.err, Contains("rank 2 was killed") && Contains("it is started again"));
 }
 
+// The ranks run under a shell, as they do under a wrapper script.
+Outcome run_freezing(const std::string& options, const std::string& mode) {
+  const Folder folder;
+  folder.write("ssh", R"(exec sh -c "$2")");
+  return run_script(folder, "TUTTI_SILENCE=3 tutti-run --ssh 'sh ssh' --address 127.0.0.1 " +
+                                options + " sh -c 'freezing " + mode + "; exit $?'");
+}
+
+TEST_CASE("a frozen rank that the job has left out is ended and replaced, on any host") {
+  const std::string ranks = GENERATE("-n 3", "--hosts a:2,b");
+  const Outcome outcome = run_freezing(ranks + " --restart 1", "wait");
+  INFO(outcome.err);
+  CHECK(outcome.status == 0);
+  CHECK(sorted_lines(outcome.out) ==
+        std::vector<std::string>{"rank 0 finished", "rank 1 finished", "rank 2 finished"});
+  CHECK_THAT(outcome.err, Contains("the job has left it out") && Contains("it is started again"));
+}
+
+TEST_CASE("a frozen rank that the job has left out does not block the job's end") {
+  const std::string options = GENERATE("-n 3 --restart 0", "--hosts a:2,b --restart 1");
+  const Outcome outcome = run_freezing(options, "finish");
+  INFO(outcome.err);
+  CHECK_THAT(outcome.out, Contains("rank 0 finished") && Contains("rank 1 finished"));
+  CHECK_THAT(outcome.err, Contains("rank 2") && Contains("was killed by signal 9"));
+}
+
+TEST_CASE("a rank that has destroyed its communicator is left to finish") {
+  const Outcome outcome = run_freezing("-n 3 --restart 1", "leave");
+  INFO(outcome.err);
+  CHECK(outcome.status == 0);
+  CHECK_THAT(outcome.out, Contains("left, and finished"));
+}
+
 // Each rank writes to its contacts file, as the library does when it has joined.
 constexpr const char* rank_1_fails = R"( sh -c 'echo joined >$TUTTI_CONTACTS
     if [ $TUTTI_RANK = 1 ]; then echo $TUTTI_SURVIVE$TUTTI_REJOIN >>starts; exit 7; fi

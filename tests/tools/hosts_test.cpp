@@ -131,6 +131,22 @@ TEST_CASE("an agent of another version is refused") {
   CHECK_THAT(outcome.err, Contains("a runs tutti-run 0.0.1"));
 }
 
+TEST_CASE("with no terminal, a host that ssh never reaches ends the job") {
+  const Folder folder;
+  folder.write("stuck", "exec sleep 600");
+  const Outcome outcome =
+      run_script(folder, "setsid -w tutti-run --hosts a --silence 1 --ssh 'sh stuck' true");
+  CHECK(outcome.status == 1);
+  CHECK_THAT(outcome.err, Contains("cannot start") && Contains("on a: it was silent"));
+}
+
+TEST_CASE("an ssh that closes its connection and stays is ended") {
+  const Folder folder;
+  folder.write("stuck", "exec sleep 600 >&-");
+  const Outcome outcome = run_script(folder, "tutti-run --hosts a --ssh 'sh stuck' true");
+  CHECK_THAT(outcome.err, Contains("on a: ssh was killed by signal 9"));
+}
+
 TEST_CASE("over ssh, arguments, variables, the directory and stdin arrive unchanged") {
   if (!Hosts::available()) return;
   const Cluster cluster;

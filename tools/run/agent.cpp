@@ -14,6 +14,8 @@
 #include <filesystem>
 #include <list>
 #include <map>
+#include <set>
+#include <sstream>
 
 #include "tools/run/address.hpp"
 #include "tools/run/cores.hpp"
@@ -41,6 +43,13 @@ Pipe make_terminal() {
   return {Descriptor(master), Descriptor(slave)};
 }
 
+// One descriptor for both ends, so that it never reads as closed.
+Descriptor make_report_pipe() {
+  const Pipe pipe = make_pipe();
+  const std::string path = fmt::format("/proc/self/fd/{}", pipe.reader.get());
+  return Descriptor(check(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC), path));
+}
+
 struct Stream {
   int rank;
   int number;
@@ -56,7 +65,14 @@ struct Place {
   Descriptor contacts;
   int restarts = 0;
 
-  bool has_joined() const { return contacts && lseek(contacts.get(), 0, SEEK_END) > 0; }
+  // These are of the current process. lib/control/launcher_reports.hpp describes the reports.
+  Descriptor reports;
+  std::set<std::string> names;
+  bool left_out = false;
+
+  bool has_joined() const {
+    return left_out || (contacts && lseek(contacts.get(), 0, SEEK_END) > 0);
+  }
 };
 
 class Agent {
@@ -98,6 +114,9 @@ class Agent {
     streams_.remove_if([](const Stream& stream) { return !stream.reader; });
     poller.watch(signals_.get(), POLLIN, [this] { take_signals(); });
     if (!input_.empty()) poller.watch(input_writer_.get(), POLLOUT, [this] { feed_input(); });
+    for (Place& place : places_) {
+      if (place.reports) poller.watch(place.reports.get(), POLLIN, [&] { take_reports(place); });
+    }
     Deadline deadline = std::min(terminate_at_, kill_at_);
     if (!channel_.is_congested()) {
       deadline = std::min(deadline, stragglers_until_);
@@ -151,6 +170,8 @@ class Agent {
         return;
       case Kind::signal:
         return signal_ranks(message.value);
+      case Kind::left_out:
+        return end_left_out(message.text);
       case Kind::end:
         return end_after(std::chrono::milliseconds(message.value));
       default:
@@ -190,6 +211,10 @@ class Agent {
       if (!place.contacts)
         place.contacts = Descriptor(check(memfd_create("contacts", MFD_CLOEXEC), "memfd_create"));
       set_variable(fmt::format("TUTTI_CONTACTS=/proc/{}/fd/{}", getpid(), place.contacts.get()));
+      place.reports = make_report_pipe();
+      place.names.clear();
+      place.left_out = false;
+      set_variable(fmt::format("TUTTIRUN_REPORTS=/proc/{}/fd/{}", getpid(), place.reports.get()));
       set_variable(fmt::format("TUTTI_REJOIN={:d}", place.restarts > 0));
     }
     const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
@@ -249,6 +274,25 @@ class Agent {
     }
   }
 
+  // Each line is written at once, and one read empties the pipe, so no line is ever cut.
+  void take_reports(Place& place) {
+    std::istringstream lines(read_some(place.reports.get()).value_or(""));
+    for (std::string kind, name; lines >> kind >> name;) {
+      if (kind == "self") place.names.insert(name);
+      if (kind == "left-out") channel_.send({Kind::left_out, 0, 0, name});
+    }
+  }
+
+  // The process has been silent and may be stopped, so only SIGKILL is sure to end it.
+  void end_left_out(const std::string& name) {
+    for (const auto& [pid, index] : running_) {
+      Place& place = places_[index];
+      if (!place.names.contains(name) || std::exchange(place.left_out, true)) continue;
+      channel_.send({Kind::killing, place.rank});
+      signal_rank(pid, SIGKILL);
+    }
+  }
+
   void take_signals() {
     while (const auto info = next_signal(signals_)) {
       if (info->ssi_signo != SIGCHLD) {
@@ -273,6 +317,7 @@ class Agent {
     for (Stream& stream : streams_) {
       if (stream.rank == place.rank && stream.reader) relay(stream);  // its last words first
     }
+    if (place.reports) take_reports(place);
     if (status == 0 || ending_ || !place.has_joined()) {
       return channel_.send({Kind::exited, place.rank, status});
     }
@@ -282,10 +327,10 @@ class Agent {
     start_rank(index);
   }
 
+  static void signal_rank(pid_t pid, int signal) { kill(getpgid(pid) == pid ? -pid : pid, signal); }
+
   void signal_ranks(int signal) const {
-    for (const auto& [pid, index] : running_) {
-      kill(getpgid(pid) == pid ? -pid : pid, signal);
-    }
+    for (const auto& [pid, index] : running_) signal_rank(pid, signal);
   }
 
   void end_after(Clock::duration delay) {

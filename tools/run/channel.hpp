@@ -29,12 +29,14 @@ enum class Kind : uint32_t {
   reserved,  // text: the host's address towards the other hosts, if any; value: the port
   input_taken,
   output,    // rank; value: 1 for stdout or 2 for stderr; text
+  killing,   // rank: one that the job has left out
   exited,    // rank; value: its wait status
   replaced,  // likewise, of a rank that had joined the job and has been started again
   lost,      // likewise, of one that had joined and is not replaced
   error,     // text: why the agent gives up; value: the job's status
   done,      // the last message
   // Both ways.
+  left_out,  // text: the name of a process that the job has left out; its agent ends it
   heartbeat,
 };
 

@@ -1,6 +1,7 @@
 // The course of a job: every agent says hello, rank 0's reserves a port, and then all start.
 #include "tools/run/launcher.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/random.h>
 #include <sys/wait.h>
@@ -46,6 +47,9 @@ bool may_read_stdin() {
   return foreground < 0 || foreground == getpgrp();
 }
 
+// On a terminal ssh may be waiting for a password, and the user can end a wait with Ctrl-C.
+bool has_terminal() { return bool(Descriptor(open("/dev/tty", O_RDONLY | O_CLOEXEC))); }
+
 struct Peer {
   const Host& host;
   Connection connection;
@@ -63,8 +67,7 @@ struct Peer {
     if (pid == 0) return 0;
     connection.channel.close();
     if (kill_ssh && is_remote()) kill(pid, SIGKILL);
-    int wait_status = 0;
-    waitpid(pid, &wait_status, 0);
+    const int wait_status = reap_within(pid, agent_delay);
     if (!is_remote()) kill_descendants(pid);  // what an agent that was killed leaves behind
     return wait_status;
   }
@@ -82,6 +85,9 @@ class Launcher {
     for (const Host& host : job_.hosts) {
       peers_.push_back({host, connect_to(host, job_)});
       give_orders(peers_.back());
+      if (peers_.back().is_remote() && job_.silence > 0 && !has_terminal()) {
+        peers_.back().connection.channel.allow_silence(job_.silence + patience.count());
+      }
     }
     while (!std::ranges::all_of(peers_, &Peer::finished) || !console_.is_flushed()) {
       turn();
@@ -153,6 +159,11 @@ class Launcher {
       case Kind::output:
         return console_.print(message.value == STDOUT_FILENO ? STDOUT_FILENO : STDERR_FILENO,
                               message.rank, message.text);
+      case Kind::left_out:
+        return tell_all(message);
+      case Kind::killing:
+        return console_.notice(fmt::format("rank {}{} was silent, and the job has left it out",
+                                           message.rank, peer.place()));
       case Kind::exited:
         return note_exit(peer, message.rank, message.value);
       case Kind::replaced:

@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
+#include <thread>
 
 #include "tools/run/system.hpp"
 
@@ -64,6 +65,16 @@ pid_t spawn(const std::vector<std::string>& command, const std::array<int, 3>& s
     throw CannotRun(error, std::generic_category(), fmt::format("cannot run '{}'", command[0]));
   }
   return child;
+}
+
+int reap_within(pid_t pid, std::chrono::milliseconds limit) {
+  constexpr std::chrono::milliseconds pause(1);
+  int status = 0;
+  for (; waitpid(pid, &status, WNOHANG) == 0; limit -= pause) {
+    if (limit.count() == 0) kill(pid, SIGKILL);
+    std::this_thread::sleep_for(pause);
+  }
+  return status;
 }
 
 void adopt_orphans() { check(prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot become a subreaper"); }

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <array>
+#include <chrono>
 #include <functional>
 #include <string>
 #include <system_error>
@@ -20,6 +21,9 @@ struct CannotRun : std::system_error {
 // The child is killed if this process dies. Throws CannotRun if the program does not start.
 pid_t spawn(const std::vector<std::string>& command, const std::array<int, 3>& streams,
             const std::function<void()>& prepare);
+
+// Returns a child's wait status. Kills the child if it has not ended within `limit`.
+int reap_within(pid_t pid, std::chrono::milliseconds limit);
 
 // From now on, orphaned descendants become children of this process instead of init.
 void adopt_orphans();
