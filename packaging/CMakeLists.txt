@@ -6,7 +6,7 @@ if(TARGET tutti_fused)
   list(APPEND libraries tutti_fused)
 endif()
 
-# The libraries ask nothing of their users' builds, so the list of targets is the whole package.
+# The libraries need no other package in their users' builds, so the list of targets is the whole package.
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tutti)
 install(EXPORT tutti NAMESPACE tutti:: FILE tutti-config.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(tutti-config-version.cmake COMPATIBILITY SameMajorVersion)

@@ -1,4 +1,4 @@
-# A user's project, which finds an installed tutti.
+# A user's project, which finds an installed tutti. It enables no C++, which tutti must not ask of it.
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES C)
 
