@@ -31,7 +31,10 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
 # Recent versions of clang object to the inside of libstdc++ 12's stable_sort.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations>)
+# The optimisation of code through which no data passes.
+set(tutti_quick_to_compile -O1)
 if(TUTTI_SANITIZE)
+  set(tutti_quick_to_compile -O0)
   # ThreadSanitizer cannot see fences, but the only one orders reads of another process.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_compile_options(-fsanitize=${TUTTI_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)

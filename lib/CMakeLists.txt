@@ -12,8 +12,6 @@ add_subdirectory(device)
 add_subdirectory(api)
 
 # No data passes through these, and full optimisation would double the time to build them.
-if(NOT TUTTI_SANITIZE)
-  foreach(part settings topology agreement control rendezvous)
-    target_compile_options(tutti_${part} PRIVATE -O1)
-  endforeach()
-endif()
+foreach(part settings topology agreement control rendezvous)
+  target_compile_options(tutti_${part} PRIVATE ${tutti_quick_to_compile})
+endforeach()

@@ -20,5 +20,3 @@ add_library(tutti_rendezvous STATIC
 target_link_libraries(tutti_rendezvous
   PUBLIC tutti_control
   PRIVATE tutti_topology nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
-# Nothing here is hot, and the JSON library is slow to optimise.
-set_source_files_properties(mlx_hostfile.cpp PROPERTIES COMPILE_OPTIONS -O1)

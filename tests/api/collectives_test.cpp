@@ -40,7 +40,7 @@ void check_same_everywhere(const Rank& me, const std::string& key,
   RANK_CHECK(me.await(key) == digest);
 }
 
-TEST_CASE("eight ranks reduce values from 0 to 10 within each type's tolerance") {
+TEST_CASE("eight ranks reduce values from 0 to 10 within each type's tolerance", "[slow]") {
   const std::map<tutti_dtype, double> tolerances{
       {TUTTI_INT8, 0},        {TUTTI_UINT8, 0},        {TUTTI_INT16, 0},      {TUTTI_UINT16, 0},
       {TUTTI_INT32, 0},       {TUTTI_UINT32, 0},       {TUTTI_FLOAT32, 1e-6}, {TUTTI_FLOAT16, 5e-3},
@@ -68,7 +68,8 @@ TEST_CASE("eight ranks reduce values from 0 to 10 within each type's tolerance")
   });
 }
 
-TEST_CASE("every type is gathered, and reduced by every operator that has a meaning for it") {
+TEST_CASE("every type is gathered, and reduced by every operator that has a meaning for it",
+          "[slow]") {
   sweep(GENERATE(2, 3, 4), [](Rank& me, const Turn& turn) {
     for (tutti_dtype dtype : all_dtypes) {
       for (size_t count : {0, 1, 3, 35, 1001}) {
@@ -82,7 +83,7 @@ TEST_CASE("every type is gathered, and reduced by every operator that has a mean
   });
 }
 
-TEST_CASE("64 MiB are reduced and gathered") {
+TEST_CASE("64 MiB are reduced and gathered", "[slow]") {
   const size_t count = (sanitized ? 4 : 64) * mebi / sizeof(float);
   for (const JobOptions& job : on_each_transport(GENERATE(2, 4))) {
     run(job, [&](Rank& me) {
@@ -120,7 +121,8 @@ TEST_CASE("few elements, odd alignments and buffers that end at a guard page") {
   });
 }
 
-TEST_CASE("a sum of random floats has the same bits on every rank, and again on a rerun") {
+TEST_CASE("a sum of random floats has the same bits on every rank, and again on a rerun",
+          "[slow]") {
   for (const JobOptions& options : with_each_algorithm(sanitized ? 3 : 5)) {
     // The rerun differs in all that must not matter: the buffers and the floating-point mode.
     const auto bits_of_sum = [&](const Placement& placement, int rounding_mode) {

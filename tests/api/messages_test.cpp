@@ -14,7 +14,7 @@ void run_on_each_transport(int size, const RankFunction& body) {
   for (const JobOptions& job : on_each_transport(size)) run(job, body);
 }
 
-TEST_CASE("each rank sends right and receives from the left, even ranks sending first") {
+TEST_CASE("each rank sends right and receives from the left, even ranks sending first", "[slow]") {
   run_on_each_transport(4, [](Rank& me) {
     const int right = (me.rank + 1) % me.size;
     const int left = (me.rank + me.size - 1) % me.size;
@@ -50,7 +50,7 @@ TEST_CASE("every rank posts sends to all, itself included, before any receive") 
   });
 }
 
-TEST_CASE("two ranks swap 64 MiB, each sending first") {
+TEST_CASE("two ranks swap 64 MiB, each sending first", "[slow]") {
   run_on_each_transport(2, [](Rank& me) {
     const Message message{1 - me.rank, 0, sanitized ? large : 64 << 20};
     Send posted(me, message);

@@ -165,7 +165,7 @@ TEST_CASE("a timeout names the rank that never came and its last call, not those
   });
 }
 
-TEST_CASE("a call that has waited 30 s says once whom it waits for, and then succeeds") {
+TEST_CASE("a call that has waited 30 s says once whom it waits for, and then succeeds", "[slow]") {
   const auto jobs = start(as_processes(2, {}), [](Rank& me) {
     if (me.rank == 1) me.await("go");
     check(me, {});
