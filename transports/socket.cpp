@@ -47,14 +47,31 @@ void set_option(const Descriptor& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
+// A firewall forgets an idle connection, and probes keep it in mind. They are not there to find a
+// dead peer, which the control plane does, so as many may go unanswered as the kernel allows: an
+// outage of two hours while the job is idle does no harm. A stopped peer's kernel answers for it.
+void keep_alive(const Descriptor& socket) {
+  constexpr int max_idle_seconds = 60;
+  constexpr int max_probes = 127;
+  int seconds = max_idle_seconds;
+  socklen_t length = sizeof seconds;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, &seconds, &length);  // The system's time.
+  seconds = std::clamp(seconds, 1, max_idle_seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, max_probes);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
 Descriptor open_socket(const Native& address) {
   const int family = address.any.sa_family;
   Descriptor result([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (result && family != AF_UNIX) {
-    // Accepted sockets inherit both. Connecting ones need the first too, or the port that one of
-    // them happened to use could not be listened at for a minute afterwards.
+    // Accepted sockets inherit all these. Connecting ones need the first too, or the port that one
+    // of them happened to use could not be listened at for a minute afterwards.
     set_option(result, SOL_SOCKET, SO_REUSEADDR, 1);
     set_option(result, IPPROTO_TCP, TCP_NODELAY, 1);
+    keep_alive(result);
   }
   return result;
 }

@@ -45,7 +45,8 @@ std::optional<Address> local_address(const Descriptor& socket);
 // Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
 // a connection from an address to itself gets Reno, which any process may choose.
 void stop_pacing_within_host(int socket);
-// The process at the far end of a Unix socket.
+// The process at the far end of a Unix socket. Its id is only a hint: it is 0 across pid
+// namespaces, and some sandboxes give the caller's own.
 ucred credentials_of(int socket);
 
 // Both return how many bytes moved, which may be 0, or nothing if the connection has ended. errno
