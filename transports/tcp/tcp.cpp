@@ -11,6 +11,8 @@
 #include <cstring>
 #include <utility>
 
+#include "transports/invariant.hpp"
+#include "transports/lazy_memory.hpp"
 #include "transports/socket.hpp"
 
 namespace tutti {
@@ -32,6 +34,9 @@ class TcpLink final : public Link {
       stop_pacing_within_host(socket);
       rails_.push_back({socket});
     }
+    for (size_t slot = 0; slot < outbox_.size(); ++slot) {
+      outbox_[slot].storage = memory_.data() + (1 + slot) * max_message_bytes;
+    }
   }
 
   bool handshake() override { return true; }
@@ -45,20 +50,19 @@ class TcpLink final : public Link {
                         Lending lending) override {
     Outgoing& message = enqueue(signature, bytes);
     if (busy() && lending == Lending::copy) {
-      message.storage.assign(bytes.begin(), bytes.end());
-      message.bytes = message.storage;
+      std::ranges::copy(bytes, message.storage);
+      message.bytes = {message.storage, bytes.size()};
     }
     return bytes.data();
   }
 
   std::byte* reserve(size_t size) override {
-    Outgoing& message = next_outgoing();
-    if (message.storage.size() < size) message.storage.resize(size);
-    message.bytes = {message.storage.data(), size};
-    return message.storage.data();
+    Outgoing& message = next_outgoing(size);
+    message.bytes = {message.storage, size};
+    return message.storage;
   }
 
-  void commit(uint64_t signature) override { enqueue(signature, next_outgoing().bytes); }
+  void commit(uint64_t signature) override { enqueue(signature, next_outgoing(0).bytes); }
 
   void flush() override {
     for (size_t rail = 0; rail < rails_.size(); ++rail) flush_rail(rail);
@@ -96,10 +100,8 @@ class TcpLink final : public Link {
   }
 
   const std::byte* fetch(std::byte* target) override {
-    if (target == nullptr) {
-      if (landing_.size() < message_.size) landing_.resize(message_.size);
-      target = landing_.data();
-    }
+    invariant(has_message_, "a TCP link has a message to fetch");
+    if (target == nullptr) target = memory_.data();
     size_t received = 0;
     for (size_t rail = 0; rail < rails_.size(); ++rail) received += fetch_stripe(rail, target);
     if (received == message_.size) message_.data = target;
@@ -130,7 +132,7 @@ class TcpLink final : public Link {
   struct Outgoing {
     Header header;
     std::span<const std::byte> bytes;
-    std::vector<std::byte> storage;
+    std::byte* storage;
   };
 
   struct Rail {
@@ -155,17 +157,19 @@ class TcpLink final : public Link {
     return std::ranges::min(rails_, {}, &Rail::flushed).flushed;
   }
 
-  // An idle link starts again at its first slot, which is warm and has grown already.
-  Outgoing& next_outgoing() {
+  // An idle link starts again at its first slot, which is warm.
+  Outgoing& next_outgoing(size_t size) {
+    invariant(size <= max_message_bytes, "a message is within the largest size");
     if (!busy()) {
       queued_ = 0;
       for (Rail& rail : rails_) rail.flushed = 0;
     }
+    invariant(queued_ - flushed() < link_depth, "a TCP link has room for a message that is sent");
     return outbox_[queued_ % link_depth];
   }
 
   Outgoing& enqueue(uint64_t signature, std::span<const std::byte> bytes) {
-    Outgoing& message = next_outgoing();
+    Outgoing& message = next_outgoing(bytes.size());
     message.header = {signature, bytes.size()};
     message.bytes = bytes;
     ++queued_;
@@ -225,6 +229,8 @@ class TcpLink final : public Link {
     return result.value_or(0);
   }
 
+  // Room for a message that is fetched with no target, and then for each slot of the outbox.
+  LazyMemory memory_{(1 + link_depth) * max_message_bytes};
   std::vector<Rail> rails_;
   std::array<Outgoing, link_depth> outbox_{};
   uint64_t queued_ = 0;
@@ -232,7 +238,6 @@ class TcpLink final : public Link {
   std::vector<std::byte> inbox_;  // What was read ahead on the first rail lies in [begin_, end_).
   size_t begin_ = 0;
   size_t end_ = 0;
-  std::vector<std::byte> landing_;
   Message message_{};
   bool has_message_ = false;
 };

@@ -11,6 +11,8 @@
 #include <utility>
 
 #include "transports/credits.hpp"
+#include "transports/invariant.hpp"
+#include "transports/lazy_memory.hpp"
 #include "transports/ucx/runtime.hpp"
 
 namespace tutti::ucx {
@@ -18,7 +20,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
-using Bytes = std::vector<std::byte>;
 
 struct Header {
   uint64_t signature;
@@ -46,25 +47,29 @@ bool is_tcp_within_host(int socket) {
   return near.ss_family != AF_UNIX && std::memcmp(&near, &far, length) == 0;
 }
 
-// Buffers for reuse, the warmest first.
+// Buffers for one message each, the warmest first. How many are in use at once depends on timing,
+// so there are enough from the start for a full window and a draft.
 class Spares {
  public:
-  Bytes take(size_t size) {
-    Bytes bytes;
-    if (!spares_.empty()) {
-      bytes = std::move(spares_.back());
-      spares_.pop_back();
+  Spares() {
+    for (size_t index = 0; index < count_; ++index) {
+      spares_[index] = memory_.data() + index * max_message_bytes;
     }
-    if (bytes.size() <= size) bytes.resize(size + 1);
-    return bytes;
   }
 
-  void give_back(Bytes& bytes) {
-    if (!bytes.empty()) spares_.push_back(std::exchange(bytes, {}));
+  std::byte* take() {
+    invariant(count_ > 0, "a UCX link has a buffer for each message of its window");
+    return spares_[--count_];
+  }
+
+  void give_back(std::byte*& buffer) {
+    if (buffer != nullptr) spares_[count_++] = std::exchange(buffer, nullptr);
   }
 
  private:
-  std::vector<Bytes> spares_;
+  std::array<std::byte*, credit_messages + 1> spares_{};
+  size_t count_ = spares_.size();
+  LazyMemory memory_{spares_.size() * max_message_bytes};
 };
 
 class UcxLink final : public ModuleLink {
@@ -144,12 +149,13 @@ class UcxLink final : public ModuleLink {
   }
 
   std::byte* reserve(size_t size) override {
-    draft_ = outgoing_spares_.take(size);
+    invariant(size <= max_message_bytes, "a message is within the largest size");
+    if (draft_ == nullptr) draft_ = outgoing_spares_.take();
     draft_size_ = size;
-    return draft_.data();
+    return draft_;
   }
 
-  void commit(uint64_t signature) override { post(signature, {draft_.data(), draft_size_}); }
+  void commit(uint64_t signature) override { post(signature, {draft_, draft_size_}); }
 
   void flush() override {
     const std::lock_guard lock(worker_.mutex);
@@ -233,7 +239,7 @@ class UcxLink final : public ModuleLink {
  private:
   struct Outgoing {
     Header header;  // UCX reads it until the request is over.
-    Bytes storage;
+    std::byte* storage = nullptr;
     void* request = nullptr;
     bool failed = false;
   };
@@ -244,7 +250,7 @@ class UcxLink final : public ModuleLink {
     State state = State::absent;
     Message message{};
     void* descriptor = nullptr;  // UCX's, which holds the bytes or the offer of them.
-    Bytes storage;
+    std::byte* storage = nullptr;
   };
 
   static ucs_status_t on_arrival(void* link, const void* header, size_t header_size, void* data,
@@ -274,9 +280,9 @@ class UcxLink final : public ModuleLink {
     } else if ((attributes & UCP_AM_RECV_ATTR_FLAG_DATA) != 0 && size > 0) {
       incoming = {State::here, {header.signature, size, bytes}, data};
     } else {
-      incoming = {State::here, {header.signature, size}, nullptr, incoming_spares_.take(size)};
-      incoming.message.data = incoming.storage.data();
-      std::copy_n(bytes, size, incoming.storage.data());
+      incoming = {State::here, {header.signature, size}, nullptr, incoming_spares_.take()};
+      incoming.message.data = incoming.storage;
+      std::copy_n(bytes, size, incoming.storage);
     }
     return incoming.descriptor != nullptr;
   }
@@ -292,8 +298,8 @@ class UcxLink final : public ModuleLink {
   }
 
   void start_fetching(Incoming& incoming, std::byte* target) {
-    if (target == nullptr) incoming.storage = incoming_spares_.take(incoming.message.size);
-    landing_ = target != nullptr ? target : incoming.storage.data();
+    if (target == nullptr) incoming.storage = incoming_spares_.take();
+    landing_ = target != nullptr ? target : incoming.storage;
     incoming.state = State::fetching;
     fetching_ =
         started(ucp_am_recv_data_nbx(worker_.handle, std::exchange(incoming.descriptor, nullptr),
@@ -308,7 +314,7 @@ class UcxLink final : public ModuleLink {
     const std::lock_guard lock(worker_.mutex);
     Outgoing& outgoing = outbox_[window_.sent() % credit_messages];
     outgoing.header = {signature, static_cast<uint16_t>(window_.sent()), receipts_.tell(), 1};
-    outgoing.storage = std::exchange(draft_, {});
+    outgoing.storage = std::exchange(draft_, nullptr);
     window_.add(bytes.size());
     if (!closed()) outgoing.request = send_active(outgoing.header, bytes);
     outgoing.failed = closed() || error_ != UCS_OK;
@@ -403,7 +409,7 @@ class UcxLink final : public ModuleLink {
   Window window_{uncredited_bytes};
   std::array<Outgoing, credit_messages> outbox_{};
   uint64_t completed_ = 0;
-  Bytes draft_;
+  std::byte* draft_ = nullptr;
   size_t draft_size_ = 0;
   Spares outgoing_spares_;
   void* flushing_ = nullptr;
