@@ -26,9 +26,12 @@ std::string field(const std::string& line, const std::string& name) {
 struct Session {
   void open(int inherited, Patience& patience) {
     if (socket) return;
-    // Where it was closed, its number may have gone to anything but another process's Unix socket.
+    // Where it was closed, its number may have gone to a file, or to a socket that this process
+    // made. The peer's id alone proves nothing, since some sandboxes always give the caller's own;
+    // but a socket that has come through exec lacks FD_CLOEXEC.
     const ucred peer = credentials_of(inherited);
-    if (peer.uid == static_cast<uid_t>(-1) || peer.pid == getpid()) {
+    const bool made_here = peer.pid == getpid() && fcntl(inherited, F_GETFD) != 0;
+    if (peer.uid == static_cast<uid_t>(-1) || made_here) {
       refuse("PMI_FD is {}, which this process did not inherit or has closed; set address",
              inherited);
     }
