@@ -1,8 +1,10 @@
 add_library(tutti_transports STATIC
   descriptor.cpp
   socket.cpp
+  stream.cpp
   shm/heap.cpp
   shm/mapping.cpp
+  shm/peer.cpp
   shm/shm.cpp
   tcp/tcp.cpp)
 target_link_libraries(tutti_transports PUBLIC tutti_internal)

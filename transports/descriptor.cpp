@@ -45,17 +45,22 @@ OpenDescriptors& open_descriptors() {
 
 void watch_forks() { open_descriptors(); }
 
-Failure system_failure(std::string_view what) {
+SystemFailure system_failure(std::string_view what) {
   const int error = errno;
   std::string text = fmt::format("cannot {}: {}", what, std::generic_category().message(error));
   if (rlimit limit{}; error == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
     text += fmt::format(
         "; the limit is {} (ulimit -n), and each communicator needs up to 8 descriptors and 2 more "
-        "for each other rank, so raise it",
+        "for each rank in another process, so raise it",
         limit.rlim_cur);
   }
+  if (error == ETOOMANYREFS) {
+    text +=
+        "; this user's processes have more descriptors in flight than ulimit -n allows, so raise "
+        "it";
+  }
   if (error == EFBIG) text += "; raise the limit on a file's size (ulimit -f)";
-  return {TUTTI_SYSTEM_ERROR, text};
+  return {error, text};
 }
 
 Descriptor::Descriptor(const std::function<int()>& open) {

@@ -4,6 +4,7 @@
 #include <tutti/transport.hpp>
 
 #include <atomic>
+#include <cerrno>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -11,8 +12,25 @@
 
 namespace tutti {
 
+class SystemFailure : public Failure {
+ public:
+  SystemFailure(int error, const std::string& text)
+      : Failure(TUTTI_SYSTEM_ERROR, text), error_(error) {}
+
+  // Descriptors have run out, so the same call may work later.
+  [[nodiscard]] bool is_shortage() const {
+    return error_ == EMFILE || error_ == ENFILE || in_flight();
+  }
+  // The user's processes have more descriptors on their way through Unix sockets than this one may
+  // have open. Root has no such limit.
+  [[nodiscard]] bool in_flight() const { return error_ == ETOOMANYREFS; }
+
+ private:
+  int error_;
+};
+
 // The failure for the current errno. `what` completes "cannot ...".
-Failure system_failure(std::string_view what);
+SystemFailure system_failure(std::string_view what);
 
 // Grows by one in the child of each fork. Objects of an earlier generation belong to the parent.
 extern std::atomic<int> fork_generation;

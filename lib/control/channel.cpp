@@ -70,7 +70,7 @@ void Channel::send(const Frame& frame) {
 bool Channel::flush() {
   if (outgoing_.empty()) return true;
   if (ended()) return false;
-  written_ += moved(write_some(socket_.get(), std::span(outgoing_).subspan(written_)));
+  written_ += moved(stream_.write(std::span(outgoing_).subspan(written_)));
   has_written_ = has_written_ || written_ > 0;
   if (written_ < outgoing_.size()) return false;
   outgoing_ = Bytes();
@@ -81,7 +81,7 @@ bool Channel::flush() {
 std::optional<Frame> Channel::receive(size_t limit) {
   if (prefix_read_ < sizeof prefix_) {
     const auto rest = std::as_writable_bytes(std::span(&prefix_, 1)).subspan(prefix_read_);
-    prefix_read_ += moved(read_some(socket_.get(), rest));
+    prefix_read_ += moved(stream_.read(rest));
     if (prefix_read_ < sizeof prefix_) return std::nullopt;
   }
   if (prefix_.magic != frame_magic || prefix_.length > limit) {
@@ -92,7 +92,7 @@ std::optional<Frame> Channel::receive(size_t limit) {
   while (body_.size() < prefix_.length) {
     const size_t before = body_.size();
     body_.resize(std::min<size_t>(prefix_.length, before + (64 << 10)));
-    body_.resize(before + moved(read_some(socket_.get(), std::span(body_).subspan(before))));
+    body_.resize(before + moved(stream_.read(std::span(body_).subspan(before))));
     if (body_.size() == before) return std::nullopt;
   }
   Frame frame;
@@ -102,9 +102,7 @@ std::optional<Frame> Channel::receive(size_t limit) {
   return frame;
 }
 
-pollfd Channel::entry() const {
-  return {socket_.get(), static_cast<short>(outgoing_.empty() ? POLLIN : POLLOUT), 0};
-}
+pollfd Channel::entry() const { return stream_.entry(outgoing_.empty() ? POLLIN : POLLOUT); }
 
 size_t Channel::moved(std::optional<size_t> result) {
   if (!result && !ended()) error_ = errno;

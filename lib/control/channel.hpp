@@ -1,4 +1,4 @@
-// Frames on a non-blocking socket, each sealed with a key to prove who sent it. The layout of a
+// Frames on a non-blocking stream, each sealed with a key to prove who sent it. The layout of a
 // frame never changes, so that ranks of different versions can tell each other so.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "lib/control/wire.hpp"
+#include "transports/stream.hpp"
 
 namespace tutti {
 
@@ -35,7 +36,7 @@ struct Frame {
 
 class Channel {
  public:
-  explicit Channel(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Channel(Stream stream) : stream_(std::move(stream)) {}
 
   void send(const Frame& frame);
   // Returns whether all has been written.
@@ -49,7 +50,9 @@ class Channel {
   // The errno that ended it, or 0.
   [[nodiscard]] int error() const { return error_.value_or(0); }
   [[nodiscard]] pollfd entry() const;
-  Descriptor& socket() { return socket_; }
+  Stream& stream() { return stream_; }
+  // Empty within a process.
+  [[nodiscard]] const Descriptor& socket() const { return stream_.socket(); }
 
  private:
   struct Prefix {
@@ -60,7 +63,7 @@ class Channel {
 
   size_t moved(std::optional<size_t> result);
 
-  Descriptor socket_;
+  Stream stream_;
   Bytes outgoing_;
   size_t written_ = 0;
   bool has_written_ = false;

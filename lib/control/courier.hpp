@@ -9,6 +9,10 @@
 
 namespace tutti {
 
+// Beside as much as a request holds, the longest reply has a vote with an obituary and the card of
+// an applicant for each of 1024 ranks. A frame takes memory only as its bytes come.
+inline constexpr size_t max_reply_bytes = Reception::max_frame_bytes + size_t{1024} * (5 << 10);
+
 struct Outcome {
   enum class Kind {
     answered,
@@ -19,7 +23,7 @@ struct Outcome {
   Kind kind = Kind::silent;
   std::string attempts;
   Reply reply;
-  Descriptor socket;
+  Stream socket;
 };
 
 class Courier {

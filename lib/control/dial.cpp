@@ -30,9 +30,10 @@ Dial::State Dial::advance(double time) {
     if (*error == 0) return State::answered;
     errors_[current_] = *error;
     channel_.reset();
-    if (++current_ < errors_.size() && !(route_.proven && first_refused())) continue;
+    const bool busy = is_only_busy(*error);
+    if (!busy && ++current_ < errors_.size() && !(route_.proven && first_refused())) continue;
     // Only the first address can show that the party is gone. The others may lead to other hosts.
-    if (first_refused()) {
+    if (!busy && first_refused()) {
       return std::ranges::count(errors_, EKEYREJECTED) > 0 ? State::rejected : State::absent;
     }
     current_ = 0;
@@ -42,12 +43,13 @@ Dial::State Dial::advance(double time) {
 }
 
 void Dial::start(double time) {
-  Descriptor socket = start_connecting(address());
-  if (!socket) {
+  Stream stream =
+      current_ == 0 && route_.in_process ? route_.in_process() : start_connecting(address());
+  if (!stream) {
     if (errno == EMFILE || errno == ENFILE) throw system_failure("open a socket");
     return;
   }
-  channel_.emplace(std::move(socket));
+  channel_.emplace(std::move(stream));
   channel_->send(request_);
   due_ = time + connect_seconds * (1 << std::min(round_, 4));
 }
@@ -71,6 +73,13 @@ std::optional<int> Dial::pursue(double time) {
 
 bool Dial::first_refused() const {
   return errors_.front() == ECONNREFUSED || errors_.front() == EKEYREJECTED;
+}
+
+// A Unix listener's backlog is full, or it has dropped a caller to make room. To go on to the next
+// address would give two ranks of one host a TCP link for good.
+bool Dial::is_only_busy(int error) const {
+  return address().family == Address::Family::local &&
+         (error == EAGAIN || error == ECONNRESET || error == EPIPE);
 }
 
 pollfd Dial::entry() const { return channel_ ? channel_->entry() : pollfd{-1, 0, 0}; }

@@ -2,6 +2,7 @@
 // until an answer comes that is sealed with the right key. It never waits.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,8 @@ namespace tutti {
 struct Route {
   std::vector<Address> addresses;  // The most trusted first.
   bool proven = false;             // The first one has answered before.
+  // If set, it connects in place of a socket to the first address, which is this process's own.
+  std::function<Stream()> in_process;
 };
 
 class Dial {
@@ -26,7 +29,8 @@ class Dial {
 
   Dial(Route route, const Key& key, Bytes request, size_t answer_limit);
 
-  // Call when `entry` fires, and every so often. Throws if this process cannot open a socket.
+  // Call when `entry` fires, and every so often. Throws if this process cannot open a socket, and
+  // may then be called again.
   State advance(double time);
   [[nodiscard]] pollfd entry() const;
 
@@ -47,6 +51,7 @@ class Dial {
   // Returns the errno that ends the attempt, or 0 for an answer.
   std::optional<int> pursue(double time);
   [[nodiscard]] bool first_refused() const;
+  [[nodiscard]] bool is_only_busy(int error) const;
 
   Route route_;
   Frame request_;

@@ -6,7 +6,7 @@ namespace tutti {
 
 struct Lifelines::Cord {
   Seat peer;
-  Descriptor socket;
+  Stream socket;
 };
 
 // Reads a lifeline to its end.
@@ -14,11 +14,11 @@ class Lifelines::Vigil final : public Errand {
  public:
   Vigil(Lifelines& owner, std::shared_ptr<Cord> cord) : owner_(owner), cord_(std::move(cord)) {}
 
-  [[nodiscard]] pollfd entry() const override { return {cord_->socket.get(), POLLIN, 0}; }
+  [[nodiscard]] pollfd entry() const override { return cord_->socket.entry(POLLIN); }
 
   bool advance(double /*time*/) override {
     while (cord_->socket) {
-      const auto size = read_some(cord_->socket.get(), std::span(arriving_).subspan(arrived_));
+      const auto size = cord_->socket.read(std::span(arriving_).subspan(arrived_));
       if (!size) return end();
       if (*size == 0) return false;
       arrived_ = (arrived_ + *size) % arriving_.size();
@@ -41,9 +41,9 @@ class Lifelines::Vigil final : public Errand {
   Obituary last_words_;
 };
 
-void Lifelines::hold(Seat peer, Descriptor socket) {
+void Lifelines::hold(Seat peer, Stream socket) {
   if (!socket) return;
-  if (own_.contested > 0 || own_.committed > 0) write_some(socket.get(), encode(own_));
+  if (own_.contested > 0 || own_.committed > 0) socket.write(encode(own_));
   if (has_let_go_) return;
   auto cord = std::make_shared<Cord>(Cord{peer, std::move(socket)});
   cords_.remove_if([](const auto& held) { return held.expired(); });
@@ -85,7 +85,7 @@ void Lifelines::say_committed(uint64_t committed) {
 void Lifelines::say() {
   for (const auto& held : cords_) {
     const std::shared_ptr<Cord> cord = held.lock();
-    if (cord && cord->socket) write_some(cord->socket.get(), encode(own_));
+    if (cord && cord->socket) cord->socket.write(encode(own_));
   }
 }
 

@@ -19,7 +19,7 @@ class Lifelines {
   Lifelines(Service& service, const Desk& desk, std::function<void(Seat)> ended)
       : service_(service), desk_(desk), ended_(std::move(ended)) {}
 
-  void hold(Seat peer, Descriptor socket);
+  void hold(Seat peer, Stream socket);
   [[nodiscard]] bool holds(Seat peer) const;
   // For a peer that the caller knows to have ended.
   void bury(Seat peer, const Obituary& obituary);

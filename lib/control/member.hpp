@@ -42,6 +42,11 @@ class Member final : public Desk {
   // Only the first failure counts.
   void fail(const Failure& failure);
   void fail_here(const Failure& failure) override;
+  // The cause is named before the peers find this rank silent. Descriptors in flight do not make it
+  // silent, and wait for processes that may be slow to get a CPU.
+  [[nodiscard]] double patience_with(const SystemFailure& shortage) const override {
+    return std::min(shortage.in_flight() ? 120 : settings_.silence, settings_.timeout) / 2;
+  }
   [[nodiscard]] bool failed() const { return failed_.load(std::memory_order_acquire); }
   // The first cause. It first gives the news a moment to leave: a caller that gets an error is
   // likely to exit, and a peer that had not heard the cause would then blame this rank.

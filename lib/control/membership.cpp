@@ -242,7 +242,7 @@ void Membership::serve_lifeline(const Request& request, Channel channel, const K
   }
   const Frame frame(session_key, encode(Reply{.accepted = true, .standing = standing()}));
   service_.answer(member_, std::move(channel), frame,
-                  [this, peer](Descriptor socket) { lifelines_.hold(peer, std::move(socket)); });
+                  [this, peer](Stream socket) { lifelines_.hold(peer, std::move(socket)); });
 }
 
 void Membership::note_end(Seat peer) {

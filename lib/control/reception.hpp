@@ -19,9 +19,10 @@ struct Visit {
 
 class Reception {
  public:
-  static constexpr size_t max_frame_bytes = 64 << 10;
+  // The longest request has a report of 47 KiB, two views of 45 KiB each, and a card of 4 KiB.
+  static constexpr size_t max_frame_bytes = 192 << 10;
 
-  // Throws if this process has no descriptor left for a caller.
+  // Throws if this process has no descriptor left for a caller, who then stays in the backlog.
   void admit(const Descriptor& listener, double time);
   // The callers whose frame is now whole.
   std::vector<Visit> collect(double time);

@@ -7,6 +7,7 @@
 
 #include "lib/base/log.hpp"
 #include "lib/base/thread.hpp"
+#include "transports/invariant.hpp"
 
 namespace tutti {
 namespace {
@@ -30,7 +31,7 @@ class Task final : public Errand {
 
 class Answer final : public Errand {
  public:
-  Answer(Channel channel, const Frame& frame, std::function<void(Descriptor)> then)
+  Answer(Channel channel, const Frame& frame, std::function<void(Stream)> then)
       : channel_(std::move(channel)), then_(std::move(then)) {
     channel_.send(frame);
   }
@@ -41,13 +42,13 @@ class Answer final : public Errand {
     deadline_ = std::min(deadline_, time + 10);
     const bool written = channel_.flush();
     if (!written && !channel_.ended() && time < deadline_) return false;
-    if (then_) then_(written ? std::move(channel_.socket()) : Descriptor());
+    if (then_) then_(written ? std::move(channel_.stream()) : Stream());
     return true;
   }
 
  private:
   Channel channel_;
-  std::function<void(Descriptor)> then_;
+  std::function<void(Stream)> then_;
   double deadline_ = forever;
 };
 
@@ -117,6 +118,13 @@ std::shared_ptr<const Listener> Service::listen(const Address& host, std::span<c
   return listener;
 }
 
+Stream Service::connect_in_process() {
+  invariant(is_current_thread(), "only the service thread connects within the process");
+  auto [near, far] = Stream::pair_in_process();
+  callers_in_process_.emplace_back(std::move(far));
+  return std::move(near);
+}
+
 void Service::open(const std::shared_ptr<Desk>& desk) {
   const std::lock_guard lock(mutex_);
   desks_[key_of(*desk)] = desk;
@@ -148,7 +156,7 @@ void Service::post_after_callers(const Desk& desk, std::function<void()> task) {
 }
 
 void Service::answer(const Desk& desk, Channel channel, const Frame& frame,
-                     std::function<void(Descriptor)> then) {
+                     std::function<void(Stream)> then) {
   post(desk, std::make_unique<Answer>(std::move(channel), frame, std::move(then)));
 }
 
@@ -165,7 +173,7 @@ void Service::run() {
     try {
       take_turn();
     } catch (const std::exception&) {
-      // Descriptors or memory have run out, and callers would find this process silent.
+      // Memory has run out, and callers would find this process silent.
       const Failure failure = current_failure();
       for (const auto& desk : all_desks()) desk->fail_here(failure);
       poll_for({}, tick_seconds);
@@ -195,19 +203,60 @@ void Service::take_turn() {
     job = (job->due || tick) && advance(*job, time) ? jobs_.erase(job) : std::next(job);
   }
 
+  wait(listeners);
+  for (Channel& caller : std::exchange(callers_in_process_, {})) {
+    if (std::optional<Frame> frame = caller.receive(Reception::max_frame_bytes)) {
+      receive({std::move(caller), std::move(*frame)});
+    }
+  }
+  for (Visit& visit : reception_.collect(clock_.read())) receive(std::move(visit));
+}
+
+// Marks the jobs that are due, and accepts callers.
+void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
+  // A listener whose caller could not be accepted would fire again at once.
+  const bool accepts = clock_.read() >= accept_again_at_;
+  if (!accepts) listeners = {};
+  double seconds = accepts && jobs_.empty() && reception_.empty() ? forever : tick_seconds;
+  if (!callers_in_process_.empty()) seconds = 0;
+
+  // poll refuses more entries than `ulimit -n`, even such as have no descriptor.
   std::vector<pollfd> entries;
-  for (const Job& job : jobs_) entries.push_back(job.errand->entry());
+  std::vector<Job*> polled;
+  for (Job& job : jobs_) {
+    const pollfd entry = job.errand->entry();
+    job.due = entry.revents != 0;
+    if (job.due) seconds = 0;
+    if (entry.fd < 0) continue;
+    entries.push_back(entry);
+    polled.push_back(&job);
+  }
   for (const auto& listener : listeners) entries.push_back({listener->socket.get(), POLLIN, 0});
   reception_.add_entries(entries);
   entries.push_back(doorbell_.entry());
-  poll_for(entries, jobs_.empty() && reception_.empty() ? forever : tick_seconds);
+  poll_for(entries, seconds);
 
   auto entry = entries.begin();
-  for (Job& job : jobs_) job.due = (entry++)->revents != 0;
+  for (Job* job : polled) job->due = (entry++)->revents != 0;
+  const double paused_until = accept_again_at_;
   for (const auto& listener : listeners) {
-    if ((entry++)->revents != 0) reception_.admit(listener->socket, clock_.read());
+    if ((entry++)->revents != 0) admit(*listener);
   }
-  for (Visit& visit : reception_.collect(clock_.read())) receive(std::move(visit));
+  if (accepts && accept_again_at_ == paused_until) accept_shortage_.end(clock_.read());
+}
+
+void Service::admit(const Listener& listener) {
+  const double time = clock_.read();
+  try {
+    reception_.admit(listener.socket, time);
+  } catch (const SystemFailure& failure) {
+    accept_again_at_ = time + tick_seconds;
+    for (const auto& desk : all_desks()) {
+      if (!accept_shortage_.endure(failure, time, desk->patience_with(failure))) {
+        desk->fail_here(failure);
+      }
+    }
+  }
 }
 
 bool Service::advance(Job& job, double time) {

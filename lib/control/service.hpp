@@ -14,6 +14,7 @@
 #include "lib/control/protocol.hpp"
 #include "lib/control/reception.hpp"
 #include "lib/control/roster.hpp"
+#include "lib/control/shortage.hpp"
 
 namespace tutti {
 
@@ -28,12 +29,15 @@ class Desk {
   virtual void serve(const Request& request, Channel channel, const Key& session_key) = 0;
   // Something went wrong in this process while the service worked for this desk.
   virtual void fail_here(const Failure& failure) = 0;
+  // For how many seconds a shortage of descriptors may last before it is such a failure.
+  [[nodiscard]] virtual double patience_with(const SystemFailure& /*shortage*/) const { return 1; }
 };
 
 // Something that takes the service thread several turns.
 class Errand {
  public:
   virtual ~Errand() = default;
+  // It has fired already if its `revents` are set, as those of a stream within the process may be.
   [[nodiscard]] virtual pollfd entry() const = 0;
   // Called at first, when the entry fires, and every so often. Returns true when it is over.
   virtual bool advance(double time) = 0;
@@ -52,6 +56,12 @@ class Service {
 
   // The name of the Unix listener; empty if Unix sockets are denied.
   [[nodiscard]] std::string local_name() const { return local_ ? local_->address.host : ""; }
+  // Whether the card's rank is in this process. The listener's name holds a random number.
+  [[nodiscard]] bool serves(const Card& card) const {
+    return local_ && card.local_name == local_->address.host;
+  }
+  // For an errand: connects to this service with no socket. The request must be written at once.
+  Stream connect_in_process();
   // Listens at `host`, on one of `ports` or on any, for as long as the result is held. All the
   // process's communicators share a listener that suits them.
   std::shared_ptr<const Listener> listen(const Address& host, std::span<const int> ports);
@@ -65,9 +75,9 @@ class Service {
   void post(const Desk& desk, std::unique_ptr<Errand> errand);
   // Likewise, but first serves the requests that have reached the listeners by now.
   void post_after_callers(const Desk& desk, std::function<void()> task);
-  // Writes a frame, and hands the socket to `then`; it is empty if the caller has hung up.
+  // Writes a frame, and hands the stream to `then`; it is empty if the caller has hung up.
   void answer(const Desk& desk, Channel channel, const Frame& frame,
-              std::function<void(Descriptor)> then = {});
+              std::function<void(Stream)> then = {});
   [[nodiscard]] bool is_current_thread() const;
 
  private:
@@ -83,6 +93,8 @@ class Service {
 
   void run();
   void take_turn();
+  void wait(std::span<const std::shared_ptr<const Listener>> listeners);
+  void admit(const Listener& listener);
   void receive(Visit visit);
   void show_in(const Request& request, Visit visit);
   void list_rosters(Visit visit);
@@ -104,6 +116,9 @@ class Service {
   Stopwatch clock_;
   double last_tick_ = 0;
   Reception reception_;
+  std::vector<Channel> callers_in_process_;
+  Shortage accept_shortage_;
+  double accept_again_at_ = 0;
   std::list<Job> jobs_;
   std::thread thread_;
 };

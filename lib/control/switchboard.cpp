@@ -3,16 +3,31 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "lib/base/log.hpp"
 #include "lib/control/transports.hpp"
 #include "lib/modules/loader.hpp"
 #include "lib/modules/negotiation.hpp"
-#include "transports/shm/shm.hpp"
 #include "transports/tcp/tcp.hpp"
 
 namespace tutti {
+namespace {
+
+// This runs in the caller's init or split, which a moment's shortage of descriptors must not fail.
+std::shared_ptr<const Doorbell> make_doorbell() {
+  constexpr double retry_seconds = 1;
+  for (Shortage shortage;; std::this_thread::sleep_for(as_duration(nap_seconds / 4))) {
+    try {
+      return std::make_shared<const Doorbell>();
+    } catch (const SystemFailure& failure) {
+      if (!shortage.endure(failure, now(), retry_seconds)) throw;
+    }
+  }
+}
+
+}  // namespace
 
 // Tries the transports that two ranks have in common, until one of them gives a link.
 class Switchboard::Handshake final : public Errand {
@@ -28,16 +43,23 @@ class Switchboard::Handshake final : public Errand {
   }
 
   [[nodiscard]] pollfd entry() const override {
-    return negotiation_ ? negotiation_->entry() : pollfd{socket().get(), POLLIN, 0};
+    // The peer's descriptors stay in the socket until there is room for them, and keep it readable.
+    if (lacks_descriptors_) return {-1, 0, 0};
+    return negotiation_ ? negotiation_->entry() : connection_.sockets.front().entry(POLLIN);
   }
 
   bool advance(double time) override {
     if (!switchboard_.is_current(traffic_, connection_.peer, connection_.epoch)) return true;
+    lacks_descriptors_ = false;
     try {
-      while (!connection_.link) {
-        if (!try_first(time)) return false;
-      }
-      if (!connection_.link->handshake()) return false;
+      while (!connection_.link && try_first(time)) continue;
+      const bool done = connection_.link && connection_.link->handshake();
+      shortage_.end(time);
+      if (!done) return false;
+    } catch (const SystemFailure& failure) {
+      if (!shortage_.endure(failure, time, switchboard_.desk_.patience_with(failure))) throw;
+      lacks_descriptors_ = !failure.in_flight();
+      return false;
     } catch (const Failure& failure) {
       // Whoever needs the link will find out what became of the peer.
       if (failure.status() == TUTTI_PEER_LOST) return true;
@@ -53,7 +75,7 @@ class Switchboard::Handshake final : public Errand {
  private:
   static constexpr double max_test_seconds = 10;
 
-  [[nodiscard]] const Descriptor& socket() const { return connection_.sockets.front(); }
+  [[nodiscard]] const Descriptor& socket() const { return connection_.sockets.front().socket(); }
 
   // Returns whether the first untried transport has given its link, or has been given up.
   bool try_first(double time) {
@@ -96,12 +118,16 @@ class Switchboard::Handshake final : public Errand {
   Traffic traffic_;
   Connection connection_;
   std::vector<std::string> untried_;
+  Shortage shortage_;
+  bool lacks_descriptors_ = false;
   std::optional<Negotiation> negotiation_;  // Destroyed before the sockets close.
 };
 
 Switchboard::Switchboard(Service& service, const Desk& desk, Courier& courier,
                          const Settings& settings)
-    : service_(service), desk_(desk), courier_(courier), settings_(settings) {}
+    : service_(service), desk_(desk), courier_(courier), settings_(settings) {
+  for (Tray& tray : trays_) tray.doorbell = make_doorbell();
+}
 
 void Switchboard::request(Traffic traffic, int peer) {
   service_.post(desk_, [=, this] {
@@ -175,10 +201,12 @@ void Switchboard::dial(Traffic traffic, int peer, int rail) {
 // When two dials cross, the lower rank's is the one that counts.
 void Switchboard::serve(const Request& request, Channel channel, const Key& session_key) {
   const auto [traffic, peer, rail] = std::tuple(request.traffic, request.from, request.rail);
-  const int socket = channel.socket().get();
-  const bool other_user =
-      !local_address(channel.socket()) && credentials_of(socket).uid != geteuid();
-  if (other_user || traffic > Traffic::point_to_point || rail >= desk_.roster().rails(peer)) return;
+  const Descriptor& socket = channel.socket();
+  // Another user gets no shared memory. Once it is turned away, it tries TCP.
+  if (socket && !local_address(socket) && credentials_of(socket.get()).uid != geteuid()) {
+    return Visit{std::move(channel)}.turn_away();
+  }
+  if (traffic > Traffic::point_to_point || rail >= desk_.roster().rails(peer)) return;
   RailState& state = line(traffic, peer).rails[rail];
   const bool is_stale = traffic == Traffic::collective && request.standing.view.epoch != epoch_;
   const bool accepted = !is_stale && (state == RailState::idle ||
@@ -187,17 +215,17 @@ void Switchboard::serve(const Request& request, Channel channel, const Key& sess
   if (!accepted) return service_.answer(desk_, std::move(channel), frame);
   state = RailState::taken;
   service_.answer(desk_, std::move(channel), frame,
-                  [this, request, epoch = line(traffic, peer).epoch](Descriptor answered) {
+                  [this, request, epoch = line(traffic, peer).epoch](Stream answered) {
                     if (!is_current(request.traffic, request.from, epoch)) return;
                     plug(request.traffic, request.from, request.rail, std::move(answered));
                   });
 }
 
-void Switchboard::plug(Traffic traffic, int peer, int rail, Descriptor socket) {
+void Switchboard::plug(Traffic traffic, int peer, int rail, Stream socket) {
   Line& its = line(traffic, peer);
   its.rails[rail] = socket ? RailState::taken : RailState::idle;
   its.sockets[rail] = std::move(socket);
-  if (!std::ranges::all_of(its.sockets, [](const Descriptor& one) { return bool(one); })) return;
+  if (!std::ranges::all_of(its.sockets, [](const Stream& one) { return bool(one); })) return;
   Connection connection{peer, its.epoch, std::move(its.sockets)};
   {
     const std::lock_guard lock(mutex_);
@@ -206,16 +234,35 @@ void Switchboard::plug(Traffic traffic, int peer, int rail, Descriptor socket) {
   service_.post(desk_, std::make_unique<Handshake>(*this, traffic, std::move(connection)));
 }
 
-std::unique_ptr<Link> Switchboard::connect(Traffic traffic,
-                                           const std::vector<Descriptor>& sockets) {
+std::unique_ptr<Link> Switchboard::connect(Traffic traffic, std::vector<Stream>& sockets) {
   std::vector<int> numbers(sockets.size());
-  std::ranges::transform(sockets, numbers.begin(), &Descriptor::get);
-  if (local_address(sockets.front())) return make_tcp_transport()->connect(numbers);
+  std::ranges::transform(sockets, numbers.begin(),
+                         [](const Stream& one) { return one.socket().get(); });
+  Stream& first = sockets.front();
+  if (local_address(first.socket())) return make_tcp_transport()->connect(numbers);
   // Point-to-point links share no window, since one slow receiver must not hold up the others.
-  const ShmOptions options{.single_copy = settings_.single_copy};
-  if (traffic == Traffic::point_to_point) return make_shm_transport(options)->connect(numbers);
-  if (!collective_shm_) collective_shm_ = make_shm_transport(options);
-  return collective_shm_->connect(numbers);
+  const bool shares = traffic == Traffic::collective;
+  std::unique_ptr<ShmTransport> own;
+  std::unique_ptr<ShmTransport>& shm = shares ? collective_shm_ : own;
+  if (!shm) {
+    shm = make_shm_transport(
+        {.single_copy = settings_.single_copy,
+         .only_threads = first.is_in_process() && !(shares && may_link_by_socket())});
+  }
+  if (!first.is_in_process()) return shm->connect(numbers);
+  return shm->connect_thread(first, trays_[size_t(traffic)].doorbell);
+}
+
+// Whether a shared-memory link to some peer would be made over a Unix socket.
+bool Switchboard::may_link_by_socket() const {
+  const Roster& roster = desk_.roster();
+  for (int peer = 0; peer < roster.size(); ++peer) {
+    const Card& lower = roster.card(std::min(roster.rank, peer));
+    const Card& higher = roster.card(std::max(roster.rank, peer));
+    if (peer == roster.rank || lower.host != higher.host) continue;
+    if (!service_.serves(roster.card(peer)) || !prefer_shm(lower, higher)) return true;
+  }
+  return false;
 }
 
 Module& Switchboard::module_named(const std::string& name) {
@@ -230,7 +277,7 @@ void Switchboard::deliver(Traffic traffic, Connection connection) {
   Tray& tray = trays_[size_t(traffic)];
   tray.connections.push_back(std::move(connection));
   tray.filled = true;
-  tray.doorbell.ring();
+  tray.doorbell->ring();
 }
 
 }  // namespace tutti

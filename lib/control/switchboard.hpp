@@ -10,13 +10,14 @@
 #include <set>
 
 #include "lib/control/courier.hpp"
+#include "transports/shm/shm.hpp"
 
 namespace tutti {
 
 struct Connection {
   int peer = 0;
   uint32_t epoch = 0;  // In which it was begun.
-  std::vector<Descriptor> sockets;
+  std::vector<Stream> sockets;
   std::unique_ptr<Link> link;  // Destroyed before its sockets close.
 };
 
@@ -35,7 +36,7 @@ class Switchboard {
   std::list<Connection> take_arrivals(Traffic traffic, uint32_t epoch);
   // Rings when a link arrives. Others may ring it too, to wake whoever drives the lane.
   [[nodiscard]] const Doorbell& doorbell(Traffic traffic) const {
-    return trays_[size_t(traffic)].doorbell;
+    return *trays_[size_t(traffic)].doorbell;
   }
   [[nodiscard]] std::set<int> linked_peers() const;
 
@@ -54,11 +55,11 @@ class Switchboard {
   struct Line {
     uint32_t epoch = 0;
     std::vector<RailState> rails;
-    std::vector<Descriptor> sockets;
+    std::vector<Stream> sockets;
   };
 
   struct Tray {
-    Doorbell doorbell;
+    std::shared_ptr<const Doorbell> doorbell;  // Links from other threads hold it too.
     std::list<Connection> connections;
     std::atomic<bool> filled = false;
   };
@@ -66,8 +67,9 @@ class Switchboard {
   Line& line(Traffic traffic, int peer);
   [[nodiscard]] bool is_current(Traffic traffic, int peer, uint32_t epoch) const;
   void dial(Traffic traffic, int peer, int rail);
-  void plug(Traffic traffic, int peer, int rail, Descriptor socket);
-  std::unique_ptr<Link> connect(Traffic traffic, const std::vector<Descriptor>& sockets);
+  void plug(Traffic traffic, int peer, int rail, Stream socket);
+  std::unique_ptr<Link> connect(Traffic traffic, std::vector<Stream>& sockets);
+  [[nodiscard]] bool may_link_by_socket() const;
   Module& module_named(const std::string& name);
   void deliver(Traffic traffic, Connection connection);
 
@@ -79,7 +81,7 @@ class Switchboard {
   // The service thread's.
   uint32_t epoch_ = 0;
   std::map<std::pair<Traffic, int>, Line> lines_;
-  std::unique_ptr<Transport> collective_shm_;
+  std::unique_ptr<ShmTransport> collective_shm_;
   std::map<std::string, std::unique_ptr<Module>> modules_;
   std::set<std::string> given_up_;  // The transports of whose failure it has warned.
 

@@ -4,7 +4,7 @@ tutti_test(api
 target_compile_definitions(api_test PRIVATE PROJECT_VERSION="${PROJECT_VERSION}")
 
 if(NOT TUTTI_SANITIZE)
-  tutti_test(resources SOURCES resources_test.cpp LIBRARIES tutti_test_support)
+  tutti_test(resources SOURCES resources_test.cpp LIBRARIES tutti_test_support tutti_transports)
 endif()
 
 set(header ${PROJECT_SOURCE_DIR}/include/tutti/tutti.h)

@@ -1,6 +1,7 @@
 // What calls cost in allocations and memory, and the largest calls. This program replaces malloc,
 // so it is not built with the sanitizers, which do the same.
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <array>
 #include <catch2/catch.hpp>
@@ -8,6 +9,8 @@
 #include <thread>
 
 #include "tests/support/messages.hpp"
+#include "transports/shm/shm.hpp"
+#include "transports/tcp/tcp.hpp"
 
 namespace {
 thread_local size_t allocations = 0;
@@ -77,6 +80,43 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
       }
     });
   }
+}
+
+// Timing decides when a link first has to queue or stage a message, or gets one in pieces.
+TEST_CASE("a link allocates nothing once it is made, however far its reader lags") {
+  const bool shm = GENERATE(false, true);
+  run({.size = 1, .init = false}, [=](Rank&) {
+    std::array sockets{-1, -1};
+    RANK_CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets.data()) == 0);
+    const auto connect = [&](size_t end) {
+      const auto own = std::span(sockets).subspan(end, 1);
+      return shm ? make_shm_transport({.single_copy = true})->connect(own)
+                 : make_tcp_transport()->connect(own);
+    };
+    const std::array links{connect(0), connect(1)};
+    Link& sender = *links[0];
+    Link& reader = *links[1];
+    RANK_CHECK(!sender.handshake() || !shm);
+    RANK_CHECK(reader.handshake() && sender.handshake());
+    const std::vector bytes(max_message_bytes, std::byte{7});
+    const std::function traffic = [&] {
+      int unread = 0;
+      for (; sender.has_room(bytes.size()); ++unread) {
+        sender.send(0, bytes, unread == 0 ? Lending::lend : Lending::copy);
+      }
+      RANK_CHECK(unread >= link_depth);
+      for (; unread > 0; sender.flush()) {
+        const auto* message = reader.peek();
+        if (message == nullptr) continue;
+        const std::byte* data = message->data != nullptr ? message->data : reader.fetch(nullptr);
+        if (data == nullptr) continue;
+        RANK_CHECK(std::ranges::equal(bytes, std::span(data, message->size)) && reader.release());
+        --unread;
+      }
+    };
+    const size_t made = allocations_in(traffic);
+    RANK_CHECK(made == 0, "{} allocations", made);
+  });
 }
 
 size_t status_bytes(std::string_view field) {

@@ -33,12 +33,13 @@ std::vector<Subject> subjects() {
     };
     return {{name, start}};
   }
-  const auto shm = [](ShmOptions options) {
-    return [=] { return connector_of(make_shm_transport(options)); };
+  const auto shm = [](const char* name, ShmOptions options) {
+    return Subject{name, [=] { return connector_of(make_shm_transport(options)); }, true, 1,
+                   options};
   };
   const auto tcp = [] { return connector_of(make_tcp_transport()); };
-  return {{"shm", shm({}), true},
-          {"shm with single copies, about to wrap", shm({true, UINT32_MAX - 2}), true},
+  return {shm("shm", {}),
+          shm("shm with single copies, about to wrap", {true, UINT32_MAX - 2}),
           {"tcp", tcp},
           {"tcp on three connections", tcp, false, 3}};
 }

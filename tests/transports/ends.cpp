@@ -110,6 +110,15 @@ End::End(Rank& rank, const Subject& subject, Sockets sockets)
   }
 }
 
+End::End(Rank& rank, const ShmOptions& options, std::vector<Stream> streams)
+    : me(rank), streams_(std::move(streams)) {
+  const auto transport = make_shm_transport(options);
+  for (Stream& stream : streams_) {
+    links_.push_back(transport->connect_thread(stream, doorbell_));
+    while (!links_.back()->handshake()) sched_yield();
+  }
+}
+
 void End::close() {
   for (const auto& link : links_) link->stop_reading();
   links_.clear();
@@ -126,8 +135,8 @@ bool End::sleep_until(bool receiving, const std::function<bool()>& ready) const 
   const auto any_closed = [&] { return std::ranges::any_of(links_, &Link::closed); };
   while (!any_closed()) {
     if (look()) return true;
-    std::vector<pollfd> entries;
-    std::vector<size_t> bounds{0};
+    std::vector entries{doorbell_->entry()};
+    std::vector<size_t> bounds{1};
     for (const auto& link : links_) {
       link->arm(receiving, entries);
       bounds.push_back(entries.size());
@@ -137,6 +146,7 @@ bool End::sleep_until(bool receiving, const std::function<bool()>& ready) const 
     const auto were_busy = busy_links();
     const bool done = look();
     if (!done && !any_closed() && busy_links() == were_busy) sleep_on(entries);
+    doorbell_->clear();
     for (size_t index = 0; index < links_.size(); ++index) {
       links_[index]->disarm(std::any_of(entries.begin() + bounds[index],
                                         entries.begin() + bounds[index + 1],
@@ -200,9 +210,16 @@ void End::finish_sending() const {
 std::unique_ptr<Job> start_ends(const Scene& scene, const std::function<void(End&)>& body) {
   // Each process closes the sockets that are not its own, or no end would ever see the other close.
   std::array<Sockets, 2> sockets = make_sockets(scene);
+  std::array<std::vector<Stream>, 2> streams;
+  for (int link = 0; link < scene.links; ++link) {
+    auto pair = Stream::pair_in_process();
+    for (const int end : {0, 1}) streams[end].push_back(std::move(pair[end]));
+  }
   const auto play = [&](Rank me) {
     try {
-      End end(me, scene.subject, std::move(sockets[me.rank]));
+      End end = scene.threads && scene.subject.shm
+                    ? End(me, *scene.subject.shm, std::move(streams[me.rank]))
+                    : End(me, scene.subject, std::move(sockets[me.rank]));
       body(end);
       end.finish_sending();
       end.close();

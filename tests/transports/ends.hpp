@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "tests/support/job.hpp"
+#include "transports/shm/shm.hpp"
 
 namespace tutti::testing {
 
@@ -19,6 +20,8 @@ struct Subject {
   std::function<Connector()> start;
   bool unix_sockets = false;
   int rails = 1;
+  // If set, threads are linked through shared memory with no socket, as the library links them.
+  std::optional<ShmOptions> shm;
 };
 
 Connector connector_of(std::shared_ptr<Transport> transport);
@@ -34,6 +37,8 @@ class End {
  public:
   // Connects a link over each set of sockets, all from one transport.
   End(Rank& rank, const Subject& subject, std::vector<std::vector<Descriptor>> sockets);
+  // The same over streams within this process.
+  End(Rank& rank, const ShmOptions& options, std::vector<Stream> streams);
 
   [[nodiscard]] bool first() const { return me.rank == 0; }
   [[nodiscard]] Link& link(size_t index = 0) const { return *links_.at(index); }
@@ -58,6 +63,8 @@ class End {
 
  private:
   std::vector<std::vector<Descriptor>> sockets_;
+  std::vector<Stream> streams_;
+  std::shared_ptr<const Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::vector<std::unique_ptr<Link>> links_;
 };
 

@@ -9,10 +9,10 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
-#include <vector>
+#include <memory>
+#include <utility>
 
 #include "transports/invariant.hpp"
-#include "transports/shm/mapping.hpp"
 
 namespace tutti {
 
@@ -29,24 +29,33 @@ class Arena {
    public:
     // The chunks that hold messages which this link's peer has not released.
     virtual ChunkSet unread_chunks() = 0;
+
+   private:
+    friend Arena;
+    User* next_user_ =
+        nullptr;  // When a link first stages depends on timing, and must not allocate.
   };
 
-  explicit Arena(const Descriptor& file) : mapping_(Mapping::of_own(file, bytes)) {}
+  explicit Arena(std::shared_ptr<std::byte> memory) : memory_(std::move(memory)) {}
 
-  void add(User& user) { users_.push_back(&user); }
-  void remove(User& user) { std::erase(users_, &user); }
+  void add(User& user) { user.next_user_ = std::exchange(first_user_, &user); }
+  void remove(User& user) {
+    User** place = &first_user_;
+    while (*place != &user) place = &(*place)->next_user_;
+    *place = user.next_user_;
+  }
 
   bool has_room(size_t size) { return next_ + size <= chunk_end_ || change_chunk(); }
 
   std::byte* take(size_t size) {
     invariant(next_ + size <= chunk_end_, "the arena has room for a message that is staged");
-    latest_ = mapping_->data() + next_;
+    latest_ = memory_.get() + next_;
     next_ += (size + line_pair - 1) / line_pair * line_pair;
     return latest_;
   }
 
   [[nodiscard]] bool is_latest(const std::byte* data) const { return data == latest_; }
-  [[nodiscard]] size_t latest_offset() const { return latest_ - mapping_->data(); }
+  [[nodiscard]] size_t latest_offset() const { return latest_ - memory_.get(); }
 
   // After `has_room` said no: the link whose peer is furthest behind.
   [[nodiscard]] const Link& obstacle() const { return *obstacle_; }
@@ -61,7 +70,7 @@ class Arena {
   bool change_chunk() {
     ChunkSet unread = 0;
     int most = 0;
-    for (User* user : users_) {
+    for (User* user = first_user_; user != nullptr; user = user->next_user_) {
       const ChunkSet its = user->unread_chunks();
       unread |= its;
       if (std::popcount(its) > most) {
@@ -76,8 +85,8 @@ class Arena {
     return true;
   }
 
-  std::shared_ptr<Mapping> mapping_;
-  std::vector<User*> users_;
+  std::shared_ptr<std::byte> memory_;
+  User* first_user_ = nullptr;
   const User* obstacle_ = nullptr;
   size_t next_ = 0;
   size_t chunk_end_ = chunk_bytes;

@@ -9,22 +9,9 @@
 
 #include <cerrno>
 #include <cstring>
-#include <map>
-#include <mutex>
 
 namespace tutti {
 namespace {
-
-struct OwnMappings {
-  std::mutex mutex;
-  std::map<ino_t, std::weak_ptr<Mapping>> by_inode;
-};
-
-struct stat status_of(const Descriptor& file) {
-  struct stat status {};
-  if (fstat(file.get(), &status) != 0) throw system_failure("inspect shared memory");
-  return status;
-}
 
 // A socket message with room for descriptors.
 class Parcel {
@@ -60,24 +47,10 @@ bool resize_memory_file(const Descriptor& file, size_t size) {
   return ftruncate(file.get(), static_cast<off_t>(size)) == 0;
 }
 
-std::shared_ptr<Mapping> Mapping::of_own(const Descriptor& file, size_t size) {
-  auto mapping = std::make_shared<Mapping>(file, 0, size, true);
-  auto& own = per_process<OwnMappings>();
-  const std::lock_guard lock(own.mutex);
-  std::erase_if(own.by_inode, [](const auto& entry) { return entry.second.expired(); });
-  own.by_inode[status_of(file).st_ino] = mapping;
-  return mapping;
-}
-
-std::shared_ptr<Mapping> Mapping::of_peer(const Descriptor& file, bool same_process,
-                                          bool writable) {
-  const struct stat status = status_of(file);
-  if (same_process) {
-    auto& own = per_process<OwnMappings>();
-    const std::lock_guard lock(own.mutex);
-    if (auto mapping = own.by_inode[status.st_ino].lock()) return mapping;
-  }
-  return std::make_shared<Mapping>(file, 0, status.st_size, writable);
+size_t size_of_file(const Descriptor& file) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) throw system_failure("inspect shared memory");
+  return status.st_size;
 }
 
 Mapping::Mapping(const Descriptor& file, size_t offset, size_t size, bool writable) : size_(size) {
@@ -118,16 +91,16 @@ void send_files(int socket, std::span<const std::byte> bytes, std::span<const in
   *control = {CMSG_LEN(files.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
   std::memcpy(CMSG_DATA(control), files.data(), files.size_bytes());
   if (sendmsg(socket, parcel.message(), MSG_NOSIGNAL) >= 0 || errno == EPIPE) return;
-  // Descriptors in flight count against the same limit as open ones.
-  if (errno == ETOOMANYREFS) errno = EMFILE;
   throw system_failure("hand shared memory to a peer");
 }
 
+// A read drops the descriptors for which the process has no room. So this peeks, and takes the
+// message off the socket only when it has them all.
 std::vector<Descriptor> receive_files(int socket, std::span<std::byte> bytes, size_t count) {
   Parcel parcel(bytes, count);
   ssize_t received = 0;
   std::vector<Descriptor> files = Descriptor::open_several([&] {
-    received = recvmsg(socket, parcel.message(), MSG_CMSG_CLOEXEC);
+    received = recvmsg(socket, parcel.message(), MSG_CMSG_CLOEXEC | MSG_PEEK);
     const cmsghdr* control = received > 0 ? CMSG_FIRSTHDR(parcel.message()) : nullptr;
     if (control == nullptr || control->cmsg_type != SCM_RIGHTS) return std::vector<int>{};
     std::vector<int> numbers((control->cmsg_len - CMSG_LEN(0)) / sizeof(int));
@@ -141,6 +114,9 @@ std::vector<Descriptor> receive_files(int socket, std::span<std::byte> bytes, si
   }
   if (received != std::ssize(bytes) || files.size() != count) {
     throw Failure(TUTTI_PEER_LOST, "the peer did not hand over its shared memory");
+  }
+  if (recv(socket, bytes.data(), bytes.size(), 0) != received) {
+    throw system_failure("take shared memory from a peer");
   }
   return files;
 }

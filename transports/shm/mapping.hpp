@@ -15,15 +15,10 @@ namespace tutti {
 Descriptor create_memory_file(const char* name, size_t size);
 // Returns false, with errno, on failure.
 bool resize_memory_file(const Descriptor& file, size_t size);
+size_t size_of_file(const Descriptor& file);
 
 class Mapping {
  public:
-  // Maps a file of this process's, for writing.
-  static std::shared_ptr<Mapping> of_own(const Descriptor& file, size_t size);
-  // Maps a whole file of a peer's. A file of this very process keeps its one address,
-  // so that ranks that are threads synchronise through the same objects.
-  static std::shared_ptr<Mapping> of_peer(const Descriptor& file, bool same_process, bool writable);
-
   // An empty `file` gives private memory.
   Mapping(const Descriptor& file, size_t offset, size_t size, bool writable);
   Mapping(const Mapping&) = delete;
@@ -44,6 +39,8 @@ class Mapping {
   std::byte* data_;
   size_t size_;
 };
+
+// Both may be called again after they have thrown for lack of descriptors.
 
 // Passes descriptors over a Unix socket, with a few bytes. Sending to a closed socket does nothing.
 void send_files(int socket, std::span<const std::byte> bytes, std::span<const int> files);

@@ -1,20 +1,19 @@
 // Each end of a link owns a ring of cells, which only it writes.
 // A cell holds a small message itself, or says where a larger one lies: staged in the sender's
-// arena or in a shuttle, or lent from its heap or its private memory. The Unix socket hands over
-// the mappings, wakes a sleeper, and shows the peer's death.
+// arena or in a shuttle, or lent from its heap or its private memory. The ShmPeer hands over
+// the memory, wakes a sleeper, and shows the peer's end.
 #include "transports/shm/shm.hpp"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <cstring>
 
+#include "transports/lazy_memory.hpp"
 #include "transports/shm/arena.hpp"
 #include "transports/shm/heap.hpp"
 #include "transports/shm/shuttles.hpp"
-#include "transports/socket.hpp"
 
 namespace tutti {
 namespace {
@@ -87,31 +86,20 @@ void claim(const std::byte* data, size_t size) {
     __builtin_prefetch(data + at, 1);
 }
 
-struct Greeting {
-  const void* probe;  // A readable address, to find out whether process_vm_readv is allowed.
-};
-
 class ShmLink final : public Arena::User {
  public:
-  ShmLink(int socket, std::shared_ptr<Arena> arena, const Descriptor& arena_file,
-          const ShmOptions& options)
-      : socket_(socket),
-        peer_process_(credentials_of(socket).pid),
-        single_copy_(options.single_copy),
+  ShmLink(std::unique_ptr<ShmPeer> peer, std::byte* ring, std::shared_ptr<Arena> arena,
+          uint32_t first_number)
+      : peer_(std::move(peer)),
+        same_process_(peer_->is_thread),
+        mine_(new (ring) End),
         arena_(std::move(arena)),
-        sent_(options.first_number),
+        sent_(first_number),
         acknowledged_(sent_),
         received_(sent_) {
-    const Descriptor file = create_memory_file("tutti-link", sizeof(End));
-    if (!file) throw system_failure("create shared memory");
-    own_mapping_ = Mapping::of_own(file, sizeof(End));
-    mine_ = new (own_mapping_->data()) End;
     ++arena_->links;
     mine_->released = received_;
     for (Cell& cell : mine_->cells) cell.number = sent_;
-    const Greeting greeting{mine_};
-    const std::array files{file.get(), arena_file.get(), per_process<Heap>().file().get()};
-    send_files(socket, std::as_bytes(std::span(&greeting, 1)), files);
   }
 
   ~ShmLink() override {
@@ -124,20 +112,11 @@ class ShmLink final : public Arena::User {
   }
 
   bool handshake() override {
-    Greeting greeting{};
-    const auto files = receive_files(socket_, std::as_writable_bytes(std::span(&greeting, 1)), 3);
-    if (files.empty()) return false;
-    same_process_ = peer_process_ == getpid();
-    peer_mapping_ = Mapping::of_peer(files[0], same_process_, true);
-    peer_arena_ = Mapping::of_peer(files[1], same_process_, false);
-    if (peer_mapping_->size() != sizeof(End) || peer_arena_->size() != Arena::bytes) {
-      throw Failure(TUTTI_SYSTEM_ERROR, "a peer's shared memory has the wrong size");
-    }
-    peer_heap_.emplace(files[2], 0, getpagesize(), false);
-    theirs_ = reinterpret_cast<const End*>(peer_mapping_->data());
-    shuttles_.attach(mine_->shuttles, reinterpret_cast<End*>(peer_mapping_->data())->shuttles);
-    std::byte sample{};
-    mine_->reads_private_memory = single_copy_ && copy_from_peer(&sample, greeting.probe, 1);
+    if (!peer_->handshake()) return false;
+    theirs_ = reinterpret_cast<const End*>(peer_->ring);
+    shuttles_.attach(mine_->shuttles, reinterpret_cast<End*>(peer_->ring)->shuttles);
+    if (peer_->can_copy) landing_.emplace(max_message_bytes);
+    mine_->reads_private_memory = peer_->can_copy;
     return true;
   }
 
@@ -212,12 +191,9 @@ class ShmLink final : public Arena::User {
       stop_reading();
     } else if (same_process_) {
       message_.data = borrowed_;
-    } else {
-      if (target == nullptr) {
-        if (landing_.size() < message_.size) landing_.resize(message_.size);
-        target = landing_.data();
-      }
-      if (copy_from_peer(target, borrowed_, message_.size)) message_.data = target;
+    } else if (landing_) {
+      if (target == nullptr) target = landing_->data();
+      if (peer_->copy({target, message_.size}, borrowed_)) message_.data = target;
     }
     if (message_.data == nullptr) set_closed();
     return message_.data;
@@ -240,13 +216,12 @@ class ShmLink final : public Arena::User {
     naps_ += one_nap;
     mine_->sleep =
         naps_ | (receiving ? wants_message : 0) | (acknowledged_ != sent_ ? wants_release : 0);
-    entries.push_back({socket_, POLLIN, 0});
+    peer_->arm(entries);
   }
 
   void disarm(bool fired) override {
     mine_->sleep.store(0, std::memory_order_relaxed);
-    std::array<std::byte, 64> rings{};
-    if (fired && !read_some(socket_, rings)) set_closed();
+    if (!peer_->disarm(fired)) set_closed();
   }
 
   Arena::ChunkSet unread_chunks() override {
@@ -341,14 +316,15 @@ class ShmLink final : public Arena::User {
     const size_t shuttle = Shuttles::named_by_peer(offset);
     const bool bounded = size <= max_message_bytes;
     if (incoming_ == Where::arena && bounded && offset <= Arena::bytes - size) {
-      message_.data = peer_arena_->data() + offset;
+      message_.data = peer_->arena + offset;
     } else if (incoming_ == Where::shuttle && bounded && shuttles_.is_away(shuttle)) {
       incoming_shuttle_ = shuttle;
       message_.data = shuttles_.data(incoming_shuttle_);
       claim(message_.data, size);
-    } else if (incoming_ == Where::heap && bounded && offset < SIZE_MAX / 4) {
-      if (offset + size > peer_heap_->size()) peer_heap_->grow(std::bit_ceil(offset + size));
-      message_.data = peer_heap_->data() + offset;
+    } else if (incoming_ == Where::heap && bounded && offset < SIZE_MAX / 4 && peer_->heap) {
+      Mapping& heap = *peer_->heap;
+      if (offset + size > heap.size()) heap.grow(std::bit_ceil(offset + size));
+      message_.data = heap.data() + offset;
     } else if (incoming_ == Where::private_memory && bounded) {
       borrowed_ = reinterpret_cast<const std::byte*>(offset);
       message_.data = nullptr;
@@ -368,12 +344,6 @@ class ShmLink final : public Arena::User {
     return !theirs_->withdrawn;
   }
 
-  bool copy_from_peer(std::byte* to, const void* from, size_t size) const {
-    const iovec local{to, size};
-    const iovec remote{const_cast<void*>(from), size};
-    return process_vm_readv(peer_process_, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
-  }
-
   // No fence orders the store before this load, since it would stall every message. The store
   // lingers for nanoseconds, whereas a sleeper makes a system call between raising its flag and its
   // last look; and its sleep is bounded, so a missed ring could only delay it.
@@ -387,14 +357,12 @@ class ShmLink final : public Arena::User {
 
   [[gnu::noinline]] void ring(uint32_t sleep) {
     last_rung_ = sleep;
-    write_some(socket_, std::array{std::byte{}});
+    peer_->wake();
   }
 
-  const int socket_;
-  const pid_t peer_process_;
-  const bool single_copy_;
-  bool same_process_ = false;
-  End* mine_ = nullptr;
+  const std::unique_ptr<ShmPeer> peer_;
+  const bool same_process_;
+  End* const mine_;
   const End* theirs_ = nullptr;
   std::shared_ptr<Arena> arena_;
 
@@ -415,37 +383,34 @@ class ShmLink final : public Arena::User {
   Shuttles shuttles_;
   size_t incoming_shuttle_ = 0;
   std::array<Staged, ring_cells> staged_{};
-  std::vector<std::byte> landing_;
-
-  std::shared_ptr<Mapping> own_mapping_;
-  std::shared_ptr<Mapping> peer_mapping_;
-  std::shared_ptr<Mapping> peer_arena_;
-  std::optional<Mapping> peer_heap_;
-};
-
-class ShmTransport final : public Transport {
- public:
-  explicit ShmTransport(const ShmOptions& options)
-      : options_(options), arena_file_(create_memory_file("tutti-arena", Arena::bytes)) {
-    if (!arena_file_) throw system_failure("create shared memory");
-    arena_ = std::make_shared<Arena>(arena_file_);
-  }
-
-  std::unique_ptr<Link> connect(std::span<const int> sockets) override {
-    return std::make_unique<ShmLink>(sockets.front(), arena_, arena_file_, options_);
-  }
-
- private:
-  ShmOptions options_;
-  Descriptor arena_file_;
-  std::shared_ptr<Arena> arena_;
+  std::optional<LazyMemory> landing_;  // For what is copied from private memory with no target.
 };
 
 }  // namespace
 
 bool shm_is_usable() { return static_cast<bool>(per_process<Heap>().file()); }
 
-std::unique_ptr<Transport> make_shm_transport(const ShmOptions& options) {
+ShmTransport::ShmTransport(const ShmOptions& options)
+    : options_(options),
+      arena_region_(SharedRegion::create("tutti-arena", Arena::bytes, !options.only_threads)),
+      arena_(std::make_shared<Arena>(arena_region_.data)) {}
+
+std::unique_ptr<Link> ShmTransport::connect(std::span<const int> sockets) {
+  const SharedRegion ring = SharedRegion::create("tutti-link", sizeof(End), true);
+  return std::make_unique<ShmLink>(
+      ShmPeer::process(sockets.front(), {ring, arena_region_}, options_.single_copy),
+      ring.data.get(), arena_, options_.first_number);
+}
+
+std::unique_ptr<Link> ShmTransport::connect_thread(Stream& stream,
+                                                   std::shared_ptr<const Doorbell> doorbell) {
+  const SharedRegion ring = SharedRegion::create("tutti-link", sizeof(End), false);
+  return std::make_unique<ShmLink>(
+      ShmPeer::thread(stream, {ring, arena_region_}, std::move(doorbell)), ring.data.get(), arena_,
+      options_.first_number);
+}
+
+std::unique_ptr<ShmTransport> make_shm_transport(const ShmOptions& options) {
   return std::make_unique<ShmTransport>(options);
 }
 

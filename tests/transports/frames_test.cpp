@@ -1,0 +1,80 @@
+// The longest control messages. One that does not fit in a frame makes a live rank look silent.
+#include <catch2/catch.hpp>
+#include <future>
+
+#include "lib/control/courier.hpp"
+#include "lib/control/membership.hpp"
+#include "tests/support/job.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr size_t longest_card_bytes = 4 << 10;
+constexpr size_t most_newcomers = 8;
+
+Report longest_report() {
+  History history;
+  const std::string label(TUTTI_LABEL_MAX, 'x');
+  for (uint64_t count = 0; count < 1000; ++count) history.begin({.count = count}, label);
+  // A failure has up to 4000 bytes. The rest stands for the waits that a report lists.
+  return {.past = history.past(), .failure = std::string(4000 + (4 << 10), 'x')};
+}
+
+View longest_view() {
+  View view = View::first(max_surviving_ranks);
+  view.newcomers.assign(most_newcomers, {.card = Bytes(longest_card_bytes)});
+  return view;
+}
+
+Reply longest_reply() {
+  Reply reply{true, longest_report(), {longest_view()}, {.proposal = longest_view()}};
+  reply.vote.testimony.dead.resize(max_surviving_ranks);
+  reply.vote.testimony.applicants.assign(max_surviving_ranks, {.card = Bytes(longest_card_bytes)});
+  reply.vote.silent.resize(max_surviving_ranks);
+  return reply;
+}
+
+class WordyDesk final : public Desk {
+ public:
+  WordyDesk(Service& service, int rank, const Card& card)
+      : service_(service), roster_(FlatRoster{1, "key", "", rank, {card, card}}.unfold()) {}
+
+  [[nodiscard]] const Roster& roster() const override { return roster_; }
+  [[nodiscard]] Standing standing() const override { return {longest_view()}; }
+  void serve(const Request& /*request*/, Channel channel, const Key& session_key) override {
+    service_.answer(*this, std::move(channel), Frame(session_key, encode(longest_reply())));
+  }
+  void fail_here(const Failure& failure) override { RANK_CHECK(false, "{}", failure.what()); }
+
+ private:
+  Service& service_;
+  Roster roster_;
+};
+
+TEST_CASE("the longest request gets the longest reply") {
+  const bool over_tcp = GENERATE(true, false);
+  testing::run({.size = 1, .init = false}, [=](testing::Rank&) {
+    Service service({});
+    const auto listener = service.listen(Address::loopback(0), {});
+    const Card card{.local_name = over_tcp ? "" : service.local_name(),
+                    .addresses = {listener->address}};
+    const auto asker = std::make_shared<WordyDesk>(service, 0, card);
+    const auto asked = std::make_shared<WordyDesk>(service, 1, card);
+    service.open(asker);
+    service.open(asked);
+    Courier courier(service, *asker);
+    std::promise<Outcome> outcome;
+    const Request request{.report = longest_report(),
+                          .motion = {.proposal = longest_view()},
+                          .card = Bytes(longest_card_bytes)};
+    courier.send(1, request, 60, [&](Outcome its) { outcome.set_value(std::move(its)); });
+    const Outcome got = outcome.get_future().get();
+    RANK_CHECK(got.kind == Outcome::Kind::answered, "{}", got.attempts);
+    RANK_CHECK(encode(got.reply) == encode(longest_reply()));
+    service.close(*asker);
+    service.close(*asked);
+  });
+}
+
+}  // namespace
+}  // namespace tutti

@@ -1,0 +1,178 @@
+#include "transports/shm/peer.hpp"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <utility>
+
+#include "transports/invariant.hpp"
+#include "transports/lazy_memory.hpp"
+#include "transports/shm/heap.hpp"
+#include "transports/socket.hpp"
+
+namespace tutti {
+namespace {
+
+// Whoever reads `nonce` at `address` in some process has found the sender of this greeting.
+struct Greeting {
+  const uint64_t* address;
+  uint64_t nonce;
+  int64_t process;  // In the sender's own namespace.
+};
+
+// Where a sandbox denies random numbers, the time in nanoseconds will do.
+uint64_t make_nonce() {
+  uint64_t nonce = 0;
+  if (getentropy(&nonce, sizeof nonce) == 0) return nonce;
+  return std::chrono::steady_clock::now().time_since_epoch().count();
+}
+
+class ProcessPeer final : public ShmPeer {
+ public:
+  ProcessPeer(int socket, EndRegions own, bool single_copy)
+      : socket_(socket), own_(std::move(own)), single_copy_(single_copy) {
+    invariant(own_.ring.file && own_.arena.file, "memory for another process lies in a file");
+  }
+
+  // Receiving comes first, since that lowers the count of descriptors in flight, which may be what
+  // keeps either end from sending.
+  bool handshake() override {
+    if (ring == nullptr) receive();
+    if (own_.ring.file) send();
+    return ring != nullptr;
+  }
+
+  void wake() override { write_some(socket_, std::array{std::byte{}}); }
+  void arm(std::vector<pollfd>& entries) override { entries.push_back({socket_, POLLIN, 0}); }
+
+  bool disarm(bool fired) override {
+    std::array<std::byte, 64> wakings{};
+    return !fired || read_some(socket_, wakings).has_value();
+  }
+
+  // Each copy reads the nonce too, since the id of a peer that was killed may pass to a stranger.
+  [[nodiscard]] bool copy(std::span<std::byte> to, const void* from) const override {
+    uint64_t nonce = 0;
+    const std::array<iovec, 2> local{{{to.data(), to.size()}, {&nonce, sizeof nonce}}};
+    const std::array<iovec, 2> remote{{{const_cast<void*>(from), to.size()},
+                                       {const_cast<uint64_t*>(nonce_address_), sizeof nonce}}};
+    const ssize_t copied = process_vm_readv(process_, local.data(), 2, remote.data(), 2, 0);
+    return copied == static_cast<ssize_t>(to.size() + sizeof nonce) && ~nonce == inverted_nonce_;
+  }
+
+ private:
+  void send() {
+    const Greeting greeting{&own_nonce_, own_nonce_, getpid()};
+    const std::array files{own_.ring.file->get(), own_.arena.file->get(),
+                           per_process<Heap>().file().get()};
+    send_files(socket_, std::as_bytes(std::span(&greeting, 1)), files);
+    own_.ring.file = own_.arena.file = nullptr;
+  }
+
+  void receive() {
+    Greeting greeting{};
+    const auto files = receive_files(socket_, std::as_writable_bytes(std::span(&greeting, 1)), 3);
+    if (files.empty()) return;
+    if (size_of_file(files[0]) != own_.ring.size || size_of_file(files[1]) != own_.arena.size) {
+      throw Failure(TUTTI_SYSTEM_ERROR, "a peer's shared memory has the wrong size");
+    }
+    heap.emplace(files[2], 0, getpagesize(), false);
+    arena = arena_mapping_.emplace(files[1], 0, own_.arena.size, false).data();
+    ring = ring_mapping_.emplace(files[0], 0, own_.ring.size, true).data();
+    if (single_copy_) find_process(greeting);
+  }
+
+  void find_process(const Greeting& greeting) {
+    nonce_address_ = greeting.address;
+    inverted_nonce_ = ~greeting.nonce;
+    for (const pid_t guess : {credentials_of(socket_).pid, static_cast<pid_t>(greeting.process)}) {
+      process_ = guess;
+      can_copy = copy({}, nullptr);
+      if (can_copy) return;
+    }
+  }
+
+  const int socket_;
+  EndRegions own_;  // Its files are dropped once they have been sent.
+  const bool single_copy_;
+  const uint64_t own_nonce_ = make_nonce();
+
+  pid_t process_ = 0;
+  const uint64_t* nonce_address_ = nullptr;
+  uint64_t inverted_nonce_ = 0;  // Inverted, so that a read of this very process never finds it.
+  std::optional<Mapping> ring_mapping_;
+  std::optional<Mapping> arena_mapping_;
+};
+
+class ThreadPeer final : public ShmPeer {
+ public:
+  ThreadPeer(Stream& stream, EndRegions own, std::shared_ptr<const Doorbell> doorbell)
+      : stream_(stream), own_(std::make_shared<Side>()) {
+    is_thread = true;
+    own.ring.file = own.arena.file = nullptr;
+    own_->regions = std::move(own);
+    own_->doorbell = std::move(doorbell);
+  }
+
+  ~ThreadPeer() override {
+    own_->gone = true;
+    if (theirs_) theirs_->doorbell->ring();
+  }
+
+  bool handshake() override {
+    if (!std::exchange(sent_, true)) stream_.send_object(own_);
+    theirs_ = std::static_pointer_cast<Side>(stream_.receive_object());
+    if (!theirs_) return false;
+    ring = theirs_->regions.ring.data.get();
+    arena = theirs_->regions.arena.data.get();
+    return true;
+  }
+
+  void wake() override { theirs_->doorbell->ring(); }
+
+  // The ring that announced the peer's going may have been cleared before this link was in use.
+  void arm(std::vector<pollfd>& /*entries*/) override {
+    if (theirs_->gone) own_->doorbell->ring();
+  }
+
+  bool disarm(bool /*fired*/) override { return !theirs_->gone; }
+
+ private:
+  // It outlives its end for as long as the other end holds it, so what was sent stays readable.
+  struct Side {
+    EndRegions regions;
+    std::shared_ptr<const Doorbell> doorbell;
+    std::atomic<bool> gone = false;
+  };
+
+  Stream& stream_;
+  std::shared_ptr<Side> own_;
+  std::shared_ptr<Side> theirs_;
+  bool sent_ = false;
+};
+
+}  // namespace
+
+// The kernel merges neighbouring private mappings, so those of n² links between threads stay far
+// below vm.max_map_count.
+SharedRegion SharedRegion::create(const char* name, size_t size, bool for_processes) {
+  if (!for_processes) {
+    const auto memory = std::make_shared<LazyMemory>(size);
+    return {{memory, memory->data()}, size};
+  }
+  Descriptor file = create_memory_file(name, size);
+  if (!file) throw system_failure("create shared memory");
+  const auto mapping = std::make_shared<Mapping>(file, 0, size, true);
+  return {{mapping, mapping->data()}, size, std::make_shared<Descriptor>(std::move(file))};
+}
+
+std::unique_ptr<ShmPeer> ShmPeer::process(int socket, EndRegions own, bool single_copy) {
+  return std::make_unique<ProcessPeer>(socket, std::move(own), single_copy);
+}
+
+std::unique_ptr<ShmPeer> ShmPeer::thread(Stream& stream, EndRegions own,
+                                         std::shared_ptr<const Doorbell> doorbell) {
+  return std::make_unique<ThreadPeer>(stream, std::move(own), std::move(doorbell));
+}
+
+}  // namespace tutti
