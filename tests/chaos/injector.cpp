@@ -1,0 +1,160 @@
+#include "tests/chaos/injector.hpp"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace tutti::testing::chaos {
+namespace {
+
+constexpr double heartbeat_seconds = 0.1;
+constexpr int most_descriptors = 256;
+
+bool is_tcp_connection(int descriptor) {
+  sockaddr_storage peer{};
+  socklen_t length = sizeof peer;
+  return getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &length) == 0 &&
+         (peer.ss_family == AF_INET || peer.ss_family == AF_INET6);
+}
+
+// A rank inherits no descriptor above 2, so every connection here is tutti's own. To connect a TCP
+// socket to AF_UNSPEC sends a reset, and both ends then get ECONNRESET.
+bool reset_a_connection(Dice dice) {
+  std::vector<int> connections;
+  for (int descriptor = 3; descriptor < most_descriptors; ++descriptor) {
+    if (is_tcp_connection(descriptor)) connections.push_back(descriptor);
+  }
+  if (connections.empty()) return false;
+  // The library may close the descriptor and reuse its number at any time.
+  const int copy = fcntl(dice.pick(connections), F_DUPFD_CLOEXEC, 3);
+  if (copy < 0) return false;
+  const sockaddr nowhere{.sa_family = AF_UNSPEC};
+  const bool done = is_tcp_connection(copy) && connect(copy, &nowhere, sizeof nowhere) == 0;
+  close(copy);
+  return done;
+}
+
+}  // namespace
+
+Injector::Injector(const Scenario& scenario, SharedState& shared, int process)
+    : scenario_(scenario),
+      shared_(shared),
+      process_(process),
+      journal_(shared.journals.at(process)),
+      thread_([this] { watch(); }) {}
+
+void Injector::finish() {
+  if (finished_.exchange(true)) return;
+  journal_.injector.post();
+  thread_.join();
+}
+
+bool Injector::is_mine(const Fault& fault) const {
+  return process_ == (fault.phase == Phase::rejoin ? scenario_.size : fault.victim);
+}
+
+bool Injector::enter(Phase phase, tutti_comm* comm, bool is_last_step) {
+  {
+    const std::lock_guard lock(mutex_);
+    comm_ = phase == Phase::destroy ? nullptr : comm;
+  }
+  for (size_t index = 0; index < scenario_.faults.size(); ++index) {
+    const Fault& fault = scenario_.faults[index];
+    if (!is_mine(fault) || fault.phase != phase) continue;
+    if (index > 0 && shared_.strikes[0].time == 0) continue;
+    if (fault.occurrence == Fault::last_step && !is_last_step) continue;
+    if (entries_.at(index)++ != std::max(fault.occurrence, 0)) continue;
+
+    journal_.phase = phase;
+    if (fault.kind == FaultKind::mismatch) {
+      if (tutti_comm_size(comm) == 1) return false;
+      record(index, now());
+      return true;
+    }
+    if (fault.kind == FaultKind::late) {
+      record(index, now());
+      sleep_seconds(fault.duration);
+      continue;
+    }
+    // A lifeline that was reset needs time to be tied again, before it can show a death.
+    if (index > 0 && scenario_.faults[0].kind == FaultKind::reset && scenario_.survives) {
+      sleep_seconds(scenario_.silence / 2);
+    }
+    shared_.strikes.at(index).due = now() + fault.delay;
+    journal_.injector.post();
+  }
+  return false;
+}
+
+void Injector::watch() {
+  prctl(PR_SET_TIMERSLACK, 1);
+  std::array<bool, 2> tried{};
+  for (double awake = now(); !finished_;) {
+    double nap = heartbeat_seconds;
+    for (size_t index = 0; index < scenario_.faults.size(); ++index) {
+      const Fault& fault = scenario_.faults[index];
+      const double due = shared_.strikes.at(index).due;
+      if (!is_mine(fault) || due == 0 || tried.at(index)) continue;
+      nap = std::clamp(due - now(), 0.0, nap);
+      if (due > now()) continue;
+      tried.at(index) = true;
+      strike(index);
+      // These two take long by design. A pause that load has made too long counts as a stall.
+      if (fault.kind == FaultKind::stop || fault.kind == FaultKind::abort) awake = now();
+    }
+    journal_.injector.wait_for(nap);
+    const double before = std::exchange(awake, now());
+    journal_.longest_stall = std::max<double>(journal_.longest_stall, awake - before - nap);
+  }
+}
+
+void Injector::strike(size_t index) {
+  const double time = now();
+  switch (scenario_.faults[index].kind) {
+    case FaultKind::kill:
+      record(index, time);
+      raise(SIGKILL);
+      return;
+    case FaultKind::stop:
+    case FaultKind::pause:
+      record(index, time);
+      raise(SIGSTOP);
+      return;
+    case FaultKind::reset:
+      // The record comes first, since the process may be gone soon after its connection.
+      record(index, time);
+      if (!reset_a_connection(Dice(derive(scenario_.seed, index)))) {
+        shared_.strikes.at(index).time = 0;
+      } else {
+        shared_.strikes.at(index).ended = now();
+      }
+      return;
+    case FaultKind::abort:
+      if (const std::lock_guard lock(mutex_); comm_ != nullptr) {
+        record(index, time);
+        RANK_OK(tutti_comm_abort(comm_, "chaos"));
+      }
+      return;
+    default:  // The supervisor cuts the network.
+      return record(index, time);
+  }
+}
+
+void Injector::record(size_t index, double time) {
+  Strike& strike = shared_.strikes.at(index);
+  strike.process = process_;
+  strike.phase = journal_.phase.load();
+  strike.time = time;
+  if (const Fault& last = scenario_.faults.back(); index == 0 && last.phase == Phase::none) {
+    shared_.strikes[1].due = time + last.delay;
+    shared_.journals.at(last.victim).injector.post();
+  }
+  const FaultKind kind = scenario_.faults[index].kind;
+  if (kind == FaultKind::cut || kind == FaultKind::outage) shared_.supervisor.post();
+}
+
+}  // namespace tutti::testing::chaos
