@@ -5,6 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "transports/invariant.hpp"
+
 namespace tutti::algorithms {
 namespace {
 
@@ -99,6 +101,8 @@ Plan Builder::finish() && {
       collective_ != Collective::alltoall && std::ranges::none_of(values_, [](const Value& value) {
         return value.input_sent && value.input_added;
       });
+  invariant(plan_.shape.has_partials || std::ranges::none_of(plan_.operand_pool, &Operand::partial),
+            "a plan has partial sums only if its shape says so");
   drop_unread_scratch();
   assign_scratch();
   count_stages();

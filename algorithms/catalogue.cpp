@@ -1,5 +1,6 @@
-// Each entry gives an algorithm's names, its shape, its price and its builder. A shape reads
-// {blocks, message_blocks, window_blocks, scratch_blocks}, and the tests prove it.
+// Each entry gives an algorithm's names, its shape, its price, its builder, and when it has partial
+// sums. A shape reads {blocks, message_blocks, window_blocks, scratch_blocks}, and the tests prove
+// it.
 #include "algorithms/catalogue.hpp"
 
 #include <algorithm>
@@ -16,6 +17,7 @@ namespace {
 
 using enum Collective;
 using enum Algorithm::Trait;
+using enum Carrying;
 
 // The buffer as one block.
 constexpr std::array whole{0};
@@ -43,6 +45,15 @@ int lane_blocks(const Layout& l) {
   return std::min(l.size, (l.largest_host + company - 1) / company * l.hosts());
 }
 
+// When a plan may have partial sums. Over hosts of one rank each, `lanes` is `two_shot`.
+bool above_two_ranks(const Layout& l) { return l.size > 2; }
+bool across_hosts(const Layout& l) { return l.size > 2 && l.hosts() > 1; }
+bool across_shared_hosts(const Layout& l) { return l.hosts() > 1 && l.largest_host > 1; }
+// In a binary tree over three ranks of one team, two are children of the third.
+bool below_a_child(const Layout& l) {
+  return l.size > 3 || (l.size == 3 && std::ranges::count(l.tiers, 3, &Tier::widest) == 0);
+}
+
 Team everyone(const Builder& p, const Layout& l) { return team_of(p, l.ranks); }
 Team around_root(const Builder& p, const Layout& l) { return owned_by_root(everyone(p, l), whole); }
 Team neighbours(const Builder& p, const Layout& l) { return team_of(p, l.order); }
@@ -58,9 +69,20 @@ Tree pipelined(const Builder& p, const Layout& l, int arity) {
 
 // One way round the ring.
 Price lap(const Model& m) { return (m.n - 1) * m.ring().exchange(1, 1 / m.n); }
+Price summing_lap(const Model& m) {
+  return (m.n - 1) * m.ring().exchange(1, m.ring().width(m.layout.size - 1) / m.n);
+}
 Price halves(const Model& m) { return m.all().doubling(1 - 1 / m.n); }
+// The first round sends half of the input, and the others send partial sums.
+Price summing_halves(const Model& m) {
+  return m.all().doubling(1 - 1 / m.n + (m.ratio - 1) * (0.5 - 1 / m.n));
+}
+// The bytes of log n successive messages of a reduction, each of the whole buffer.
+double log_sums(const Scope& s) { return s.rounds() * s.width(s.rounds()); }
+Price ordered_sum(const Model& m) { return m.all().binomial(m.all().width(m.all().rounds())); }
 Price lanes_in(const Model& m, int lanes) {
-  return m.local().exchange(1.0 / lanes) + m.across(lanes).exchange(1.0 / lanes / m.layout.hosts());
+  const Scope lane = m.across(lanes);
+  return m.local().exchange(1.0 / lanes) + lane.exchange(lane.width(1) / lanes / m.layout.hosts());
 }
 Price lanes_out(const Model& m, int lanes) {
   return m.across(lanes).share(1.0 / lanes / m.layout.hosts()) + m.local().share(1.0 / lanes);
@@ -75,22 +97,30 @@ constexpr std::array allreduces{
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, around_root(p, l)); }},
   Algorithm{allreduce, "doubling", "halving", ordered, one_block<2, 1>,
     [](const Model& m) {
-      return m.in_lockstep(m.all().doubling(m.all().rounds())) + m.add(m.all().rounds());
+      return m.in_lockstep(m.all().doubling(log_sums(m.all()))) + m.add(m.all().rounds());
     },
-    [](Builder& p, const Layout& l) { doubling_allreduce(p, everyone(p, l), whole); }},
+    [](Builder& p, const Layout& l) { doubling_allreduce(p, everyone(p, l), whole); },
+    above_two_ranks},
   Algorithm{allreduce, "binomial", "tree", plain, one_block<2, 1>,
-    [](const Model& m) { return m.in_lockstep(2 * m.binomial()) + m.add(m.all().rounds()); },
-    [](Builder& p, const Layout& l) { tree_allreduce(p, binomial(p, l), whole); }},
+    [](const Model& m) {
+      return m.in_lockstep(m.binomial(sums) + m.binomial(elements)) + m.add(m.all().rounds());
+    },
+    [](Builder& p, const Layout& l) { tree_allreduce(p, binomial(p, l), whole); },
+    above_two_ranks},
   Algorithm{allreduce, "leaders", "hierarchical", plain, one_block<3, 1>,
     [](const Model& m) {
-      return m.local().collect(1) + m.in_lockstep(m.across().doubling(m.across().rounds())) +
+      return m.local().collect(1) + m.in_lockstep(m.across().doubling(log_sums(m.across()))) +
              m.add(1 + m.across().rounds()) + m.local().announce(1);
     },
-    [](Builder& p, const Layout& l) { leaders_allreduce(p, l, whole); }},
+    [](Builder& p, const Layout& l) { leaders_allreduce(p, l, whole); },
+    across_hosts},
   // Those above also serve as barriers.
   Algorithm{allreduce, "ordered_tree", "ordered_tree", ordered, one_block<2, 1>,
-    [](const Model& m) { return m.in_lockstep(2 * m.all().binomial(1)) + m.add(m.all().rounds()); },
-    [](Builder& p, const Layout& l) { tree_allreduce(p, ordered_binomial(p, l), whole); }},
+    [](const Model& m) {
+      return m.in_lockstep(ordered_sum(m) + m.all().binomial(1)) + m.add(m.all().rounds());
+    },
+    [](Builder& p, const Layout& l) { tree_allreduce(p, ordered_binomial(p, l), whole); },
+    above_two_ranks},
   Algorithm{allreduce, "two_shot", "direct", ordered, all_at_once,
     [](const Model& m) {
       // The sum is read again to be shared, which the wire or the waits for memory would hide.
@@ -99,18 +129,21 @@ constexpr std::array allreduces{
     },
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, everyone(p, l)); }},
   Algorithm{allreduce, "butterfly", "halving", ordered, by_halves<true>,
-    [](const Model& m) { return m.in_lockstep(2 * halves(m)) + m.add(1); },
-    [](Builder& p, const Layout& l) { butterfly_allreduce(p, everyone(p, l)); }},
+    [](const Model& m) { return m.in_lockstep(summing_halves(m) + halves(m)) + m.add(1); },
+    [](Builder& p, const Layout& l) { butterfly_allreduce(p, everyone(p, l)); },
+    above_two_ranks},
   Algorithm{allreduce, "ring", "ring", plain, by_rank<3>,
-    [](const Model& m) { return m.in_lockstep(2 * lap(m), 2) + m.add(1); },
-    [](Builder& p, const Layout& l) { ring_allreduce(p, neighbours(p, l)); }},
+    [](const Model& m) { return m.in_lockstep(summing_lap(m) + lap(m), 2) + m.add(1); },
+    [](Builder& p, const Layout& l) { ring_allreduce(p, neighbours(p, l)); },
+    above_two_ranks},
   Algorithm{allreduce, "binary", "tree", plain, one_block<4>,
-    [](const Model& m) { return 2 * m.pipeline(2) + m.add(1); },
-    [](Builder& p, const Layout& l) { tree_allreduce(p, pipelined(p, l, 2), whole); }},
+    [](const Model& m) { return m.pipeline(sums, 2) + m.pipeline(elements, 2) + m.add(1); },
+    [](Builder& p, const Layout& l) { tree_allreduce(p, pipelined(p, l, 2), whole); },
+    below_a_child},
   Algorithm{allreduce, "double_tree", "double_tree", plain,
     [](const Layout&) { return Shape{2, 1, 8}; },
-    [](const Model& m) { return 2 * m.pipeline(2, 2) + m.add(1); },
-    double_tree_allreduce},
+    [](const Model& m) { return m.pipeline(sums, 2, 2) + m.pipeline(elements, 2, 2) + m.add(1); },
+    double_tree_allreduce, below_a_child},
   Algorithm{allreduce, "lanes", "hierarchical", plain,
     [](const Layout& l) {
       const int blocks = l.smallest_host * l.hosts();
@@ -119,7 +152,7 @@ constexpr std::array allreduces{
     [](const Model& m) {
       return lanes_in(m, m.layout.smallest_host) + m.add(1) + lanes_out(m, m.layout.smallest_host);
     },
-    lanes_allreduce},
+    lanes_allreduce, across_shared_hosts},
 };
 
 constexpr auto barriers = [] {
@@ -141,17 +174,21 @@ constexpr std::array reductions{
       direct_gather(p, team);
     }},
   Algorithm{reduce, "binomial", "tree", plain, one_block<1, 1>,
-    [](const Model& m) { return m.binomial() + m.add(m.all().rounds()); },
-    [](Builder& p, const Layout& l) { tree_reduce(p, binomial(p, l), whole); }},
+    [](const Model& m) { return m.binomial(sums) + m.add(m.all().rounds()); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, binomial(p, l), whole); },
+    above_two_ranks},
   Algorithm{reduce, "ordered_tree", "ordered_tree", ordered, one_block<1, 1>,
-    [](const Model& m) { return m.all().binomial(1) + m.add(m.all().rounds()); },
-    [](Builder& p, const Layout& l) { tree_reduce(p, ordered_binomial(p, l), whole); }},
+    [](const Model& m) { return ordered_sum(m) + m.add(m.all().rounds()); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, ordered_binomial(p, l), whole); },
+    above_two_ranks},
   Algorithm{reduce, "binary", "tree", plain, one_block<1>,
-    [](const Model& m) { return m.pipeline(2) + m.add(1); },
-    [](Builder& p, const Layout& l) { tree_reduce(p, pipelined(p, l, 2), whole); }},
+    [](const Model& m) { return m.pipeline(sums, 2) + m.add(1); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, pipelined(p, l, 2), whole); },
+    below_a_child},
   Algorithm{reduce, "ring", "ring", plain, one_block<1>,
-    [](const Model& m) { return m.pipeline(1) + m.add(1); },
-    [](Builder& p, const Layout& l) { tree_reduce(p, pipelined(p, l, 1), whole); }},
+    [](const Model& m) { return m.pipeline(sums, 1) + m.add(1); },
+    [](Builder& p, const Layout& l) { tree_reduce(p, pipelined(p, l, 1), whole); },
+    above_two_ranks},
 };
 
 constexpr std::array broadcasts{
@@ -159,13 +196,13 @@ constexpr std::array broadcasts{
     [](const Model& m) { return m.all().announce(1); },
     [](Builder& p, const Layout& l) { direct_allgather(p, around_root(p, l)); }},
   Algorithm{broadcast, "binomial", "tree", plain, one_block<1>,
-    [](const Model& m) { return m.binomial(); },
+    [](const Model& m) { return m.binomial(elements); },
     [](Builder& p, const Layout& l) { tree_broadcast(p, binomial(p, l), whole); }},
   Algorithm{broadcast, "binary", "tree", plain, one_block<1>,
-    [](const Model& m) { return m.pipeline(2); },
+    [](const Model& m) { return m.pipeline(elements, 2); },
     [](Builder& p, const Layout& l) { tree_broadcast(p, pipelined(p, l, 2), whole); }},
   Algorithm{broadcast, "ring", "ring", plain, one_block<1>,
-    [](const Model& m) { return m.pipeline(1); },
+    [](const Model& m) { return m.pipeline(elements, 1); },
     [](Builder& p, const Layout& l) { tree_broadcast(p, pipelined(p, l, 1), whole); }},
   Algorithm{broadcast, "leaders", "hierarchical", plain, one_block<1>,
     [](const Model& m) { return m.across().binomial(1) + m.local().announce(1); },
@@ -180,15 +217,17 @@ constexpr std::array reduce_scatters{
     [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n); },
     [](Builder& p, const Layout& l) { direct_reduce_scatter(p, everyone(p, l)); }},
   Algorithm{reduce_scatter, "butterfly", "halving", ordered, by_halves<true>,
-    [](const Model& m) { return m.in_lockstep(halves(m)) + m.add(1) + m.copy(1); },
-    [](Builder& p, const Layout& l) { butterfly_reduce_scatter(p, everyone(p, l)); }},
+    [](const Model& m) { return m.in_lockstep(summing_halves(m)) + m.add(1) + m.copy(1); },
+    [](Builder& p, const Layout& l) { butterfly_reduce_scatter(p, everyone(p, l)); },
+    above_two_ranks},
   Algorithm{reduce_scatter, "ring", "ring", plain, by_rank<2>,
-    [](const Model& m) { return m.in_lockstep(lap(m)) + m.add(1); },
-    [](Builder& p, const Layout& l) { ring_reduce_scatter(p, neighbours(p, l)); }},
+    [](const Model& m) { return m.in_lockstep(summing_lap(m)) + m.add(1); },
+    [](Builder& p, const Layout& l) { ring_reduce_scatter(p, neighbours(p, l)); },
+    above_two_ranks},
   Algorithm{reduce_scatter, "lanes", "hierarchical", plain,
     [](const Layout& l) { return Shape{l.size, lane_blocks(l), 2 * l.size, 2 * lane_blocks(l)}; },
     [](const Model& m) { return lanes_in(m, m.layout.largest_host) + m.add(1) + m.copy(1); },
-    lanes_reduce_scatter},
+    lanes_reduce_scatter, across_shared_hosts},
 };
 
 constexpr std::array allgathers{

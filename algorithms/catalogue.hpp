@@ -24,6 +24,8 @@ struct Algorithm {
   Shape (*shape)(const algorithms::Layout&);
   algorithms::Price (*price)(const algorithms::Model&);
   void (*build)(algorithms::Builder&, const algorithms::Layout&);
+  // Gives Shape::has_partials. It is null if the algorithm never has any.
+  bool (*has_partials)(const algorithms::Layout&) = nullptr;
 };
 
 namespace algorithms {

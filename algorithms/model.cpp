@@ -9,9 +9,13 @@
 
 namespace tutti::algorithms {
 
-Model::Model(const Layout& agreed, const Shape& shape, size_t bytes)
-    : layout(agreed), n(agreed.size), bytes_(static_cast<double>(bytes)) {
-  const size_t tiles = bytes == 0 ? 1 : (bytes - 1) / (slice_bytes(shape) * shape.blocks) + 1;
+Model::Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio)
+    : layout(agreed),
+      n(agreed.size),
+      ratio(shape.has_partials ? partial_ratio : 1),
+      bytes_(static_cast<double>(bytes)) {
+  const size_t slice = slice_bytes(shape) / static_cast<size_t>(ratio);
+  const size_t tiles = bytes == 0 ? 1 : (bytes - 1) / (slice * shape.blocks) + 1;
   tiles_ = static_cast<double>(tiles);
   const Cluster& cluster = layout.cluster;
   turn_ = cluster.crowding > 1 ? cluster.crowding * cluster.costs.turn : 0;
@@ -48,18 +52,27 @@ Scope Model::across(int lanes) const {
           .size = layout.hosts(),
           .teams = lanes,
           .crossing = 1,
-          .sharers = static_cast<double>(lanes)};
+          .sharers = static_cast<double>(lanes),
+          .has_inputs = layout.largest_host == 1};
 }
 
 Scope Model::tier(int level) const {
   if (level == host_tier) return across();
   const Tier& tier = layout.tiers[level];
-  return {*this, tier.link, tier.widest, tier.teams, layout.cluster.shared_memory};
+  return {.model = *this,
+          .link = tier.link,
+          .size = tier.widest,
+          .teams = tier.teams,
+          .shared_memory = layout.cluster.shared_memory,
+          .has_inputs = tier.count() == layout.size};
 }
 
-Price Model::binomial() const {
+Price Model::binomial(Carrying load) const {
   Price price;
-  for (int level = 0; level < tier_count; ++level) price = price + tier(level).binomial(1);
+  for (int level = 0; level < tier_count; ++level) {
+    const Scope scope = tier(level);
+    price = price + scope.binomial(load == Carrying::sums ? scope.width(scope.rounds()) : 1);
+  }
   return price;
 }
 
@@ -74,16 +87,19 @@ Price Model::gathering() const {
   return price + copy(0.5);
 }
 
-Price Model::pipeline(int arity, int trees) const {
+Price Model::pipeline(Carrying load, int arity, int trees) const {
   Price price;
   for (int level = 0; level < tier_count; ++level) {
-    price = price + tier(level).pipeline(arity, 1.0 / trees, trees);
+    const Scope scope = tier(level);
+    // The busiest member gets partial sums, unless all the others are its children.
+    const double sums = scope.size <= arity + 1 ? scope.width(1) : ratio;
+    price = price + scope.pipeline(arity, (load == Carrying::sums ? sums : 1) / trees, trees);
   }
   return price;
 }
 
 Price Model::add(double part) const {
-  return {.path = part * bytes_ / layout.cluster.costs.reduce};
+  return {.path = part * ratio * bytes_ / layout.cluster.costs.reduce};
 }
 
 Price Model::copy(double part) const {
@@ -123,6 +139,10 @@ Scope::Message Scope::message(double part) const {
 }
 
 int Scope::rounds() const { return static_cast<int>(std::bit_width(size - 1U)); }
+
+double Scope::width(int hops) const {
+  return has_inputs && hops > 0 ? (1 + (hops - 1) * model.ratio) / hops : model.ratio;
+}
 
 Price Scope::exchange(double peers, double part) const {
   const Message m = message(part);

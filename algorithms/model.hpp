@@ -26,6 +26,9 @@ struct Price {
 
 class Model;
 
+// What goes along a tree: the caller's elements, or a reduction's partial sums, which may be wider.
+enum class Carrying : uint8_t { elements, sums };
+
 // Teams of one kind, which all work at the same time.
 struct Scope {
   // What one message costs, over all its tiles.
@@ -53,6 +56,9 @@ struct Scope {
   [[nodiscard]] Price pipeline(int arity, double part, int trees = 1) const;
 
   [[nodiscard]] int rounds() const;
+  // The mean size of an element, as a multiple of the caller's, over `hops` successive messages of
+  // a reduction. All are partial sums, except a first one that holds a member's input.
+  [[nodiscard]] double width(int hops) const;
   [[nodiscard]] Message message(double part) const;
   [[nodiscard]] Price rooted(const Message& m, double root, double other) const;
 
@@ -61,14 +67,15 @@ struct Scope {
   int size;
   int teams = 1;
   bool shared_memory = false;
-  double crossing = 0;  // The fraction of the messages that leave their host.
-  double sharers = 1;   // How many members send them through one host's link.
+  double crossing = 0;     // The fraction of the messages that leave their host.
+  double sharers = 1;      // How many members send them through one host's link.
+  bool has_inputs = true;  // Otherwise the members of a reduction start with partial sums.
 };
 
 // Prices one call in plans of one shape.
 class Model {
  public:
-  Model(const Layout& agreed, const Shape& shape, size_t bytes);
+  Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio);
 
   // All the ranks, with peers anywhere, or with peers next to them in the layout.
   [[nodiscard]] Scope all() const;
@@ -78,9 +85,9 @@ class Model {
   [[nodiscard]] Scope across(int lanes = 1) const;
 
   // One way along a tree over all the tiers. In `gathering`, messages grow towards the root.
-  [[nodiscard]] Price binomial() const;
+  [[nodiscard]] Price binomial(Carrying load) const;
   [[nodiscard]] Price gathering() const;
-  [[nodiscard]] Price pipeline(int arity, int trees = 1) const;
+  [[nodiscard]] Price pipeline(Carrying load, int arity, int trees = 1) const;
 
   // Work of the busiest rank on its own memory.
   [[nodiscard]] Price add(double part) const;
@@ -92,7 +99,8 @@ class Model {
   [[nodiscard]] double seconds(const Price& price) const;
 
   const Layout& layout;
-  double n;  // The number of ranks.
+  double n;      // The number of ranks.
+  double ratio;  // Demand::partial_ratio, or 1 if the shape has no partial sums.
 
  private:
   friend struct Scope;

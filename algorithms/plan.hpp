@@ -88,6 +88,8 @@ struct Shape {
   int scratch_blocks = 0;
   // Between hosts, or through sockets, each message costs enough to make it as long as may be.
   bool in_shared_memory = false;
+  // If not, no rank's plan has a partial operand, and tiles need no room for a wider type.
+  bool has_partials = false;
 
   bool operator==(const Shape&) const = default;
 };

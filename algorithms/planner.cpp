@@ -22,6 +22,7 @@ constexpr size_t typical_block_bytes = size_t{64} << 10;
 Shape shape_of(const Algorithm& algorithm, const Layout& layout) {
   Shape shape = algorithm.shape(layout);
   shape.in_shared_memory = layout.hosts() == 1 && layout.cluster.shared_memory;
+  shape.has_partials = algorithm.has_partials != nullptr && algorithm.has_partials(layout);
   return shape;
 }
 
@@ -96,7 +97,7 @@ std::vector<const Algorithm*> Planner::candidates(const Demand& demand) const {
 
 double Planner::predicted_seconds(const Algorithm& algorithm, const Demand& demand) const {
   const size_t bytes = demand.pairwise ? layout_.size * typical_block_bytes : demand.bytes;
-  const algorithms::Model model(layout_, shape_of(algorithm, layout_), bytes);
+  const algorithms::Model model(layout_, shape_of(algorithm, layout_), bytes, demand.partial_ratio);
   return model.seconds(algorithm.price(model));
 }
 

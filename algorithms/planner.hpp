@@ -25,6 +25,8 @@ struct Demand {
   // Reduce in the order S(0, size). It overrides a `forced` algorithm that has another order.
   bool reproducible = false;
   std::string_view forced = "auto";
+  // The size of a partial sum's elements, as a multiple of the size of the caller's.
+  int partial_ratio = 1;
 };
 
 // The values of the `algorithm` setting, "auto" first.

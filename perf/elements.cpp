@@ -59,20 +59,26 @@ uint64_t integer_input(const Type& type, tutti_op op, const Draw& draw) {
 uint64_t integer_result(const Type& type, tutti_op op, size_t index, int ranks) {
   if (type.family == Family::boolean) op = as_bitwise(op);
   const bool is_signed = type.family == Family::signed_integer;
+  if (op == TUTTI_AVG) {
+    __int128_t sum = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const uint64_t next = integer_input(type, op, Draw(index, rank, ranks));
+      sum += is_signed ? __int128_t{int64_t(next)} : __int128_t{next};
+    }
+    return static_cast<uint64_t>(sum / ranks);
+  }
   uint64_t result = integer_input(type, op, Draw(index, 0, ranks));
   for (int rank = 1; rank < ranks; ++rank) {
     const uint64_t next = integer_input(type, op, Draw(index, rank, ranks));
     const bool less = is_signed ? int64_t(next) < int64_t(result) : next < result;
-    if (op == TUTTI_SUM || op == TUTTI_AVG) result += next;
+    if (op == TUTTI_SUM) result += next;
     if (op == TUTTI_PROD) result *= next;
     if (op == (less ? TUTTI_MIN : TUTTI_MAX)) result = next;
     if (op == TUTTI_BAND) result &= next;
     if (op == TUTTI_BOR) result |= next;
     if (op == TUTTI_BXOR) result ^= next;
   }
-  result = wrap(type, result);
-  if (op != TUTTI_AVG) return result;
-  return is_signed ? int64_t(result) / ranks : result / ranks;
+  return wrap(type, result);
 }
 
 // Whole numbers, so small that no partial result is rounded.

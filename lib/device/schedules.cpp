@@ -1,7 +1,7 @@
 #include "lib/device/schedules.hpp"
 
 #include "lib/base/log.hpp"
-#include "lib/reduce/types.hpp"
+#include "lib/reduce/reduce.hpp"
 
 namespace tutti::device {
 namespace {
@@ -283,13 +283,12 @@ class ThroughHost {
   const uint64_t slice_;
 };
 
-// A sum of the hosts' sums has another order than `reproducible` promises, and a narrow float would
-// lose the range that its mean needs.
+// A sum of the hosts' sums has another order than `reproducible` promises. A host's sum also leaves
+// its circle in the caller's type, so the reductions whose partials are wider go another way.
 bool may_reduce_in_circles(const Layout& layout, const Settings& settings) {
   const Call& call = layout.call;
-  const bool narrow = types[call.dtype].floating && layout.element_size < 4;
   return (call.collective == allreduce || call.collective == reduce) && !settings.reproducible &&
-         !(narrow && call.op == TUTTI_AVG);
+         partial_ratio(tutti_dtype(call.dtype), tutti_op(call.op), settings.wide_partials()) == 1;
 }
 
 }  // namespace

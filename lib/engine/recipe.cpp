@@ -21,14 +21,18 @@ size_t divide_up(size_t value, size_t by) { return value / by + (value % by != 0
 
 }  // namespace
 
-void Recipe::prepare(const Call& for_call, Routine& with, int among, bool reproducible) {
+void Recipe::prepare(const Call& for_call, Routine& with, int among, bool wide_partials) {
   const auto dtype = static_cast<tutti_dtype>(for_call.dtype);
   call = for_call;
   routine = &with;
   ranks = among;
   element_size = types[dtype].size;
-  reduction = reduces(call.collective) ? find_reduction(dtype, tutti_op(call.op), reproducible)
-                                       : Reduction{nullptr, element_size};
+  const bool has_partials = with.plan.shape.has_partials;
+  reduction = reduces(call.collective)
+                  ? find_reduction(dtype, tutti_op(call.op), has_partials && wide_partials)
+                  : Reduction{};
+  // Tiles and scratch are sized for partials, so a plan that has none gets the longest tiles.
+  if (!has_partials) reduction.partial_size = element_size;
   list_cues();
 }
 

@@ -33,7 +33,7 @@ struct Cue {
 
 class Recipe {
  public:
-  void prepare(const Call& for_call, Routine& with, int among, bool reproducible);
+  void prepare(const Call& for_call, Routine& with, int among, bool wide_partials);
 
   [[nodiscard]] Tiling tiling_of(const Operation& operation) const;
   // Finds a step's pieces in a tile, and returns their elements. There is always at least one

@@ -10,6 +10,8 @@ namespace {
 // There is one for each algorithm and root, which in a large job is too many to keep.
 constexpr size_t max_routines = 512;
 
+static_assert(max_ranks <= 1 << 20, "the partials of an integer mean hold no larger sum");
+
 }  // namespace
 
 Repertoire::Repertoire(Cluster cluster, int rank, const Settings& settings)
@@ -40,10 +42,15 @@ void Repertoire::look_up(const Call& call) {
 
 void Repertoire::prepare(Recipe& recipe, const Call& call) {
   const size_t blocks = call.uneven || shares_one_buffer(call.collective) ? 1 : ranks_.size();
-  const Demand demand{call.collective, call.count * blocks * types[call.dtype].size,
-                      call.pairwise(), settings_.reproducible, settings_.algorithm};
+  const bool wide = settings_.wide_partials();
+  const int ratio = reduces(call.collective)
+                        ? partial_ratio(tutti_dtype(call.dtype), tutti_op(call.op), wide)
+                        : 1;
+  const Demand demand{call.collective,     call.count * blocks * types[call.dtype].size,
+                      call.pairwise(),     settings_.reproducible,
+                      settings_.algorithm, ratio};
   recipe.prepare(call, routine_for(planner_.choose(demand), call), static_cast<int>(ranks_.size()),
-                 settings_.reproducible);
+                 wide);
 }
 
 Routine& Repertoire::routine_for(const Algorithm& algorithm, const Call& call) {

@@ -16,6 +16,7 @@
 namespace tutti::TUTTI_LEVEL {
 
 using Floats = Vector<float>;
+using Doubles = Vector<double>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
 using Halves = Vector<uint16_t, lanes<Floats>>;
@@ -25,6 +26,23 @@ struct Plain {
   using Stored = Vector<T>;
   static Stored decode(Stored x) { return x; }
   static Stored encode(Stored x) { return x; }
+};
+
+// Integers of up to 32 bits as float64, for a mean. The sum of 2^20 of them is below 2^53, so it is
+// exact, and its rounded quotient has the whole part of the true one. No instruction divides
+// vectors of integers.
+template <class T>
+struct IntegerAsDouble {
+  using Stored = Vector<T, lanes<Doubles>>;
+  // The processor converts only between float64 and 32 bits.
+  using Extended = Vector<std::conditional_t<sizeof(T) == 4, T, int32_t>, lanes<Doubles>>;
+  static Doubles decode(Stored x) {
+    return __builtin_convertvector(__builtin_convertvector(x, Extended), Doubles);
+  }
+  // Rounds toward zero.
+  static Stored encode(Doubles x) {
+    return __builtin_convertvector(__builtin_convertvector(x, Extended), Stored);
+  }
 };
 
 // Any byte but zero is true.

@@ -128,7 +128,7 @@ template <class From, class To>
 
 template <class From, class To>
 void convert(byte* out, const byte* in, size_t count) {
-  transform<From, To>(out, in, count, [](Floats x) { return x; });
+  transform<From, To>(out, in, count, [](auto x) { return x; });
 }
 
 // Reduction::combine for elements that are combined at their own size, of Parts lanes each.
@@ -141,22 +141,89 @@ void combine(byte* out, Terms terms, size_t count, int ranks) {
   combine_in_stages(out, terms, count, ranks, stages);
 }
 
-// Reduction::combine for floats that are combined as float32.
+// One pass over two terms, where they and the result do not all have one format.
+template <class A, class B, class Result, class Op>
+[[gnu::flatten, gnu::noinline]] void join_formats(byte* out, const byte* a, const byte* b,
+                                                  size_t count, int ranks) {
+  constexpr size_t width = lanes<typename Result::Stored>;
+  auto finish = Op::finisher(ranks);
+  auto step = [=](size_t at, auto n) {
+    store_values<Result>(out, at, n,
+                         finish(Op::join(load_values<A>(a, at, n), load_values<B>(b, at, n))));
+  };
+  size_t at = 0;
+  for (; count - at >= 2 * width; at += 2 * width) {
+    Loops<A, Op>::template look_ahead<2>(a, at);
+    Loops<B, Op>::template look_ahead<2>(b, at);
+    step(at, Count<width>());
+    step(at + width, Count<width>());
+  }
+  in_pieces<width, false>(at, count, step);
+}
+
+// A step of a ring, a butterfly or a binomial tree on floats of 16 bits with float32 partials: two
+// terms, of which one is partial or else the result is. Sums and products commute.
+template <class Format, class Op>
+void join_with_partials(byte* out, Term a, Term b, size_t count, int ranks) {
+  using Wide = Plain<float>;
+  auto* loop = join_formats<Format, Format, Wide, Op>;
+  if (a.partial && b.partial) {
+    loop = ranks == 0 ? Loops<Wide, Op>::two : join_formats<Wide, Wide, Format, Op>;
+  } else if (a.partial || b.partial) {
+    loop =
+        ranks == 0 ? join_formats<Wide, Format, Wide, Op> : join_formats<Wide, Format, Format, Op>;
+  }
+  loop(out, b.partial ? b.data : a.data, b.partial ? a.data : b.data, count, ranks);
+}
+
+// The float32 or float64 in which a format's elements are combined.
+template <class Format>
+using Widened = Lane<decltype(Format::decode(typename Format::Stored{}))>;
+
+// Reduction::combine for elements that are combined in a wider type.
 template <class Format, class Op, bool WidePartials>
 void combine_narrow(byte* out, Terms terms, size_t count, int ranks) {
-  if constexpr (lane_size<Format> == 2) {
+  using Wide = Plain<Widened<Format>>;
+  constexpr bool is_float = std::is_same_v<Wide, Plain<float>>;
+  // The time of float8 goes into its conversions, so loops of its own would gain little.
+  if constexpr (!is_float || lane_size<Format> == 2) {
     bool direct = terms.size() <= kernel_terms && !(WidePartials && ranks == 0);
     for (const Term& term : terms) direct = direct && !(WidePartials && term.partial);
     using Direct = std::conditional_t<std::is_same_v<Format, Bfloat16>, Bfloat16Pairs, Format>;
     if (direct) return Loops<Direct, Op>::run(out, terms, count, ranks);
+    if constexpr (is_float && WidePartials) {
+      if (terms.size() == 2) {
+        return join_with_partials<Format, Op>(out, terms[0], terms[1], count, ranks);
+      }
+    }
   }
-  static constexpr Stages stages{.kernel = combine<Plain<float>, Op, 1>,
-                                 .wide_size = sizeof(float),
+  static constexpr Stages stages{.kernel = combine<Wide, Op, 1>,
+                                 .wide_size = lane_size<Wide>,
                                  .size = lane_size<Format>,
-                                 .widen = convert<Format, Plain<float>>,
-                                 .narrow = convert<Plain<float>, Format>,
+                                 .widen = convert<Format, Wide>,
+                                 .narrow = convert<Wide, Format>,
                                  .wide_partials = WidePartials};
   combine_in_stages(out, terms, count, ranks, stages);
+}
+
+// Reduction::combine for a mean of 64-bit integers, whose partials have 128 bits.
+template <class T>
+void mean_in_128_bits(byte* out, Terms terms, size_t count, int ranks) {
+  for (size_t i = 0; i < count; ++i) {
+    __int128_t sum = 0;
+    for (const Term& term : terms) {
+      sum += term.partial ? read<__int128_t>(term.data + i * sizeof sum)
+                          : read<T>(term.data + i * sizeof(T));
+    }
+    if (ranks == 0) {
+      std::memcpy(out + i * sizeof sum, &sum, sizeof sum);
+    } else {
+      // Most sums fit 64 bits, whose division is one instruction.
+      const auto low = static_cast<int64_t>(sum);
+      const auto mean = static_cast<T>(low == sum ? low / ranks : sum / ranks);
+      std::memcpy(out + i * sizeof(T), &mean, sizeof mean);
+    }
+  }
 }
 
 template <Combine Function>
@@ -166,7 +233,7 @@ void in_standard_mode(byte* out, Terms terms, size_t count, int ranks) {
   Function(out, terms, count, ranks);
 }
 
-// Reductions by integer instructions, by floating-point ones, and by way of float32.
+// Reductions by integer instructions, by floating-point ones, and by way of a wider float.
 template <class Format, class Op, size_t Parts = 1>
 constexpr Reduction exact{combine<Format, Op, Parts>, Parts* lane_size<Format>};
 
@@ -175,12 +242,21 @@ constexpr Reduction rounded{in_standard_mode<combine<Plain<T>, Op, Parts>>, Part
 
 template <class Format, class Op, bool WidePartials>
 constexpr Reduction widened{in_standard_mode<combine_narrow<Format, Op, WidePartials>>,
-                            WidePartials ? sizeof(float) : lane_size<Format>};
+                            WidePartials ? sizeof(Widened<Format>) : lane_size<Format>};
 
 Reduction for_bool(tutti_op op) {
   if (op == TUTTI_BXOR) return exact<Bool, Xor>;
   if (op == TUTTI_PROD || op == TUTTI_MIN || op == TUTTI_BAND) return exact<Bool, And>;
   return exact<Bool, Or>;
+}
+
+template <class T>
+Reduction for_integer_mean() {
+  if constexpr (sizeof(T) == 8) {
+    return {mean_in_128_bits<T>, sizeof(__int128_t)};
+  } else {
+    return widened<IntegerAsDouble<T>, FloatMean<double>, true>;
+  }
 }
 
 template <class T>
@@ -190,7 +266,7 @@ Reduction for_integer(tutti_op op) {
   if (op == TUTTI_PROD) return exact<Plain<Wrapping>, Product>;
   if (op == TUTTI_MIN) return exact<Plain<T>, Min>;
   if (op == TUTTI_MAX) return exact<Plain<T>, Max>;
-  if (op == TUTTI_AVG) return rounded<Wrapping, IntegerMean<T>>;
+  if (op == TUTTI_AVG) return for_integer_mean<T>();
   if (op == TUTTI_BAND) return exact<Plain<uint8_t>, And, sizeof(T)>;
   if (op == TUTTI_BOR) return exact<Plain<uint8_t>, Or, sizeof(T)>;
   return exact<Plain<uint8_t>, Xor, sizeof(T)>;
@@ -228,7 +304,7 @@ Reduction for_complex(tutti_op op) {
   return exact<Plain<typename L::Bits>, ComplexChoice<L, false>, 2>;
 }
 
-Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool reproducible) {
+Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool wide_partials) {
   if (dtype == TUTTI_BOOL) return for_bool(op);
   if (dtype == TUTTI_INT8) return for_integer<int8_t>(op);
   if (dtype == TUTTI_INT16) return for_integer<int16_t>(op);
@@ -238,10 +314,10 @@ Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool reproducible) {
   if (dtype == TUTTI_UINT16) return for_integer<uint16_t>(op);
   if (dtype == TUTTI_UINT32) return for_integer<uint32_t>(op);
   if (dtype == TUTTI_UINT64) return for_integer<uint64_t>(op);
-  if (dtype == TUTTI_FLOAT16) return for_narrow<Float16, Float16Layout>(op, reproducible);
-  if (dtype == TUTTI_BFLOAT16) return for_narrow<Bfloat16, Bfloat16Layout>(op, reproducible);
-  if (dtype == TUTTI_FLOAT8_E4M3) return for_narrow<E4m3, E4m3Layout>(op, reproducible);
-  if (dtype == TUTTI_FLOAT8_E5M2) return for_narrow<E5m2, E5m2Layout>(op, reproducible);
+  if (dtype == TUTTI_FLOAT16) return for_narrow<Float16, Float16Layout>(op, wide_partials);
+  if (dtype == TUTTI_BFLOAT16) return for_narrow<Bfloat16, Bfloat16Layout>(op, wide_partials);
+  if (dtype == TUTTI_FLOAT8_E4M3) return for_narrow<E4m3, E4m3Layout>(op, wide_partials);
+  if (dtype == TUTTI_FLOAT8_E5M2) return for_narrow<E5m2, E5m2Layout>(op, wide_partials);
   if (dtype == TUTTI_FLOAT32) return for_real<float, Float32Layout>(op);
   if (dtype == TUTTI_FLOAT64) return for_real<double, Float64Layout>(op);
   if (dtype == TUTTI_COMPLEX64) return for_complex<float, Float32Layout>(op);

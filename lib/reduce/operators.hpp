@@ -52,41 +52,6 @@ struct FloatMean : Sum {
   }
 };
 
-// The sum is unsigned, so that it wraps, and is divided as a T.
-template <class T>
-struct IntegerMean : Sum {
-  static auto finisher(int ranks) {
-    return [=]<class V>(V sum) {
-      return ranks == 0 ? sum
-                        : reinterpret_cast<V>(divide(reinterpret_cast<Vector<T>>(sum), ranks));
-    };
-  }
-
-  // No instruction divides vectors of integers. A quotient of floats has the same whole part if
-  // they have bits to spare.
-  [[gnu::noinline]] static Vector<T> divide(Vector<T> sum, int ranks) {
-    if constexpr (sizeof(T) == 8) {
-      return sum / static_cast<T>(ranks);
-    } else if constexpr (sizeof(T) == 4) {
-      const auto exact = __builtin_convertvector(sum, Vector<double, lanes<Words>>);
-      return __builtin_convertvector(exact / static_cast<double>(ranks), Vector<T>);
-    } else {
-      // Each word holds several sums. Shifts pick out one of them and extend its sign.
-      using Extended = std::conditional_t<std::is_signed_v<T>, Ints, Words>;
-      constexpr int bits = 8 * sizeof(T);
-      Words means{};
-      for (int above = 0; above < 32; above += bits) {
-        const auto x =
-            reinterpret_cast<Ints>(reinterpret_cast<Extended>(sum) << above >> (32 - bits));
-        const Floats mean = __builtin_convertvector(x, Floats) / static_cast<float>(ranks);
-        means |=
-            reinterpret_cast<Words>(__builtin_convertvector(mean, Ints)) << (32 - bits) >> above;
-      }
-      return reinterpret_cast<Vector<T>>(means);
-    }
-  }
-};
-
 // In a vector of complex numbers, puts part First of each in its first lane and Second in its
 // second.
 template <size_t First, size_t Second, size_t... I>

@@ -50,8 +50,13 @@ bool can_reduce(tutti_dtype dtype, tutti_op op) {
   return dtype != TUTTI_BOOL || op != TUTTI_AVG;
 }
 
-Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool reproducible) {
-  return best_level().find_reduction(dtype, op, reproducible);
+Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool wide_partials) {
+  return best_level().find_reduction(dtype, op, wide_partials);
+}
+
+int partial_ratio(tutti_dtype dtype, tutti_op op, bool wide_partials) {
+  return static_cast<int>(find_reduction(dtype, op, wide_partials).partial_size /
+                          types[dtype].size);
 }
 
 void scale(std::byte* out, const std::byte* in, size_t count, tutti_dtype dtype, double factor) {

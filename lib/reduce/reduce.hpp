@@ -26,9 +26,13 @@ struct Reduction {
 // Whether the pair has a meaning. Both must be valid enumerators.
 bool can_reduce(tutti_dtype dtype, tutti_op op);
 
-// Within a step, floats narrower than 32 bits are always added or multiplied as float32. Between
-// steps they stay float32 in a mean, which must not overflow, and if `reproducible` is set.
-Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool reproducible);
+// Within a step, floats narrower than 32 bits are always added or multiplied as float32. Their
+// partials are float32 too if `wide_partials` is set, and in any mean. The partials of an integer
+// mean hold the exact sum of up to 2^20 ranks.
+Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool wide_partials);
+
+// The size of a partial element, as a multiple of the size of the type's own.
+int partial_ratio(tutti_dtype dtype, tutti_op op, bool wide_partials);
 
 // out[i] = in[i] * factor, rounded to the type, which must be a real or complex float. The factor
 // is first rounded to float32, unless the type is made of float64. `out` may be equal to `in`.

@@ -1,5 +1,5 @@
-// The reductions that one loop over registers does not cover: those of many terms, and those that
-// mix narrow floats with float32. They go through buffers that stay in the first-level cache.
+// The reductions that one loop over registers does not cover: those of many terms, and most of
+// those that mix two sizes of element. They go through buffers that stay in the first-level cache.
 #pragma once
 
 #include "lib/reduce/reduce.hpp"

@@ -158,8 +158,11 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.algorithm = algorithm_names()[choice(v, algorithm_names())]; }},
     {"tuning", "", "a file from tutti-tune, with the costs by which auto picks an algorithm",
      [](Settings& s, Text v) { s.costs = read_tuning(std::string(v)); }},
-    {"reproducible", "0", "add in one fixed order; it overrides algorithm",
+    {"reproducible", "0", "add in one fixed order; it overrides algorithm and narrow_partials",
      [](Settings& s, Text v) { s.reproducible = flag(v); }},
+    {"narrow_partials", "0",
+     "send partial sums of 8- and 16-bit floats in their own type, rounded at each step",
+     [](Settings& s, Text v) { s.narrow_partials = flag(v); }},
     {"survive", "0", "carry on without lost ranks",
      [](Settings& s, Text v) { s.survive = flag(v); }},
     {"rejoin", "0", "in init, take the place of a lost rank in a running job that survives",
@@ -310,6 +313,7 @@ Settings Settings::overridden_by(const Config* config) const {
 
 std::vector<std::string> Settings::shared() const {
   return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible),
+          fmt::format("narrow_partials={:d}", narrow_partials),
           fmt::format("survive={:d}", survive),
           fmt::format("tuning={}", costs ? fingerprint(*costs) : "none")};
 }

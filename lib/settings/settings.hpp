@@ -55,6 +55,8 @@ struct Settings {
   [[nodiscard]] Settings overridden_by(const Config* config) const;
   // Those that all ranks must agree on, as "key=value".
   [[nodiscard]] std::vector<std::string> shared() const;
+  // Whether the partial sums and products of narrow floats are float32.
+  [[nodiscard]] bool wide_partials() const { return reproducible || !narrow_partials; }
 
   std::optional<int> rank;
   std::optional<int> size;
@@ -67,6 +69,7 @@ struct Settings {
   VerbsSettings verbs;
   std::string_view algorithm;
   bool reproducible = false;
+  bool narrow_partials = false;
   bool survive = false;
   bool rejoin = false;
   std::string contacts;

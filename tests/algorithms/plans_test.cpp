@@ -91,14 +91,16 @@ void prove_all(const Cluster& cluster) {
   SUCCEED();
 }
 
-// The blocks that go from each rank to each other, for one tile.
-std::map<std::pair<int, int>, int> traffic_of(const Job& job) {
+// The blocks that go from each rank to each other, for one tile. A partial one counts `ratio`
+// times.
+std::map<std::pair<int, int>, int> traffic_of(const Job& job, int ratio = 1) {
   std::map<std::pair<int, int>, int> blocks;
   for (int rank = 0; rank < std::ssize(job.plans); ++rank) {
     const Plan& plan = job.plans[rank];
     for (const Step& step : plan.steps) {
       for (const Operand& to : plan.destinations(step)) {
-        if (to.place == Place::peer) blocks[{rank, to.peer}] += step.blocks.count;
+        if (to.place != Place::peer) continue;
+        blocks[{rank, to.peer}] += static_cast<int>(step.blocks.count) * (to.partial ? ratio : 1);
       }
     }
   }
@@ -106,10 +108,10 @@ std::map<std::pair<int, int>, int> traffic_of(const Job& job) {
 }
 
 // The fraction of the buffer that the busiest host sends to others.
-double most_sent_by_a_host(const Cluster& cluster, const Job& job) {
+double most_sent_by_a_host(const Cluster& cluster, const Job& job, int ratio = 1) {
   std::map<int, int> sent;
   int most = 0;
-  for (const auto& [ends, blocks] : traffic_of(job)) {
+  for (const auto& [ends, blocks] : traffic_of(job, ratio)) {
     const int host = cluster.sites[ends.first].host;
     if (host != cluster.sites[ends.second].host) most = std::max(most, sent[host] += blocks);
   }
@@ -316,6 +318,51 @@ TEST_CASE("two ranks in shared memory use one shot while the buffer stays in the
     CAPTURE(bytes);
     CHECK(name_of(planner.choose({allreduce, bytes})) == (bytes <= mib ? "one_shot" : "two_shot"));
   }
+}
+
+TEST_CASE("on one host a shape has partial sums only if some rank's plan does") {
+  for (int size = 1; size <= 6; ++size) {
+    for (const Collective collective : collectives) {
+      for (const Algorithm& algorithm : algorithms::catalogue(collective)) {
+        const Job job = job_of(interleaved(size), algorithm);
+        const bool found = std::ranges::any_of(job.plans, [](const Plan& plan) {
+          return std::ranges::any_of(plan.operand_pool, &Operand::partial);
+        });
+        CAPTURE(size, algorithm.name, collective);
+        CHECK(job.plans[0].shape.has_partials == found);
+      }
+    }
+  }
+}
+
+TEST_CASE("a price grows with the bytes that wider partial sums add on the wire") {
+  using Case = std::tuple<Collective, const char*, int>;
+  for (const auto& [collective, name, hosts] :
+       {Case{allreduce, "ring", 8}, Case{allreduce, "ring", 2}, Case{allreduce, "butterfly", 8},
+        Case{allreduce, "doubling", 8}, Case{allreduce, "two_shot", 8}, Case{allreduce, "lanes", 4},
+        Case{allreduce, "lanes", 8}, Case{allreduce, "leaders", 4}, Case{reduce, "ring", 8},
+        Case{reduce_scatter, "ring", 8}, Case{reduce_scatter, "butterfly", 8},
+        Case{reduce_scatter, "lanes", 2}}) {
+    Cluster cluster = interleaved(8, hosts);
+    cluster.costs.network.bandwidth = 1e7;
+    const Algorithm& algorithm = named(collective, name);
+    for (const int ratio : {1, 2, 4}) {
+      const Demand demand{.collective = collective, .bytes = 256 * mib, .partial_ratio = ratio};
+      const double bytes =
+          most_sent_by_a_host(cluster, job_of(cluster, algorithm), ratio) * 256 * mib;
+      CAPTURE(collective, name, hosts, ratio);
+      CHECK(Planner(cluster).predicted_seconds(algorithm, demand) ==
+            Approx(bytes / 1e7).epsilon(0.02));
+    }
+  }
+}
+
+TEST_CASE("wide partial sums turn the choice to a plan that has none") {
+  const Planner planner(interleaved(64, 64));
+  Demand demand{allreduce, 256 * kib};
+  CHECK(name_of(planner.choose(demand)) == "butterfly");
+  demand.partial_ratio = 4;
+  CHECK(name_of(planner.choose(demand)) == "two_shot");
 }
 
 TEST_CASE("crowded ranks over TCP meet in a star") {

@@ -3,6 +3,7 @@
 
 #include "tests/cuda/on_gpu.hpp"
 #include "tests/support/dice.hpp"
+#include "tests/support/hard_sums.hpp"
 #include "tests/support/hosts.hpp"
 
 using namespace tutti::testing;
@@ -199,6 +200,11 @@ TEST_CASE("several hosts give the same results") {
           RANK_OK(tutti_mem_register(gpu.pool.data(), gpu.pool.size(), TUTTI_MEMORY_CUDA));
         check_operations(me, gpu, any_floats);
         check(me, gpu, {.count = 9001, .dtype = TUTTI_INT8, .op = TUTTI_AVG});
+        check(me, gpu, {.count = 901, .dtype = TUTTI_UINT64, .op = TUTTI_AVG});
+        for (const NarrowFloat& type : narrow_types) {
+          for (const tutti_op op : {TUTTI_SUM, TUTTI_PROD})
+            check(me, gpu, hard_sum(type, op, me.size, 901));
+        }
         check(me, gpu, {.count = 9001, .op = TUTTI_AVG, .seed = 1, .factors = true});
         check(me, gpu, {.dtype = TUTTI_FLOAT16, .op = TUTTI_AVG, .values = [](int) {
                           return std::vector{60'000.0};

@@ -91,11 +91,12 @@ class Trials {
   }
 
   void check(tutti_dtype dtype, tutti_op op, size_t terms, size_t count) {
-    const bool reproducible = below(2);
+    if (op == TUTTI_AVG && !is_floating(dtype)) return check_integer_mean(dtype, terms, count);
+    const bool wide_partials = below(2);
     const int ranks = below(3) == 0 ? 0 : terms;
     const size_t partial_odds = below(3);
     const bool wide = is_floating(dtype) && element_size(dtype) < 4 && op != TUTTI_MIN &&
-                      op != TUTTI_MAX && (reproducible || op == TUTTI_AVG);
+                      op != TUTTI_MAX && (wide_partials || op == TUTTI_AVG);
     const tutti_dtype partial_type = wide ? TUTTI_FLOAT32 : dtype;
     const tutti_dtype out_type = ranks == 0 ? partial_type : dtype;
 
@@ -113,7 +114,7 @@ class Trials {
     const Bytes expected = convert(partial_type, out_type, reduce(partial_type, step, as_partials));
 
     for (const VectorLevel& level : levels_) {
-      const Reduction reduction = level.find_reduction(dtype, op, reproducible);
+      const Reduction reduction = level.find_reduction(dtype, op, wide_partials);
       for (size_t i = 0; i < terms; ++i) {
         list[i].data =
             i < fenced_.size() ? fenced_[i].place(inputs[i], random_()) : inputs[i].data();
@@ -133,9 +134,9 @@ class Trials {
             list[i].data == out || std::equal(inputs[i].begin(), inputs[i].end(), list[i].data);
       }
       if (!right) {
-        FAIL(fmt::format("{}: {} of {} terms of {} x {}, ranks {}, reproducible {}, in place {}",
+        FAIL(fmt::format("{}: {} of {} terms of {} x {}, ranks {}, wide_partials {}, in place {}",
                          level.name, op_names[op], terms, count, types[dtype].name, ranks,
-                         reproducible, in_place));
+                         wide_partials, in_place));
       }
     }
     SUCCEED();
@@ -144,6 +145,31 @@ class Trials {
   size_t below(size_t limit) { return random_() % limit; }
 
  private:
+  // The library chooses the form of these partials, so each is made by a step of its own.
+  void check_integer_mean(tutti_dtype dtype, size_t terms, size_t count) {
+    std::vector<Bytes> inputs(terms);
+    for (Bytes& input : inputs) input = elements(dtype, count, terms);
+    const Bytes expected = reduce(dtype, TUTTI_AVG, inputs);
+    for (const VectorLevel& level : levels_) {
+      const Reduction mean = level.find_reduction(dtype, TUTTI_AVG, below(2));
+      std::vector<Term> list(terms);
+      for (size_t i = 0; i < terms; ++i) {
+        list[i].data = i < 10 ? fenced_[i].place(inputs[i], random_()) : inputs[i].data();
+      }
+      for (size_t step = 10; step < 14 && list.size() > 2 && below(4) != 0; ++step) {
+        const size_t joined = 2 + below(list.size() - 2);
+        std::byte* sum = fenced_[step].place(Bytes(count * mean.partial_size), random_());
+        mean.combine(sum, std::span(list).last(joined), count, 0);
+        list.resize(list.size() - joined);
+        list.insert(list.begin() + std::ssize(list) / 2, {sum, true});
+      }
+      std::byte* out = out_.place(Bytes(expected.size()), random_());
+      mean.combine(out, list, count, static_cast<int>(terms));
+      CAPTURE(level.name, types[dtype].name, terms, count);
+      REQUIRE(same_values(dtype, {out, expected.size()}, expected));
+    }
+  }
+
   std::mt19937 random_{2718};
   std::vector<VectorLevel> levels_ = vector_levels();
   std::array<Fenced, 20> fenced_;
@@ -277,8 +303,10 @@ TEST_CASE("integers and bools give known values") {
   known(TUTTI_UINT32, TUTTI_MIN, {0x1p31, 1}, {1});
   known(TUTTI_INT64, TUTTI_AVG, {-4, -3}, {-3});
   known(TUTTI_UINT64, TUTTI_AVG, {0x1p63, 0}, {0x1p62});
-  known(TUTTI_INT8, TUTTI_AVG, {100, 100}, {-28});
-  known(TUTTI_UINT8, TUTTI_AVG, Values(257, 255), {0});
+  known(TUTTI_INT8, TUTTI_AVG, {100, 100}, {100});
+  known(TUTTI_UINT8, TUTTI_AVG, Values(257, 255), {255});
+  known(TUTTI_INT64, TUTTI_AVG, Values(3, -0x1p63), {-0x1p63});
+  known(TUTTI_UINT64, TUTTI_AVG, Values(3, 0x3p62), {0x3p62});
   known(TUTTI_INT16, TUTTI_BXOR, {-1, 5, 3}, {-7});
   known(TUTTI_BOOL, TUTTI_BXOR, {1, 1, 0, 1}, {1});
   expect(TUTTI_BOOL, TUTTI_BAND, {{std::byte{2}}, {std::byte{128}}}, {std::byte{1}});
@@ -320,6 +348,38 @@ TEST_CASE("integer means are exact for any number of ranks") {
         CHECK(decode(dtype, combine(level, dtype, TUTTI_AVG, {input, Bytes(input.size())},
                                     ranks)) == means);
       }
+    }
+  }
+}
+
+TEST_CASE("a mean of extreme integers is exact for the most ranks that a job may have") {
+  constexpr int ranks = (1 << 20) - 1;
+  for (const auto& [dtype, op] : pairs()) {
+    if (is_floating(dtype) || op != TUTTI_AVG) continue;
+    // The two ends of the type's range. One rank brings a value that is 1 nearer to the middle.
+    const size_t size = element_size(dtype);
+    const bool is_signed = types[dtype].name.starts_with("int");
+    const uint64_t least = is_signed ? uint64_t{1} << (8 * size - 1) : 0;
+    const auto pack = [&](uint64_t first, uint64_t second) {
+      Bytes bytes(2 * size);
+      std::memcpy(bytes.data(), &first, size);
+      std::memcpy(&bytes[size], &second, size);
+      return bytes;
+    };
+    const Bytes ends = pack(least - 1, least);
+    const Bytes nearer = pack(least - 2, least + 1);
+    for (const VectorLevel& level : vector_levels()) {
+      const Reduction mean = level.find_reduction(dtype, op, false);
+      // Each step takes a sum of n inputs to one of 2n + 1.
+      Bytes sum(2 * mean.partial_size);
+      Bytes out(2 * size);
+      Term half{ends.data(), false};
+      for (int terms = 3; terms < ranks; terms = 2 * terms + 1, half = {sum.data(), true}) {
+        mean.combine(sum.data(), std::array{half, half, Term{ends.data(), false}}, 2, 0);
+      }
+      mean.combine(out.data(), std::array{half, half, Term{nearer.data(), false}}, 2, ranks);
+      CAPTURE(level.name, types[dtype].name);
+      CHECK(out == pack(least - 2, is_signed ? least + 1 : 0));
     }
   }
 }

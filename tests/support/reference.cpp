@@ -115,7 +115,7 @@ Bytes reduce_integers(tutti_dtype dtype, tutti_op op, std::span<const Bytes> inp
     uint64_t total = read_bits(inputs[0], i, size);
     for (const Bytes& input : inputs.subspan(1)) {
       const uint64_t x = read_bits(input, i, size);
-      if (op == TUTTI_SUM || op == TUTTI_AVG) total += x;
+      if (op == TUTTI_SUM) total += x;
       if (op == TUTTI_PROD) total *= x;
       if (op == TUTTI_MIN) total = std::min(total, x, less);
       if (op == TUTTI_MAX) total = std::max(total, x, less);
@@ -123,12 +123,15 @@ Bytes reduce_integers(tutti_dtype dtype, tutti_op op, std::span<const Bytes> inp
       if (op == TUTTI_BOR) total |= x;
       if (op == TUTTI_BXOR) total ^= x;
     }
-    write_bits(result, i, size, total);
     if (op == TUTTI_AVG) {
-      const uint64_t sum = read_bits(result, i, size);
-      write_bits(result, i, size,
-                 sign ? as_signed(sum, size) / std::ssize(inputs) : sum / inputs.size());
+      __int128_t sum = 0;
+      for (const Bytes& input : inputs) {
+        const uint64_t x = read_bits(input, i, size);
+        sum += sign ? __int128_t{as_signed(x, size)} : __int128_t{x};
+      }
+      total = static_cast<uint64_t>(sum / std::ssize(inputs));
     }
+    write_bits(result, i, size, total);
   }
   return result;
 }

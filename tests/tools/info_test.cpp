@@ -84,6 +84,15 @@ TEST_CASE("the chosen plan is the cheapest, and a slow network sets its time") {
   CHECK(std::stod(lines.at(3).substr(lines.at(3).find(' '))) == Approx(seconds * 1e6).epsilon(0.1));
 }
 
+TEST_CASE("a plan follows the width of the type's partial sums") {
+  const std::string call = "tutti-info plan allreduce -b 256K -n 64x1";
+  CHECK_THAT(line_with(info(call), "chosen"), Contains("butterfly"));
+  CHECK_THAT(line_with(info(call + " -d float8_e4m3"), "chosen"), Contains("two_shot"));
+  CHECK(info(call + " -d float8_e4m3 --narrow_partials 1") == info(call));
+  CHECK_THAT(info(call + " -d int32 -o avg --algorithm ring").back(),
+             Contains("2 times the bytes"));
+}
+
 TEST_CASE("a bad request is refused, and its fault named") {
   for (const auto& [command, phrase] :
        Settings{{"tutti-info plan allsum", "allreduce"},
@@ -91,6 +100,7 @@ TEST_CASE("a bad request is refused, and its fault named") {
                 {"tutti-info plan reduce -n 0x4", "--ranks"},
                 {"tutti-info plan reduce -n 2000000000x2000000000", "limit"},
                 {"tutti-info plan reduce -n 4 --root 4", "less than 4"},
+                {"tutti-info plan reduce -d float16 -o bxor", "no meaning"},
                 {"tutti-info plan reduce -b -1", "--bytes"},
                 {"tutti-info plan reduce --algorithm spiral", "ring"},
                 {"tutti-info plan reduce --cost wire=1", "network.latency"},

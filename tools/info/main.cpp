@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "lib/control/history.hpp"
+#include "lib/reduce/types.hpp"
 #include "tools/info/job.hpp"
 #include "tools/info/machine.hpp"
 #include "tools/info/plan.hpp"
@@ -34,6 +35,18 @@ void add_settings(CLI::App& app) {
       [=] { *reference ? print_settings_reference() : print_settings(settings_in_force()); });
 }
 
+// `names` are those of the enumerators, in the order of their values.
+template <class Enum>
+void add_enumerator(CLI::App& command, const char* flags, Enum& value, const auto& names,
+                    const char* meaning) {
+  const std::vector<std::string> known(names.begin(), names.end());
+  const auto set = [known, &value](const std::string& name) {
+    value = static_cast<Enum>(std::ranges::find(known, name) - known.begin());
+  };
+  command.add_option_function<std::string>(flags, set, meaning)
+      ->transform(CLI::IsMember(known, CLI::ignore_case));
+}
+
 void add_plan(CLI::App& app) {
   struct Arguments {
     PlanQuestion question;
@@ -51,6 +64,11 @@ void add_plan(CLI::App& app) {
   command->add_option("-b,--bytes", question.bytes, "In the larger buffer, such as 32M (1M)")
       ->transform(CLI::AsSizeValue(false))
       ->check(CLI::Range(int64_t{0}, int64_t{1} << 60));
+  std::array<std::string_view, types.size()> type_names;
+  std::ranges::transform(types, type_names.begin(), &TypeInfo::name);
+  add_enumerator(*command, "-d,--dtype", question.dtype, type_names,
+                 "The type of the elements (float32)");
+  add_enumerator(*command, "-o,--op", question.op, op_names, "A reduction's operator (sum)");
   command->add_option("-n,--ranks", given->ranks, "On each host, such as 8, 4,2 or 16x8 (8)");
   command->add_flag("--interleaved", question.interleaved, "Number the ranks across the hosts");
   command->add_option("--nodes", question.nodes, "NUMA nodes in each host (1)")
@@ -63,7 +81,7 @@ void add_plan(CLI::App& app) {
       ->check(CLI::Range(0, max_ranks));
   command->add_option("--cost", question.costs, "NAME=VALUE: a constant of the cost model")
       ->allow_extra_args(false);
-  for (const char* key : {"algorithm", "reproducible", "transports"}) {
+  for (const char* key : {"algorithm", "reproducible", "narrow_partials", "transports"}) {
     command->add_option_function<std::string>(
         fmt::format("--{}", key), [=](const std::string& value) { given->config.set(key, value); },
         "The setting of this name");

@@ -10,6 +10,8 @@
 #include "algorithms/planner.hpp"
 #include "lib/base/log.hpp"
 #include "lib/control/history.hpp"
+#include "lib/reduce/reduce.hpp"
+#include "lib/reduce/types.hpp"
 #include "tools/info/table.hpp"
 
 namespace tutti::info {
@@ -87,7 +89,11 @@ void print_plan(const PlanQuestion& question, const Settings& settings) {
   const Planner planner(std::move(cluster));
   const Collective collective = question.collective;
   const size_t bytes = collective == Collective::barrier ? 0 : question.bytes;
-  const Demand demand{collective, bytes, false, settings.reproducible, settings.algorithm};
+  if (!can_reduce(question.dtype, question.op)) {
+    refuse("--op {} has no meaning for {}", op_names[question.op], types[question.dtype].name);
+  }
+  const int ratio = partial_ratio(question.dtype, question.op, settings.wide_partials());
+  const Demand demand{collective, bytes, false, settings.reproducible, settings.algorithm, ratio};
   const Algorithm& chosen = planner.choose(demand);
 
   fmt::print("{} of {} bytes, {} ranks on {} host{}\n\n", collective_names[size_t(collective)],
@@ -104,8 +110,12 @@ void print_plan(const PlanQuestion& question, const Settings& settings) {
   }
   print_table(rows);
   const int root = is_rooted(collective) ? question.root : 0;
-  fmt::print("\n{} on rank {}\n{}", name_of(chosen), question.rank,
-             describe(planner.plan(chosen, question.rank, root)));
+  const Plan plan = planner.plan(chosen, question.rank, root);
+  fmt::print("\n{} on rank {}\n{}", name_of(chosen), question.rank, describe(plan));
+  if (plan.shape.has_partials && ratio > 1) {
+    fmt::print("a partial result (') has {} times the bytes of {}\n", ratio,
+               types[question.dtype].name);
+  }
 }
 
 }  // namespace tutti::info

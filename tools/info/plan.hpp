@@ -8,6 +8,8 @@ namespace tutti::info {
 
 struct PlanQuestion {
   Collective collective = Collective::allreduce;
+  tutti_dtype dtype = TUTTI_FLOAT32;
+  tutti_op op = TUTTI_SUM;
   int64_t bytes = 1 << 20;
   std::vector<int> hosts{8};  // The ranks of each.
   bool interleaved = false;

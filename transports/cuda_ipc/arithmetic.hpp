@@ -92,10 +92,7 @@ TUTTI_OUTLINE T quotient(T x, T by) {
 
 template <class T>
 TUTTI_INLINE T mean_of(T sum, int32_t ranks) {
-  if constexpr (std::is_integral_v<T>) {
-    using Wide = std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>;
-    return static_cast<T>(quotient<Wide>(sum, ranks));
-  } else if constexpr (std::is_floating_point_v<T>) {
+  if constexpr (std::is_floating_point_v<T>) {
     return quotient<T>(sum, static_cast<T>(ranks));
   } else {
     return {mean_of(sum.real, ranks), mean_of(sum.imaginary, ranks)};

@@ -150,11 +150,38 @@ TUTTI_INLINE Lanes<Format> term_of(const Shared& move, int term, Pack pack) {
 
 // These do one thread's part of a move: the packs at `first`, `first + stride` and so on.
 
+// The sums are wide enough to be exact. The move must hold the terms of all ranks.
+template <class Machine, class T>
+TUTTI_OUTLINE void average_integers(const Shared& move, uint32_t first, uint32_t stride) {
+  using Sum = std::conditional_t<sizeof(T) == 8, __int128_t,
+                                 std::conditional_t<sizeof(T) == 4, int64_t, int32_t>>;
+  using Integers = Lanes<Plain<T>>;
+  for (uint32_t at = first; at < move.bytes; at += stride) {
+    Sum sums[Integers::width] = {};
+    TUTTI_NO_UNROLL
+    for (int term = 0; term < move.terms; ++term) {
+      const Integers next = Integers::decode(load_pack<Machine>(move, term, at));
+      TUTTI_UNROLL
+      for (int i = 0; i < Integers::width; ++i) sums[i] += next.lane[i];
+    }
+    Integers means;
+    TUTTI_UNROLL
+    for (int i = 0; i < Integers::width; ++i) {
+      means.lane[i] = static_cast<T>(quotient<Sum>(sums[i], move.divisor));
+    }
+    store_pack<Machine>(move, at, means.encode(false));
+  }
+}
+
 // Terms join in pairs, pairs in fours, and the fours last, which is S(0, n) for up to eight.
 template <class Machine, class Format>
 TUTTI_OUTLINE void combine(const Shared& move, uint32_t first, uint32_t stride) {
   static_assert(max_circle <= 8);
   const tutti_op op = move.op;
+  using Value = typename Format::Value;
+  if constexpr (std::is_integral_v<Value>) {
+    if (op == TUTTI_AVG) return average_integers<Machine, Value>(move, first, stride);
+  }
   for (uint32_t at = first; at < move.bytes; at += stride) {
     Lanes<Format> total{};
     Lanes<Format> four{};
@@ -171,9 +198,11 @@ TUTTI_OUTLINE void combine(const Shared& move, uint32_t first, uint32_t stride) 
     }
     if (move.terms > 4) total.absorb(op, four);
     if (move.terms <= 4) total = four;
-    if (move.divisor != 1) {
-      TUTTI_UNROLL
-      for (auto& value : total.lane) value = mean_of(value, move.divisor);
+    if constexpr (!std::is_integral_v<Value>) {
+      if (move.divisor != 1) {
+        TUTTI_UNROLL
+        for (auto& value : total.lane) value = mean_of(value, move.divisor);
+      }
     }
     store_pack<Machine>(move, at, total.encode(op != TUTTI_MIN && op != TUTTI_MAX));
   }
