@@ -169,12 +169,21 @@ struct Float16 {
 using Float16 = SmallFloat<Float16Layout, false>;
 #endif
 
+// g++ 12 makes four shuffles of the portable form, where one instruction does it.
+inline Words zero_extended(Halves x) {
+#if defined(__AVX512F__)
+  return reinterpret_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, reinterpret_cast<__m256i>(x)));
+#elif defined(__AVX2__)
+  return reinterpret_cast<Words>(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
 // The upper half of a float32.
 struct Bfloat16 {
   using Stored = Halves;
-  static Floats decode(Stored x) {
-    return reinterpret_cast<Floats>(__builtin_convertvector(x, Words) << 16);
-  }
+  static Floats decode(Stored x) { return reinterpret_cast<Floats>(zero_extended(x) << 16); }
   static Stored encode(Floats x) {
     const Words rounded = round_off<16>(reinterpret_cast<Words>(x)) >> 16;
     const Ints nan = is_nan<Float32Layout>(reinterpret_cast<Ints>(x));
