@@ -53,7 +53,7 @@ class Checker {
       check_members(comm);
       check_masks(comm);
       check_mismatch(comm);
-      check_resets(comm);
+      check_links_recover(comm);
       for (const Event* event : comm.calls) {
         if (event->is_send()) check_delivery(comm, *event);
         if (event->is_receive()) check_receive(comm, *event);
@@ -205,7 +205,9 @@ class Checker {
     }
     using enum FaultKind;
     if (event.phase == Phase::init) {
-      if (!has_struck({kill, stop, cut, reset}, event.ended)) unexplained("init failed", event);
+      if (has_struck({kill, stop, cut, reset}, event.ended)) return;
+      findings_.has_short_timeout |= event.status == TUTTI_TIMEOUT && scenario_.breaks_init();
+      unexplained("init failed", event);
     } else if (!may_be_silent(event.ended) && !is_troubled(event.process, event.ended) &&
                count_present(comms_[first_comm], event.ended) > 0) {
       unexplained("a replacement was turned away from a running job", event);
@@ -218,13 +220,15 @@ class Checker {
     if (event.status == TUTTI_ABORTED && has_struck({abort}, time)) {
       if (!contains(event.error.data(), "chaos")) unsafe("the abort's reason is missing", event);
       if (event.phase != Phase::shrink) return;
+    } else if (event.status == TUTTI_ABORTED && has_struck({interrupt}, time)) {
+      if (!scenario_.survives && event.phase != Phase::shrink) return;
     } else if (event.status == TUTTI_MISMATCH && has_struck({mismatch}, time)) {
       if (event.phase != Phase::shrink) return;
     } else if (event.status == TUTTI_TIMEOUT) {
-      // With a reset in the scenario, messages have a timeout that a stop can outlast too.
-      const bool is_short = scenario_.has(reset) && contains(event.error.data(), "tag");
+      const bool is_short = scenario_.breaks_messages() && contains(event.error.data(), "tag");
       if (scenario_.breaks_init() || (is_short && has_struck({reset, stop, cut, late}, time)))
         return;
+      findings_.has_short_timeout |= is_short;
       return unexplained("a wait ended only by its timeout", event);
     } else if (event.status != TUTTI_PEER_LOST) {
       return unsafe("no fault explains this status", event);
@@ -264,16 +268,22 @@ class Checker {
     }
   }
 
-  // A reset fails what is in flight, and perhaps the exchange that finds it. Later ones work.
-  void check_resets(const CommHistory& comm) {
-    using enum FaultKind;
-    if (!has_struck({reset}, INFINITY) || has_struck({stop, cut, late}, INFINITY)) return;
+  // A fault fails the messages in flight, and perhaps those of the exchange that finds it out.
+  // Later ones between ranks that are both still there must pass.
+  void check_links_recover(const CommHistory& comm) {
+    double calm = 0;
+    for (const Strike& strike : shared_.strikes)
+      calm = std::max({calm, strike.time.load(), strike.ended.load()});
     std::set<int> tags;
     for (const Event* event : comm.calls) {
       if (event->phase != Phase::message || !event->failed() || event->is_fatal) continue;
-      if (!has_healthy_partner(comm, *event) || !tags.insert(event->call).second) continue;
-      if (std::ssize(tags) > 2 * std::ranges::count(scenario_.faults, reset, &Fault::kind)) {
-        return unexplained("messages go on failing after a reset", *event);
+      const bool has_partner = any_of(comm.calls, [&](const Event& other) {
+        return (are_partners(*event, other) || are_partners(other, *event)) &&
+               std::min(event->began, other.began) > calm;
+      });
+      if (has_partner && tags.insert(event->call).second && tags.size() > 2) {
+        findings_.has_short_timeout |= event->status == TUTTI_TIMEOUT;
+        return unexplained("messages go on failing after the fault is over", *event);
       }
     }
   }
@@ -296,7 +306,8 @@ class Checker {
       const Strike& strike = shared_.strikes.at(index);
       const FaultKind kind = scenario_.faults[index].kind;
       if (strike.time == 0 || strike.time > time) continue;
-      if ((kind == FaultKind::kill || kind == FaultKind::stop) && strike.process == process)
+      if ((kind == FaultKind::kill || kind == FaultKind::stop || kind == FaultKind::interrupt) &&
+          strike.process == process)
         return true;
       if (kind == FaultKind::cut &&
           shared_.journals.at(process).host == shared_.journals.at(strike.process).host) {

@@ -10,6 +10,8 @@ struct Findings {
   std::vector<std::string> safety;
   // Failures that the faults do not explain. A rank that load has kept from running would.
   std::vector<std::string> liveness;
+  // One of those is a short timeout that ran out, for which many small stalls are cause enough.
+  bool has_short_timeout = false;
 };
 
 // Times in the texts are counted from `origin`.

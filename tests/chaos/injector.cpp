@@ -12,6 +12,7 @@ namespace tutti::testing::chaos {
 namespace {
 
 constexpr double heartbeat_seconds = 0.1;
+constexpr double idle_init_seconds = 0.02;
 constexpr int most_descriptors = 256;
 
 bool is_tcp_connection(int descriptor) {
@@ -23,19 +24,24 @@ bool is_tcp_connection(int descriptor) {
 
 // A rank inherits no descriptor above 2, so every connection here is tutti's own. To connect a TCP
 // socket to AF_UNSPEC sends a reset, and both ends then get ECONNRESET.
-bool reset_a_connection(Dice dice) {
-  std::vector<int> connections;
-  for (int descriptor = 3; descriptor < most_descriptors; ++descriptor) {
-    if (is_tcp_connection(descriptor)) connections.push_back(descriptor);
-  }
-  if (connections.empty()) return false;
+bool reset_connection(int descriptor) {
   // The library may close the descriptor and reuse its number at any time.
-  const int copy = fcntl(dice.pick(connections), F_DUPFD_CLOEXEC, 3);
+  const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
   if (copy < 0) return false;
   const sockaddr nowhere{.sa_family = AF_UNSPEC};
   const bool done = is_tcp_connection(copy) && connect(copy, &nowhere, sizeof nowhere) == 0;
   close(copy);
   return done;
+}
+
+// Resets one connection, or all of them, as a gateway does when it restarts.
+bool reset_connections(Dice dice) {
+  std::vector<int> connections;
+  for (int descriptor = 3; descriptor < most_descriptors; ++descriptor) {
+    if (is_tcp_connection(descriptor)) connections.push_back(descriptor);
+  }
+  if (!connections.empty() && dice.one_in(2)) connections = {dice.pick(connections)};
+  return std::ranges::count_if(connections, reset_connection) > 0;
 }
 
 }  // namespace
@@ -62,6 +68,12 @@ bool Injector::enter(Phase phase, tutti_comm* comm, bool is_last_step) {
     const std::lock_guard lock(mutex_);
     comm_ = phase == Phase::destroy ? nullptr : comm;
   }
+  // Only a rank that waits is asked about an interrupt, so the others make the victim wait.
+  if (const Fault& first = scenario_.faults.front();
+      first.kind == FaultKind::interrupt && !is_mine(first) && shared_.strikes[0].due != 0 &&
+      !std::exchange(has_delayed_, true)) {
+    sleep_seconds(0.3);
+  }
   for (size_t index = 0; index < scenario_.faults.size(); ++index) {
     const Fault& fault = scenario_.faults[index];
     if (!is_mine(fault) || fault.phase != phase) continue;
@@ -84,10 +96,28 @@ bool Injector::enter(Phase phase, tutti_comm* comm, bool is_last_step) {
     if (index > 0 && scenario_.faults[0].kind == FaultKind::reset && scenario_.survives) {
       sleep_seconds(scenario_.silence / 2);
     }
-    shared_.strikes.at(index).due = now() + fault.delay;
+    shared_.strikes.at(index).due = now() + fault.delay * slowness();
     journal_.injector.post();
   }
   return false;
+}
+
+// Under load a call takes many times as long, and a fixed delay would reach only its beginning.
+double Injector::slowness() const {
+  if (journal_.init_ended == 0) return 1;
+  const Event& init = journal_.events().front();
+  return std::clamp((init.ended - init.began) / idle_init_seconds, 1.0, 30.0);
+}
+
+bool Injector::interrupts() {
+  const Fault& fault = scenario_.faults.front();
+  const Strike& strike = shared_.strikes[0];
+  if (fault.kind != FaultKind::interrupt || !is_mine(fault) || strike.due == 0 ||
+      strike.time != 0) {
+    return false;
+  }
+  record(0, now());
+  return true;
 }
 
 void Injector::watch() {
@@ -127,7 +157,7 @@ void Injector::strike(size_t index) {
     case FaultKind::reset:
       // The record comes first, since the process may be gone soon after its connection.
       record(index, time);
-      if (!reset_a_connection(Dice(derive(scenario_.seed, index)))) {
+      if (!reset_connections(Dice(derive(scenario_.seed, index)))) {
         shared_.strikes.at(index).time = 0;
       } else {
         shared_.strikes.at(index).ended = now();
@@ -138,6 +168,8 @@ void Injector::strike(size_t index) {
         record(index, time);
         RANK_OK(tutti_comm_abort(comm_, "chaos"));
       }
+      return;
+    case FaultKind::interrupt:  // It strikes when the callback is next asked.
       return;
     default:  // The supervisor cuts the network.
       return record(index, time);

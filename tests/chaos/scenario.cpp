@@ -31,7 +31,8 @@ Scenario::Scenario(uint64_t its_seed, double slowdown)
   if (dice.one_in(3)) split_step = static_cast<int>(dice.below(steps));
   ends_in_shrink = dice.one_in(4);
   draw_first_fault(dice);
-  if (!breaks_init() && dice.one_in(replaces ? 2 : 3)) draw_second_fault(dice);
+  const bool recovers_long = replaces || (survives && has(FaultKind::reset));
+  if (!breaks_init() && dice.one_in(recovers_long ? 2 : 3)) draw_second_fault(dice);
 
   // After an abort or a mismatch, a rank that recovers could pair up with one in a planned shrink.
   if (survives && !has(FaultKind::abort) && !has(FaultKind::mismatch) &&
@@ -75,12 +76,13 @@ Fault Scenario::draw_fault(Dice& dice, FaultKind kind, Phase phase) const {
 void Scenario::draw_first_fault(Dice& dice) {
   using enum FaultKind;
   using enum Phase;
-  const auto kind = dice.pick<FaultKind>({kill,  kill,  kill,  kill,     kill,  kill,   kill,
-                                          stop,  stop,  stop,  stop,     cut,   cut,    reset,
-                                          reset, reset, abort, mismatch, pause, outage, late});
+  const auto kind = dice.pick<FaultKind>(
+      {kill, kill, kill,  kill,  kill,  kill,  kill,     stop,      stop,  stop,   stop,
+       cut,  cut,  reset, reset, reset, abort, mismatch, interrupt, pause, outage, late});
   auto phase = dice.pick<Phase>(
       {init, collective, collective, collective, message, message, split, shrink, destroy});
-  if (kind == abort) phase = dice.pick<Phase>({collective, collective, message, split});
+  if (kind == abort || kind == interrupt)
+    phase = dice.pick<Phase>({collective, collective, message, split});
   if (kind == mismatch) phase = collective;
   if (kind == late) phase = dice.pick<Phase>({collective, message, message, shrink});
 
@@ -89,9 +91,12 @@ void Scenario::draw_first_fault(Dice& dice) {
   if (phase == message) fault.occurrence = static_cast<int>(dice.below(2));
   if (phase == split && split_step < 0) split_step = static_cast<int>(dice.below(steps));
   if (phase == shrink) ends_in_shrink = true;
-  if (kind == late && phase != shrink) fault.occurrence = Fault::last_step;
+  if (kind == late && phase != shrink) {
+    fault.occurrence = Fault::last_step;
+    ends_in_shrink = false;
+  }
 
-  const bool loses = kind == kill || kind == stop || kind == cut;
+  const bool loses = kind == kill || kind == interrupt || kind == stop || kind == cut;
   replaces = loses && (survives || phase == init) && dice.one_in(2);
   if (replaces && phase != init) {
     steps += 2;
@@ -106,10 +111,12 @@ void Scenario::draw_second_fault(Dice& dice) {
   const Fault first = faults.front();
   auto phase = dice.pick<Phase>({none, none, shrink, shrink, collective, destroy});
   if (replaces) phase = dice.pick<Phase>({none, admit, admit, rejoin, rejoin, shrink});
-  if (first.kind == abort || first.kind == mismatch) phase = shrink;
+  if (first.kind == abort || first.kind == mismatch || (first.kind == interrupt && !survives))
+    phase = shrink;
   if (first.kind == reset) phase = collective;
   Fault second = draw_fault(dice, dice.pick<FaultKind>({kill, kill, kill, stop, reset}), phase);
-  if (second.victim == first.victim) second.victim = (first.victim + 1) % size;
+  if (second.victim == first.victim && first.kind != reset)
+    second.victim = (first.victim + 1) % size;
   if (phase == admit) second.occurrence = static_cast<int>(dice.below(3));
   // The recovery from a stop or a cut begins only when the silence is over.
   if (phase == none && (first.kind == stop || first.kind == cut)) {
@@ -124,6 +131,17 @@ bool Scenario::has(FaultKind kind) const {
 
 bool Scenario::breaks_init() const {
   return faults.front().phase == Phase::init && faults.front().kind < FaultKind::pause;
+}
+
+bool Scenario::breaks_messages() const {
+  return std::ranges::any_of(faults, [](const Fault& fault) {
+    const bool silences = fault.kind == FaultKind::stop || fault.kind == FaultKind::cut;
+    return fault.kind == FaultKind::reset || (silences && fault.until != Until::others_end);
+  });
+}
+
+int Scenario::late_rank() const {
+  return faults.front().occurrence == Fault::last_step ? faults.front().victim : -1;
 }
 
 Settings Scenario::settings(int rank) const {

@@ -26,18 +26,19 @@ inline constexpr std::array phase_names{"init",  "collective", "message", "split
 
 enum class FaultKind : uint8_t {
   kill,
-  stop,      // SIGSTOP, for about `silence` or longer
-  cut,       // the victim's host loses all packets, for about `silence` or longer
-  reset,     // one TCP connection of the victim
-  abort,     // tutti_comm_abort from another thread
-  mismatch,  // the victim makes another collective than its peers
+  stop,       // SIGSTOP, for about `silence` or longer
+  cut,        // the victim's host loses all packets, for about `silence` or longer
+  reset,      // one TCP connection of the victim, or all
+  abort,      // tutti_comm_abort from another thread
+  mismatch,   // the victim makes another collective than its peers
+  interrupt,  // the victim's interrupt callback ends a wait
   // No call may fail because of these three.
   pause,   // a stop that is much shorter than `silence`
   outage,  // a cut that is much shorter than `silence`
   late,    // the victim computes for longer than `silence`
 };
-inline constexpr std::array fault_names{"kill",     "stop",  "cut",    "reset", "abort",
-                                        "mismatch", "pause", "outage", "late"};
+inline constexpr std::array fault_names{"kill",     "stop",      "cut",   "reset",  "abort",
+                                        "mismatch", "interrupt", "pause", "outage", "late"};
 
 inline const char* name_of(Phase phase) { return phase_names.at(static_cast<size_t>(phase)); }
 inline const char* name_of(FaultKind kind) { return fault_names.at(static_cast<size_t>(kind)); }
@@ -51,6 +52,7 @@ struct Fault {
   FaultKind kind = FaultKind::kill;
   int victim = 0;  // A rank's first process; in the phase `rejoin`, the first replacement.
   // The fault strikes `delay` seconds after the victim enters `phase` for the `occurrence`th time.
+  // Load stretches the delay.
   // A second fault counts from the first one's strike, and with no phase it needs no call.
   Phase phase = Phase::none;
   int occurrence = 0;
@@ -66,6 +68,11 @@ struct Scenario {
   bool has(FaultKind kind) const;
   // An init that a rank has left or never reached can end only by its timeout, so that is short.
   bool breaks_init() const;
+  // A message that fails at one end leaves the other end waiting, so these too have a short
+  // timeout.
+  bool breaks_messages() const;
+  // The rank that comes late to the last messages or collective, or -1.
+  int late_rank() const;
   double timeout() const { return 20 * silence; }
   Settings settings(int rank) const;
   std::string describe() const;

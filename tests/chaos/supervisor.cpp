@@ -54,8 +54,10 @@ class Supervisor {
   }
 
   // A probe needs a few turns on a CPU at each end, so one stall of a fraction of `silence` is
-  // enough to suspect that a healthy rank looked silent.
-  bool was_overloaded() const { return longest_stall() > scenario_.silence / 4; }
+  // enough to suspect that a healthy rank looked silent. An init or an exchange needs dozens.
+  bool may_be_due_to_load(const Findings& findings) const {
+    return longest_stall() > scenario_.silence / (findings.has_short_timeout ? 30 : 4);
+  }
 
   void count(RunResult& result) const {
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
@@ -285,7 +287,7 @@ std::string supervise(uint64_t seed, RunResult& result) {
     supervisor.count(result);
     if (!findings.safety.empty()) return supervisor.report(findings.safety);
     if (findings.liveness.empty()) return {};
-    if (!supervisor.was_overloaded()) return supervisor.report(findings.liveness);
+    if (!supervisor.may_be_due_to_load(findings)) return supervisor.report(findings.liveness);
     result.too_loaded = result.repeats == max_repeats;
     if (result.too_loaded) return {};
   }
