@@ -102,7 +102,7 @@ void run_seeds(bool with_hosts) {
 
 TEST_CASE("after kills, stops and resets, nothing is wrong, lost or stuck") { run_seeds(false); }
 
-TEST_CASE("after cuts between hosts, nothing is wrong, lost or stuck") {
+TEST_CASE("after cuts and other faults between hosts, nothing is wrong, lost or stuck") {
   if (!Hosts::available()) return;
   run_seeds(true);
 }

@@ -13,6 +13,7 @@ namespace {
 
 constexpr double heartbeat_seconds = 0.1;
 constexpr double idle_init_seconds = 0.02;
+constexpr double retry_seconds = 0.004;
 constexpr int most_descriptors = 256;
 
 bool is_tcp_connection(int descriptor) {
@@ -22,26 +23,23 @@ bool is_tcp_connection(int descriptor) {
          (peer.ss_family == AF_INET || peer.ss_family == AF_INET6);
 }
 
-// A rank inherits no descriptor above 2, so every connection here is tutti's own. To connect a TCP
-// socket to AF_UNSPEC sends a reset, and both ends then get ECONNRESET.
-bool reset_connection(int descriptor) {
-  // The library may close the descriptor and reuse its number at any time.
-  const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
-  if (copy < 0) return false;
-  const sockaddr nowhere{.sa_family = AF_UNSPEC};
-  const bool done = is_tcp_connection(copy) && connect(copy, &nowhere, sizeof nowhere) == 0;
-  close(copy);
-  return done;
-}
-
-// Resets one connection, or all of them, as a gateway does when it restarts.
-bool reset_connections(Dice dice) {
+// A rank inherits no descriptor above 2, so every connection is tutti's own.
+std::vector<int> find_connections() {
   std::vector<int> connections;
   for (int descriptor = 3; descriptor < most_descriptors; ++descriptor) {
     if (is_tcp_connection(descriptor)) connections.push_back(descriptor);
   }
-  if (!connections.empty() && dice.one_in(2)) connections = {dice.pick(connections)};
-  return std::ranges::count_if(connections, reset_connection) > 0;
+  return connections;
+}
+
+// To connect a TCP socket to AF_UNSPEC sends a reset, and both ends then get ECONNRESET.
+void reset_connection(int descriptor) {
+  // The library may close the descriptor and reuse its number at any time.
+  const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
+  if (copy < 0) return;
+  const sockaddr nowhere{.sa_family = AF_UNSPEC};
+  if (is_tcp_connection(copy)) std::ignore = connect(copy, &nowhere, sizeof nowhere);
+  close(copy);
 }
 
 }  // namespace
@@ -122,16 +120,16 @@ bool Injector::interrupts() {
 
 void Injector::watch() {
   prctl(PR_SET_TIMERSLACK, 1);
-  std::array<bool, 2> tried{};
+  std::array<double, 2> tried{};
   for (double awake = now(); !finished_;) {
     double nap = heartbeat_seconds;
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
       const Fault& fault = scenario_.faults[index];
       const double due = shared_.strikes.at(index).due;
-      if (!is_mine(fault) || due == 0 || tried.at(index)) continue;
+      if (!is_mine(fault) || due == tried.at(index)) continue;
       nap = std::clamp(due - now(), 0.0, nap);
       if (due > now()) continue;
-      tried.at(index) = true;
+      tried.at(index) = due;
       strike(index);
       // These two take long by design. A pause that load has made too long counts as a stall.
       if (fault.kind == FaultKind::stop || fault.kind == FaultKind::abort) awake = now();
@@ -155,14 +153,7 @@ void Injector::strike(size_t index) {
       raise(SIGSTOP);
       return;
     case FaultKind::reset:
-      // The record comes first, since the process may be gone soon after its connection.
-      record(index, time);
-      if (!reset_connections(Dice(derive(scenario_.seed, index)))) {
-        shared_.strikes.at(index).time = 0;
-      } else {
-        shared_.strikes.at(index).ended = now();
-      }
-      return;
+      return reset(index);
     case FaultKind::abort:
       if (const std::lock_guard lock(mutex_); comm_ != nullptr) {
         record(index, time);
@@ -174,6 +165,21 @@ void Injector::strike(size_t index) {
     default:  // The supervisor cuts the network.
       return record(index, time);
   }
+}
+
+// Resets one connection, or all of them, as a gateway does when it restarts.
+void Injector::reset(size_t index) {
+  std::vector<int> connections = find_connections();
+  if (connections.empty()) {
+    // Links are made when a call first needs them.
+    shared_.strikes.at(index).due = now() + retry_seconds;
+    return;
+  }
+  Dice dice(derive(scenario_.seed, 10 + index));
+  if (dice.one_in(2)) connections = {dice.pick(connections)};
+  record(index, now());
+  std::ranges::for_each(connections, reset_connection);
+  shared_.strikes.at(index).ended = now();
 }
 
 void Injector::record(size_t index, double time) {

@@ -28,6 +28,7 @@ class Injector {
   double slowness() const;
   void watch();
   void strike(size_t index);
+  void reset(size_t index);
   void record(size_t index, double time);
 
   const Scenario& scenario_;

@@ -39,11 +39,12 @@ Scenario::Scenario(uint64_t its_seed, double slowdown)
       dice.one_in(replaces ? 2 : 6)) {
     shrink_step = static_cast<int>(dice.below(2));
   }
-  if (has(FaultKind::cut) || has(FaultKind::outage)) {
+  // Only between hosts are lifelines and probes TCP connections, which can be reset.
+  if (has(FaultKind::cut) || has(FaultKind::outage) ||
+      dice.one_in(has(FaultKind::reset) ? 2 : 16)) {
     hosts = std::min(size, 2 + static_cast<int>(dice.below(2)));
   }
-  // Ranks on shared memory have no lasting TCP connection, unless it is a lifeline.
-  const bool is_tcp = dice.one_in(2) || (has(FaultKind::reset) && !survives);
+  const bool is_tcp = dice.one_in(2) || (has(FaultKind::reset) && hosts == 0);
   rank_1_lacks_shm_ = dice.one_in(4);
   settings_ = {{"size", std::to_string(size)},
                {"survive", survives ? "1" : "0"},
