@@ -135,7 +135,7 @@ TEST_CASE("with no terminal, a host that ssh never reaches ends the job") {
   const Folder folder;
   folder.write("stuck", "exec sleep 600");
   const Outcome outcome =
-      run_script(folder, "setsid -w tutti-run --hosts a --silence 1 --ssh 'sh stuck' true");
+      run_script(folder, "setsid -w tutti-run --hosts a --silence 2 --ssh 'sh stuck' true");
   CHECK(outcome.status == 1);
   CHECK_THAT(outcome.err, Contains("cannot start") && Contains("on a: it was silent"));
 }

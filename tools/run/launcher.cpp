@@ -85,7 +85,7 @@ class Launcher {
     for (const Host& host : job_.hosts) {
       peers_.push_back({host, connect_to(host, job_)});
       give_orders(peers_.back());
-      if (peers_.back().is_remote() && job_.silence > 0 && !has_terminal()) {
+      if (peers_.back().is_remote() && !has_terminal()) {
         peers_.back().connection.channel.allow_silence(job_.silence + patience.count());
       }
     }
