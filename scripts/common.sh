@@ -8,13 +8,30 @@ if command -v ccache >/dev/null; then
   export CCACHE_BASEDIR=$PWD          # two folders side by side then name all files alike
 fi
 
+# When root runs the tests, most of them run as nobody, who must be able to read what root has built.
+become_nobody=(setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups)
+as_nobody() { "${become_nobody[@]}" "$@"; }
+[ "$(id -u)" != 0 ] || umask 022
+
+# Whether the tests' user may run this Python. One that root has installed in its home will not do.
+serves_tests() {
+  local program
+  program=$("$1" -c 'import os, sys; print(os.path.realpath(sys.executable))' 2>/dev/null) &&
+    { [ "$(id -u)" != 0 ] || as_nobody test -x "$program"; }
+}
+
 # Installs PyPI packages in an environment that has no PyTorch, and whose programs are in $tools.
 tools=$PWD/build/python/tools/bin
 install_tools() {
   mkdir -p build/python
   (
     flock 9
-    [ -x "$tools/uv" ] || { python3 -m venv "${tools%/*}" && "$tools/pip" install --quiet uv; }
+    if ! { [ -x "$tools/uv" ] && serves_tests "$tools/python"; }; then
+      python=python3
+      serves_tests $python || python=/usr/bin/python3
+      rm -rf build/python/{tools,newest,oldest} build-wheel # All these have one Python.
+      $python -m venv "${tools%/*}" && "$tools/pip" install --quiet uv
+    fi
     [ $# = 0 ] || "$tools/uv" pip install --quiet --python "$tools/python" "$@"
   ) 9>build/python/lock
 }

@@ -28,7 +28,8 @@ foreach(module ucx verbs)
   if(TARGET tutti_${module} AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     set(name "rdma: ${module} on Soft-RoCE")
     add_test(NAME ${name}
-      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/softroce
+      COMMAND sh -c [[ [ "$(id -u)" = 0 ] || exec echo "Skipped, because $0"; exec "$@" ]]
+              "it needs root to fetch Debian's kernel" ${CMAKE_CURRENT_SOURCE_DIR}/softroce
               ${CMAKE_CURRENT_SOURCE_DIR}/guest.sh ${PROJECT_BINARY_DIR}/tests ${module})
     set_tests_properties(${name} PROPERTIES LABELS rdma COST 100 TIMEOUT 900
       ENVIRONMENT "SOFTROCE_CPUS=1;SOFTROCE_TIMEOUT=850")

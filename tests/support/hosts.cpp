@@ -41,8 +41,6 @@ std::string ip_batch(const std::string& lines) { return "ip -batch - <<END\n" + 
 }  // namespace
 
 bool Hosts::available() {
-  const char* ci = std::getenv("CI");
-  if (ci != nullptr && std::string_view(ci) == "true") return true;
   try {
     const Hosts trial(1);
     return true;
