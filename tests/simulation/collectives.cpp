@@ -38,10 +38,13 @@ class CollectiveJob {
         dice_(world_.dice),
         group_{random_size(dice_), {}, dice_.one_in(4)},
         cluster_(random_cluster(dice_, group_.size)),
-        network_(world_, group_.size, hides_windows) {
+        network_(world_, group_.size,
+                 hides_windows ? Network::Windows::hidden : Network::Windows::shared) {
     const std::span names = algorithm_names();
     settings_.algorithm = dice_.one_in(5) ? "auto" : names[dice_.below(names.size())];
     settings_.reproducible = group_.reproducible;
+    settings_.narrow_partials = dice_.one_in(6);
+    group_.narrow_partials = settings_.narrow_partials && !group_.reproducible;
     world_.add_ranks(group_.size);
     for (int rank = 0; rank < group_.size; ++rank) {
       group_.members.push_back(rank);
@@ -214,7 +217,7 @@ class CollectiveJob {
   void drive(Rank& rank) {
     Network::Node& links = network_[rank.number];
     if (!rank.is_in_call) begin_call(rank);
-    const bool done = rank.executor.advance(nullptr);
+    const bool done = rank.executor.advance(dice_.one_in(2) ? &backoff_ : nullptr);
     if (done || rank.executor.moved()) links.wake_real_peers();
     if (done) return end_call(rank);
     if (rank.executor.moved()) return world_.wake(rank.number, world_.now);
@@ -310,6 +313,7 @@ class CollectiveJob {
   Group group_;
   Cluster cluster_;
   Settings settings_;
+  Backoff backoff_{forever, false};  // A blocking call has one. This one reads no clock.
   std::vector<Batch> program_;
   std::optional<Mistake> mistake_;
   bool leaves_when_finished_ = false;

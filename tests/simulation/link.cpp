@@ -177,7 +177,8 @@ void SimulatedLink::use_room(size_t size) {
 void SimulatedLink::claim_window(const std::shared_ptr<Slab>& slab, const std::byte* data) {
   require(!window_.latest_claim, "a message was staged twice in a window with room for one copy");
   const size_t size = slab->bytes().size();
-  window_.latest_claim = window_.claims.emplace_back(std::make_shared<Window::Claim>(size));
+  window_.latest_claim =
+      window_.claims.emplace_back(std::make_shared<Window::Claim>(Window::Claim{size}));
   window_.used += size;
   window_.latest_slab = slab;
   window_.latest_data = data;

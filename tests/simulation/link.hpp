@@ -125,6 +125,9 @@ class SimulatedLink final : public Link {
   // Closes both ends, as a reset does. Some of the last messages in each direction are lost.
   void cut();
   [[nodiscard]] bool is_broken() const { return wire_->closed_at != never; }
+  [[nodiscard]] bool has_just_lent() const {
+    return !out_.parcels.empty() && out_.parcels.back().lent != nullptr;
+  }
   [[nodiscard]] bool is_fetching() const { return is_fetching_; }
 
  private:

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "transports/shm/shm.hpp"
-
 namespace tutti::simulation {
 
 int Network::Node::peer_of(const Link& link) const {
@@ -14,12 +12,24 @@ int Network::Node::peer_of(const Link& link) const {
   return static_cast<int>(found - ends_.begin());
 }
 
+void Network::Node::request(int peer) {
+  require(peer != rank_, "a rank asked for a link to itself");
+  if (network_.generation(rank_, peer) == 0) network_.connect(rank_, peer);
+}
+
 bool Network::Node::collect() {
   bool any = false;
-  for (End& end : ends_) {
-    if (!end.link || end.is_collected || end.arrives_at > network_.world_.now) continue;
-    any = end.is_collected = true;
-    if (end.simulated != nullptr) end.link->disarm(true);
+  for (auto next = arrivals_.begin(); next != arrivals_.end();) {
+    const auto end = next++;
+    if (end->arrives_at > network_.world_.now) continue;
+    if (end->generation > ends_[end->peer].generation) {
+      if (on_arrival) on_arrival(end->peer, end->generation > 1);
+      require(!ends_[end->peer].link, "a rank has two links to one peer");
+      if (end->simulated != nullptr) end->link->disarm(true);
+      ends_[end->peer] = std::move(*end);
+      any = true;
+    }
+    arrivals_.erase(end);
   }
   return any;
 }
@@ -27,13 +37,13 @@ bool Network::Node::collect() {
 void Network::Node::disarm() {
   if (!network_.has_closings_) return;
   for (const End& end : ends_) {
-    if (end.is_collected && end.simulated != nullptr) end.link->disarm(true);
+    if (end.simulated != nullptr) end.link->disarm(true);
   }
 }
 
 void Network::Node::wake_real_peers() {
   for (int peer = 0; shm_ && peer < network_.size_; ++peer) {
-    if (ends_[peer].socket) network_.world_.wake(peer, network_.world_.now);
+    if (ends_[peer].stream) network_.world_.wake(peer, network_.world_.now);
   }
 }
 
@@ -43,85 +53,121 @@ bool Network::Node::is_in_use() const {
   });
 }
 
-void Network::Node::close() {
-  is_closed_ = network_.has_closings_ = true;
-  for (End& end : ends_) {
-    end.link.reset();
-    end.simulated = nullptr;
+void Network::Node::replace(int peer) {
+  End& end = ends_[peer];
+  if (!end.link) return;
+  end.link.reset();
+  end.simulated = nullptr;
+  if (end.generation == network_.generation(rank_, peer) && !network_.nodes_[peer].is_closed_) {
+    network_.connect(rank_, peer);
   }
 }
 
-Network::Network(World& world, int size, bool hides_windows)
-    : world_(world), size_(size), hazard_([this](SimulatedLink& link) {
+void Network::Node::close() {
+  is_closed_ = network_.has_closings_ = true;
+  arrivals_.clear();
+  for (End& end : ends_) {
+    end.link.reset();
+    end = {};
+  }
+}
+
+Network::Network(World& world, int size, Windows windows)
+    : world_(world),
+      size_(size),
+      windows_(windows),
+      generations_(size * size),
+      hazard_([this](SimulatedLink& link) {
+        // Loans are few among all the calls, and a fault in one has the most to go wrong.
+        if (fuse_ > 0 && link.has_just_lent() && world_.dice.one_in(8)) fuse_ = 1;
         if (fuse_ > 0 && --fuse_ == 0) strike(link);
       }) {
   kinds_.resize(1 + world.dice.below(4));
   for (Kind& kind : kinds_) {
     kind = Kind::random(world);
-    kind.hides_window = hides_windows;
+    kind.shares_window &= windows != Windows::none;
+    kind.hides_window = windows == Windows::hidden;
   }
   for (int rank = 0; rank < size; ++rank) {
     nodes_.emplace_back(*this, rank).windows_.resize(kinds_.size());
   }
 }
 
+// After a violation, a real link would wait for ever for a reader that was stopped in mid-step.
+Network::~Network() {
+  for (const Node& node : nodes_) {
+    for (const Node::End& end : node.ends_) {
+      if (end.link) end.link->stop_reading();
+    }
+  }
+}
+
 void Network::reopen() {
   for (Node& node : nodes_) {
     node.close();
-    for (Node::End& end : node.ends_) end = {};
     node.is_closed_ = false;
   }
+  std::ranges::fill(generations_, 0);
   fuse_ = 0;
   victim_.reset();
   has_had_fault_ = has_closings_ = false;
 }
 
 void Network::connect(int one, int other) {
-  require(one != other, "a rank asked for a link to itself");
-  if (nodes_[one].ends_[other].is_made) return;
+  const int number = ++generation(one, other);
   const size_t kind = world_.dice.below(kinds_.size());
-  const bool is_real = uses_shared_memory_ && kind == 0;
-  if (is_real) connect_shared_memory(nodes_[one], nodes_[other]);
-  const auto wire = std::make_shared<Wire>(std::array{one, other});
+  std::array<Node::End, 2> ends{Node::End{other, number}, Node::End{one, number}};
+  if (uses_shared_memory_ && kind == 0) connect_shared_memory(ends);
+  const auto wire = std::make_shared<Wire>();
+  wire->ranks = {one, other};
   for (const int side : {0, 1}) {
     Node& node = nodes_[wire->ranks[side]];
-    Node::End& end = node.ends_[wire->ranks[1 - side]];
-    end.is_made = true;
+    Node::End& end = ends[side];
+    if (!end.link) {
+      auto link = std::make_unique<SimulatedLink>(world_, kinds_[kind], node.windows_[kind], wire,
+                                                  side, hazard_);
+      end.simulated = link.get();
+      end.link = std::move(link);
+    }
     end.arrives_at = world_.now + world_.spread(12);
     world_.wake(node.rank_, end.arrives_at);
-    if (is_real) continue;
-    auto link = std::make_unique<SimulatedLink>(world_, kinds_[kind], node.windows_[kind], wire,
-                                                side, hazard_);
-    if (node.is_closed_) continue;
-    end.simulated = link.get();
-    end.link = std::move(link);
+    if (!node.is_closed_) node.arrivals_.push_back(std::move(end));
   }
 }
 
-void Network::connect_shared_memory(Node& one, Node& other) {
+// As between two processes, or as between two threads, which also lend their private memory.
+void Network::connect_shared_memory(std::array<Node::End, 2>& ends) {
+  std::array<Stream, 2> streams = Stream::pair_in_process();
   std::array<int, 2> sockets{};
-  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, sockets.data()) == 0,
-          "the simulation could not make a socket");
-  const std::array nodes{&one, &other};
-  const std::array ends{&one.ends_[other.rank_], &other.ends_[one.rank_]};
+  if (world_.dice.one_in(3)) {
+    require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, sockets.data()) == 0,
+            "the simulation could not make a socket");
+    for (const int side : {0, 1}) streams[side] = Descriptor([&] { return sockets[side]; });
+  }
+  if (!doorbell_) doorbell_ = std::make_shared<const Doorbell>();
   for (const int side : {0, 1}) {
-    if (!nodes[side]->shm_) nodes[side]->shm_ = make_shm_transport({});
-    ends[side]->socket = Descriptor([&] { return sockets[side]; });
-    ends[side]->link = nodes[side]->shm_->connect(std::span(&sockets[side], 1));
+    std::unique_ptr<ShmTransport>& shm = nodes_[ends[1 - side].peer].shm_;
+    if (!shm || windows_ == Windows::none) shm = make_shm_transport({});
+    Node::End& end = ends[side];
+    end.stream = std::make_unique<Stream>(std::move(streams[side]));
+    end.link = end.stream->is_in_process() ? shm->connect_thread(*end.stream, doorbell_)
+                                           : shm->connect(std::span(&sockets[side], 1));
   }
   for (std::array<bool, 2> ready{}; !ready[0] || !ready[1];) {
-    for (const int side : {0, 1}) ready[side] = ready[side] || ends[side]->link->handshake();
+    for (const int side : {0, 1}) ready[side] = ready[side] || ends[side].link->handshake();
   }
   world_.coverage.meet("link: real shared memory");
 }
 
 void Network::strike(SimulatedLink& link) {
   has_had_fault_ = has_closings_ = true;
-  if (world_.dice.one_in(3)) {
+  if (faults_repeat_ && !world_.dice.one_in(4)) fuse_ = 1 + world_.spread(9);
+  const uint64_t choice = world_.dice.below(faults_repeat_ ? 16 : 3);
+  if (choice == 0) {
     world_.coverage.meet("fault: a link throws");
     throw InjectedFailure();
   }
-  if (world_.dice.one_in(2)) {
+  if (choice > 1) {
     world_.coverage.meet("fault: a link is cut");
     return link.cut();
   }

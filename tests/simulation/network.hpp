@@ -2,11 +2,13 @@
 // pair has a kind of its own, and one of them may fail.
 #pragma once
 
+#include <list>
 #include <utility>
 
 #include "lib/engine/peer_links.hpp"
 #include "tests/simulation/link.hpp"
-#include "transports/descriptor.hpp"
+#include "transports/shm/shm.hpp"
+#include "transports/stream.hpp"
 
 namespace tutti::simulation {
 
@@ -22,11 +24,9 @@ class Network {
    public:
     Node(Network& network, int rank) : network_(network), rank_(rank), ends_(network.size_) {}
 
-    Link* operator[](int peer) const override {
-      return ends_[peer].is_collected ? ends_[peer].link.get() : nullptr;
-    }
+    Link* operator[](int peer) const override { return ends_[peer].link.get(); }
     [[nodiscard]] int peer_of(const Link& link) const override;
-    void request(int peer) override { network_.connect(rank_, peer); }
+    void request(int peer) override;
     bool collect() override;
 
     // Lets the links see that their peers are gone, as they would after a sleep.
@@ -35,30 +35,42 @@ class Network {
     void wake_real_peers();
     // Whether a link still has a use for the caller's memory.
     [[nodiscard]] bool is_in_use() const;
+    // Closes the link and has a new one made, unless the peer has asked for that already.
+    void replace(int peer);
     // Closes all links, and any that are made later.
     void close();
+
+    // Called before a link is collected. The link that it replaces must then be closed.
+    std::function<void(int peer, bool is_replacement)> on_arrival;
 
    private:
     friend class Network;
 
     struct End {
-      Descriptor socket;  // Of a real link.
+      int peer = 0;
+      int generation = 0;  // Counts the pair's links, from 1.
+      Time arrives_at = 0;
+      std::unique_ptr<Stream> stream;  // Of a real link.
       std::unique_ptr<Link> link;
       SimulatedLink* simulated = nullptr;
-      bool is_made = false;
-      bool is_collected = false;
-      Time arrives_at = 0;
     };
 
     Network& network_;
     const int rank_;
     std::vector<Window> windows_;  // By kind.
-    std::unique_ptr<Transport> shm_;
-    std::vector<End> ends_;
+    std::unique_ptr<ShmTransport> shm_;
+    std::vector<End> ends_;  // By peer.
+    std::list<End> arrivals_;
     bool is_closed_ = false;
   };
 
-  Network(World& world, int size, bool hides_windows);
+  // The links of collectives may share a window, and each link for sends and receives has its own.
+  enum class Windows : uint8_t { shared, hidden, none };
+
+  Network(World& world, int size, Windows windows);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network();
 
   Node& operator[](int rank) { return nodes_[rank]; }
   // Closes all links. New ones can be made, as in the epoch after a loss.
@@ -66,8 +78,12 @@ class Network {
   // One kind of link becomes the real shared memory. No link may be closed while ranks run, since
   // a thread that withdraws a loan waits for its reader.
   void use_shared_memory() { uses_shared_memory_ = true; }
-  // At the given call on any link from now, that link throws or is cut, or some rank dies.
-  void plan_fault(uint64_t calls) { fuse_ = calls; }
+  // By the given call on any link from now, that link throws or is cut, or some rank dies. With
+  // `repeats` most faults are cuts, and further ones follow.
+  void plan_fault(uint64_t calls, bool repeats = false) {
+    fuse_ = calls;
+    faults_repeat_ = repeats;
+  }
 
   [[nodiscard]] bool has_had_fault() const { return has_had_fault_; }
   // A rank that is to die now.
@@ -75,14 +91,21 @@ class Network {
 
  private:
   void connect(int one, int other);
-  void connect_shared_memory(Node& one, Node& other);
+  void connect_shared_memory(std::array<Node::End, 2>& ends);
+  int& generation(int one, int other) {
+    return generations_[std::min(one, other) * size_ + std::max(one, other)];
+  }
   void strike(SimulatedLink& link);
 
   World& world_;
   const int size_;
+  const Windows windows_;
   std::vector<Kind> kinds_;
   bool uses_shared_memory_ = false;
+  std::shared_ptr<const Doorbell> doorbell_;  // Nobody sleeps, so it is never rung.
+  std::vector<int> generations_;
   uint64_t fuse_ = 0;
+  bool faults_repeat_ = false;
   bool has_had_fault_ = false;
   bool has_closings_ = false;
   std::optional<int> victim_;

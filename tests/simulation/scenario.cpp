@@ -41,6 +41,16 @@ std::vector<double> exact_values(Dice& dice, const Call& call, size_t count, siz
   return values;
 }
 
+// The same in every type: at most 8 of 32 ranks bring more than a sign, or more than zero.
+std::vector<double> tiny_values(Dice& dice, const Call& call, size_t count, size_t place) {
+  std::vector<double> values(count);
+  for (size_t index = 0; index < count; ++index) {
+    const int size = (call.op == TUTTI_PROD ? 1 : 0) + ((index + place) % 4 == 0 ? 1 : 0);
+    values[index] = dice.one_in(2) ? size : -size;
+  }
+  return values;
+}
+
 // Values whose sum or product shows the order.
 std::vector<double> rounding_values(Dice& dice, const Call& call, size_t count) {
   std::vector<double> values(count * (testing::is_complex(dtype_of(call)) ? 2 : 1));
@@ -151,10 +161,6 @@ void Scenario::choose_type(Dice& dice) {
     call_.op =
         dice.one_in(3) ? uint8_t{TUTTI_SUM} : static_cast<uint8_t>(dice.below(op_names.size()));
   } while (!testing::has_meaning(dtype_of(call_), static_cast<tutti_op>(call_.op)));
-  // The sums and products of narrow floats depend on the algorithm.
-  if (!group_->reproducible && types[call_.dtype].floating && size_of(call_) < 4 &&
-      call_.op <= TUTTI_PROD)
-    call_.op = TUTTI_AVG;
 }
 
 // An uneven form has blocks of like sizes, or a few that are as large as all the others together.
@@ -201,7 +207,9 @@ void Scenario::choose_data(World& world) {
   constexpr std::array<size_t, 6> periods{7, 11, 13, 17, 19, 37};
   const size_t period = periods[dice.below(periods.size())];
   const tutti_dtype dtype = dtype_of(call_);
-  const bool has_factors = testing::is_floating(dtype) && adds(call_) && dice.one_in(3);
+  const bool rounds_each_step = group_->narrow_partials && size_of(call_) < 4;
+  const bool has_factors =
+      testing::is_floating(dtype) && adds(call_) && !rounds_each_step && dice.one_in(3);
   inputs_.assign(group_->size, {});
   std::vector<Bytes> terms;
   for (const int rank : group_->members) {
@@ -215,6 +223,8 @@ void Scenario::choose_data(World& world) {
           input[index] = {};
         }
       }
+    } else if (rounds_each_step) {
+      input = testing::encode(dtype, tiny_values(dice, call_, period, terms.size()));
     } else {
       input = testing::encode(dtype, group_->reproducible
                                          ? rounding_values(dice, call_, period)

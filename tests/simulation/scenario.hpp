@@ -10,6 +10,7 @@ struct Group {
   int size = 0;              // Of the communicator.
   std::vector<int> members;  // The ranks that are not lost, in order.
   bool reproducible = false;
+  bool narrow_partials = false;
 };
 
 class Scenario {

@@ -13,7 +13,7 @@ using namespace tutti::simulation;
 
 namespace {
 
-constexpr uint64_t calls_for_coverage = 20'000;
+constexpr uint64_t calls_for_coverage = 40'000;
 
 uint64_t number_in(const char* variable, uint64_t otherwise) {
   const char* text = std::getenv(variable);
@@ -56,7 +56,6 @@ void simulate(const std::function<uint64_t(uint64_t, Coverage&)>& run_job,
 }
 
 const std::vector<std::string> liberties{"link: full",
-                                         "link: window full",
                                          "link: lends",
                                          "link: returns its own block",
                                          "link: moves a message only in flush",
@@ -71,7 +70,8 @@ const std::vector<std::string> liberties{"link: full",
 }  // namespace
 
 TEST_CASE("collectives end rightly or with a cause over any links", "[collectives]") {
-  std::vector<std::string> cases{"link: finds the bytes in its window",
+  std::vector<std::string> cases{"link: window full",
+                                 "link: finds the bytes in its window",
                                  "job: more than 16 ranks",
                                  "job: goes on without a rank",
                                  "call: in place",
