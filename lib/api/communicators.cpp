@@ -12,6 +12,7 @@ using namespace tutti;
 tutti_status tutti_comm_init(const tutti_config* config, tutti_comm** comm) {
   return guarded([&] {
     required(comm, "comm") = nullptr;
+    refuse_in_callback();
     *comm = handle_of(Communicator::join(config));
   });
 }
@@ -42,6 +43,7 @@ tutti_status tutti_comm_split(tutti_comm* comm, int color, int key, const tutti_
                               tutti_comm** part) {
   return guarded([&] {
     required(part, "part") = nullptr;
+    refuse_in_callback();
     *part = handle_of(split(communicator_of(comm), color, key, config));
   });
 }
@@ -49,6 +51,7 @@ tutti_status tutti_comm_split(tutti_comm* comm, int color, int key, const tutti_
 tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config, tutti_comm** part) {
   return guarded([&] {
     required(part, "part") = nullptr;
+    refuse_in_callback();
     *part = handle_of(shrink(communicator_of(comm), config));
   });
 }
@@ -95,8 +98,10 @@ tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback, void
   return guarded([&] {
     required(callback, "callback");
     communicator_of(comm).refuse_if_inherited();
-    communicator_of(comm).member().on_failure(
-        [=](const Failure& failure) { callback(context, failure.status(), failure.what()); });
+    communicator_of(comm).member().on_failure([=](const Failure& failure) {
+      const CallbackScope scope;
+      callback(context, failure.status(), failure.what());
+    });
   });
 }
 

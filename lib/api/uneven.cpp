@@ -81,7 +81,9 @@ tutti_status start(tutti_comm* comm, Collective kind, const Side& in, const Side
     const bool reads = is_root || kind != scatter;
     const bool writes = is_root || kind != gather;
 
-    thread_local std::vector<Block> blocks;
+    // The storage is kept between calls, but not shared: a callback may post while this call waits.
+    thread_local std::vector<Block> spare;
+    std::vector<Block> blocks = std::exchange(spare, {});
     blocks.assign(2 * size_t(submission.size()), {});
     const std::span ins = std::span(blocks).first(submission.size());
     const std::span outs = std::span(blocks).last(submission.size());
@@ -104,6 +106,7 @@ tutti_status start(tutti_comm* comm, Collective kind, const Side& in, const Side
       call.detail = mix(call.detail, count);
     }
     submission.submit(operation);
+    spare = std::move(blocks);
   });
 }
 

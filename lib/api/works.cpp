@@ -66,6 +66,8 @@ tutti_status tutti_batch_create(tutti_comm* comm, tutti_batch** batch) {
 tutti_status tutti_batch_post(tutti_batch* batch, tutti_work** work) {
   return guarded([&] {
     WorkHandle& draft = required(batch, "batch").draft;
+    // Before the draft is taken, so that a batch that is refused keeps its operations.
+    if (work == nullptr && !draft->is_on_device()) refuse_in_callback();
     launch(std::exchange(draft, draft->communicator().new_work()), batch->stream, work);
   });
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <set>
 
+#include "lib/base/callback.hpp"
 #include "transports/descriptor.hpp"
 
 namespace tutti {
@@ -43,6 +44,7 @@ void log(int verbosity, tutti_log_level level, std::string_view text) {
   lock.unlock();
   const std::string line = printable(text);
   if (sink.callback != nullptr) {
+    const CallbackScope scope;
     sink.callback(sink.context, level, line.c_str());
   } else {
     std::fputs(fmt::format("tutti: {}\n", line).c_str(), stderr);

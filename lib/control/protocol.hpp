@@ -12,7 +12,7 @@
 namespace tutti {
 
 // Of everything that ranks send each other, on every transport.
-inline constexpr uint32_t wire_version = 1;
+inline constexpr uint32_t wire_version = 2;
 
 // Each kind has links of its own, so that neither waits for the other.
 enum class Traffic : uint8_t { collective, point_to_point };
@@ -46,14 +46,15 @@ struct Request {
   uint64_t nonce = 0;
   Traffic traffic = Traffic::collective;
   uint8_t rail = 0;
+  uint32_t generation = 0;  // Of a link: how many this pair of ranks has had before it.
   Report report;
   Standing standing;
   Motion motion;
   Bytes card;  // With an applicant's lifeline.
 
   auto fields() {
-    return std::tie(purpose, communicator, to, from, nonce, traffic, rail, report, standing, motion,
-                    card);
+    return std::tie(purpose, communicator, to, from, nonce, traffic, rail, generation, report,
+                    standing, motion, card);
   }
 };
 

@@ -49,7 +49,7 @@ class Switchboard::Handshake final : public Errand {
   }
 
   bool advance(double time) override {
-    if (!switchboard_.is_current(traffic_, connection_.peer, connection_.epoch)) return true;
+    if (!switchboard_.is_current(traffic_, connection_.peer, connection_.serial)) return true;
     lacks_descriptors_ = false;
     try {
       while (!connection_.link && try_first(time)) continue;
@@ -138,12 +138,25 @@ void Switchboard::request(Traffic traffic, int peer) {
   });
 }
 
+void Switchboard::replace(int peer, LinkSerial broken) {
+  service_.post(desk_, [=, this] {
+    if (!is_current(Traffic::point_to_point, peer, broken)) return;
+    start_generation(peer, broken.generation + 1);
+    request(Traffic::point_to_point, peer);
+  });
+}
+
+void Switchboard::on_replacement(std::function<void()> notify) {
+  const std::lock_guard lock(mutex_);
+  on_replacement_ = std::move(notify);
+}
+
 std::list<Connection> Switchboard::take_arrivals(Traffic traffic, uint32_t epoch) {
   const std::lock_guard lock(mutex_);
   Tray& tray = trays_[size_t(traffic)];
   std::list<Connection> taken;
   for (Connection& connection : std::exchange(tray.connections, {})) {
-    (connection.epoch <= epoch ? taken : tray.connections).push_back(std::move(connection));
+    (connection.serial.epoch <= epoch ? taken : tray.connections).push_back(std::move(connection));
   }
   tray.filled = !tray.connections.empty();
   return taken;
@@ -160,13 +173,13 @@ void Switchboard::renew(uint32_t epoch, std::span<const int> changed) {
   for (const int peer : changed) linked_.erase(peer);
   for (const Traffic traffic : {Traffic::collective, Traffic::point_to_point}) {
     trays_[size_t(traffic)].connections.remove_if(
-        [&](const Connection& one) { return !is_current(traffic, one.peer, one.epoch); });
+        [&](const Connection& one) { return !is_current(traffic, one.peer, one.serial); });
   }
 }
 
-bool Switchboard::is_current(Traffic traffic, int peer, uint32_t epoch) const {
+bool Switchboard::is_current(Traffic traffic, int peer, LinkSerial serial) const {
   const auto found = lines_.find({traffic, peer});
-  return found != lines_.end() && found->second.epoch == epoch;
+  return found != lines_.end() && found->second.serial == serial;
 }
 
 std::set<int> Switchboard::linked_peers() const {
@@ -177,20 +190,29 @@ std::set<int> Switchboard::linked_peers() const {
 Switchboard::Line& Switchboard::line(Traffic traffic, int peer) {
   Line& found = lines_[{traffic, peer}];
   if (found.rails.empty()) {
-    found.epoch = epoch_;
+    found.serial.epoch = epoch_;
     found.rails.resize(desk_.roster().rails(peer));
     found.sockets.resize(found.rails.size());
   }
   return found;
 }
 
+void Switchboard::start_generation(int peer, uint32_t generation) {
+  const uint32_t epoch = line(Traffic::point_to_point, peer).serial.epoch;
+  lines_.erase({Traffic::point_to_point, peer});
+  line(Traffic::point_to_point, peer).serial = {epoch, generation};
+}
+
 // A dial has no deadline of its own: whoever waits for the link watches the peer.
 void Switchboard::dial(Traffic traffic, int peer, int rail) {
   line(traffic, peer).rails[rail] = RailState::dialling;
-  const Request request{.purpose = Purpose::link, .traffic = traffic, .rail = uint8_t(rail)};
-  const uint32_t epoch = line(traffic, peer).epoch;
+  const LinkSerial serial = line(traffic, peer).serial;
+  const Request request{.purpose = Purpose::link,
+                        .traffic = traffic,
+                        .rail = uint8_t(rail),
+                        .generation = serial.generation};
   courier_.send(peer, request, forever, [=, this](Outcome outcome) {
-    if (!is_current(traffic, peer, epoch)) return;
+    if (!is_current(traffic, peer, serial)) return;
     RailState& state = line(traffic, peer).rails[rail];
     if (state != RailState::dialling) return;
     state = RailState::idle;
@@ -207,18 +229,23 @@ void Switchboard::serve(const Request& request, Channel channel, const Key& sess
     return Visit{std::move(channel)}.turn_away();
   }
   if (traffic > Traffic::point_to_point || rail >= desk_.roster().rails(peer)) return;
+  if (traffic == Traffic::point_to_point &&
+      request.generation > line(traffic, peer).serial.generation) {
+    start_generation(peer, request.generation);
+  }
   RailState& state = line(traffic, peer).rails[rail];
-  const bool is_stale = traffic == Traffic::collective && request.standing.view.epoch != epoch_;
+  const LinkSerial serial = line(traffic, peer).serial;
+  const bool is_stale = request.generation != serial.generation ||
+                        (traffic == Traffic::collective && request.standing.view.epoch != epoch_);
   const bool accepted = !is_stale && (state == RailState::idle ||
                                       (state == RailState::dialling && peer < desk_.roster().rank));
   const Frame frame(session_key, encode(Reply{accepted}));
   if (!accepted) return service_.answer(desk_, std::move(channel), frame);
   state = RailState::taken;
-  service_.answer(desk_, std::move(channel), frame,
-                  [this, request, epoch = line(traffic, peer).epoch](Stream answered) {
-                    if (!is_current(request.traffic, request.from, epoch)) return;
-                    plug(request.traffic, request.from, request.rail, std::move(answered));
-                  });
+  service_.answer(desk_, std::move(channel), frame, [this, request, serial](Stream answered) {
+    if (!is_current(request.traffic, request.from, serial)) return;
+    plug(request.traffic, request.from, request.rail, std::move(answered));
+  });
 }
 
 void Switchboard::plug(Traffic traffic, int peer, int rail, Stream socket) {
@@ -226,7 +253,7 @@ void Switchboard::plug(Traffic traffic, int peer, int rail, Stream socket) {
   its.rails[rail] = socket ? RailState::taken : RailState::idle;
   its.sockets[rail] = std::move(socket);
   if (!std::ranges::all_of(its.sockets, [](const Stream& one) { return bool(one); })) return;
-  Connection connection{peer, its.epoch, std::move(its.sockets)};
+  Connection connection{peer, its.serial, std::move(its.sockets)};
   {
     const std::lock_guard lock(mutex_);
     linked_.insert(peer);
@@ -275,9 +302,11 @@ Module& Switchboard::module_named(const std::string& name) {
 void Switchboard::deliver(Traffic traffic, Connection connection) {
   const std::lock_guard lock(mutex_);
   Tray& tray = trays_[size_t(traffic)];
+  const bool is_replacement = connection.serial.generation > 0;
   tray.connections.push_back(std::move(connection));
   tray.filled = true;
   tray.doorbell->ring();
+  if (is_replacement && on_replacement_) on_replacement_();
 }
 
 }  // namespace tutti

@@ -14,9 +14,17 @@
 
 namespace tutti {
 
+// Tells a link from the earlier ones between the same two ranks.
+struct LinkSerial {
+  uint32_t epoch = 0;       // In which the first of them was begun.
+  uint32_t generation = 0;  // How often it has been replaced. Both ends agree on this.
+
+  bool operator==(const LinkSerial&) const = default;
+};
+
 struct Connection {
   int peer = 0;
-  uint32_t epoch = 0;  // In which it was begun.
+  LinkSerial serial;
   std::vector<Stream> sockets;
   std::unique_ptr<Link> link;  // Destroyed before its sockets close.
 };
@@ -29,6 +37,10 @@ class Switchboard {
 
   // Dials whatever the link still lacks. It does no harm to ask again.
   void request(Traffic traffic, int peer);
+  // Makes a point-to-point link again, unless the peer has begun to do so.
+  void replace(int peer, LinkSerial broken);
+  // `notify` runs on the service thread when such a link has arrived. Null removes it.
+  void on_replacement(std::function<void()> notify);
   [[nodiscard]] bool has_arrivals(Traffic traffic) const {
     return trays_[size_t(traffic)].filled.load(std::memory_order_relaxed);
   }
@@ -53,7 +65,7 @@ class Switchboard {
 
   // A link in the making. It stays afterwards, with all its rails taken.
   struct Line {
-    uint32_t epoch = 0;
+    LinkSerial serial;
     std::vector<RailState> rails;
     std::vector<Stream> sockets;
   };
@@ -65,7 +77,8 @@ class Switchboard {
   };
 
   Line& line(Traffic traffic, int peer);
-  [[nodiscard]] bool is_current(Traffic traffic, int peer, uint32_t epoch) const;
+  void start_generation(int peer, uint32_t generation);
+  [[nodiscard]] bool is_current(Traffic traffic, int peer, LinkSerial serial) const;
   void dial(Traffic traffic, int peer, int rail);
   void plug(Traffic traffic, int peer, int rail, Stream socket);
   std::unique_ptr<Link> connect(Traffic traffic, std::vector<Stream>& sockets);
@@ -88,6 +101,7 @@ class Switchboard {
   mutable std::mutex mutex_;
   std::array<Tray, 2> trays_;
   std::set<int> linked_;
+  std::function<void()> on_replacement_;
 };
 
 }  // namespace tutti

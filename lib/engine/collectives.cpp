@@ -21,7 +21,7 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
   if (!take_wheel_if_idle()) return Result::not_begun;
   bool done = false;
   try {
-    current_ = &operation;
+    invariant(std::exchange(current_, &operation) == nullptr, "an idle lane has no operation");
     if (!member_.failed()) {
       begin(operation);
       done = execute(&callers_backoff_);
@@ -29,24 +29,48 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
   } catch (const std::exception&) {
     member_.fail_here(current_failure());
   }
-  done = done || see_through(operation);
-  if (survival_ && done && survival_->failure()) [[unlikely]] {
+  return done ? leave_with(Result::done) : see_through(operation);
+}
+
+inline CollectiveLane::Result CollectiveLane::leave_with(Result result) {
+  if (survival_ && result == Result::done && survival_->failure()) [[unlikely]] {
     const Failure failure = *survival_->failure();
     leave_wheel();
     throw Failure(failure);
   }
   leave_wheel();
-  return done ? Result::done : Result::failed;
+  return result;
 }
 
-// Returns whether the operation succeeded.
-[[gnu::noinline]] bool CollectiveLane::see_through(const Operation& operation) {
+[[gnu::noinline]] CollectiveLane::Result CollectiveLane::see_through(const Operation& operation) {
   drive([&] { return current_ != &operation; }, callers_backoff_);
-  return !discarded_;
+  if (current_ != &operation) return leave_with(discarded_ ? Result::failed : Result::done);
+
+  // The interrupt callback is due. From here on any driver may finish the operation.
+  Completion completion;
+  completion_ = &completion;
+  add_part();
+  leave_wheel();
+  ask_interrupt();
+  wait_until([&] { return completion.is_done.load(); }, forever);
+  if (completion.failure) throw Failure(*completion.failure);
+  return completion.discarded ? Result::failed : Result::done;
+}
+
+void CollectiveLane::complete(bool discarded) {
+  if (completion_ == nullptr) return;
+  completion_->discarded = discarded;
+  if (survival_ && !discarded) completion_->failure = survival_->failure();
+  std::exchange(completion_, nullptr)->is_done = true;
+  remove_part();
 }
 
 bool CollectiveLane::advance() {
-  if (current_ != nullptr && work_ == nullptr) return execute(nullptr) || moved();
+  if (current_ != nullptr && work_ == nullptr) {
+    if (!execute(nullptr)) return moved();
+    complete(false);
+    return true;
+  }
   for (bool advanced = false;; advanced = true) {
     if (work_ == nullptr) {
       work_ = take_posted();
@@ -183,6 +207,7 @@ void CollectiveLane::discard(const Failure& cause) {
   const Failure later = failed_earlier(cause);
   const bool was_running = std::exchange(current_, nullptr) != nullptr;
   discarded_ |= was_running;
+  complete(true);
   if (trace_) trace_->end_call();
   if (work_ != nullptr) finish_part(*std::exchange(work_, nullptr), &cause);
   while (Work* work = take_posted()) finish_part(*work, &later);

@@ -27,6 +27,13 @@ class CollectiveLane final : public Lane {
     Stopwatch stopwatch;
   };
 
+  // How a blocking caller's own operation has ended, once that caller has given up the wheel.
+  struct Completion {
+    std::atomic<bool> is_done = false;
+    bool discarded = false;
+    std::optional<Failure> failure;  // One that leaves the communicator usable.
+  };
+
   bool advance() override;
   void examine() override;
   [[nodiscard]] bool awaits_message(int peer) const override;
@@ -36,7 +43,9 @@ class CollectiveLane final : public Lane {
   void begin(const Operation& operation);
   bool execute(Backoff* backoff);
   void end();
-  bool see_through(const Operation& operation);
+  Result see_through(const Operation& operation);
+  Result leave_with(Result result);
+  void complete(bool discarded);
   [[nodiscard]] bool moved() const { return survival_ ? survival_->moved() : executor_.moved(); }
   [[nodiscard]] bool is_recovering() const { return survival_ && survival_->is_recovering(); }
   void lose(int peer, std::string how, std::optional<int> silent = {});
@@ -49,6 +58,7 @@ class CollectiveLane final : public Lane {
   std::unique_ptr<Survival> survival_;
   const Operation* current_ = nullptr;
   bool discarded_ = false;
+  Completion* completion_ = nullptr;
 
   // Unless the current operation is a blocking caller's own: its work, and what remains of that.
   Work* work_ = nullptr;

@@ -39,6 +39,7 @@ Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Mem
 
 void Communicator::destroy() {
   if (is_inherited()) return;
+  refuse_in_callback();
   if (annex_) annex_->close();
   // A callback in one lane may post to the other.
   do {
@@ -69,7 +70,8 @@ void Communicator::await_delivery() {
   const Settings& settings = member_->settings();
   Stopwatch stopwatch;
   double pause = 50e-6;
-  while (!member_->failed() && !(collectives_.delivered() && messages_.delivered()) &&
+  while (!member_->failed() &&
+         (collectives_.find_undelivered({}) || messages_.find_undelivered({})) &&
          stopwatch.read() < settings.silence) {
     member_->await_failure(pause);
     pause = std::min(2 * pause, nap_seconds);
@@ -137,6 +139,7 @@ void Communicator::run_in_turn(const Operation& operation) {
 }
 
 void Communicator::run(WorkHandle work) {
+  refuse_in_callback();
   admit();
   // A caller can drive only one lane at a time.
   if (!work->operations().empty() && !work->transfers().empty()) {
@@ -196,9 +199,13 @@ bool Communicator::test(Work& work) {
 }
 
 bool Communicator::wait(Work& work, double deadline) {
-  if (!work.is_done()) refuse_if_inherited();
+  if (work.is_done()) return outcome(work);
+  refuse_if_inherited();
+  if (CallbackScope::is_active() && deadline > now()) refuse_in_callback();
+  work.set_awaited(true);
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
   if (work.is_on_device() && !work.is_done()) annex_->wait(work, deadline);
+  work.set_awaited(false);
   return outcome(work);
 }
 

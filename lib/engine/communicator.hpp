@@ -1,6 +1,7 @@
 // One rank of a group: its place in the failure plane, its two lanes, and their work.
 #pragma once
 
+#include "lib/base/callback.hpp"
 #include "lib/engine/annex.hpp"
 #include "lib/engine/collectives.hpp"
 #include "lib/engine/messages.hpp"
@@ -45,6 +46,7 @@ class Communicator {
   std::vector<int> take_newcomers();
   void run(const Operation& operation) {
     using enum CollectiveLane::Result;
+    refuse_in_callback();
     const auto result =
         is_inherited() || member_->failed() ? not_begun : collectives_.run(operation);
     if (result == failed) throw report_failure();

@@ -1,6 +1,6 @@
 #include "lib/engine/lane.hpp"
 
-#include "lib/base/log.hpp"
+#include "lib/base/callback.hpp"
 #include "lib/base/thread.hpp"
 
 namespace tutti {
@@ -35,7 +35,7 @@ Lane::Lane(Member& member, Traffic traffic, bool crowded)
 void Lane::start_progress_thread() {
   if (has_thread_) return;
   const std::lock_guard lock(mutex_);
-  if (has_thread_) return;
+  if (has_thread_ || stopping_) return;
   thread_ = start_thread("tutti-progress", member_.settings().cpus, [this] { progress(); });
   has_thread_ = true;
 }
@@ -69,6 +69,11 @@ void Lane::leave_running(const Work& work) {
   start_ticking();
 }
 
+void Lane::add_chore() {
+  start_progress_thread();
+  if ((state_.fetch_or(has_chores) & driven) == 0) hurry();
+}
+
 void Lane::hurry() {
   const std::lock_guard lock(mutex_);
   ticks_left_ = ticks_before_parking;
@@ -95,29 +100,36 @@ void Lane::wait_until(const std::function<bool()>& done, double deadline) {
   while (!done()) {
     if (take_wheel()) {
       drive(done, callers_backoff_, deadline);
-      return leave_wheel();
+      leave_wheel();
+    } else if (now() < deadline) {
+      std::unique_lock lock(mutex_);
+      ++waiters_;
+      if (asleep_) links_.wake();
+      changed_.wait_for(lock, as_duration(std::min(nap_seconds, deadline - now())),
+                        [&] { return done() || (state_ & driven) == 0; });
+      --waiters_;
     }
+    if (done()) return;
+    ask_interrupt();
     if (now() >= deadline) return;
-    std::unique_lock lock(mutex_);
-    ++waiters_;
-    if (asleep_) links_.wake();
-    changed_.wait_for(lock, as_duration(std::min(nap_seconds, deadline - now())),
-                      [&] { return done() || (state_ & driven) == 0; });
-    --waiters_;
-    lock.unlock();
-    if (!done()) ask_interrupt();
   }
 }
 
 void Lane::hand_over() {
   const std::lock_guard lock(mutex_);
   if (waiters_ > 0) changed_.notify_all();
-  if (!is_empty()) start_ticking();
+  if (needs_driver()) start_ticking();
 }
 
 void Lane::finish_part(Work& work, const Failure* failure) {
   work.finish_part(traffic_, failure);
-  state_ -= one_part;
+  remove_part();
+}
+
+void Lane::remove_part() {
+  const uint64_t before = state_.fetch_sub(one_part);
+  invariant(before >= one_part && (before & driven) != 0,
+            "a lane's part is finished once, and by its driver");
   if (waiters_ == 0) return;
   const std::lock_guard lock(mutex_);
   changed_.notify_all();
@@ -133,6 +145,7 @@ bool Lane::turn() {
   links_.stop_reading();
   const Failure cause = member_.announced_failure();
   links_.close();
+  clear_chores();
   discard(cause);
   if (trace_) trace_->flush();
   return true;
@@ -151,7 +164,6 @@ bool Lane::rest(const std::function<bool()>& done, double seconds) {
     // A job that hangs is likely to be killed.
     if (trace_ && now() - began >= nap_seconds) trace_->flush();
     links_.disarm();
-    if (!moved && !progress_drives_) ask_interrupt();
     return moved;
   } catch (const std::exception&) {
     member_.fail_here(current_failure());
@@ -159,13 +171,16 @@ bool Lane::rest(const std::function<bool()>& done, double seconds) {
   }
 }
 
+bool Lane::is_interrupt_due() const {
+  return member_.settings().interrupt.callback != nullptr && !member_.failed() &&
+         now() - interrupt_asked_at_ >= nap_seconds / 2 && !CallbackScope::is_active();
+}
+
 void Lane::ask_interrupt() {
-  const double moment = now();
-  if (moment - interrupt_asked_at_ < nap_seconds / 2 || member_.failed()) return;
-  interrupt_asked_at_ = moment;
-  if (member_.settings().interrupt.requested()) {
-    member_.fail_here({TUTTI_ABORTED, "its interrupt callback ended a wait"});
-  }
+  if (!is_interrupt_due()) return;
+  const bool requested = member_.settings().interrupt.requested();
+  interrupt_asked_at_ = now();
+  if (requested) member_.fail_here({TUTTI_ABORTED, "its interrupt callback ended a wait"});
 }
 
 void Lane::progress() {
@@ -176,12 +191,12 @@ void Lane::progress() {
     hurried_ = false;
     const uint64_t state = state_;
     // A driver that leaves work behind starts the ticks again.
-    if (state < one_part || (state & driven) != 0) {
+    if (state < has_chores || (state & driven) != 0) {
       --ticks_left_;
     } else if (waiters_ == 0 && take_wheel()) {
       lock.unlock();
       progress_drives_ = true;
-      drive([&] { return is_empty() || waiters_ > 0; }, progress_backoff_);
+      drive([&] { return !needs_driver() || waiters_ > 0 || stopping_; }, progress_backoff_);
       progress_drives_ = false;
       leave_wheel();
       lock.lock();
@@ -199,6 +214,7 @@ void Lane::stop() {
     stopping_ = true;
     roused_.notify_one();
   }
+  if (asleep_) links_.wake();
   if (thread_.joinable()) thread_.join();
   // Another thread may be on its way out of a wait for a handle.
   while (!take_wheel()) sched_yield();

@@ -4,6 +4,9 @@
 //
 // Waking a thread costs more than a small call. So the progress thread is not told of small work:
 // it looks every millisecond for as long as work is being posted, and parks when none is.
+//
+// A caller runs its interrupt callback only while it is not the driver. The callback may take long,
+// and may wait for another thread that needs the lane.
 #pragma once
 
 #include <atomic>
@@ -17,6 +20,7 @@
 #include "lib/engine/links.hpp"
 #include "lib/engine/trace.hpp"
 #include "lib/engine/work.hpp"
+#include "transports/invariant.hpp"
 
 namespace tutti {
 
@@ -48,7 +52,10 @@ class Lane {
   void drain();
   [[nodiscard]] bool is_empty() const { return state_ < one_part; }
   void stop();
-  bool delivered() { return links_.delivered(); }
+  // A peer that would miss something that was sent to it, if this process ended now.
+  std::optional<int> find_undelivered(const std::set<int>& but) {
+    return links_.find_undelivered(but);
+  }
   void close();
 
  protected:
@@ -65,6 +72,16 @@ class Lane {
   // The next posted work, or null.
   Work* take_posted() { return has_posted_ ? pop_posted() : nullptr; }
   void finish_part(Work& work, const Failure* failure);
+  // These count a part that belongs to no Work.
+  void add_part() { state_ += one_part; }
+  void remove_part();
+
+  // A chore is something that a peer needs from this lane although no work of this rank's waits for
+  // it. The progress thread drives while there is one. `add_chore` may be called on any thread.
+  void add_chore();
+  void clear_chores() {
+    if ((state_ & has_chores) != 0) state_ &= ~has_chores;
+  }
 
   // A blocking call in an idle lane needs no Work: it takes the wheel, and drives until `done`.
   bool take_wheel_if_idle() {
@@ -76,8 +93,12 @@ class Lane {
       hand_over();
     }
   }
+  // Returns early at the deadline, or when it is time for a caller to ask its interrupt callback.
   template <class Done>
   void drive(const Done& done, Backoff& backoff, double deadline = forever);
+  // For a caller who is not the driver.
+  void wait_until(const std::function<bool()>& done, double deadline);
+  void ask_interrupt();
 
   Member& member_;
   Links links_;
@@ -86,9 +107,10 @@ class Lane {
   std::optional<Trace> trace_;
 
  private:
-  // The state is this bit, plus `one_part` for each unfinished part of a posted work.
+  // The state is these two bits, plus `one_part` for each unfinished part of a posted work.
   static constexpr uint64_t driven = 1;
-  static constexpr uint64_t one_part = 2;
+  static constexpr uint64_t has_chores = 2;
+  static constexpr uint64_t one_part = 4;
   // A driver that never has to sleep still looks up from its work this often.
   static constexpr uint32_t turns_between_rests = 8192;
 
@@ -97,8 +119,8 @@ class Lane {
   Work* pop_posted();
   bool turn();
   bool rest(const std::function<bool()>& done, double seconds);
-  void wait_until(const std::function<bool()>& done, double deadline);
-  void ask_interrupt();
+  [[nodiscard]] bool needs_driver() const { return state_ >= has_chores; }
+  [[nodiscard]] bool is_interrupt_due() const;
   void start_ticking();
   void progress();
 
@@ -122,7 +144,7 @@ class Lane {
   size_t first_posted_ = 0;
   int ticks_left_ = 0;  // Until the progress thread parks.
   bool hurried_ = false;
-  bool stopping_ = false;
+  std::atomic<bool> stopping_ = false;
   std::atomic<bool> has_thread_ = false;
   std::thread thread_;
 };
@@ -131,10 +153,12 @@ template <class Done>
 void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
   for (backoff.reset(); !done();) {
     bool moved = turn();
-    if (!moved && !backoff.pause()) {
-      moved = rest(std::cref(done), std::min(nap_seconds, deadline - now()));
-    } else if (++turns_ % turns_between_rests == 0 && !done()) {
-      moved |= rest(std::cref(done), 0);
+    const bool sleeps = !moved && !backoff.pause();
+    if (sleeps || (++turns_ % turns_between_rests == 0 && !done())) {
+      const bool changed =
+          rest(std::cref(done), sleeps ? std::min(nap_seconds, deadline - now()) : 0);
+      if (!changed && !progress_drives_ && is_interrupt_due()) return;
+      moved |= changed;
     }
     if (moved) backoff.reset();
     if (deadline != forever && now() >= deadline) return;

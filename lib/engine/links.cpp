@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/base/thread.hpp"
+#include "transports/invariant.hpp"
 
 namespace tutti {
 
@@ -17,8 +18,13 @@ int Links::peer_of(const Link& link) const {
 bool Links::take_arrivals() {
   std::list<Connection> arrivals = switchboard_.take_arrivals(traffic_, epoch_);
   if (arrivals.empty()) return false;
-  for (const Connection& connection : arrivals) by_peer_[connection.peer] = connection.link.get();
-  connections_.splice(connections_.end(), arrivals);
+  while (!arrivals.empty()) {
+    const Connection& connection = arrivals.front();
+    if (on_arrival) on_arrival(connection.peer, connection.serial.generation > 0);
+    invariant(by_peer_[connection.peer] == nullptr, "a lane has one link to each peer");
+    by_peer_[connection.peer] = connection.link.get();
+    connections_.splice(connections_.end(), arrivals, arrivals.begin());
+  }
   // The first sleep may come in any later call, which must not allocate.
   size_t sockets = 0;
   for (const Connection& connection : connections_) sockets += connection.sockets.size();
@@ -52,14 +58,25 @@ void Links::disarm() {
   }
 }
 
-bool Links::delivered() {
-  return std::ranges::all_of(connections_, [](const Connection& connection) {
-    return connection.link->closed() || connection.link->delivered();
-  });
+std::optional<int> Links::find_undelivered(const std::set<int>& but) {
+  std::optional<int> found;
+  // Every link is asked, since that also flushes it.
+  for (const Connection& connection : connections_) {
+    if (but.contains(connection.peer) || connection.link->closed()) continue;
+    if (!connection.link->delivered() && !found) found = connection.peer;
+  }
+  return found;
 }
 
 void Links::stop_reading() {
   for (const Connection& connection : connections_) connection.link->stop_reading();
+}
+
+void Links::replace(int peer) {
+  const auto found = std::ranges::find(connections_, peer, &Connection::peer);
+  if (found == connections_.end()) return;
+  switchboard_.replace(peer, found->serial);
+  close(peer);
 }
 
 void Links::close(int peer) {

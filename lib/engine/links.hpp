@@ -18,6 +18,9 @@ class Links final : public PeerLinks {
   void request(int peer) override { switchboard_.request(traffic_, peer); }
   bool collect() override { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
 
+  // Called in `collect` before a link is taken up, and has to close any that it replaces.
+  std::function<void(int peer, bool is_replacement)> on_arrival;
+
   // Links that are begun in `epoch` can be collected from now on.
   void enter(uint32_t epoch) { epoch_ = epoch; }
 
@@ -29,10 +32,11 @@ class Links final : public PeerLinks {
   // On any thread.
   void wake() const { switchboard_.doorbell(traffic_).ring(); }
 
-  // Whether all that was sent would arrive if this process ended now.
-  bool delivered();
+  // A peer, other than those, that would miss something if this process ended now.
+  std::optional<int> find_undelivered(const std::set<int>& but);
   void stop_reading();
-  // These withdraw what was lent.
+  // These withdraw what was lent. `replace` also has a point-to-point link made again.
+  void replace(int peer);
   void close(int peer);
   void close();
 

@@ -1,5 +1,6 @@
 #include "lib/engine/work.hpp"
 
+#include "lib/base/callback.hpp"
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
@@ -71,6 +72,7 @@ void Work::on_done(tutti_callback callback, void* context) {
 }
 
 void Work::call(const Callback& callback) const {
+  const CallbackScope scope;
   callback.function(callback.context, failure_ ? failure_->status() : TUTTI_OK,
                     failure_ ? failure_->what() : "");
 }

@@ -45,6 +45,10 @@ class Work {
   void set_first_call(uint64_t number) { first_call_ = number; }
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
 
+  // Whether a caller is blocked until it is done. Only reports of long waits depend on this.
+  void set_awaited(bool awaited) { is_awaited_.store(awaited, std::memory_order_relaxed); }
+  [[nodiscard]] bool is_awaited() const { return is_awaited_.load(std::memory_order_relaxed); }
+
   // For each collective of a communicator that survives.
   void record(Mask active, const std::optional<Failure>& failure);
   // The last part runs the callbacks, and may be the end of the work's life.
@@ -90,6 +94,7 @@ class Work {
   size_t bytes_ = 0;
   bool on_device_ = false;
   std::atomic<uint64_t> first_call_ = 0;
+  std::atomic<bool> is_awaited_ = false;
 
   std::mutex mutex_;
   std::array<std::atomic<size_t>, 3> parts_{};

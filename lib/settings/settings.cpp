@@ -11,7 +11,7 @@
 #include <numeric>
 
 #include "algorithms/planner.hpp"
-#include "lib/base/log.hpp"
+#include "lib/base/callback.hpp"
 #include "lib/modules/loader.hpp"
 #include "lib/settings/tuning.hpp"
 
@@ -275,6 +275,12 @@ std::optional<HostAndPort> parse_host_and_port(std::string_view text) {
   const auto port = number<uint16_t>(text.substr(colon + 1));
   if (host.empty() || port.value_or(0) == 0) return std::nullopt;
   return HostAndPort{keyword(host), *port};
+}
+
+bool Interrupt::requested() const {
+  if (callback == nullptr) return false;
+  const CallbackScope scope;
+  return ask_callback(callback, context);
 }
 
 void Config::set(std::string_view key, std::string_view value) {

@@ -34,9 +34,7 @@ struct Interrupt {
   tutti_interrupt_callback callback = nullptr;
   void* context = nullptr;
 
-  [[nodiscard]] bool requested() const {
-    return callback != nullptr && ask_callback(callback, context);
-  }
+  [[nodiscard]] bool requested() const;
 };
 
 // What the caller has set, by key. Each value has been checked.
