@@ -42,9 +42,13 @@ void Agreement::adopt(const View& view) {
   world_.install(view_);
 }
 
-void Agreement::retire(Retirement why, const std::vector<int>& absent) {
+void Agreement::withdraw() {
   retired_ = true;
   state_ = {};
+}
+
+void Agreement::retire(Retirement why, const std::vector<int>& absent) {
+  withdraw();
   world_.retire(why, absent);
 }
 

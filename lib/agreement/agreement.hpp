@@ -115,6 +115,8 @@ class Agreement {
   Vote answer(const Motion& motion);
   void hear(int from, const Motion& motion, const Vote& vote);
   void miss(int from, const Motion& motion, Absence absence);
+  // This rank takes no more part, which to the others is the same as its death.
+  void withdraw();
   // This rank's testimony has a new obituary.
   void mourn();
   // To be called at a steady pace, some tens of milliseconds apart.

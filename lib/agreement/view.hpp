@@ -30,12 +30,14 @@ struct Newcomer {
 // How far a rank's collective calls have come.
 struct Progress {
   uint64_t committed = 0;  // Every member holds the result of this call, and of all before it.
-  // That call asks for newcomers, and their history starts from `chain`.
+  // That call asks for newcomers. Their history starts from `chain`, and their counts from these.
   bool admits = false;
   uint64_t chain = 0;
+  uint32_t splits = 0;
+  uint32_t shrinks = 0;
 
   auto operator<=>(const Progress&) const = default;
-  auto fields() { return std::tie(committed, admits, chain); }
+  auto fields() { return std::tie(committed, admits, chain, splits, shrinks); }
 };
 
 struct View {

@@ -12,5 +12,6 @@ add_library(tutti_control STATIC
   service.cpp
   switchboard.cpp
   transports.cpp
+  waits.cpp
   watch.cpp)
 target_link_libraries(tutti_control PUBLIC tutti_agreement tutti_settings PRIVATE PkgConfig::sodium)

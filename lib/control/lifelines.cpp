@@ -7,6 +7,7 @@ namespace tutti {
 struct Lifelines::Cord {
   Seat peer;
   Stream socket;
+  bool was_reset = false;
 };
 
 // Reads a lifeline to its end.
@@ -28,9 +29,12 @@ class Lifelines::Vigil final : public Errand {
   }
 
  private:
-  // Only an orderly close shows that nothing is missing before it.
+  // Over TCP only an orderly close shows that the peer has ended, and that nothing is missing.
   bool end() {
-    if (errno == 0) owner_.bury(cord_->peer, last_words_);
+    const bool is_orderly = errno == 0 && !cord_->was_reset;
+    const bool has_ended = is_orderly || !local_address(cord_->socket.socket());
+    cord_->socket = {};
+    has_ended ? owner_.bury(cord_->peer, last_words_) : owner_.broken_();
     return true;
   }
 
@@ -43,25 +47,25 @@ class Lifelines::Vigil final : public Errand {
 
 void Lifelines::hold(Seat peer, Stream socket) {
   if (!socket) return;
-  if (own_.contested > 0 || own_.committed > 0) socket.write(encode(own_));
-  if (has_let_go_) return;
   auto cord = std::make_shared<Cord>(Cord{peer, std::move(socket)});
+  if (own_.contested > 0 || own_.committed > 0) say(*cord);
+  if (has_let_go_) return;
   cords_.remove_if([](const auto& held) { return held.expired(); });
   cords_.push_back(cord);
   service_.post(desk_, std::make_unique<Vigil>(*this, std::move(cord)));
 }
 
-bool Lifelines::holds(Seat peer) const {
-  return std::ranges::any_of(cords_, [&](const auto& held) {
+bool Lifelines::lacks(Seat peer) const {
+  return !dead_.contains({peer.rank, peer.token}) && std::ranges::none_of(cords_, [&](const auto& held) {
     const std::shared_ptr<Cord> cord = held.lock();
-    return cord && cord->peer == peer;
+    return cord && cord->socket && cord->peer == peer;
   });
 }
 
 void Lifelines::bury(Seat peer, const Obituary& obituary) {
   const auto [entry, is_new] = dead_.try_emplace({peer.rank, peer.token}, obituary);
   entry->second.rank = peer.rank;
-  if (is_new) ended_(peer);
+  if (is_new) ended_(peer, entry->second);
 }
 
 std::vector<Obituary> Lifelines::obituaries(const View& view) const {
@@ -81,12 +85,17 @@ void Lifelines::say_committed(uint64_t committed) {
   say();
 }
 
-// A few bytes in an epoch never fill a socket.
 void Lifelines::say() {
   for (const auto& held : cords_) {
     const std::shared_ptr<Cord> cord = held.lock();
-    if (cord && cord->socket) cord->socket.write(encode(own_));
+    if (cord && cord->socket) say(*cord);
   }
+}
+
+// A few bytes in an epoch never fill a socket. The kernel reports a reset once, and a read that
+// follows this write would take it for an orderly close. EPIPE means that the close came first.
+void Lifelines::say(Cord& cord) const {
+  if (!cord.socket.write(encode(own_)) && errno != EPIPE) cord.was_reset = true;
 }
 
 void Lifelines::let_go() {

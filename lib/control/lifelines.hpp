@@ -15,12 +15,15 @@ namespace tutti {
 
 class Lifelines {
  public:
-  // `ended` is called with a peer once it has an obituary.
-  Lifelines(Service& service, const Desk& desk, std::function<void(Seat)> ended)
-      : service_(service), desk_(desk), ended_(std::move(ended)) {}
+  using Ended = std::function<void(Seat, const Obituary&)>;
+
+  // `ended` is called with a peer once it has an obituary, and `broken` when a lifeline was reset.
+  Lifelines(Service& service, const Desk& desk, Ended ended, std::function<void()> broken)
+      : service_(service), desk_(desk), ended_(std::move(ended)), broken_(std::move(broken)) {}
 
   void hold(Seat peer, Stream socket);
-  [[nodiscard]] bool holds(Seat peer) const;
+  // Whether the peer is neither held nor known to have ended.
+  [[nodiscard]] bool lacks(Seat peer) const;
   // For a peer that the caller knows to have ended.
   void bury(Seat peer, const Obituary& obituary);
   // Those of the view's members.
@@ -37,10 +40,12 @@ class Lifelines {
   class Vigil;
 
   void say();
+  void say(Cord& cord) const;
 
   Service& service_;
   const Desk& desk_;
-  std::function<void(Seat)> ended_;
+  Ended ended_;
+  std::function<void()> broken_;
   std::list<std::weak_ptr<Cord>> cords_;  // The service owns them, and so closes them.
   std::map<std::pair<int, uint64_t>, Obituary> dead_;
   Obituary own_;

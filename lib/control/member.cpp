@@ -1,6 +1,7 @@
 #include "lib/control/member.hpp"
 
-#include "lib/base/log.hpp"
+#include "lib/base/callback.hpp"
+#include "lib/control/closed_member.hpp"
 
 namespace tutti {
 namespace {
@@ -30,7 +31,11 @@ Member::Member(Service& service, Roster roster, Settings settings, const Standin
       service, *this, standing.token != 0 ? standing : Standing{View::first(size)});
 }
 
-Standing Member::standing() const { return membership_ ? membership_->standing() : Standing(); }
+Standing Member::standing() const {
+  Standing mine = membership_ ? membership_->standing() : Standing();
+  mine.retired = is_fenced_;
+  return mine;
+}
 
 Cluster Member::cluster_of(std::span<const int> ranks) const {
   Cluster cluster = roster().only(ranks).cluster();
@@ -53,15 +58,40 @@ void Member::renew(const View& view, std::span<const int> changed) {
     next.cards = std::make_shared<const std::vector<Card>>(std::move(cards));
     roster_ = &rosters_.emplace_back(std::move(next));
   }
+  const auto is_own = [&](const Newcomer& newcomer) { return newcomer.seat.rank == roster().rank; };
+  if (std::ranges::any_of(view.newcomers, is_own)) {
+    splits_ = view.start.splits;
+    shrinks_ = view.start.shrinks;
+  }
+  has_been_cut_off_ = false;
   switchboard_.renew(view.epoch, changed);
   const std::lock_guard lock(mutex_);
   for (const int peer : changed) farewells_.erase(peer);
 }
 
-void Member::set_awaited(int peer, double since) {
+void Member::set_awaited(int peer, double since, bool blocks) {
   const std::lock_guard lock(mutex_);
   awaited_ = peer;
   awaited_since_ = since;
+  awaited_blocks_ = blocks;
+}
+
+void Member::set_waits(std::vector<Wait> waits) {
+  const std::lock_guard lock(mutex_);
+  waits_ = std::move(waits);
+  waits_set_at_ = now();
+}
+
+std::vector<Wait> Member::waits() const {
+  std::unique_lock lock(mutex_);
+  std::vector<Wait> waits = waits_;
+  for (Wait& wait : waits) wait.seconds += now() - waits_set_at_;
+  if (awaited_ < 0) return waits;
+  Wait collective{.peer = awaited_, .blocks = awaited_blocks_, .seconds = now() - awaited_since_};
+  lock.unlock();
+  collective.call = history_.past().last_call();
+  waits.insert(waits.begin(), std::move(collective));
+  return waits;
 }
 
 void Member::fail(const Failure& failure) {
@@ -74,15 +104,36 @@ void Member::fail(const Failure& failure) {
   const std::vector<FailureCallback> callbacks = std::move(callbacks_);
   lock.unlock();
 
+  // Before `spread` lets a caller have the failure, since that caller may then exit.
+  log(settings_.verbosity, TUTTI_LOG_ERROR, failure.what());
   spread();
   changed_.notify_all();
   wake_lanes();
-  log(settings_.verbosity, TUTTI_LOG_INFO, failure.what());
   for (const FailureCallback& callback : callbacks) callback(failure);
 }
 
 void Member::fail_here(const Failure& failure) {
-  fail({failure.status(), fmt::format("{}: {}", roster().describe(roster().rank), failure.what())});
+  const Failure named(failure.status(),
+                      fmt::format("{}: {}", roster().describe(roster().rank), failure.what()));
+  membership_ && !failed() ? withdraw(named) : fail(named);
+}
+
+void Member::fence(std::string_view cause) {
+  withdraw(
+      {TUTTI_PEER_LOST, fmt::format("{} is fenced: {}", roster().describe(roster().rank), cause)});
+}
+
+// The flag is set before the failure, so that no report carries the failure without it.
+void Member::withdraw(const Failure& failure) {
+  if (const std::lock_guard lock(mutex_); !why_fenced_) why_fenced_ = failure;
+  is_fenced_ = true;
+  if (membership_) membership_->withdraw();
+  fail(failure);
+}
+
+void Member::refuse_if_fenced() const {
+  const std::lock_guard lock(mutex_);
+  if (why_fenced_) throw Failure(*why_fenced_);
 }
 
 // The ranks at distances 1, 2, 4, ... pass the news on to everyone, around any that are lost.
@@ -116,7 +167,7 @@ void Member::spread() {
 
 Failure Member::announced_failure() {
   std::unique_lock lock(mutex_);
-  while (notices_ > 0 && now() < spread_until_ && !service_.is_current_thread()) {
+  while (notices_ > 0 && now() < spread_until_ && !service_.is_current_thread() && !CallbackScope::is_active()) {
     changed_.wait_for(lock, as_duration(spread_until_ - now()));
   }
   return *failure_;
@@ -132,13 +183,17 @@ void Member::on_failure(FailureCallback callback) {
 void Member::ask(int peer, Request request, double patience, Courier::Callback then) {
   request.report = report();
   courier_.send(peer, std::move(request), patience,
-                [this, peer, then = std::move(then)](Outcome outcome) {
+                [this, peer, patience, then = std::move(then)](Outcome outcome) {
+                  if (outcome.kind == Outcome::Kind::silent && patience >= settings_.silence &&
+                      roster().card(peer).host != roster().card(roster().rank).host) {
+                    has_been_cut_off_ = true;
+                  }
                   if (outcome.kind != Outcome::Kind::answered) return then(std::move(outcome));
                   if (heed(peer, outcome.reply.standing)) {
                     absorb(peer, outcome.reply.report);
                   } else {
                     outcome.kind = Outcome::Kind::gone;
-                    outcome.attempts = "its process, which is fenced";
+                    outcome.attempts = "its process, which takes no more part";
                   }
                   then(std::move(outcome));
                 });
@@ -146,7 +201,7 @@ void Member::ask(int peer, Request request, double patience, Courier::Callback t
 
 // What a rank says counts only while it is a member, or one that is fenced would fail the others.
 bool Member::heed(int peer, const Standing& theirs) {
-  return !membership_ || membership_->heed(peer, theirs);
+  return membership_ ? membership_->heed(peer, theirs) : !theirs.retired;
 }
 
 Outcome Member::ask_and_wait(int peer, double patience) {
@@ -165,15 +220,21 @@ Outcome Member::ask_and_wait(int peer, double patience) {
 bool Member::await_failure(double seconds) {
   std::unique_lock lock(mutex_);
   if (changed_.wait_for(lock, as_duration(seconds), [&] { return failed(); })) return true;
+  lock.unlock();
   // On a crowded host, a notice may lie unread for longer than any fixed time.
+  catch_up();
+  return failed();
+}
+
+void Member::catch_up() {
   const auto read = std::make_shared<bool>(false);
   service_.post_after_callers(*this, [this, read] {
-    const std::lock_guard again(mutex_);
+    const std::lock_guard lock(mutex_);
     *read = true;
     changed_.notify_all();
   });
-  changed_.wait_for(lock, as_duration(turn_seconds), [&] { return *read || failed(); });
-  return failed();
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, as_duration(turn_seconds), [&] { return *read; });
 }
 
 std::optional<Report> Member::recall_farewell(int peer) {
@@ -185,14 +246,18 @@ std::optional<Report> Member::recall_farewell(int peer) {
   return farewell;
 }
 
+void Member::begin_leaving() {
+  if (membership_) membership_->leave();
+  const std::lock_guard lock(mutex_);
+  leaving_ = true;
+}
+
 void Member::say_goodbye() {
   const std::set<int> peers = switchboard_.linked_peers();
   {
     const std::lock_guard lock(mutex_);
-    leaving_ = true;
     unparted_ = peers;
   }
-  if (membership_) membership_->leave();
   for (const int peer : peers) {
     if (recall_farewell(peer)) continue;
     ask(peer, {}, std::min(settings_.silence, settings_.timeout),
@@ -203,6 +268,11 @@ void Member::say_goodbye() {
     over = changed_.wait_for(lock, as_duration(nap_seconds),
                              [&] { return unparted_.empty() || failed(); });
   }
+}
+
+void Member::close() {
+  const bool has_gone_on = shrinks_ > 0 || (membership_ && membership_->epoch() > 0);
+  service_.close(*this, has_gone_on ? std::make_shared<ClosedMember>(service_, roster(), shrinks_, standing()) : nullptr);
 }
 
 void Member::part_from(int peer) {
@@ -229,6 +299,11 @@ void Member::serve(const Request& request, Channel channel, const Key& session_k
     }
     return;
   }
+  if (request.purpose == Purpose::fence && from_peer && request.report.shrinks > shrinks_) {
+    // Another rank that was left out may have only this one to learn it from.
+    shrinks_ = request.report.shrinks;
+    fence("the other ranks have shrunk the communicator without it");
+  }
   Vote vote;
   if (from_member) absorb(request.from, request.report);
   if (from_member && membership_) vote = membership_->answer(request.motion);
@@ -245,12 +320,8 @@ Welcome Member::welcome() const {
 }
 
 Report Member::report() const {
-  Report mine{.past = history_.past(), .shrinks = shrinks_};
+  Report mine{.past = history_.past(), .waits = waits(), .shrinks = shrinks_};
   const std::lock_guard lock(mutex_);
-  if (awaited_ >= 0) {
-    mine.awaited = awaited_;
-    mine.waited = now() - awaited_since_;
-  }
   mine.leaving = leaving_;
   if (failure_) {
     mine.status = failure_->status();

@@ -33,15 +33,28 @@ class Member final : public Desk {
   [[nodiscard]] const Settings& settings() const { return settings_; }
   History& history() { return history_; }
   Switchboard& switchboard() { return switchboard_; }
+  // All ranks count a communicator's splits and shrinks alike, replacements too.
+  [[nodiscard]] uint32_t splits() const { return splits_; }
   [[nodiscard]] uint32_t shrinks() const { return shrinks_; }
+  uint32_t count_split() { return ++splits_; }
   void count_shrink() { ++shrinks_; }
+  // Whether a rank on another host has been silent. The network may then have been cut, and the
+  // ranks beyond the cut may have gone on.
+  [[nodiscard]] bool has_been_cut_off() const { return has_been_cut_off_; }
   void wake_lanes() const;
   // For reports: whom the current collective call is asleep for, or -1, and since when.
-  void set_awaited(int peer, double since);
+  void set_awaited(int peer, double since, bool blocks = false);
+  // Likewise, the sends and receives that stand still; or else a destroy or a shrink.
+  void set_waits(std::vector<Wait> waits);
+  [[nodiscard]] std::vector<Wait> waits() const;
 
-  // Only the first failure counts.
+  // Fails every rank. Only the first failure counts.
   void fail(const Failure& failure);
+  // For a trouble of this rank's own. If the communicator survives, the others go on without it.
   void fail_here(const Failure& failure) override;
+  // The others have gone on, or may have. Nothing that this rank says counts from now on.
+  void fence(std::string_view cause);
+  void refuse_if_fenced() const;
   // The cause is named before the peers find this rank silent. Descriptors in flight do not make it
   // silent, and wait for processes that may be slow to get a CPU.
   [[nodiscard]] double patience_with(const SystemFailure& shortage) const override {
@@ -58,13 +71,19 @@ class Member final : public Desk {
   void ask(int peer, Request request, double patience, Courier::Callback then);
   // Gives up early, as if the peer were silent, if the communicator fails.
   Outcome ask_and_wait(int peer, double patience);
+  // Returns when the service has read the requests that have reached this process.
+  void catch_up();
   // Returns whether the communicator has failed, given the notices that come within `seconds`.
   bool await_failure(double seconds);
   // What the peer said if it left in good order. Its calls are compared once more, since this rank
   // may not have made them all by then.
   std::optional<Report> recall_farewell(int peer);
+  // From now on this rank makes no call and receives nothing, and its reports say so.
+  void begin_leaving();
   // Compares calls with the peers that this rank has exchanged data with, and tells them it leaves.
   void say_goodbye();
+  // Afterwards the service does nothing more for this member.
+  void close();
 
   // These are the service thread's.
 
@@ -77,6 +96,7 @@ class Member final : public Desk {
   [[nodiscard]] Welcome welcome() const;
   bool heed(int peer, const Standing& theirs);
   void absorb(int peer, const Report& theirs);
+  void withdraw(const Failure& failure);
   void spread();
   void part_from(int peer);
 
@@ -89,11 +109,15 @@ class Member final : public Desk {
   Courier courier_;
   Switchboard switchboard_;
   std::unique_ptr<Membership> membership_;
+  std::atomic<uint32_t> splits_ = 0;
   std::atomic<uint32_t> shrinks_ = 0;
+  std::atomic<bool> has_been_cut_off_ = false;
+  std::atomic<bool> is_fenced_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Failure> failure_;
+  std::optional<Failure> why_fenced_;
   std::vector<FailureCallback> callbacks_;
   int notices_ = 0;  // Peers that have yet to acknowledge the failure.
   double spread_until_ = 0;
@@ -101,6 +125,9 @@ class Member final : public Desk {
   bool leaving_ = false;
   int awaited_ = -1;
   double awaited_since_ = 0;
+  bool awaited_blocks_ = false;
+  std::vector<Wait> waits_;
+  double waits_set_at_ = 0;
   std::map<int, Report> farewells_;
 };
 

@@ -7,6 +7,7 @@
 #include "lib/base/log.hpp"
 #include "lib/control/launcher_reports.hpp"
 #include "lib/control/member.hpp"
+#include "transports/invariant.hpp"
 
 namespace tutti {
 namespace {
@@ -14,6 +15,8 @@ namespace {
 // Neighbours are this near in the ring of members, or at a distance that is a power of two.
 constexpr int neighbourhood = 8;
 constexpr double tying_seconds = 2;
+// A lifeline that was refused, as by a firewall, is tried again this often.
+constexpr double retying_seconds = 1;
 
 // The ranks whose seats in `one` are not in `other`.
 std::vector<int> ranks_only_in(const View& one, const View& other) {
@@ -28,15 +31,15 @@ std::vector<int> ranks_only_in(const View& one, const View& other) {
 
 class Membership::Ticker final : public Errand {
  public:
-  explicit Ticker(Agreement& agreement) : agreement_(agreement) {}
+  explicit Ticker(Membership& membership) : membership_(membership) {}
   [[nodiscard]] pollfd entry() const override { return {-1, 0, 0}; }
-  bool advance(double /*time*/) override {
-    agreement_.tick();
+  bool advance(double time) override {
+    membership_.tick(time);
     return false;
   }
 
  private:
-  Agreement& agreement_;
+  Membership& membership_;
 };
 
 Membership::Membership(Service& service, Member& member, const Standing& standing)
@@ -45,7 +48,7 @@ Membership::Membership(Service& service, Member& member, const Standing& standin
       own_{member.roster().rank, standing.token},
       epoch_(standing.view.epoch),
       view_(std::make_shared<View>(standing.view)),
-      lifelines_(service, member, [this](Seat peer) { note_end(peer); }),
+      lifelines_(service, member, [this](Seat peer, const Obituary& obituary) { note_end(peer, obituary); }, [this] { tie_lifelines(); }),
       agreement_(*this, own_, standing.view) {
   check(standing.view);
 }
@@ -55,13 +58,13 @@ void Membership::connect() {
   auto until_tied = std::make_shared<std::promise<void>>();
   const std::future<void> tied = until_tied->get_future();
   service_.post(member_, [this, until_tied = std::move(until_tied)] { tie_lifelines(until_tied); });
-  service_.post(member_, std::make_unique<Ticker>(agreement_));
+  service_.post(member_, std::make_unique<Ticker>(*this));
   tied.wait_for(as_duration(tying_seconds));
 }
 
 Standing Membership::standing() const {
   const std::lock_guard lock(mutex_);
-  return {*view_, own_.token, retired_};
+  return {*view_, own_.token};
 }
 
 Membership::SharedView Membership::view() const {
@@ -86,9 +89,14 @@ std::vector<int> Membership::neighbours() const {
   return {near.begin(), near.end()};
 }
 
-bool Membership::is_dead(int rank) const {
+bool Membership::is_dead(int rank) const { return died_contesting(rank).has_value(); }
+
+std::optional<bool> Membership::died_contesting(int rank) const {
   const std::lock_guard lock(mutex_);
-  return std::ranges::count(dead_, rank, &Seat::rank) > 0;
+  for (const auto& [seat, obituary] : dead_) {
+    if (seat.rank == rank) return obituary.contested > view_->epoch;
+  }
+  return std::nullopt;
 }
 
 bool Membership::has_applicants() const {
@@ -112,10 +120,22 @@ void Membership::leave() {
   service_.post(member_, [this] { lifelines_.say_committed(calls_ / one_call); });
 }
 
-void Membership::commit_and_admit(uint32_t epoch, uint64_t call, uint64_t chain) {
+void Membership::withdraw() {
+  leave();
+  service_.post(member_, [this] {
+    agreement_.withdraw();
+    lifelines_.let_go();
+  });
+}
+
+void Membership::contest_epoch() {
+  service_.post(member_, [this] { contest(epoch_); });
+}
+
+void Membership::commit_and_admit(uint32_t epoch, const Progress& admitting) {
   if (const std::lock_guard lock(mutex_); !interrupted()) {
-    calls_ = call * one_call + frozen;
-    admitting_ = {call, true, chain};
+    calls_ = admitting.committed * one_call + frozen;
+    admitting_ = admitting;
   }
   call_for_change(epoch);
 }
@@ -164,6 +184,8 @@ Testimony Membership::testify() {
 
 void Membership::install(const View& view) {
   const SharedView before = this->view();
+  invariant(view.epoch > before->epoch && view.start.committed >= before->start.committed,
+            "each view has a later epoch than the one before, and starts no earlier");
   announce(*before, view);
   std::vector<int> changed = ranks_only_in(*before, view);
   std::ranges::copy(ranks_only_in(view, *before), std::back_inserter(changed));
@@ -174,7 +196,7 @@ void Membership::install(const View& view) {
     if (view.start.admits) admission_ = view_;
     // An applicant knows the cards as they were, so after an admission it has to apply afresh.
     if (view.admissions != before->admissions) applicants_.clear();
-    std::erase_if(dead_, [&](const Seat& seat) { return !view.has(seat); });
+    std::erase_if(dead_, [&](const auto& dead) { return !view.has(dead.first); });
     has_voted_ = false;
     calls_ |= frozen;
     epoch_ = view.epoch;
@@ -201,10 +223,6 @@ void Membership::announce(const View& before, const View& after) const {
 }
 
 void Membership::retire(Agreement::Retirement why, const std::vector<int>& absent) {
-  {
-    const std::lock_guard lock(mutex_);
-    retired_ = true;
-  }
   lifelines_.let_go();
   std::string cause = "the other ranks have declared it lost, and have gone on without it";
   if (why == Agreement::Retirement::outnumbered) {
@@ -213,43 +231,54 @@ void Membership::retire(Agreement::Retirement why, const std::vector<int>& absen
   if (!absent.empty()) {
     cause += fmt::format("; out of reach: rank {}", fmt::join(absent, ", rank "));
   }
-  member_.fail({TUTTI_PEER_LOST,
-                fmt::format("{} is fenced: {}", member_.roster().describe(own_.rank), cause)});
+  member_.fence(cause);
+}
+
+void Membership::tick(double time) {
+  agreement_.tick();
+  if (time < tied_at_ + retying_seconds) return;
+  tied_at_ = time;
+  tie_lifelines();
 }
 
 // An applicant's lifelines carry its card, and its application lasts as long as they do.
 void Membership::tie_lifelines(const std::shared_ptr<void>& until_tied) {
+  if (member_.failed()) return;
   const SharedView now = view();
   Request request{.purpose = Purpose::lifeline};
   if (!now->has(own_)) request.card = encode(member_.roster().card(own_.rank));
   for (const int rank : neighbours()) {
     const Seat peer = *now->find(rank);
-    if (lifelines_.holds(peer)) continue;
-    member_.ask(rank, request, forever, [this, rank, until_tied](Outcome outcome) {
+    if (!lifelines_.lacks(peer) || !dialling_.emplace(rank, peer.token).second) continue;
+    member_.ask(rank, request, forever, [this, peer, until_tied](Outcome outcome) {
+      dialling_.erase({peer.rank, peer.token});
       if (!outcome.reply.accepted) return;
-      lifelines_.hold({rank, outcome.reply.standing.token}, std::move(outcome.socket));
+      lifelines_.hold({peer.rank, outcome.reply.standing.token}, std::move(outcome.socket));
     });
   }
 }
 
 // Both ends hold a lifeline that was accepted, since to drop it would be to feign death.
 void Membership::serve_lifeline(const Request& request, Channel channel, const Key& session_key) {
+  // A caller that hung up while this process was stopped has left no last words here, and may have
+  // gone on without this rank.
+  if (pollfd hung_up{channel.socket().get(), POLLRDHUP, 0}; poll(&hung_up, 1, 0) == 1) return;
   const Seat peer{request.from, request.standing.token};
   if (const std::lock_guard lock(mutex_);
       !request.card.empty() && request.standing.view.admissions == view_->admissions) {
     std::erase_if(applicants_, [&](const Newcomer& one) { return one.seat.rank == peer.rank; });
     applicants_.push_back({peer, request.card});
   }
-  const Frame frame(session_key, encode(Reply{.accepted = true, .standing = standing()}));
+  const Frame frame(session_key, encode(Reply{.accepted = true, .standing = member_.standing()}));
   service_.answer(member_, std::move(channel), frame,
                   [this, peer](Stream socket) { lifelines_.hold(peer, std::move(socket)); });
 }
 
-void Membership::note_end(Seat peer) {
+void Membership::note_end(Seat peer, const Obituary& obituary) {
   {
     const std::lock_guard lock(mutex_);
     std::erase_if(applicants_, [&](const Newcomer& one) { return one.seat == peer; });
-    if (view_->has(peer)) dead_.push_back(peer);
+    if (view_->has(peer)) dead_.emplace_back(peer, obituary);
   }
   member_.wake_lanes();
   agreement_.mourn();

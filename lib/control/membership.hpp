@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 
 #include "lib/control/lifelines.hpp"
 
@@ -34,12 +35,19 @@ class Membership final : Agreement::World {
   // Those that hold this rank's lifelines and hear of its failure.
   [[nodiscard]] std::vector<int> neighbours() const;
   [[nodiscard]] bool is_dead(int rank) const;
+  // Empty unless the rank is known to be dead; else whether it may have gone on without this one.
+  [[nodiscard]] std::optional<bool> died_contesting(int rank) const;
   [[nodiscard]] bool has_applicants() const;
   void presume_dead(int rank);
   // Has no effect once `epoch` is over.
   void call_for_change(uint32_t epoch, std::optional<int> silent = {});
   // Leaves the last committed call to the neighbours.
   void leave();
+  // Ends this rank's part as its death would, so that the others go on without it.
+  void withdraw();
+  // This rank goes on elsewhere without a member that may be alive, which must not take this rank's
+  // end for a death.
+  void contest_epoch();
 
   // These are the collective lane's.
 
@@ -50,7 +58,7 @@ class Membership final : Agreement::World {
     return calls_.compare_exchange_strong(before, call * one_call);
   }
   // Commits a call through a change of view, which takes in the applicants.
-  void commit_and_admit(uint32_t epoch, uint64_t call, uint64_t chain);
+  void commit_and_admit(uint32_t epoch, const Progress& admitting);
   // The view to go on in, once there is one from `epoch` on.
   SharedView resume(uint32_t epoch);
 
@@ -75,7 +83,8 @@ class Membership final : Agreement::World {
   void retire(Agreement::Retirement why, const std::vector<int>& absent) override;
 
   void tie_lifelines(const std::shared_ptr<void>& until_tied = {});
-  void note_end(Seat peer);
+  void tick(double time);
+  void note_end(Seat peer, const Obituary& obituary);
   void announce(const View& before, const View& after) const;
   void check(const View& view) const;
   void check(std::span<const Newcomer> newcomers) const;
@@ -90,12 +99,13 @@ class Membership final : Agreement::World {
   SharedView view_;
   SharedView admission_;
   bool has_voted_ = false;  // In the epoch of `view_`.
-  bool retired_ = false;
   Progress admitting_;
   std::vector<Newcomer> applicants_;
-  std::vector<Seat> dead_;
+  std::vector<std::pair<Seat, Obituary>> dead_;
 
   // The service thread's.
+  std::set<std::pair<int, uint64_t>> dialling_;  // The seats to which a lifeline is being tied.
+  double tied_at_ = 0;
   Lifelines lifelines_;
   Agreement agreement_;
 };

@@ -7,6 +7,7 @@
 #include "lib/agreement/agreement.hpp"
 #include "lib/control/history.hpp"
 #include "lib/control/roster.hpp"
+#include "lib/control/waits.hpp"
 #include "lib/control/wire.hpp"
 
 namespace tutti {
@@ -23,19 +24,24 @@ enum class Purpose : uint8_t {
   rosters,   // From tutti-info: which communicators does this process belong to?
   lifeline,  // Hold this connection for as long as you live.
   join,      // From a replacement, which knows only the door's key: tell me about the job.
+  shrink,    // An exchange that a closed member answers too.
+  fence,     // The communicator has been shrunk without you.
 };
 
 // What a rank says of itself.
 struct Report {
   Past past;
-  int32_t awaited = -1;  // The rank for which its collective call is asleep.
-  double waited = 0;     // Seconds since that call first had to sleep.
+  std::vector<Wait> waits;  // That of its collective call, if it has one, comes first.
   bool leaving = false;
   tutti_status status = TUTTI_OK;
   std::string failure;
   uint32_t shrinks = 0;
 
-  auto fields() { return std::tie(past, awaited, waited, leaving, status, failure, shrinks); }
+  // Null unless its collective call is asleep.
+  [[nodiscard]] const Wait* collective_wait() const {
+    return !waits.empty() && waits.front().kind == Wait::Kind::collective ? &waits.front() : nullptr;
+  }
+  auto fields() { return std::tie(past, waits, leaving, status, failure, shrinks); }
 };
 
 struct Request {
@@ -65,6 +71,14 @@ struct Reply {
   Vote vote;
 
   auto fields() { return std::tie(accepted, report, standing, vote); }
+};
+
+// The reply to `rosters`.
+struct Listing {
+  std::vector<FlatRoster> rosters;
+  std::vector<std::string> inits;
+
+  auto fields() { return std::tie(rosters, inits); }
 };
 
 // The reply to `join`.

@@ -130,13 +130,14 @@ void Service::open(const std::shared_ptr<Desk>& desk) {
   desks_[key_of(*desk)] = desk;
 }
 
-void Service::close(const Desk& desk) {
+void Service::close(const Desk& desk, const std::shared_ptr<Desk>& successor) {
   auto closed = std::make_shared<std::promise<void>>();
   const std::future<void> done = closed->get_future();
-  enqueue(no_desk, std::make_unique<Task>([this, key = key_of(desk), closed] {
+  enqueue(no_desk, std::make_unique<Task>([this, key = key_of(desk), successor, closed] {
             jobs_.remove_if([&](const Job& job) { return job.desk == key; });
             const std::lock_guard lock(mutex_);
             desks_.erase(key);
+            if (successor) desks_[key] = successor;
             closed->set_value();
           }));
   done.wait();
@@ -300,7 +301,7 @@ void Service::list_rosters(Visit visit) {
   if (local_address(socket) || (user != geteuid() && user != 0)) return visit.turn_away();
   std::vector<FlatRoster> rosters;
   for (const auto& desk : all_desks()) rosters.push_back(FlatRoster::from(desk->roster()));
-  const Frame frame(visit.frame.session_key({}), encode(rosters));
+  const Frame frame(visit.frame.session_key({}), encode(Listing{std::move(rosters), ListedInit::all()}));
   enqueue(no_desk, std::make_unique<Answer>(std::move(visit.channel), frame, nullptr));
 }
 

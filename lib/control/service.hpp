@@ -67,8 +67,8 @@ class Service {
   std::shared_ptr<const Listener> listen(const Address& host, std::span<const int> ports);
 
   void open(const std::shared_ptr<Desk>& desk);
-  // Afterwards the service does nothing more for the desk.
-  void close(const Desk& desk);
+  // Afterwards the service does nothing more for the desk. A successor gets its requests instead.
+  void close(const Desk& desk, const std::shared_ptr<Desk>& successor = nullptr);
 
   // Runs the task or the errand on the service thread, unless the desk is closed by then.
   void post(const Desk& desk, std::function<void()> task);

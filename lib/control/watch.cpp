@@ -30,20 +30,32 @@ std::optional<std::string> Watch::check(int peer, double since, bool linked) {
           outcome.attempts);
     }
     if (outcome.kind == Outcome::Kind::gone) {
+      if (outcome.reply.standing.retired) return "it has failed or is fenced; see its own output";
       if (linked && now() - inquiry->asked_at < silence) return std::nullopt;
       return fmt::format("it has exited, was killed, or has destroyed the communicator; tried {}",
                          outcome.attempts);
     }
+    answered_[peer] = inquiry;
     if (now() - inquiry->asked_at < std::min(waited / 2, max_interval_seconds)) return std::nullopt;
   }
 
   inquiry = std::make_shared<Inquiry>();
   inquiry->asked_at = now();
   member_.ask(peer, {}, silence, [asked = inquiry](Outcome outcome) {
-    asked->outcome = {outcome.kind, std::move(outcome.attempts)};
+    asked->outcome = {outcome.kind, std::move(outcome.attempts), std::move(outcome.reply)};
     asked->over = true;
   });
   return std::nullopt;
+}
+
+const Report* Watch::last_report(int peer, double since) const {
+  const auto found = answered_.find(peer);
+  if (found == answered_.end() || found->second->asked_at < since) return nullptr;
+  return &found->second->outcome.reply.report;
+}
+
+bool Watch::is_gone(int peer) {
+  return member_.ask_and_wait(peer, answer_seconds).kind == Outcome::Kind::gone;
 }
 
 Failure Watch::lost(int peer, std::string_view during, std::string how) {
@@ -61,7 +73,7 @@ Failure Watch::lost(int peer, std::string_view during, std::string how) {
 }
 
 Failure Watch::differs(int peer, const std::string& suspicion) {
-  if (member_.ask_and_wait(peer, answer_seconds).kind == Outcome::Kind::gone) seek_cause(peer);
+  if (is_gone(peer)) seek_cause(peer);
   member_.recall_farewell(peer);
   return {TUTTI_MISMATCH, suspicion};
 }
@@ -88,15 +100,31 @@ std::string Watch::find_straggler(int peer) {
       return fmt::format("{} does not answer; tried {}", who, outcome.attempts);
     }
     if (!report.past.in_call) {
-      return fmt::format("{} has not arrived; its last call was {}", who, report.past.last_call());
+      const std::optional<Wait> other = blocking_wait(report.waits);
+      return fmt::format("{} has not arrived; its last call was {}{}", who, report.past.last_call(),
+                         other ? ", and it waits in " + printable(other->call) : "");
     }
-    if (report.awaited < 0 || report.awaited >= roster.size() ||
-        !visited.insert(report.awaited).second) {
+    const Wait* wait = report.collective_wait();
+    if (wait == nullptr || wait->peer < 0 || wait->peer >= roster.size() ||
+        !visited.insert(wait->peer).second) {
       return fmt::format("{} is in {}, but no data passes; check the network", who,
                          report.past.last_call());
     }
-    peer = report.awaited;
+    peer = wait->peer;
   }
+}
+
+std::string Watch::find_deadlock(bool only_in_destroy) {
+  const Roster& roster = member_.roster();
+  const auto wait_of = [&](int rank) -> std::optional<Wait> {
+    if (rank < 0 || rank >= roster.size()) return std::nullopt;
+    const std::optional<Wait> wait = blocking_wait(
+        rank == roster.rank ? member_.waits()
+                            : member_.ask_and_wait(rank, answer_seconds).reply.report.waits);
+    return wait && (wait->in_destroy || !only_in_destroy) ? wait : std::nullopt;
+  };
+  const std::optional<std::string> deadlock = tutti::find_deadlock(roster.rank, wait_of);
+  return deadlock ? "; " + *deadlock : "";
 }
 
 std::string Watch::find_silent(std::span<const int> peers) {

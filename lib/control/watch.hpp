@@ -23,15 +23,22 @@ class Watch {
   // lost once it knows. If `linked`, a dead peer's data may still be on the way.
   std::optional<std::string> check(int peer, double since, bool linked);
 
+  // What the peer answered when `check` last asked it, if it did so after `since`.
+  [[nodiscard]] const Report* last_report(int peer, double since) const;
+
   // These ask, and wait a moment for the answer. If that shows an earlier cause, the communicator
   // has failed with it by the time that they return.
 
+  // Whether the peer is known to have ended, or to have destroyed the communicator.
+  bool is_gone(int peer);
   // `how` is from `check`, or empty if the peer's link has closed.
   Failure lost(int peer, std::string_view during, std::string how = "");
   // The peer's message has the wrong signature.
   Failure differs(int peer, const std::string& suspicion);
   // Follows the waits from `peer`, and says what the rank at their end is doing.
   std::string find_straggler(int peer);
+  // If this rank's blocking wait leads into a deadlock, "; " and its description. Else empty.
+  std::string find_deadlock(bool only_in_destroy = false);
   // Says which of the peers is the first that keeps silent.
   std::string find_silent(std::span<const int> peers);
 
@@ -46,6 +53,7 @@ class Watch {
 
   Member& member_;
   std::map<int, std::shared_ptr<Inquiry>> inquiries_;
+  std::map<int, std::shared_ptr<Inquiry>> answered_;
 };
 
 }  // namespace tutti

@@ -5,7 +5,6 @@
 namespace tutti::device {
 namespace {
 
-constexpr double warning_seconds = 30;
 constexpr double answer_seconds = 2;
 
 }  // namespace
@@ -187,8 +186,8 @@ void Calls::examine() {
   };
   if (waited >= call->timeout) {
     member_.fail({TUTTI_TIMEOUT, report("timed out after", call->timeout)});
-  } else if (waited >= warning_seconds && !std::exchange(stall_->has_warned, true)) {
-    log(member_.settings().verbosity, TUTTI_LOG_WARN, report("has waited", warning_seconds));
+  } else if (waited >= long_wait_seconds && !std::exchange(stall_->has_warned, true)) {
+    log(member_.settings().verbosity, TUTTI_LOG_WARN, report("has waited", long_wait_seconds));
   }
 }
 

@@ -2,6 +2,8 @@ add_library(tutti_engine STATIC
   collectives.cpp
   communicator.cpp
   conversation.cpp
+  conversation_reset.cpp
+  delivery.cpp
   envelope.cpp
   executor.cpp
   fusion.cpp

@@ -3,11 +3,6 @@
 #include "lib/base/log.hpp"
 
 namespace tutti {
-namespace {
-
-constexpr double warning_seconds = 30;
-
-}  // namespace
 
 CollectiveLane::CollectiveLane(Member& member, const Cluster& cluster)
     : Lane(member, Traffic::collective, cluster.crowding > 1),
@@ -151,23 +146,13 @@ void CollectiveLane::examine() {
   const int peer = executor_.culprit();
   const bool linked = links_[peer] != nullptr;
   if (survival_ && !linked && member_.membership()->is_dead(peer)) return lose(peer, "");
-  member_.set_awaited(peer, stall_->since);
+  member_.set_awaited(peer, stall_->since, work_ == nullptr || work_->is_awaited() || is_draining_);
   if (std::optional<std::string> how = watch_.check(peer, stall_->since, linked)) {
     return lose(peer, std::move(*how), peer);
   }
 
-  const double waited = stall_->stopwatch.read();
-  if (!linked && waited >= nap_seconds) links_.request(peer);
-  const auto report = [&](std::string_view verb, double seconds) {
-    const Roster& roster = member_.roster();
-    return fmt::format("{} {} {} s in {}: {}", roster.describe(roster.rank), verb, seconds,
-                       current_call(), watch_.find_straggler(peer));
-  };
-  if (waited >= current_->timeout) {
-    member_.fail({TUTTI_TIMEOUT, report("timed out after", current_->timeout)});
-  } else if (waited >= warning_seconds && !std::exchange(has_warned_, true)) {
-    log(member_.settings().verbosity, TUTTI_LOG_WARN, report("has waited", warning_seconds));
-  }
+  if (!linked && stall_->stopwatch.read() >= nap_seconds) links_.request(peer);
+  judge_wait([&] { return ": " + watch_.find_straggler(peer) + watch_.find_deadlock(); });
 }
 
 // `how` is as for Watch::lost.
@@ -179,12 +164,26 @@ void CollectiveLane::lose(int peer, std::string how, std::optional<int> silent) 
 
 // An agreement ends by itself, unless it has to wait for a silent rank beyond the call's timeout.
 void CollectiveLane::examine_recovery() {
-  if (stall_->stopwatch.read() < current_->timeout) return;
-  const Roster& roster = member_.roster();
-  member_.fail({TUTTI_TIMEOUT,
-                fmt::format("{} timed out after {} s in {}, as the ranks agreed on who is lost: {}",
-                            roster.describe(roster.rank), current_->timeout, current_call(),
-                            watch_.find_silent(member_.membership()->view()->ranks()))});
+  judge_wait([&] {
+    return ", as the ranks agreed on who is lost: " +
+           watch_.find_silent(member_.membership()->view()->ranks());
+  });
+}
+
+// Ends the wait at the call's timeout, and logs it once before that. `cause` follows the call's
+// name.
+void CollectiveLane::judge_wait(const std::function<std::string()>& cause) {
+  const auto report = [&](std::string_view verb, double seconds) {
+    const Roster& roster = member_.roster();
+    return fmt::format("{} {} {} s in {}{}", roster.describe(roster.rank), verb, seconds,
+                       current_call(), cause());
+  };
+  const double waited = stall_->stopwatch.read();
+  if (waited >= current_->timeout) {
+    member_.fail({TUTTI_TIMEOUT, report("timed out after", current_->timeout)});
+  } else if (waited >= long_wait_seconds && !std::exchange(has_warned_, true)) {
+    log(member_.settings().verbosity, TUTTI_LOG_WARN, report("has waited", long_wait_seconds));
+  }
 }
 
 Failure CollectiveLane::explain(const BadMessage& bad) {

@@ -50,6 +50,7 @@ class CollectiveLane final : public Lane {
   [[nodiscard]] bool is_recovering() const { return survival_ && survival_->is_recovering(); }
   void lose(int peer, std::string how, std::optional<int> silent = {});
   void examine_recovery();
+  void judge_wait(const std::function<std::string()>& cause);
   Failure explain(const BadMessage& bad);
   [[nodiscard]] std::string current_call() const;
 

@@ -2,6 +2,7 @@
 
 #include "lib/base/log.hpp"
 #include "lib/base/thread.hpp"
+#include "lib/engine/delivery.hpp"
 #include "lib/rendezvous/rendezvous.hpp"
 
 namespace tutti {
@@ -9,8 +10,6 @@ namespace tutti {
 Communicator* Communicator::create(const std::shared_ptr<Service>& service,
                                    const std::shared_ptr<Member>& member) {
   try {
-    // A replacement has done this already, to apply.
-    if (member->membership() && member->standing().token == 0) member->membership()->connect();
     const Cluster cluster = member->cluster_of(View::first(member->roster().size()).ranks());
     const auto made = std::make_shared<Communicator>(service, member, cluster);
     made->self_ = made;
@@ -51,32 +50,25 @@ void Communicator::destroy() {
   messages_.stop();
   self_.reset();
 
+  std::optional<Failure> failure;
   try {
-    await_delivery();
-    if (!member_->failed()) member_->say_goodbye();
+    member_->begin_leaving();
+    failure = await_delivery(*member_, std::array<Lane*, 2>{&collectives_, &messages_});
+    // A peer that was just waited for in vain, or an interrupt, would only be waited for again.
+    if (!member_->failed() && !failure) member_->say_goodbye();
   } catch (const std::exception&) {
     member_->fail_here(current_failure());
   }
-  const std::optional failure =
-      member_->failed() ? std::optional(member_->announced_failure()) : std::nullopt;
-  service_->close(*member_);
+  if (failure) log(member_->settings().verbosity, TUTTI_LOG_ERROR, failure->what());
+  if (member_->failed()) {
+    const Failure cause = member_->announced_failure();
+    if (!failure_reported_) failure = cause;
+  }
+  if (!failure) failure = pool_.unseen_failure();
+  member_->close();
   collectives_.close();
   messages_.close();
-  if (failure && !failure_reported_) throw Failure(*failure);
-}
-
-// Closing a socket that has unread data resets it, and what it had yet to send is then lost.
-void Communicator::await_delivery() {
-  const Settings& settings = member_->settings();
-  Stopwatch stopwatch;
-  double pause = 50e-6;
-  while (!member_->failed() &&
-         (collectives_.find_undelivered({}) || messages_.find_undelivered({})) &&
-         stopwatch.read() < settings.silence) {
-    member_->await_failure(pause);
-    pause = std::min(2 * pause, nap_seconds);
-    if (pause == nap_seconds && settings.interrupt.requested()) return;
-  }
+  if (failure) throw Failure(*failure);
 }
 
 void Communicator::refuse_if_inherited() const {
@@ -181,10 +173,12 @@ void Communicator::post(Work& work) {
   for_lanes_of(work, [&](Lane& lane) { lane.leave_running(work); });
 }
 
-bool Communicator::outcome(const Work& work) {
+bool Communicator::outcome(Work& work) {
   if (!work.is_done()) return false;
   if (!work.failure()) return true;
-  if (member_->failed()) failure_reported_ = true;
+  // A work that failed alone says nothing of a later failure of the communicator.
+  if (!work.failed_alone()) failure_reported_ = true;
+  work.mark_seen();
   throw Failure(*work.failure());
 }
 

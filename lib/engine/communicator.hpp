@@ -10,7 +10,7 @@ namespace tutti {
 
 class Communicator {
  public:
-  // The member must be open at the service. The result lives until `destroy`, and after that for as
+  // The member must be open at the service, with its lifelines tied. The result lives until `destroy`, and after that for as
   // long as one of its works does.
   static Communicator* create(const std::shared_ptr<Service>& service,
                               const std::shared_ptr<Member>& member);
@@ -31,11 +31,11 @@ class Communicator {
     return generation_ != fork_generation.load(std::memory_order_relaxed);
   }
   void refuse_if_inherited() const;
-  // Counts this communicator's splits.
-  uint64_t next_split() { return ++splits_; }
 
   // Throws the failure that the communicator has met.
   void check();
+  // Returns that failure, which destroy then does not.
+  Failure report_failure();
   void abort(std::string_view reason);
 
   // The ranks that took part in the work, or if that has no collective, in the last one.
@@ -70,9 +70,7 @@ class Communicator {
  private:
   void run_in_turn(const Operation& operation);
   void enqueue(Work& work);
-  bool outcome(const Work& work);
-  Failure report_failure();
-  void await_delivery();
+  bool outcome(Work& work);
   // Calls `visit` with each lane in which the work has unfinished parts.
   void for_lanes_of(const Work& work, const auto& visit);
 
@@ -88,7 +86,6 @@ class Communicator {
   std::mutex annex_mutex_;
   std::unique_ptr<Annex> annex_;
   std::atomic<bool> has_annex_ = false;
-  std::atomic<uint64_t> splits_ = 0;
   std::atomic<bool> has_taken_newcomers_ = false;
   std::atomic<bool> failure_reported_ = false;
   std::shared_ptr<Communicator> self_;

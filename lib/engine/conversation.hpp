@@ -1,13 +1,15 @@
 // The sends, receives and probes between this rank and one peer, in the protocol of envelope.hpp.
 // Each tag has a queue of messages and a queue of those who ask for them, and the heads are
 // matched.
+//
+// A message whose send has succeeded is never skipped: the receive that it is due to either gets it
+// or fails. That holds when a link breaks and is replaced too (conversation_reset.cpp).
 #pragma once
 
 #include <functional>
 #include <list>
 #include <map>
 #include <memory_resource>
-#include <set>
 
 #include "lib/engine/envelope.hpp"
 #include "lib/engine/work.hpp"
@@ -21,8 +23,15 @@ class Conversation {
  public:
   using Finish = std::function<void(const Transfer&, Work&, const Failure*)>;
 
-  // The peer took back what it had lent, so it is as good as gone.
+  // The peer took back what it had lent, so it has closed the link.
   struct Withdrawn : std::exception {};
+
+  // A transfer that stands still.
+  struct Stall {
+    const Transfer* transfer;
+    double since;
+    bool blocks;  // A caller waits for its work.
+  };
 
   // `finish` is called once for each transfer. It must outlive this.
   Conversation(int rank, int peer, const Finish& finish);
@@ -34,66 +43,111 @@ class Conversation {
   bool write(Link& link);
 
   [[nodiscard]] bool idle() const { return tasks_.empty(); }
+  // Whether the peer needs further calls of `advance`, even if this is idle.
+  [[nodiscard]] bool has_chores() const { return must_flush_ || awaits_resume_ || unclaimed_ > 0; }
   [[nodiscard]] const Transfer& oldest() const { return *tasks_.front().transfer; }
   // Fails with `timeout` each transfer that has stood still for too long. Returns one that cannot
   // fail alone, because its data has begun to move. `time` is any clock that never runs back.
   const Transfer* expire(double time, const std::function<Failure(const Transfer&)>& timeout);
-  // Only once the link is closed. Eager messages that have arrived can still be received.
+  // As of the last `expire`: the oldest that blocks a caller, or else the oldest.
+  [[nodiscard]] std::optional<Stall> find_stall() const;
+
+  // Takes in what a link still holds, before it is closed.
+  void drain(Link& link);
+  // The rest only once the link is closed. Eager messages that have arrived can still be received.
+
+  // Fails what was on its way, at both ends. All else goes on over the next link, whose other end
+  // must have been told this too. It does no harm to say it again before that link is used.
+  void lose_link(const Failure& failure);
   void fail_all(const Failure& failure);
 
  private:
-  enum class State : uint8_t { queued, offered, waiting, moving };
+  enum class State : uint8_t {
+    queued,    // A send, not yet announced.
+    offered,   // A send that waits for its grant.
+    flushing,  // An eager send, whose bytes the link has copied.
+    waiting,   // A receive or a probe.
+    granted,   // A receive, whose buffer no link has touched yet.
+    moving,    // A link is using its buffer.
+  };
 
   struct Task {
     const Transfer* transfer;
     Work* work;
     State state;
-    uint64_t number = 0;  // Of its offer.
-    size_t moved = 0;     // Bytes.
+    uint64_t number = UINT64_MAX;  // Of a send's envelope.
+    size_t moved = 0;              // Bytes.
     std::optional<double> still_since;
   };
   using TaskRef = std::pmr::list<Task>::iterator;
 
+  enum class Stage : uint8_t {
+    whole,  // The envelope has the data.
+    lost,
+    offered,
+    queried,
+    confirmed,
+    granted,
+    unclaimed,  // Granted to a receive that then timed out, so its data is kept for the next.
+  };
+
   struct Arrival {
     Envelope envelope;
-    std::optional<uint64_t> offer;
+    Stage stage = Stage::whole;
+    uint64_t number = 0;
+    size_t cost = 0;                  // What it holds of the eager budget.
     std::optional<TaskRef> own_send;  // If the peer is this rank.
     std::pmr::vector<std::byte> storage;
+    std::vector<std::byte> kept;  // The data of an unclaimed offer,
+    size_t moved = 0;             // of which this much has come.
   };
   using ArrivalRef = std::pmr::multimap<uint64_t, Arrival>::iterator;
 
-  // A packet with no payload. A receive that drops its message ends only when it has said so.
-  struct Signal {
-    uint64_t signature;
-    std::optional<std::pair<TaskRef, Failure>> then_fail;
+  // An envelope that has taken from the eager budget.
+  struct Sent {
+    uint64_t number;
+    uint64_t tag;
   };
+  // The budget keeps more than this many from being on their way.
+  static constexpr size_t max_sent = eager_budget / eager_cost(0);
 
-  bool announce(Link& link, TaskRef send);
-  bool read(Link& link);
+  bool announce_next(Link& link);
+  bool announce(Link& link, Packet packet, const Envelope& envelope);
+  bool finish_flushed(Link& link);
+  bool read(Link& link, bool even_if_idle = false);
+  void take_packet(Packet packet, uint64_t number, std::span<const std::byte> bytes);
   bool read_chunk(Link& link, const Message& message);
+  bool keep_chunk(Link& link, const Message& message);
   void arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes);
   void answered(Packet packet, uint64_t number);
+  void confirmed(uint64_t number);
   void cancelled(uint64_t number);
-  void match(uint64_t tag, bool link_is_drained = false);
+  void match(uint64_t tag);
   void consume(ArrivalRef arrival);
+  void close_offer(Arrival& arrival, Stage stage);
   [[nodiscard]] std::optional<Failure> compare(const Transfer& receive, const Envelope& sent) const;
   void withdraw(TaskRef task);
+  void tell(Packet packet, uint64_t number);
   void finish(TaskRef task, const Failure* failure = nullptr);
+
+  void lose_incoming(const Failure& failure);
+  void resume(uint64_t arrived);
 
   const int rank_;
   const int peer_;
   const Finish& finish_;
   std::pmr::unsynchronized_pool_resource pool_;
   std::pmr::list<Task> tasks_{&pool_};
-  std::pmr::list<Signal> signals_{&pool_};
-  bool flowed_ = false;  // Since the last `expire`.
+  std::pmr::list<uint64_t> signals_{&pool_};  // The signatures of packets with no payload.
+  bool must_flush_ = false;  // The peer needs something on its way, for which no task waits.
+  bool flowed_ = false;      // Since the last `expire`.
 
   // A send passes through these, in this order. An eager one skips the two in the middle.
   std::pmr::list<TaskRef> queued_{&pool_};
   std::pmr::map<uint64_t, TaskRef> offered_{&pool_};
   std::pmr::list<TaskRef> granted_{&pool_};
   std::pmr::list<TaskRef> flushing_{&pool_};
-  uint64_t offers_ = 0;
+  uint64_t announced_ = 0;
   size_t credit_ = eager_budget;
 
   // By tag, in order. A granted offer and its receive stay at their heads until data comes, since
@@ -102,11 +156,18 @@ class Conversation {
   std::pmr::multimap<uint64_t, TaskRef> askers_{&pool_};
   std::pmr::map<uint64_t, ArrivalRef> open_offers_{&pool_};  // By number, as is the next.
   std::pmr::map<uint64_t, TaskRef> receiving_{&pool_};
-  // Tags whose head is an offer that a probe or a mismatch would act on for good. Its cancellation
-  // may lie unread, so they are matched once the link is empty.
-  std::pmr::set<uint64_t> doubtful_{&pool_};
+  size_t unclaimed_ = 0;
+  uint64_t arrived_ = 0;   // The number of the last envelope.
   size_t eager_held_ = 0;  // Not yet returned as credit; of that, this much has been received:
   size_t eager_freed_ = 0;
+
+  // For a link that breaks.
+  std::unique_ptr<Sent[]> sent_ = std::make_unique_for_overwrite<Sent[]>(max_sent);  // A ring.
+  size_t sent_end_ = 0;
+  size_t sent_count_ = 0;
+  std::pmr::list<Sent> lost_{&pool_};  // To be announced as lost, in their turn among `queued_`.
+  bool awaits_resume_ = false;
+  std::optional<Failure> why_lost_;
 };
 
 }  // namespace tutti

@@ -8,15 +8,20 @@
 
 namespace tutti {
 
-// The low byte of a link message's signature. The rest is a number.
+// The low byte of a link message's signature. The rest is a number: that of an envelope, counted
+// from 1, unless the comment says otherwise.
 enum class Packet : uint8_t {
-  eager,   // An envelope and the data.
-  offer,   // An envelope. The number names the message from now on.
-  grant,   // A receive is ready for it.
-  drop,    // The receive did not match, so the data is not wanted.
-  cancel,  // The send has timed out.
-  chunk,   // The next part of the data.
-  credit,  // This much of the eager budget is free again.
+  eager,    // An envelope and the data.
+  offer,    // An envelope.
+  lost,     // The envelope of an eager message whose send succeeded, but that a broken link lost.
+  grant,    // A receive is ready for the offer.
+  drop,     // The receive did not match, so the data is not wanted.
+  cancel,   // The send has timed out.
+  query,    // Does the offer still stand? Its cancellation may be waiting for room.
+  confirm,  // It does.
+  chunk,    // The next part of the data.
+  credit,   // This many bytes of the eager budget are free again.
+  resume,   // On a link that replaces a broken one: this many envelopes have arrived so far.
 };
 
 constexpr uint64_t signature_of(Packet packet, uint64_t number) {
@@ -35,7 +40,7 @@ struct Envelope {
   size_t count = 0;
   tutti_dtype dtype = TUTTI_UINT8;
   std::string_view label;
-  std::span<const std::byte> data;  // Empty in an offer.
+  std::span<const std::byte> data;  // Only in an eager packet.
 
   // Throws unless the bytes are an envelope of that kind. The result points into them.
   static Envelope read(Packet packet, std::span<const std::byte> bytes);

@@ -205,6 +205,7 @@ void Lane::progress() {
 }
 
 void Lane::drain() {
+  is_draining_ = true;
   wait_until([&] { return is_empty(); }, forever);
 }
 

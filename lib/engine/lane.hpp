@@ -105,6 +105,7 @@ class Lane {
   Watch watch_;
   Backoff callers_backoff_;
   std::optional<Trace> trace_;
+  std::atomic<bool> is_draining_ = false;  // Destroy waits for all of the lane's work.
 
  private:
   // The state is these two bits, plus `one_part` for each unfinished part of a posted work.

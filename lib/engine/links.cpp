@@ -15,6 +15,13 @@ int Links::peer_of(const Link& link) const {
   return std::ranges::find_if(connections_, owns)->peer;
 }
 
+void Links::enter(uint32_t epoch) {
+  invariant(epoch >= epoch_, "a lane enters epochs in their order");
+  invariant(traffic_ == Traffic::point_to_point || connections_.empty(),
+            "no link for collectives outlives its epoch");
+  epoch_ = epoch;
+}
+
 bool Links::take_arrivals() {
   std::list<Connection> arrivals = switchboard_.take_arrivals(traffic_, epoch_);
   if (arrivals.empty()) return false;

@@ -22,7 +22,7 @@ class Links final : public PeerLinks {
   std::function<void(int peer, bool is_replacement)> on_arrival;
 
   // Links that are begun in `epoch` can be collected from now on.
-  void enter(uint32_t epoch) { epoch_ = epoch; }
+  void enter(uint32_t epoch);
 
   // To sleep: arm, look once more, sleep unless that found something, and disarm. A message wakes
   // the sleeper if it comes from a peer for which `is_awaited` holds.

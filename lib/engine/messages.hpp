@@ -1,5 +1,5 @@
 // The lane of a communicator's sends, receives and probes. It keeps a conversation with each peer,
-// and when a peer is lost only that conversation fails.
+// and when a peer is lost only that conversation fails. A link that breaks is made again.
 #pragma once
 
 #include "lib/engine/conversation.hpp"
@@ -10,6 +10,7 @@ namespace tutti {
 class MessageLane final : public Lane {
  public:
   MessageLane(Member& member, const Cluster& cluster);
+  ~MessageLane() override;
 
  private:
   struct Peer {
@@ -20,7 +21,9 @@ class MessageLane final : public Lane {
     Conversation conversation;
     bool active = false;
     std::optional<double> quiet_since;
-    std::optional<Failure> loss;
+    std::optional<Failure> loss;  // Until a new link shows that the peer is back.
+    double warned_at = -forever;
+    double warned_of = -1;  // The start of the last wait that was logged.
   };
 
   bool advance() override;
@@ -30,6 +33,15 @@ class MessageLane final : public Lane {
 
   bool follow_view();
   [[nodiscard]] Failure absence_of(int peer) const;
+  Peer& activate(int number);
+  [[nodiscard]] bool is_active(const Peer& peer) const;
+  void take_link(int number, bool is_replacement);
+  void replace_link(Peer& peer, const std::string& why);
+  void finish(const Transfer& transfer, Work& work, const Failure* failure);
+  void report_stalls(double time);
+  void end_deadlock_in_destroy(double time);
+  [[nodiscard]] std::string describe_wait(const Transfer& transfer, std::string_view verb,
+                                          double seconds) const;
   void add(const Transfer& transfer, Work& work);
   bool advance(Peer& peer);
   void examine(Peer& peer, double time);
@@ -38,9 +50,12 @@ class MessageLane final : public Lane {
   const Conversation::Finish finish_;
   Membership::SharedView view_;  // Null unless the communicator survives.
   std::map<int, Peer> peers_;
-  std::vector<Peer*> active_;  // Those with unfinished transfers.
+  std::vector<Peer*> active_;  // Those with unfinished transfers, or with chores.
   Stopwatch stopwatch_;
   double examined_at_ = 0;
+  double searched_at_ = 0;                 // For a deadlock in destroy.
+  std::vector<const Transfer*> reported_;  // Those among the member's waits.
+  bool has_logged_failure_ = false;
 };
 
 }  // namespace tutti

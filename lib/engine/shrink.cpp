@@ -1,10 +1,14 @@
 // The ranks open a twin of the old communicator that survives, and split that.
+//
+// The old communicator may have no lifelines, so a rank that refuses connections is taken for dead.
+// But it may instead have shrunk without this rank, and then destroyed the old communicator. So
+// whoever leaves a rank out sends it a notice, which the kernel keeps for a stopped process, and
+// goes on answering for the old communicator (closed_member.hpp).
 #include "lib/engine/shrink.hpp"
-
-#include <fmt/core.h>
 
 #include <future>
 
+#include "lib/base/log.hpp"
 #include "lib/base/thread.hpp"
 #include "lib/engine/split.hpp"
 
@@ -13,77 +17,159 @@ namespace {
 
 using Outcomes = std::map<int, Outcome>;
 
+constexpr double notice_seconds = 0.3;
+
 void heed_interrupt(const Member& member) {
   if (member.settings().interrupt.requested())
     throw Failure(TUTTI_ABORTED, "shrink was interrupted");
 }
 
 // Unlike Member::ask_and_wait, this asks several at once, and for a member that has failed too.
-Outcomes ask_each(Member& member, const std::vector<int>& peers) {
+Outcomes ask_each(Member& member, const std::vector<int>& peers, Purpose purpose, double patience) {
   std::map<int, std::future<Outcome>> futures;
   for (const int peer : peers) {
     const auto promise = std::make_shared<std::promise<Outcome>>();
     futures[peer] = promise->get_future();
-    member.ask(peer, {}, std::min(member.settings().silence, member.settings().timeout),
-               [promise](Outcome outcome) { promise->set_value(std::move(outcome)); });
+    member.ask(peer, {.purpose = purpose}, patience, [promise](Outcome outcome) {
+      outcome.socket = {};
+      promise->set_value(std::move(outcome));
+    });
   }
   Outcomes outcomes;
   for (auto& [peer, future] : futures) {
     while (future.wait_for(as_duration(nap_seconds)) != std::future_status::ready) {
-      heed_interrupt(member);
+      if (purpose != Purpose::fence) heed_interrupt(member);
     }
     outcomes[peer] = future.get();
-    outcomes[peer].socket = {};
   }
   return outcomes;
 }
 
-void refuse_if_fenced(Member& old) {
-  if (old.standing().retired) throw old.announced_failure();
+View current_view(const Member& old) {
+  return old.membership() ? *old.membership()->view() : View::first(old.roster().size());
+}
+
+// For a peer that refuses connections. Beyond a network that was cut, no notice could be left.
+bool counts_as_dead(const Member& old, int peer, bool was_cut_off) {
+  if (const Membership* membership = old.membership()) {
+    if (const std::optional<bool> contesting = membership->died_contesting(peer))
+      return !*contesting;
+  }
+  const Roster& roster = old.roster();
+  return !was_cut_off || roster.card(peer).host == roster.card(roster.rank).host;
 }
 
 // Returns when each peer has opened its twin, is gone, or is silent.
 void await_twins(Member& old, Member& twin) {
   const Roster& roster = old.roster();
+  const Settings& settings = old.settings();
   Membership& membership = *twin.membership();
-  const View view = old.membership() ? *old.membership()->view() : View::first(roster.size());
+  const View view = current_view(old);
   std::vector<int> awaited;
   for (int peer = 0; peer < roster.size(); ++peer) {
     if (peer == roster.rank) continue;
     view.find(peer) != nullptr ? awaited.push_back(peer) : membership.presume_dead(peer);
   }
 
+  const double patience = std::min(settings.silence, settings.timeout);
+  const bool was_cut_off = old.has_been_cut_off();
   std::vector<int> silent;
+  bool has_warned = false;
   for (Stopwatch stopwatch; !awaited.empty();) {
-    const Outcomes outcomes = ask_each(old, std::exchange(awaited, {}));
-    refuse_if_fenced(old);
+    const Outcomes outcomes = ask_each(old, std::exchange(awaited, {}), Purpose::shrink, patience);
+    old.catch_up();
+    for (const auto& [peer, outcome] : outcomes) {
+      if (outcome.reply.report.shrinks <= old.shrinks()) continue;
+      old.fence("the other ranks have shrunk the communicator without it");
+    }
+    old.refuse_if_fenced();
     std::vector<int> running;
     for (const auto& [peer, outcome] : outcomes) {
-      if (outcome.kind == Outcome::Kind::gone) membership.presume_dead(peer);
+      if (outcome.kind == Outcome::Kind::answered) running.push_back(peer);
       if (outcome.kind == Outcome::Kind::silent) silent.push_back(peer);
-      if (outcome.kind != Outcome::Kind::answered) continue;
-      if (outcome.reply.report.shrinks > old.shrinks()) {
-        throw Failure(TUTTI_PEER_LOST,
-                      fmt::format("{} is fenced: the other ranks have shrunk the communicator "
-                                  "without it",
-                                  roster.describe(roster.rank)));
+      if (outcome.kind == Outcome::Kind::gone && counts_as_dead(old, peer, was_cut_off)) {
+        membership.presume_dead(peer);
       }
-      running.push_back(peer);
     }
-    for (const auto& [peer, outcome] : ask_each(twin, running)) {
+    for (const auto& [peer, outcome] : ask_each(twin, running, Purpose::exchange, patience)) {
       if (outcome.kind != Outcome::Kind::answered) awaited.push_back(peer);
     }
+    twin.refuse_if_fenced();
     if (awaited.empty()) break;
+
     const double waited = stopwatch.read();
-    if (waited >= old.settings().timeout) {
-      throw Failure(TUTTI_TIMEOUT,
-                    fmt::format("shrink timed out after {} s: {} is running, but has not called it",
-                                old.settings().timeout, roster.describe(awaited.front())));
+    const auto describe = [&](std::string_view verb, double seconds) {
+      return fmt::format("shrink {} {} s: {} is running, but has not called it", verb, seconds,
+                         roster.describe(awaited.front()));
+    };
+    if (waited >= settings.timeout) {
+      throw Failure(TUTTI_TIMEOUT, describe("timed out after", settings.timeout));
     }
+    if (waited >= long_wait_seconds && !std::exchange(has_warned, true)) {
+      log(settings.verbosity, TUTTI_LOG_WARN, describe("has waited", long_wait_seconds));
+    }
+    old.set_waits({{Wait::Kind::shrink, awaited.front(), 0, true, false, waited, "shrink"}});
     heed_interrupt(old);
     poll_for({}, std::min(nap_seconds, 0.001 + waited / 8));
   }
   for (const int peer : silent) membership.call_for_change(0, peer);
+}
+
+void fence_those_left_out(Member& old, const Communicator& twin) {
+  std::vector<int32_t> active(twin.size());
+  twin.write_active(nullptr, active.data());
+  std::vector<int> left_out = current_view(old).ranks();
+  std::erase_if(left_out, [&](int rank) { return active[rank] != 0; });
+  const Outcomes outcomes = ask_each(old, left_out, Purpose::fence, notice_seconds);
+  const auto is_silent = [](const auto& entry) {
+    return entry.second.kind == Outcome::Kind::silent;
+  };
+  if (old.membership() == nullptr || std::ranges::none_of(outcomes, is_silent)) return;
+  old.membership()->contest_epoch();
+  old.catch_up();
+}
+
+// The failure of a communicator that serves shrink has either ended it, or has come too late to
+// matter.
+struct Discard {
+  void operator()(Communicator* comm) const {
+    try {
+      comm->destroy();
+    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+};
+using OwnedCommunicator = std::unique_ptr<Communicator, Discard>;
+
+Communicator* split_twin(Communicator& parent, const std::shared_ptr<Member>& member,
+                         const Settings& wanted) {
+  Member& old = parent.member();
+  try {
+    await_twins(old, *member);
+    old.set_waits({});
+    member->membership()->connect();
+  } catch (const std::exception&) {
+    old.set_waits({});
+    parent.service()->close(*member);
+    throw;
+  }
+  const OwnedCommunicator twin(Communicator::create(parent.service(), member));
+  OwnedCommunicator part;
+  try {
+    part.reset(split(*twin, 0, 0, wanted));
+  } catch (const Failure& failure) {
+    // A second try must not open a twin of the same id, which would have forgotten its votes. If
+    // only the part's settings differ, all ranks have come this far, and go on to the next id.
+    failure.status() == TUTTI_MISMATCH && !member->failed() ? old.count_shrink()
+                                                            : old.fence("its shrink has failed");
+    throw;
+  }
+  // This process may have been stopped since it last looked for a notice.
+  old.catch_up();
+  old.refuse_if_fenced();
+  old.count_shrink();
+  fence_those_left_out(old, *twin);
+  return part.release();
 }
 
 }  // namespace
@@ -91,37 +177,27 @@ void await_twins(Member& old, Member& twin) {
 Communicator* shrink(Communicator& parent, const Config* config) {
   parent.refuse_if_inherited();
   Member& old = parent.member();
-  refuse_if_fenced(old);
-  const Settings wanted = old.settings().overridden_by(config);
+  const Settings wanted = settings_of_part(old.settings(), config);
   Settings settings = old.settings();
   settings.survive = true;
-  settings.verbosity = TUTTI_LOG_ERROR;
+  settings.verbosity = 0;
   settings.trace.clear();
   Roster roster = old.roster();
   roster.id = mix(mix(roster.id, "shrink"), old.shrinks());
   roster.door = {};
 
-  Service& service = *parent.service();
-  const auto member = std::make_shared<Member>(service, std::move(roster), std::move(settings));
-  service.open(member);
+  std::shared_ptr<Member> twin;
   try {
-    await_twins(old, *member);
-  } catch (const std::exception&) {
-    service.close(*member);
+    old.refuse_if_fenced();
+    twin = std::make_shared<Member>(*parent.service(), std::move(roster), std::move(settings));
+    parent.service()->open(twin);
+    return split_twin(parent, twin, wanted);
+  } catch (const Failure&) {
+    // The others go on without a rank that has left the twin, so it must not try again.
+    if (twin && twin->standing().retired) old.fence("it was left out of a shrink");
+    if (old.standing().retired) parent.report_failure();
     throw;
   }
-  const auto destroy = [](Communicator* twin) {
-    // A failure of the twin has either ended the split, or has come too late to matter.
-    try {
-      twin->destroy();
-    } catch (const Failure&) {  // NOLINT(bugprone-empty-catch)
-    }
-  };
-  const std::unique_ptr<Communicator, decltype(destroy)> twin(
-      Communicator::create(parent.service(), member));
-  Communicator* const part = split(*twin, 0, 0, wanted);
-  old.count_shrink();
-  return part;
 }
 
 }  // namespace tutti

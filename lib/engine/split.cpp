@@ -16,7 +16,8 @@ struct Wish {
   int32_t color;
   int32_t key;
   int32_t rank;
-  std::array<char, 108> settings;  // Those that a part must agree on.
+  bool survives;
+  std::array<char, 171> settings;  // Those that a part must agree on.
 
   [[nodiscard]] std::string_view settings_text() const {
     return {settings.data(), strnlen(settings.data(), settings.size())};
@@ -29,7 +30,7 @@ Operation collective(const Communicator& parent, Collective kind, size_t bytes =
           .label = split_label};
 }
 
-// The wishes of this rank's color, in the order of the part.
+// The wishes of the ranks that are left, in the order of the parts.
 std::vector<Wish> gather_wishes(Communicator& parent, Wish mine) {
   std::vector<Wish> wishes(parent.size());
   Operation allgather = collective(parent, Collective::allgather, sizeof mine);
@@ -37,8 +38,7 @@ std::vector<Wish> gather_wishes(Communicator& parent, Wish mine) {
   allgather.out = reinterpret_cast<std::byte*>(wishes.data());
   parent.run(allgather);
   for (int rank = 0; rank < parent.size(); ++rank) wishes[rank].rank = rank;
-  std::erase_if(wishes,
-                [&](const Wish& wish) { return wish.nonce == 0 || wish.color != mine.color; });
+  std::erase_if(wishes, [&](const Wish& wish) { return wish.nonce == 0; });
   std::ranges::stable_sort(wishes, {}, &Wish::key);
   return wishes;
 }
@@ -52,11 +52,45 @@ Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes) {
   return part;
 }
 
+// A part that survives knows a death only by a lifeline, and a rank may die before it has tied any.
+// A rank that misses the first of these barriers cannot pass the second, so it never gets the part,
+// and counts as dead there. Any other has tied its lifelines. `part` is null if this rank's does
+// not survive.
+void tie_lifelines(Communicator& parent, Membership* part, std::span<const Wish> wishes) {
+  const auto count_lost_as_dead = [&] {
+    std::vector<int32_t> active(parent.size());
+    parent.write_active(nullptr, active.data());
+    for (int rank = 0; part != nullptr && rank < std::ssize(wishes); ++rank) {
+      if (active[wishes[rank].rank] == 0) part->presume_dead(rank);
+    }
+  };
+  count_lost_as_dead();
+  if (part != nullptr) part->connect();
+  parent.run(collective(parent, Collective::barrier));
+  count_lost_as_dead();
+  parent.run(collective(parent, Collective::barrier));
+}
+
 }  // namespace
 
+Settings settings_of_part(const Settings& parent, const Config* config) {
+  Settings settings = parent.overridden_by(config);
+  const auto keep = [&](const char* key, auto Settings::*field) {
+    if (settings.*field == parent.*field) return;
+    refuse("{} differs from the parent's, but a part uses its parent's connections and listeners; "
+           "for another value, make the communicator with tutti_comm_init", key);
+  };
+  keep("transports", &Settings::transports);
+  keep("interface", &Settings::interfaces);
+  keep("connections", &Settings::connections);
+  keep("ports", &Settings::ports);
+  keep("secret", &Settings::secret);
+  return settings;
+}
+
 Communicator* split(Communicator& parent, int color, int key, const Config* config) {
-  Settings settings = parent.member().settings().overridden_by(config);
-  const uint64_t number = parent.next_split();
+  Settings settings = settings_of_part(parent.member().settings(), config);
+  const uint32_t number = parent.member().count_split();
   if (config == nullptr || !config->values.contains("name")) {
     settings.name = fmt::format("{}/part {}.{}", settings.name, number, color);
   }
@@ -64,10 +98,13 @@ Communicator* split(Communicator& parent, int color, int key, const Config* conf
 }
 
 Communicator* split(Communicator& parent, int color, int key, Settings settings) {
-  Wish mine{random_number() | 1, color, key};
-  fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
-                   fmt::join(settings.shared(), ", "));
-  const std::vector<Wish> wishes = gather_wishes(parent, mine);
+  Wish mine{.nonce = random_number() | 1, .color = color, .key = key, .survives = settings.survive};
+  const auto written = fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
+                                        fmt::join(settings.shared(), ", "));
+  invariant(written.size <= mine.settings.size(), "a part's settings fit in its wish");
+  std::vector<Wish> wishes = gather_wishes(parent, mine);
+  const bool any_survives = std::ranges::any_of(wishes, &Wish::survives);
+  std::erase_if(wishes, [&](const Wish& wish) { return wish.color != color; });
   const Wish& first = wishes.front();
   const auto odd = std::ranges::find_if(
       wishes, [&](const Wish& wish) { return wish.settings != first.settings; });
@@ -83,6 +120,7 @@ Communicator* split(Communicator& parent, int color, int key, Settings settings)
     }
     // After this, every member of a part answers for it.
     parent.run(collective(parent, Collective::barrier));
+    if (any_survives) tie_lifelines(parent, part ? part->membership() : nullptr, wishes);
   } catch (const std::exception&) {
     parent.member().fail_here(current_failure());
     if (part) service.close(*part);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "lib/reduce/types.hpp"
+#include "transports/invariant.hpp"
 #include "transports/shm/heap.hpp"
 
 namespace tutti {
@@ -108,7 +109,7 @@ bool Survival::advance(Backoff* backoff) {
       return true;
     }
     if (operation_.call == admission_call && *operation_.out != std::byte{0}) {
-      membership_.commit_and_admit(view_->epoch, call, member_.history().chain());
+      membership_.commit_and_admit(view_->epoch, {call, true, member_.history().chain(), member_.splits(), member_.shrinks()});
     } else {
       start_barrier();
     }
@@ -156,7 +157,9 @@ std::optional<bool> Survival::recover() {
   if (!next) return false;
 
   const uint64_t call = member_.history().calls();
-  const bool done = next->start.committed >= call;
+  invariant(next->start.committed + 1 >= call && next->start.committed <= call,
+            "the members of an epoch are within one call of each other");
+  const bool done = next->start.committed == call;
   if (done) {
     const Membership::SharedView admission = membership_.admission();
     const bool admitted = admission && admission->start.committed == call;

@@ -1,6 +1,7 @@
 #include "lib/engine/work.hpp"
 
 #include "lib/base/callback.hpp"
+#include "lib/engine/communicator.hpp"
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
@@ -47,13 +48,29 @@ void Work::start() {
 void Work::record(Mask active, const std::optional<Failure>& failure) {
   const std::lock_guard lock(mutex_);
   active_ = std::move(active);
-  if (!failure_) failure_ = failure;
+  if (failure) note_failure(*failure);
+}
+
+// The communicator itself knows whether its own failure has been seen.
+void Work::note_failure(const Failure& failure) {
+  if (failure_) return;
+  failure_ = failure;
+  failed_alone_ = !communicator_ || !communicator_->member().failed();
+  if (!failed_alone_) return;
+  const std::lock_guard lock(pool_.mutex_);
+  unseen_entry_ = pool_.unseen_.insert(pool_.unseen_.end(), this);
+}
+
+void Work::mark_seen() {
+  const std::lock_guard lock(pool_.mutex_);
+  if (unseen_entry_) pool_.unseen_.erase(*std::exchange(unseen_entry_, std::nullopt));
 }
 
 void Work::finish(size_t place, const Failure* failure) {
   {
     const std::lock_guard lock(mutex_);
-    if (failure != nullptr && !failure_) failure_ = *failure;
+    invariant(parts_[place] > 0, "each part of a work is finished once");
+    if (failure != nullptr) note_failure(*failure);
     --parts_[place];
     if (!is_done()) return;
   }
@@ -71,7 +88,8 @@ void Work::on_done(tutti_callback callback, void* context) {
   release();
 }
 
-void Work::call(const Callback& callback) const {
+void Work::call(const Callback& callback) {
+  if (failure_) mark_seen();
   const CallbackScope scope;
   callback.function(callback.context, failure_ ? failure_->status() : TUTTI_OK,
                     failure_ ? failure_->what() : "");
@@ -80,6 +98,12 @@ void Work::call(const Callback& callback) const {
 void Work::release() {
   if (--references_ > 0) return;
   const std::shared_ptr<Communicator> owner_of_the_pool = std::move(communicator_);
+  if (failure_) {
+    if (const std::lock_guard lock(pool_.mutex_); unseen_entry_ && !pool_.dropped_) {
+      pool_.dropped_ = failure_;
+    }
+    mark_seen();
+  }
   operations_.clear();
   transfers_.clear();
   callbacks_.clear();
@@ -100,6 +124,11 @@ WorkHandle WorkPool::take(std::shared_ptr<Communicator> owner) {
   work->communicator_ = std::move(owner);
   work->references_.store(1, std::memory_order_relaxed);
   return WorkHandle(work.release());
+}
+
+std::optional<Failure> WorkPool::unseen_failure() {
+  const std::lock_guard lock(mutex_);
+  return dropped_ || unseen_.empty() ? dropped_ : unseen_.front()->failure();
 }
 
 void WorkPool::give_back(Work* work) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <deque>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -60,9 +61,13 @@ class Work {
   }
   // Once it is done: the first failure of a part.
   [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
+  // Likewise: whether that failure left the communicator usable.
+  [[nodiscard]] bool failed_alone() const { return failed_alone_; }
   // Likewise: that of its last collective, or null.
   [[nodiscard]] const Mask& active() const { return active_; }
   void on_done(tutti_callback callback, void* context);
+  // Its failure has been given to the user, so destroy need not return it.
+  void mark_seen();
 
   void release();
 
@@ -83,7 +88,8 @@ class Work {
 
   Storage& store(std::string_view label);
   void finish(size_t place, const Failure* failure);
-  void call(const Callback& callback) const;
+  void note_failure(const Failure& failure);
+  void call(const Callback& callback);
 
   WorkPool& pool_;
   std::shared_ptr<Communicator> communicator_;  // It owns the pool.
@@ -99,6 +105,8 @@ class Work {
   std::mutex mutex_;
   std::array<std::atomic<size_t>, 3> parts_{};
   std::optional<Failure> failure_;
+  bool failed_alone_ = false;
+  std::optional<std::list<const Work*>::iterator> unseen_entry_;  // Under the pool's mutex.
   Mask active_;
   std::vector<Callback> callbacks_;
 };
@@ -114,12 +122,18 @@ class WorkPool {
 
   WorkHandle take(std::shared_ptr<Communicator> owner);
   void give_back(Work* work);
+  // The first failure of a work that no call has returned, and that no callback has been given.
+  std::optional<Failure> unseen_failure();
 
  private:
+  friend class Work;
+
   static constexpr size_t max_spare = 256;
 
   std::mutex mutex_;
   std::vector<std::unique_ptr<Work>> spare_;
+  std::list<const Work*> unseen_;   // Works that have failed, and whose handles are still held.
+  std::optional<Failure> dropped_;  // Of the first such work whose handle was released.
 };
 
 }  // namespace tutti

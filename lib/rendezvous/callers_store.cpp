@@ -18,10 +18,11 @@ class CallersStore final : public Noticeboard {
   }
 
   std::string await(const std::string& key, Patience& patience) override {
-    for (; !patience.exhausted(); patience.pause()) {
+    const auto awaited = [&] { return fmt::format("rank 0 to set the key \"{}\" in the store", key); };
+    for (; !patience.exhausted(awaited); patience.pause()) {
       if (std::optional<std::string> ticket = look_up(store_, key)) return std::move(*ticket);
     }
-    throw patience.timeout(fmt::format("rank 0 to set the key \"{}\" in the store", key));
+    throw patience.timeout(awaited());
   }
 
  private:

@@ -89,6 +89,7 @@ class Chair final : public Meeting {
 
   void conclude(const Relay& relay) override {
     hear_all(relay);
+    for (auto& [rank, seat] : seats_) seat.note.reset();
     tell_all(note_of(Nothing()));
   }
 
@@ -110,7 +111,7 @@ class Chair final : public Meeting {
 
   // Waits for a moment, and hears the guests who are seated.
   void take_turn() {
-    if (patience_.exhausted()) fail(patience_.timeout(awaited()));
+    if (patience_.exhausted([&] { return awaited(); })) fail(patience_.timeout(awaited()));
     std::vector<pollfd> entries;
     for (const auto& [rank, seat] : seats_) entries.push_back(seat.channel.entry());
     wait(entries);

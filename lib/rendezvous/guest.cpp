@@ -51,7 +51,8 @@ class Guest final : public Meeting {
   // Rank 0 may not be there yet, or may still be in an earlier meeting at the same address.
   void arrive() {
     std::string attempts;
-    for (; !patience_.exhausted(); patience_.pause()) {
+    const auto awaited = [&] { return "rank 0; tried " + attempts; };
+    for (; !patience_.exhausted(awaited); patience_.pause()) {
       Dial dial(venue_.route, key_, encode(hello_), max_note_bytes);
       const Dial::State state = pursue(dial);
       if (state == Dial::State::answered) {
@@ -64,7 +65,7 @@ class Guest final : public Meeting {
       if (state != Dial::State::pending && venue_.opened_first) throw ticket_is_void(attempts);
       heed_noticeboard();
     }
-    throw patience_.timeout("rank 0; tried " + attempts);
+    throw patience_.timeout(awaited());
   }
 
   Dial::State pursue(Dial& dial) {
@@ -119,7 +120,7 @@ class Guest final : public Meeting {
   Content hear(const std::function<void()>& meanwhile = [] {}) {
     std::optional<Bytes> note = listen([&] {
       meanwhile();
-      return patience_.exhausted();
+      return patience_.exhausted([] { return "the other ranks; rank 0 knows which are missing"; });
     });
     if (!note) {
       // Only rank 0 knows who is missing. It answers a timeout with a failure that names them.

@@ -3,8 +3,12 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "lib/base/clock.hpp"
+#include "lib/base/log.hpp"
 #include "lib/base/thread.hpp"
+#include "lib/control/waits.hpp"
 #include "lib/settings/settings.hpp"
 #include "transports/descriptor.hpp"
 
@@ -13,12 +17,24 @@ namespace tutti {
 class Patience {
  public:
   explicit Patience(const Settings& settings)
-      : timeout_(settings.timeout), silence_(settings.silence), interrupt_(settings.interrupt) {
+      : timeout_(settings.timeout),
+        silence_(settings.silence),
+        interrupt_(settings.interrupt),
+        verbosity_(settings.verbosity) {
     if (settings.store) keeper_.emplace();
   }
 
   double time() { return clock_.read(); }
+  void set_rank(int rank) { who_ = fmt::format("rank {}", rank); }
   bool exhausted() { return time() >= timeout_; }
+  // Also notes what is awaited, for the report of a long wait. `awaited` is as for `timeout`.
+  bool exhausted(const std::function<std::string()>& awaited) {
+    if (time() >= noted_at_ + nap_seconds) {
+      noted_at_ = time();
+      awaited_ = awaited();
+    }
+    return exhausted();
+  }
   // For how long to try a rank that is known to be listening.
   [[nodiscard]] double silence() const { return silence_; }
 
@@ -26,6 +42,7 @@ class Patience {
   void heed_interrupt() {
     if (time() < asked_at_ + nap_seconds / 2) return;
     asked_at_ = time();
+    report_wait();
     if (interrupt_.requested()) throw Failure(TUTTI_ABORTED, "init was interrupted");
   }
   // Sleeps until an entry fires, for a nap at most.
@@ -47,12 +64,28 @@ class Patience {
   }
 
  private:
+  void report_wait() {
+    const std::string text =
+        fmt::format("{} has waited {:.0f} s in init, for {}", who_, time(), awaited_);
+    listed_.describe(text);
+    if (time() >= long_wait_seconds && !std::exchange(has_warned_, true)) {
+      log(verbosity_, TUTTI_LOG_WARN, text);
+    }
+  }
+
   double timeout_;
   double silence_;
   Interrupt interrupt_;
+  int verbosity_;
   std::optional<TimeKeeper> keeper_;  // The caller's store may block.
   Stopwatch clock_;
   double asked_at_ = 0;
+
+  ListedInit listed_;
+  std::string who_ = "this process";
+  std::string awaited_ = "its launcher or rank 0";
+  double noted_at_ = -forever;
+  bool has_warned_ = false;
 };
 
 }  // namespace tutti

@@ -74,7 +74,8 @@ Introduction introduce(const Launch& launch, const Settings& settings, const Hos
                     "another secret or name; " +
                         tried);
     }
-    if (patience.exhausted()) throw patience.timeout("a rank of the job to answer; " + tried);
+    const auto awaited = [&] { return "a rank of the job to answer; " + tried; };
+    if (patience.exhausted(awaited)) throw patience.timeout(awaited());
   }
 }
 
@@ -115,12 +116,12 @@ bool await_admission(Member& member, Patience& patience) {
     if (member.failed()) throw member.announced_failure();
     if (view->has(own)) return true;
     if (view->admissions != admissions) return false;
-    if (patience.exhausted()) {
-      throw patience.timeout(
-          view->find(own.rank) == nullptr
-              ? "the other ranks to call tutti_comm_admit"
-              : fmt::format("rank {} to be lost; the job counts it as running", own.rank));
-    }
+    const auto awaited = [&] {
+      return view->find(own.rank) == nullptr
+                 ? "the other ranks to call tutti_comm_admit"
+                 : fmt::format("rank {} to be lost; the job counts it as running", own.rank);
+    };
+    if (patience.exhausted(awaited)) throw patience.timeout(awaited());
     // The members are asked in turn, which shows a view that was missed, or the end of the job.
     std::vector<int> peers = view->ranks();
     std::erase(peers, own.rank);

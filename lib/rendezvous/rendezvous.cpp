@@ -78,6 +78,11 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
     member = std::make_shared<Member>(service, std::move(roster), settings);
     service.open(member);
     meeting->conclude(relay);
+    // No init succeeds before all ranks have tied their lifelines, so every later death is known.
+    if (settings.survive) {
+      member->membership()->connect();
+      meeting->conclude(relay);
+    }
     return member;
   } catch (const std::exception&) {
     meeting->abandon(current_failure());
@@ -89,6 +94,7 @@ std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Ser
 std::shared_ptr<Member> take_place(const Settings& settings, Service& service) {
   Patience patience(settings);
   const Launch launch = find_launch(settings, patience);
+  patience.set_rank(launch.rank);
   log(settings.verbosity, TUTTI_LOG_DEBUG,
       fmt::format("init as rank {} of {}, from {}", launch.rank, launch.size, launch.launcher));
   if (settings.rejoin) return rejoin_job(launch, settings, service, patience);
@@ -134,6 +140,9 @@ std::vector<std::shared_ptr<Member>> join_threads(const Settings& settings, int 
     members.push_back(std::make_shared<Member>(service, roster, settings));
   }
   for (const auto& member : members) service.open(member);
+  for (const auto& member : members) {
+    if (settings.survive) member->membership()->connect();
+  }
   return members;
 }
 

@@ -1,5 +1,6 @@
 #include "tools/info/job.hpp"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -61,10 +62,15 @@ std::vector<std::string> find_services(std::optional<int> process) {
   return {names.begin(), names.end()};
 }
 
-// Anyone may take such a name, so only this user's processes are believed, unless it is root.
-std::map<uint64_t, Roster> find_rosters(std::optional<int> process, double patience) {
-  const std::vector<std::string> names = find_services(process);
+struct Found {
   std::map<uint64_t, Roster> rosters;
+  std::vector<std::string> inits;
+};
+
+// Anyone may take such a name, so only this user's processes are believed, unless it is root.
+Found find_jobs(std::optional<int> process, double patience) {
+  const std::vector<std::string> names = find_services(process);
+  Found found;
   bool silent = false;
   const auto dial = [&](size_t index) {
     return Dial({{{Address::Family::local, names[index]}}}, {},
@@ -74,16 +80,18 @@ std::map<uint64_t, Roster> find_rosters(std::optional<int> process, double patie
     silent = silent || state == Dial::State::pending;
     if (state != Dial::State::answered) return;
     if (geteuid() != 0 && credentials_of(asked.channel().socket().get()).uid != geteuid()) return;
-    for (FlatRoster& flat : decode<std::vector<FlatRoster>>(asked.answer())) {
-      // A rank that is still in init has no cards.
+    auto listing = decode<Listing>(asked.answer());
+    std::ranges::move(listing.inits, std::back_inserter(found.inits));
+    for (FlatRoster& flat : listing.rosters) {
+      // A rank that is still in init, or has destroyed the communicator, has no cards.
       const uint64_t id = flat.id;
-      if (!flat.cards.empty()) rosters.try_emplace(id, std::move(flat).unfold());
+      if (!flat.cards.empty()) found.rosters.try_emplace(id, std::move(flat).unfold());
     }
   });
-  if (!rosters.empty()) return rosters;
+  if (!found.rosters.empty() || !found.inits.empty()) return found;
   const std::string who = process ? fmt::format("process {}", *process) : "every process found";
   if (silent) throw std::runtime_error(who + " is silent, as if stopped; ask another rank");
-  if (!names.empty()) throw std::runtime_error(who + " is still in init, or is another user's");
+  if (!names.empty()) throw std::runtime_error(who + " is another user's, or has no communicator");
   throw std::runtime_error(process ? who + " is no rank; with no PID, all on this host are asked"
                                    : "no process on this host has a communicator");
 }
@@ -93,7 +101,7 @@ struct Answer {
   std::string trouble;  // If there is none.
 
   [[nodiscard]] bool waits() const {
-    return report && report->awaited >= 0 && report->waited >= nap_seconds;
+    return report && report->collective_wait() && report->collective_wait()->seconds >= nap_seconds;
   }
 };
 
@@ -150,6 +158,29 @@ std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
   return marks;
 }
 
+std::string describe(std::span<const Wait> waits) {
+  std::vector<std::string> texts;
+  for (const Wait& wait : waits) {
+    const bool has_column = wait.kind == Wait::Kind::collective;
+    texts.push_back(fmt::format("{:.1f} s for rank {}{}", wait.seconds, wait.peer,
+                                has_column ? "" : " in " + printable(wait.call)));
+  }
+  return fmt::format("{}", fmt::join(texts, "; "));
+}
+
+std::set<std::string> find_deadlocks(const std::vector<Answer>& answers) {
+  std::set<std::string> deadlocks;
+  std::set<int> followed;  // A path that meets an earlier one finds nothing new.
+  const auto wait_of = [&](int rank) -> std::optional<Wait> {
+    if (rank < 0 || rank >= std::ssize(answers) || !answers[rank].report) return std::nullopt;
+    return followed.insert(rank).second ? blocking_wait(answers[rank].report->waits) : std::nullopt;
+  };
+  for (int rank = 0; rank < std::ssize(answers); ++rank) {
+    if (const auto deadlock = find_deadlock(rank, wait_of)) deadlocks.insert(*deadlock);
+  }
+  return deadlocks;
+}
+
 void print_job(const Roster& roster, double patience) {
   const std::vector<Answer> answers = ask_ranks(roster, patience);
   const std::vector<std::string> marks = find_odd_ones(answers);
@@ -162,10 +193,7 @@ void print_job(const Roster& roster, double patience) {
     std::string wait;
     if (const std::optional<Report>& report = answers[rank].report) {
       call = (report->past.in_call ? "in " : "after ") + report->past.last_call();
-      if (report->leaving) wait = "in destroy";
-      if (report->awaited >= 0) {
-        wait = fmt::format("{:.1f} s for rank {}", report->waited, report->awaited);
-      }
+      wait = report->leaving && report->waits.empty() ? "in destroy" : describe(report->waits);
       if (report->status != TUTTI_OK) failures.insert(report->failure);
     }
     rows.push_back({std::to_string(rank), card.host_name, std::to_string(card.process),
@@ -177,14 +205,18 @@ void print_job(const Roster& roster, double patience) {
                                  : fmt::format("\"{}\"", printable(roster.name)),
              roster.size());
   print_table(rows);
+  for (const std::string& deadlock : find_deadlocks(answers)) fmt::print("{}\n", deadlock);
   for (const std::string& failure : failures) fmt::print("failed: {}\n", printable(failure));
 }
 
 }  // namespace
 
 void print_jobs(std::optional<int> process, double patience) {
-  const char* gap = "";
-  for (const auto& [id, roster] : find_rosters(process, patience)) {
+  Found found = find_jobs(process, patience);
+  std::ranges::sort(found.inits);
+  for (const std::string& init : found.inits) fmt::print("{}\n", printable(init));
+  const char* gap = found.inits.empty() ? "" : "\n";
+  for (const auto& [id, roster] : found.rosters) {
     fmt::print("{}", gap);
     gap = "\n";
     print_job(roster, patience);
