@@ -4,12 +4,16 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tutti
   core/calls.cpp
+  core/closing.cpp
   core/communicator.cpp
   core/fused.cpp
+  core/layout.cpp
   core/mailbox.cpp
   core/module.cpp
   core/operations.cpp
-  core/plain.cpp)
+  core/plain.cpp
+  core/posted.cpp
+  core/signals.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE tutti Python::NumPy)
 target_compile_definitions(_core PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)

@@ -9,20 +9,11 @@
 #include <utility>
 #include <vector>
 
+#include "python/core/signals.hpp"
+
 namespace tutti::python {
 
 namespace nb = nanobind;
-
-class WithoutGil {
- public:
-  WithoutGil() : thread_(PyEval_SaveThread()) {}
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil();
-
- private:
-  PyThreadState* thread_;
-};
 
 // The tutti.Error that stands for a status.
 nb::object error_for(tutti_status status, const std::string& text);
@@ -38,12 +29,12 @@ inline void check(tutti_status status) {
 // signal handlers, in the middle of a call that this one has to follow.
 template <class Function>
 tutti_status unlocked(Function&& function) {
+  if (in_signal_handler()) [[unlikely]] {
+    return BackgroundCall(std::ref(function)).join();
+  }
   const WithoutGil without_gil;
   return function();
 }
-
-// Whether this thread is running a signal handler from inside a call.
-bool in_signal_handler();
 
 // The C string of a text that a zero would otherwise cut short.
 const char* whole(const std::string& text, const char* what);

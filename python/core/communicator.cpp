@@ -1,101 +1,109 @@
 #include "python/core/communicator.hpp"
 
-#include <algorithm>
-#include <chrono>
 #include <cmath>
 
 #include "python/core/mailbox.hpp"
 
 namespace tutti::python {
 
-Work::~Work() {
-  // Only a communicator that was left open lets go of running work. Its buffers must stay for good.
-  static_cast<void>(buffers_.release());
-  tutti_work_release(handle_);
-}
-
-std::pair<tutti_status, bool> Work::poll(double seconds) {
-  int done = 0;
-  const tutti_status status = unlocked([&] {
-    return seconds == 0 ? tutti_work_test(handle_, &done)
-                        : tutti_work_wait_for(handle_, seconds, &done);
-  });
-  return {status, done != 0};
+bool Work::ends_within(double seconds) {
+  Communicator& owner = posted_->owner;
+  if (!posted_->has_ended()) {
+    const Communicator::Use use(owner.users_);
+    int done = 0;
+    const tutti_status status = unlocked([&] {
+      return seconds == 0 ? tutti_work_test(posted_->handle, &done)
+                          : tutti_work_wait_for(posted_->handle, seconds, &done);
+    });
+    if (PyErr_Occurred() != nullptr && status != TUTTI_OK) {
+      // The handler's exception stands for the failure that it has caused.
+      posted_->is_seen = true;
+      owner.note_failure();
+    }
+    check(done != 0 ? TUTTI_OK : status);
+    if (done == 0) return false;
+    posted_->record(status);
+  }
+  if (any_has_ended) release_ended();
+  return true;
 }
 
 bool Work::wait(std::optional<double> seconds) {
-  const auto [status, done] = poll(seconds.value_or(INFINITY));
-  // Freeing a buffer may run any code, so that comes after the failure's text has been read.
-  const nb::object unused = done ? std::move(buffers_) : nb::object();
-  check(status);
-  return done;
+  if (!ends_within(seconds.value_or(INFINITY))) return false;
+  if (!posted_->has_failed()) return true;
+  set_seen(true);
+  posted_->owner.note_failure();
+  fail(posted_->outcome().status, posted_->outcome().text);
 }
 
-bool Work::ends_within(double seconds) {
-  const bool done = !buffers_.is_valid() || poll(seconds).second;
-  const nb::object unused = done ? std::move(buffers_) : nb::object();
-  check(TUTTI_OK);
-  return done;
+void Work::set_seen(bool seen) {
+  posted_->is_seen = seen;
+  if (posted_->buffers.is_valid()) return;  // `retire` has yet to look at it
+  posted_->owner.posted_.emplace(posted_->number, posted_);
+  posted_->owner.retire(*posted_);
 }
 
 void Work::notify(uintptr_t token) {
-  check(unlocked([&] { return tutti_work_on_done(handle_, deliver, as_context(token)); }));
+  check(unlocked([&] { return tutti_work_on_done(posted_->handle, deliver, as_context(token)); }));
 }
 
 std::vector<int32_t> Work::active() {
-  std::vector<int32_t> mask(ranks_);
-  check(unlocked([&] { return tutti_work_active(handle_, mask.data()); }));
+  std::vector<int32_t> mask(posted_->owner.size);
+  check(unlocked([&] { return tutti_work_active(posted_->handle, mask.data()); }));
   return mask;
 }
 
 nb::object Communicator::track(tutti_work* handle, nb::object buffers) {
-  auto* work = new Work(handle, size, std::move(buffers));
-  return posted_.emplace_back(nb::cast(work, nb::rv_policy::take_ownership));
+  const auto posted = std::make_shared<Posted>(*this, ++posts_, handle, std::move(buffers));
+  posted_.emplace_hint(posted_.end(), posted->number, posted);
+  if (closed()) posted->watch();  // by another thread, during the post
+  return nb::cast(new Work(nb::find(this), posted), nb::rv_policy::take_ownership);
 }
 
-// Sweeps only when the list has doubled, so that a post costs the same however much is running.
-void Communicator::forget_ended_work() {
-  if (posted_.size() < next_sweep_) return;
-  for (nb::object& work : std::exchange(posted_, {})) {
-    if (!nb::cast<Work&>(work).ends_within(0)) posted_.push_back(std::move(work));
+std::shared_ptr<Posted> Communicator::last_running() {
+  finish_rounds();
+  for (auto entry = posted_.rbegin(); entry != posted_.rend(); ++entry) {
+    const Posted& posted = *entry->second;
+    if (posted.role == Role::collective) return posted.has_ended() ? nullptr : entry->second;
   }
-  next_sweep_ = 2 * posted_.size() + 1;
+  return nullptr;
 }
 
-void Communicator::close() {
-  closed_ = true;
-  // A handler cannot wait for the call that it interrupts, and a forked child owns nothing.
-  if (in_signal_handler() || getpid() != process_) return;
-  while (users_ > 0) {
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    const WithoutGil without_gil;
-    usleep(1000);
-  }
-  tutti_comm* comm = std::exchange(comm_, nullptr);
-  if (comm == nullptr) return;
-  tutti_status status = TUTTI_OK;
-  std::string text;
-  const auto destroy = [&](auto function, auto* object) {
-    const tutti_status its = unlocked([&] { return function(object); });
-    if (its != TUTTI_OK) std::tie(status, text) = std::pair(its, tutti_last_error());
+void Communicator::retire(Posted& posted) {
+  // Freeing a buffer may run any code, so that comes last.
+  const nb::object buffers = std::move(posted.buffers);
+  if (!posted.has_failed() || posted.is_seen) posted_.erase(uint64_t{posted.number});
+}
+
+tutti_status Communicator::attempt_rounds(
+    const std::function<tutti_status(tutti_comm*)>& function) {
+  if (!on_main_thread()) return attempt(function);
+  finish_rounds();
+  const Use use(*this);
+  const BackgroundCall call([&] { return function(comm_); });
+  remaining_rounds_ = [&] {
+    if (!call.wait(INFINITY) || PyErr_Occurred() != nullptr) throw nb::python_error();
   };
-  if (fused != nullptr) destroy(destroy_fused, fused);
-  if (!fused_is_unchecked) status = TUTTI_OK;
-  destroy(tutti_comm_destroy, comm);
-  for (const nb::object& work : std::exchange(posted_, {})) nb::cast<Work&>(work).ends_within(0);
-  check(TUTTI_OK);
-  if (status != TUTTI_OK) fail(status, text);
+  const tutti_status status = call.join();
+  remaining_rounds_ = {};
+  return noted(status);
 }
 
-void Communicator::close_if_settled(double seconds) {
-  using Clock = std::chrono::steady_clock;
-  if (getpid() != process_) return;
-  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-  for (const nb::object& work : std::vector(posted_)) {
-    const std::chrono::duration<double> left = deadline - Clock::now();
-    if (!nb::cast<Work&>(work).ends_within(std::max(left.count(), 0.0))) return;
-  }
-  if (users_ == 0) close();
+void Communicator::set_remaining_rounds(std::function<void()> rounds) {
+  if (on_main_thread()) remaining_rounds_ = std::move(rounds);
 }
+
+bool Communicator::has_failed() {
+  const Use use(*this);
+  const std::string last_error = tutti_last_error();
+  const tutti_status status = [&] {
+    const WithoutGil without_gil;
+    return tutti_comm_status(comm_);
+  }();
+  tutti_set_last_error(last_error.c_str());
+  return status != TUTTI_OK;
+}
+
+void Communicator::note_failure() { failure_seen_ = failure_seen_ || closed() || has_failed(); }
 
 }  // namespace tutti::python

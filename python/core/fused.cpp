@@ -64,6 +64,7 @@ class Weights {
   Weights(size_t k, size_t n, int dtype, nb::handle b, bool transposed) {
     Place place;
     place.add(b);
+    place.copy_inputs();
     const tutti_options options = place.options();
     const tutti_matmul matmul{.struct_size = sizeof matmul,
                               .k = k,
@@ -111,6 +112,7 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, co
                            const std::string& label) {
   Place place;
   place.add(spans);
+  place.copy_inputs();
   const auto [a, b, out, bias, row_scale, column_scale] =
       nb::cast<std::array<nb::object, 6>>(spans);
   const tutti_matmul matmul{.struct_size = sizeof matmul,
@@ -135,10 +137,19 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, co
   tutti_options options = place.options();
   options.timeout = timeout.value_or(0);
   options.label = whole(label, "the label");
+  // A product holds the scratch memory while it waits, and cannot be finished by another thread.
+  static bool main_thread_multiplies = false;
+  if (in_signal_handler() && main_thread_multiplies) {
+    fail(TUTTI_INVALID_ARGUMENT, "a signal handler cannot make a fused product during another");
+  }
+  const std::unique_ptr<bool, void (*)(bool*)> multiplying(
+      on_main_thread() ? &(main_thread_multiplies = true) : nullptr,
+      [](bool* flag) { *flag = false; });
   tutti_fused* const fused = fused_of(comm, options.timeout);
   const auto call = fused_library().tutti_matmul_reduce_scatter;
   check(comm.attempt([&](tutti_comm*) { return call(fused, &matmul, &options); }));
   comm.fused_is_unchecked = options.memory == TUTTI_MEMORY_CUDA && !place.blocks();
+  comm.uses_streams = comm.uses_streams || comm.fused_is_unchecked;
   if (!place.blocks()) return;
   await_stream(options.stream);
   const auto status = fused_library().tutti_fused_status;

@@ -1,5 +1,6 @@
 // tutti._core: the C ABI, made safe for the package's Python code. tutti/_core.pyi has its types.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -15,16 +16,11 @@
 namespace tutti::python {
 namespace {
 
-nb::object adopt(tutti_comm* comm) {
-  if (comm == nullptr) return nb::none();
-  return nb::cast(new Communicator(comm), nb::rv_policy::take_ownership);
-}
-
 nb::object init(const Settings& settings) {
   const Config config = make_config(settings);
   tutti_comm* comm = nullptr;
   check(unlocked([&] { return tutti_comm_init(config.get(), &comm); }));
-  return adopt(comm);
+  return Communicator::adopt(comm);
 }
 
 nb::list init_all(const Settings& settings, uint16_t size) {
@@ -32,7 +28,7 @@ nb::list init_all(const Settings& settings, uint16_t size) {
   std::vector<tutti_comm*> comms(size);
   check(unlocked([&] { return tutti_comm_init_all(config.get(), size, comms.data()); }));
   nb::list result;
-  for (tutti_comm* comm : comms) result.append(adopt(comm));
+  for (tutti_comm* comm : comms) result.append(Communicator::adopt(comm));
   return result;
 }
 
@@ -46,39 +42,57 @@ std::string create_ticket(const Settings& settings) {
 nb::object split(Communicator& parent, int color, int key, const Settings& settings) {
   const Config config = make_config(settings);
   tutti_comm* part = nullptr;
-  check(parent.attempt(
+  check(parent.attempt_rounds(
       [&](tutti_comm* comm) { return tutti_comm_split(comm, color, key, config.get(), &part); }));
-  return adopt(part);
+  return Communicator::adopt(part);
 }
 
 nb::object shrink(Communicator& parent, const Settings& settings) {
   const Config config = make_config(settings);
   tutti_comm* part = nullptr;
-  check(parent.attempt(
+  check(parent.attempt_rounds(
       [&](tutti_comm* comm) { return tutti_comm_shrink(comm, config.get(), &part); }));
-  return adopt(part);
+  parent.note_failure();
+  return Communicator::adopt(part);
 }
 
-template <tutti_status (*write)(tutti_comm*, int32_t*)>
-std::vector<int32_t> mask_from(Communicator& self) {
+std::vector<int32_t> active(Communicator& self) {
   std::vector<int32_t> mask(self.size);
-  check(self.attempt([&](tutti_comm* comm) { return write(comm, mask.data()); }));
+  check(self.query([&](tutti_comm* comm) { return tutti_comm_active(comm, mask.data()); }));
   return mask;
+}
+
+std::vector<int32_t> admit(Communicator& self) {
+  std::vector<int32_t> mask(self.size);
+  check(self.attempt([&](tutti_comm* comm) { return tutti_comm_admit(comm, mask.data()); }));
+  return mask;
+}
+
+void set_remaining_rounds(Communicator& self, const nb::object& rounds) {
+  self.set_remaining_rounds(rounds.is_none() ? std::function<void()>() : [rounds] { rounds(); });
+}
+
+template <class Action>
+void on_success(Work& self, const Action& action) {
+  self.posted().on_end([action](bool succeeded) {
+    if (succeeded) action();
+  });
 }
 
 std::string ticket_of(Communicator& self) {
   std::array<char, TUTTI_TICKET_SIZE> ticket{};
-  check(self.attempt(
+  check(self.query(
       [&](tutti_comm* comm) { return tutti_comm_ticket(comm, ticket.data(), ticket.size()); }));
   return ticket.data();
 }
 
 void abort(Communicator& self, const std::string& reason) {
-  check(self.attempt([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
+  check(self.query([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
+  self.note_failure();
 }
 
 void notify(Communicator& self, uintptr_t token) {
-  check(self.attempt(
+  check(self.query(
       [&](tutti_comm* comm) { return tutti_comm_on_abort(comm, deliver, as_context(token)); }));
 }
 
@@ -167,10 +181,25 @@ NB_MODULE(_core, module) {
   module.def("retyped", retyped<>);
   module.def("retyped", retyped<nb::ro>);
   module.def("next_delivery", next_delivery);
+  module.def("leave_all", Communicator::leave_all);
+  module.attr("GRACE_SECONDS") = grace_seconds;
+
+  using Lengths = std::vector<int64_t>;
+  nb::class_<Copy>(module, "Copy")
+      .def(nb::init<uintptr_t, uintptr_t, size_t, Lengths, Lengths, std::vector<size_t>, bool>());
+  module.attr("ORDERED_ELEMENTS") = ordered_elements;
+  module.attr("MOST_AXES") = most_axes;
+  nb::class_<Reorder>(module, "Reorder")
+      .def(nb::init<uintptr_t, size_t, size_t, Order, uintptr_t, bool>())
+      .def("__call__", &Reorder::operator(), nb::call_guard<WithoutGil>());
 
   nb::class_<Work>(module, "Work")
       .def("wait", &Work::wait, "seconds"_a = nb::none())
       .def("ends_within", &Work::ends_within)
+      .def("has_failed", [](Work& self) { return self.posted().has_failed(); })
+      .def("set_seen", &Work::set_seen)
+      .def("on_success", on_success<Copy>)
+      .def("on_success", on_success<Reorder>)
       .def("notify", &Work::notify)
       .def("active", &Work::active);
 
@@ -180,14 +209,17 @@ NB_MODULE(_core, module) {
       .def_prop_ro("closed", &Communicator::closed)
       .def("split", split)
       .def("shrink", shrink)
-      .def("active", mask_from<tutti_comm_active>)
-      .def("admit", mask_from<tutti_comm_admit>)
+      .def("active", active)
+      .def("admit", admit)
       .def("ticket", ticket_of)
-      .def("check", [](Communicator& self) { check(self.attempt(tutti_comm_status)); })
+      .def("check", [](Communicator& self) { check(self.query(tutti_comm_status)); })
       .def("abort", tutti::python::abort)
       .def("notify", notify)
       .def("close", &Communicator::close)
-      .def("close_if_settled", &Communicator::close_if_settled);
+      .def("leave", &Communicator::leave)
+      .def("abandon", &Communicator::abandon)
+      .def("has_failed", &Communicator::has_failed)
+      .def("set_remaining_rounds", set_remaining_rounds, nb::arg().none());
   bind_operations(module, communicator);
   bind_plain_arrays(module, communicator);
   bind_fused(module, communicator);

@@ -17,6 +17,8 @@ namespace {
 
 using namespace nb::literals;
 
+constexpr size_t large_bytes = 128 << 10;
+
 class Batch {
  public:
   explicit Batch(Communicator& comm) : comm_(comm) {
@@ -35,7 +37,9 @@ class Batch {
     const auto call = [&](tutti_comm*, tutti_work** work) {
       return tutti_batch_post(handle_, work);
     };
-    return comm_.start(post, call, std::exchange(buffers_, {}));
+    nb::object work = comm_.start(post, call, std::exchange(buffers_, {}));
+    if (!work.is_none()) nb::cast<Work&>(work).posted().watch();
+    return work;
   }
 
  private:
@@ -109,10 +113,32 @@ class Call {
 
   // Calls function(comm, arguments..., options, work).
   nb::object operator()(auto function, auto... arguments) const {
+    return as(Role::collective, function, arguments...);
+  }
+
+  nb::object as(Role role, auto function, auto... arguments) const {
+    place_.claim_copies([&](const Copy& copy, const nb::object& owner) {
+      // An input may be the output of a collective that is still running.
+      const auto earlier = role == Role::collective ? comm_.last_running() : nullptr;
+      if (earlier == nullptr) {
+        const WithoutGil without_gil;
+        return copy();
+      }
+      earlier->buffers = nb::make_tuple(earlier->buffers, owner);
+      earlier->on_end([copy](bool /*succeeded*/) { copy(); });
+    });
     const auto call = [&](tutti_comm* comm, tutti_work** work) {
       return function(comm, arguments..., &options_, work);
     };
     nb::object work = comm_.start(post_ || place_.blocks(), call, source_, target_);
+    if (work.is_none()) {
+      if (options_.memory == TUTTI_MEMORY_CUDA) comm_.uses_streams = true;
+    } else {
+      Posted& posted = nb::cast<Work&>(work).posted();
+      posted.role = role;
+      // The progress thread is woken for large work anyway, whose arrays are worth freeing early.
+      if (place_.host_bytes() > large_bytes) posted.watch();
+    }
     if (post_ || !place_.blocks()) return work;
     nb::cast<Work&>(work).wait(std::nullopt);
     return nb::none();
@@ -235,12 +261,13 @@ nb::object scatterv(const Call& call, int root) {
 
 nb::object send(const Call& call, int peer, uint64_t tag) {
   const Buffer in = call.in();
-  return call(tutti_send, in.address, in.count.value_or(0), call.dtype, peer, tag);
+  return call.as(Role::send, tutti_send, in.address, in.count.value_or(0), call.dtype, peer, tag);
 }
 
 nb::object recv(const Call& call, int peer, uint64_t tag) {
   const Buffer out = call.out();
-  return call(tutti_recv, out.address, out.count.value_or(0), call.dtype, peer, tag);
+  return call.as(Role::receive, tutti_recv, out.address, out.count.value_or(0), call.dtype, peer,
+                 tag);
 }
 
 // Its target takes the count and the type of the message.
@@ -248,7 +275,8 @@ nb::object probe(const Call& call, int peer, uint64_t tag) {
   const Buffer out = call.out();
   if (call.dtype != TUTTI_UINT64 || out.count != 2) refuse("a probe needs 2 x uint64");
   auto* answer = static_cast<size_t*>(out.address);
-  return call(tutti_probe, answer, reinterpret_cast<tutti_dtype*>(answer + 1), peer, tag);
+  return call.as(Role::receive, tutti_probe, answer, reinterpret_cast<tutti_dtype*>(answer + 1),
+                 peer, tag);
 }
 
 template <class>
@@ -277,6 +305,7 @@ void bind_operations(nb::module_& module, nb::class_<Communicator>& communicator
       .def("start", &Batch::start);
   nb::class_<OnGpu>(module, "OnGpu")
       .def(nb::init<nb::object, uintptr_t, bool>(), "array"_a, "stream"_a, "blocks"_a);
+  nb::class_<Uncopied>(module, "Uncopied").def(nb::init<nb::object, Copy>());
   nb::class_<Options>(module, "Options")
       .def(nb::init<std::optional<double>, std::string, std::optional<double>, Batch*>(),
            "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(),

@@ -24,8 +24,9 @@ struct Exchange {
 struct PlainType {
   nb::handle type;
   nb::dict codes;  // from an array's dtype to its tutti_dtype
-  // NumPy has neither of these, since its C interface is quicker still.
+  // NumPy has none of these, since its C interface is quicker still.
   nb::object empty_like;
+  nb::object is_grad_enabled;
   const Exchange* exchange;
 };
 
@@ -50,11 +51,13 @@ void add_numpy(nb::dict codes) {
   plain_types.push_back({reinterpret_cast<PyObject*>(&PyArray_Type), std::move(codes)});
 }
 
-void add_tensor_type(nb::handle type, nb::dict codes, nb::object empty_like) {
+void add_tensor_type(nb::handle type, nb::dict codes, nb::object empty_like,
+                     nb::object is_grad_enabled) {
   const auto capsule = nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__"));
   const auto* exchange = static_cast<const Exchange*>(capsule.data("dlpack_exchange_api"));
   if (exchange->major_version != 1 || exchange->describe == nullptr) return;
-  plain_types.push_back({type.inc_ref(), std::move(codes), std::move(empty_like), exchange});
+  plain_types.push_back({type.inc_ref(), std::move(codes), std::move(empty_like),
+                         std::move(is_grad_enabled), exchange});
 }
 
 const PlainType* plain_type_of(nb::handle array) {
@@ -116,6 +119,12 @@ nb::object dtype_of(nb::handle array) {
   return nb::getattr(array, dtype);
 }
 
+bool is_tracked(const PlainType& plain, nb::handle array) {
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  return plain.exchange != nullptr && nb::getattr(array, requires_grad).ptr() == Py_True &&
+         plain.is_grad_enabled().ptr() == Py_True;
+}
+
 // As options_for in _calls.py writes it.
 std::string label_of(std::span<const int64_t> shape) {
   if (shape.size() < 2) return {};
@@ -132,14 +141,15 @@ nb::object locate_plain(nb::handle array) {
                         array);
 }
 
-// Blocks, and gives `out`, or a new array if that is None.
+// Blocks, and gives `out`, or a new array if that is None. The array API sets `shaped`, and leaves
+// tensors that autograd tracks to its Python code. The backend leaves large tensors to its own.
 nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int op, bool shaped) {
   const PlainType* plain = plain_type_of(x);
-  if (plain == nullptr) return nb::none();
+  if (plain == nullptr || (shaped && is_tracked(*plain, x))) return nb::none();
   const nb::object dtype = dtype_of(x);
   const nb::object code = plain->codes.get(dtype, nb::none());
   const std::optional source = code.is_none() ? std::nullopt : describe(*plain, x);
-  if (!source) return nb::none();
+  if (!source || (!shaped && source->count() >= ordered_elements)) return nb::none();
 
   if (out.is_none()) {
     out = empty_like(*plain, x);

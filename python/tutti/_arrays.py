@@ -1,7 +1,7 @@
 """What tutti needs to know about each kind of array: NumPy's, PyTorch's, and any other DLPack one.
 
 PyTorch's kind is in _tensors.py, which is imported only once a tensor has shown up. That of
-other libraries' arrays on a GPU is in _gpu_arrays.py.
+other libraries' arrays on a GPU is in _gpu_arrays.py. JAX's and MLX's are in _traced_arrays.py.
 """
 
 import math
@@ -57,6 +57,11 @@ def dlpack_code(dlpack_type: tuple[int, int], x: Any) -> int:
     return DLPACK_TYPES.index(dlpack_type)
 
 
+def refuse_repeats(shape: Shape, strides: Shape) -> None:
+    if any(length > 1 and stride == 0 for length, stride in zip(shape, strides, strict=True)):
+        raise InvalidArgument("the output is an expanded view, whose elements share their memory")
+
+
 class Kind(Protocol):
     """The arrays of one library on one device. Types are codes."""
 
@@ -67,12 +72,15 @@ class Kind(Protocol):
         """The kind of this library for the device on which x lies."""
 
     def read(self, x: Any, /) -> tuple[Span, int, Shape]:
-        """The memory of x, or of a contiguous copy of it, with its type and its shape."""
+        """The memory of x, or of a stand-in that the call fills, with its type and its shape."""
 
     def write(self, x: Any, /) -> tuple[Span, int, Shape, Any]:
         """Likewise, and None or a contiguous stand-in that `store` must copy to x afterwards."""
 
     def store(self, x: Any, stand_in: Any, /) -> None: ...
+
+    def fill(self, x: Any, stand_in: Any, /) -> _core.Copy | None:
+        """What `store` does, for the thread that ends the work. None if only `store` can do it."""
 
     def new(self, shape: Shape, dtype: int, /) -> tuple[Span, Any]:
         """Fresh memory and its holder, which `export` makes an array of this kind once filled."""
@@ -83,6 +91,10 @@ class Kind(Protocol):
 # Filled as types show up, because NumPy knows some names only once ml_dtypes has been imported.
 _numpy_codes: dict[np.dtype[Any], int] = {}
 _core.add_numpy(_numpy_codes)
+
+
+def _copy(x: Any, stand_in: Any, to_x: bool) -> _core.Copy:
+    return _core.Copy(stand_in.ctypes.data, x.ctypes.data, x.itemsize, x.shape, x.strides, [], to_x)
 
 
 class NumPy:
@@ -101,18 +113,24 @@ class NumPy:
 
     def read(self, x: Any) -> tuple[Span, int, Shape]:
         code = self.code(x.dtype)
-        span = _core.locate(x, False)
-        return (span, code, x.shape) if span else self.read(np.ascontiguousarray(x))
+        if span := _core.locate(x, False):
+            return span, code, x.shape
+        span, stand_in = NUMPY.new(x.shape, code)
+        return (*span[:2], _core.Uncopied((x, stand_in), _copy(x, stand_in, False))), code, x.shape
 
     def write(self, x: Any) -> tuple[Span, int, Shape, Any]:
         code = self.code(x.dtype)
         if span := _core.locate(x, True):
             return span, code, x.shape, None
+        refuse_repeats(x.shape, x.strides)
         span, stand_in = NUMPY.new(x.shape, code)
-        return span, code, x.shape, stand_in
+        return (*span[:2], (stand_in, x)), code, x.shape, stand_in
 
     def store(self, x: Any, stand_in: Any) -> None:
         np.copyto(x, stand_in)
+
+    def fill(self, x: Any, stand_in: Any) -> _core.Copy | None:
+        return _copy(x, stand_in, True)
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
         array = np.empty(shape, NAMES[dtype])
@@ -163,12 +181,18 @@ class DLPack:
         return NUMPY.read(view)[0], dtype, view.shape
 
     def write(self, x: Any) -> tuple[Span, int, Shape, Any]:
+        # The older form of DLPack cannot say that an array is read-only.
+        if hasattr(x, "__getitem__") and not hasattr(x, "__setitem__"):
+            raise InvalidArgument(f"the output is a {type(x).__name__}, which is immutable")
         view, dtype = self._view(x)
         span, _, shape, stand_in = NUMPY.write(view)
         return span, dtype, shape, stand_in
 
     def store(self, x: Any, stand_in: Any) -> None:
         NUMPY.store(self._view(x)[0], stand_in)
+
+    def fill(self, x: Any, stand_in: Any) -> _core.Copy | None:
+        return NUMPY.fill(self._view(x)[0], stand_in)
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
         return NUMPY.new(shape, _carrier(dtype))
@@ -200,16 +224,33 @@ def kind_of(x: Any) -> Kind:
 
 def _classify(x: Any) -> Kind:
     if isinstance(x, np.ndarray):
+        if _has_own_meaning(type(x)):
+            raise Unsupported(
+                f"a {type(x).__name__} is more than its elements, and the rest (a mask, say, or a "
+                "unit) would be lost; pass plain arrays, such as numpy.asarray(x) or x.filled(0)"
+            )
         return NUMPY
     if isinstance(x, np.generic | int | float | complex):
         return Scalars()
     if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
         return torch_kind()
+    packages = {base.__module__.partition(".")[0] for base in type(x).__mro__}
+    if packages & {"jax", "jaxlib", "mlx"}:
+        from tutti._traced_arrays import Jax, Mlx
+
+        return Mlx() if "mlx" in packages else Jax()
     if hasattr(x, "__dlpack__"):
         if hasattr(x, "__array_namespace__"):
             return DLPack(x.__array_namespace__())
         return DLPack(sys.modules.get(type(x).__module__.partition(".")[0]))
     raise InvalidArgument(f"expected a NumPy, PyTorch or DLPack array, not {type(x).__name__}")
+
+
+def _has_own_meaning(subclass: type) -> bool:
+    """Whether a subclass of NumPy's array carries state, or has its own arithmetic."""
+    hooks = "__array_finalize__", "__array_ufunc__", "__array_function__", "__array_wrap__"
+    own = (base for base in subclass.__mro__ if base not in np.memmap.__mro__)
+    return any(hook in vars(base) for base in own for hook in hooks)
 
 
 def kind_of_dtype(dtype: Any) -> tuple[Kind, int]:

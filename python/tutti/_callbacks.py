@@ -14,7 +14,7 @@ Callback = Callable[[Error | None], object]
 _waiting: dict[int, Callback] = {}
 _tokens = itertools.count()
 _thread: threading.Thread | None = None
-_starting = threading.Lock()
+_starting = threading.RLock()  # A signal handler may enter any lock that its thread holds.
 
 
 def subscribe(source: _core.Work | _core.Communicator, callback: Callback) -> int:
@@ -58,7 +58,7 @@ def _report_failure_of(callback: Callable[[], object]) -> None:
 
 def _forget_the_parent() -> None:
     global _thread, _starting
-    _thread, _starting = None, threading.Lock()
+    _thread, _starting = None, threading.RLock()
     _waiting.clear()
 
 
@@ -71,7 +71,7 @@ class Alarm:
     def __init__(self) -> None:
         self.rung = False
         self._callbacks: list[Callable[[], object]] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, callback: Callable[[], object]) -> None:
         with self._lock:

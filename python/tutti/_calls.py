@@ -59,6 +59,8 @@ def destination(kind: Kind, shape: Shape, dtype: int, out: Any) -> tuple[Span, C
     if out is None:
         span, holder = kind.new(shape, dtype)
         return span, lambda: kind.export(holder, dtype)
+    if check_out := getattr(kind, "check_out", None):
+        check_out()
     kind = kind_of(out)
     span, out_dtype, out_shape, stand_in = kind.write(out)
     if out_dtype != dtype or out_shape != shape:
@@ -66,13 +68,27 @@ def destination(kind: Kind, shape: Shape, dtype: int, out: Any) -> tuple[Span, C
             f"out is {NAMES[out_dtype]} of shape {tuple(out_shape)}, "
             f"but the result is {NAMES[dtype]} of shape {tuple(shape)}"
         )
+    return span, (lambda: out) if stand_in is None else Store(kind, out, stand_in)
 
-    def finish() -> Any:
-        if stand_in is not None:
-            kind.store(out, stand_in)
-        return out
 
-    return span, finish
+class Store:
+    """Gives an output that the library cannot write where it lies, once it has been filled."""
+
+    def __init__(self, kind: Kind, out: Any, stand_in: Any) -> None:
+        self._kind = kind
+        self._out = out
+        self._stand_in = stand_in
+
+    def leave_to(self, handle: _core.Work) -> None:
+        """Has the output filled as the work ends, so that no `wait` is needed for that."""
+        if fill := self._kind.fill(self._out, self._stand_in):
+            handle.on_success(fill)
+            self._stand_in = None
+
+    def __call__(self) -> Any:
+        if self._stand_in is not None:
+            self._kind.store(self._out, self._stand_in)
+        return self._out
 
 
 def nothing() -> None:

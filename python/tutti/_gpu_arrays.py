@@ -35,10 +35,15 @@ class GpuDLPack:
         return (address, size, owner), dlpack_code(dlpack_type, x), tuple(shape)
 
     def write(self, x: Any) -> tuple[Span, int, Shape, Any]:
+        if getattr(self._library, "__name__", "") == "jax.numpy":
+            raise InvalidArgument("the output is a JAX array, which is immutable")
         return *self.read(x, writable=True), None
 
     def store(self, x: Any, stand_in: Any) -> None:
         """There is never a stand-in."""
+
+    def fill(self, x: Any, stand_in: Any) -> _core.Copy | None:
+        return None
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
         if not hasattr(self._library, "empty"):
@@ -49,7 +54,7 @@ class GpuDLPack:
             array = self._library.empty(shape, dtype=self._model.dtype, device=self._model.device)
         except TypeError:  # CuPy takes its current device
             array = self._library.empty(shape, dtype=self._model.dtype)
-        return self.write(array)[0], array
+        return self.read(array, writable=True)[0], array
 
     def export(self, holder: Any, dtype: int) -> Any:
         return holder

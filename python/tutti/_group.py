@@ -1,15 +1,13 @@
 """A group of ranks, and its operations on arrays."""
 
-import contextlib
 import itertools
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
 
-from tutti import _arrays, _callbacks, _core, _fused, _settings
+from tutti import _arrays, _callbacks, _core, _fused, _leaving, _settings
 from tutti._arrays import Kind, Shape, ShapeLike, Span, kind_of
 from tutti._calls import (
     CallOptions,
@@ -22,12 +20,12 @@ from tutti._calls import (
     share_rows,
     whole_number,
 )
-from tutti._errors import Error, InvalidArgument, Mismatch
+from tutti._errors import Error, InvalidArgument
+from tutti._rounds import Rounds, first_round
 from tutti._work import Work
 
 _MOST_DIMENSIONS = 64
 _NOTICE_LENGTH = 4 + _MOST_DIMENSIONS
-_GRACE_SECONDS = 2.0
 
 # By key, for compiled code, which can hold a string but not an object.
 GROUPS: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
@@ -49,7 +47,7 @@ class Group:
         self._alarm: _callbacks.Alarm | None = None
         self._key = f"tutti:{next(_numbers)}"
         GROUPS[self._key] = self
-        weakref.finalize(self, leave, comm)
+        weakref.finalize(self, comm.leave).atexit = False
 
     def __repr__(self) -> str:
         return f"<tutti.Group: rank {self.rank} of {self.size}>"
@@ -161,11 +159,8 @@ class Group:
         kind = kind_of(x)
         source, dtype, shape = kind.read(x)
         mine, *row = shape or (1,)
-        counts = rows
-        if counts is None:
-            first = _first_round("allgather", options)
-            counts = self.allgather(np.int64(mine), rows=[1] * self.size, **first).tolist()
-        with self._committed(rows is None):
+
+        def move(counts: Sequence[int]) -> Any:
             counts = self._stated_rows(counts, mine, "rows")
             if self.size == 1 and shape and out is None:
                 return self._barrier(lambda: x, async_op, options)
@@ -175,7 +170,13 @@ class Group:
                 handle = self._comm.allgather(source, target, *rest)
             else:
                 handle = self._comm.allgatherv(source, cut(target, counts), *rest)
-        return Work(self, handle, finish) if handle else finish()
+            return Work(self, handle, finish) if handle else finish()
+
+        if rows is not None:
+            return move(rows)
+        first = first_round("allgather", options)
+        work = self.allgather(np.int64(mine), rows=[1] * self.size, async_op=True, **first)
+        return Rounds(self._comm, work, move).run()
 
     def gather(
         self,
@@ -192,11 +193,8 @@ class Group:
         kind = kind_of(x)
         source, dtype, shape = kind.read(x)
         mine, *row = shape or (1,)
-        counts = rows
-        if counts is None:
-            first = _first_round("gather", options)
-            counts = self.gather(np.int64(mine), root, rows=[1] * self.size, **first)
-        with self._committed(rows is None):
+
+        def move(counts: Sequence[int] | None) -> Any:
             targets, finish = None, nothing
             if counts is not None:
                 counts = self._stated_rows(counts, mine, "rows")
@@ -207,7 +205,13 @@ class Group:
                     targets = cut(target, counts)
             call = options_for(("n", *row), **options)
             handle = self._comm.gatherv(source, targets, dtype, root, call, async_op)
-        return Work(self, handle, finish) if handle else finish()
+            return Work(self, handle, finish) if handle else finish()
+
+        if rows is not None:
+            return move(rows)
+        first = first_round("gather", options)
+        work = self.gather(np.int64(mine), root, rows=[1] * self.size, async_op=True, **first)
+        return Rounds(self._comm, work, move).run()
 
     def scatter(
         self,
@@ -225,6 +229,7 @@ class Group:
         """
         sources: list[Span] | None = None
         notices = None
+        kind: Kind = _arrays.NUMPY
         if self._rank(root, "root") == self.rank:
             kind = kind_of(x)
             source, dtype, shape = kind.read(x)
@@ -233,20 +238,23 @@ class Group:
                 return self._barrier(lambda: x, async_op, options)
             sources = cut(source, rows)
             notices = [_notice(kind, dtype, (count, *shape[1:])) for count in rows]
-        span, notice = _arrays.NUMPY.new((_NOTICE_LENGTH,), _arrays.CODES["int64"])
-        first = options_for((), **_first_round("scatter", options))
-        self._comm.scatterv(notices, span, _arrays.CODES["int64"], root, first, False)
-        with self._committed(True):
+
+        def move(notice: Any) -> Any:
             is_torch, on_gpu, dtype, dimensions, *lengths = notice.tolist()
             shape = tuple(lengths[:dimensions])
-            if sources is None:
-                if on_gpu and not is_torch and out is None:
-                    raise InvalidArgument("the root scatters an array on a GPU, so pass `out`")
-                kind = _arrays.torch_kind(on_gpu) if is_torch else _arrays.NUMPY
-            target, finish = destination(kind, shape, dtype, out)
+            if sources is None and on_gpu and not is_torch and out is None:
+                raise InvalidArgument("the root scatters an array on a GPU, so pass `out`")
+            result_kind = _arrays.torch_kind(on_gpu) if sources is None and is_torch else kind
+            target, finish = destination(result_kind, shape, dtype, out)
             call = options_for(("n", *shape[1:]), **options)
             handle = self._comm.scatterv(sources, target, dtype, root, call, async_op)
-        return Work(self, handle, finish) if handle else finish()
+            return Work(self, handle, finish) if handle else finish()
+
+        span, notice = _arrays.NUMPY.new((_NOTICE_LENGTH,), _arrays.CODES["int64"])
+        first = options_for((), **first_round("scatter", options))
+        handle = self._comm.scatterv(notices, span, _arrays.CODES["int64"], root, first, True)
+        assert handle
+        return Rounds(self._comm, Work(self, handle, lambda: notice), move).run()
 
     def alltoall(
         self,
@@ -266,12 +274,8 @@ class Group:
         kind = kind_of(x)
         source, dtype, shape = kind.read(x)
         sent = share_rows(shape, self.size, send_rows, "send_rows")
-        counts = recv_rows
-        if counts is None and send_rows is None:
-            counts = [sent[self.rank]] * self.size
-        elif counts is None:
-            counts = self.alltoall(np.array(sent), **_first_round("alltoall", options)).tolist()
-        with self._committed(send_rows is not None and recv_rows is None):
+
+        def move(counts: Sequence[int]) -> Any:
             counts = self._stated_rows(counts, sent[self.rank], "recv_rows")
             target, finish = destination(kind, (sum(counts), *shape[1:]), dtype, out)
             if send_rows is None and recv_rows is None and min(sent) == max(sent):
@@ -281,7 +285,14 @@ class Group:
                 call = options_for(("n", *shape[1:]), **options)
                 spans = cut(source, sent), cut(target, counts)
                 handle = self._comm.alltoallv(*spans, dtype, call, async_op)
-        return Work(self, handle, finish) if handle else finish()
+            return Work(self, handle, finish) if handle else finish()
+
+        if recv_rows is not None:
+            return move(recv_rows)
+        if send_rows is None:
+            return move([sent[self.rank]] * self.size)
+        work = self.alltoall(np.array(sent), async_op=True, **first_round("alltoall", options))
+        return Rounds(self._comm, work, move).run()
 
     # A product fused with its collective
 
@@ -356,6 +367,8 @@ class Group:
     ) -> Any:
         """As recv, with the shape, the type and the kind of x."""
         kind = kind_of(x)
+        if kind.is_torch:
+            kind = kind_of(x.detach())  # The message does not depend on x.
         _, dtype, shape = kind.read(x)
         return self._recv(kind, shape, dtype, src, tag, out, async_op, options)
 
@@ -390,8 +403,7 @@ class Group:
 
     def abort(self, reason: object = "no reason was given") -> None:
         """Fails the group on every rank, with Aborted and the reason. Any thread may call it."""
-        if not self._comm.closed:
-            self._comm.abort(str(reason).encode(errors="replace").decode().replace("\0", " "))
+        _leaving.abort(self._comm, reason)
 
     @property
     def aborted(self) -> bool:
@@ -406,7 +418,7 @@ class Group:
 
     def on_abort(self, callback: Callable[[], object]) -> None:
         """Calls back once, on any thread, when the group is aborted or fails, or now if it has."""
-        if self.aborted:
+        if self._comm.has_failed():
             callback()
             return
         if self._alarm is None:
@@ -417,18 +429,17 @@ class Group:
 
     def close(self) -> None:
         """Finishes posted work, and leaves the group. Raises a failure that no call has raised."""
-        self._comm.close()
+        _leaving.close(self._comm, of_any_rank=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if error is None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
-            return
-        self.abort(f"{type(error).__name__}: {error}")
-        with contextlib.suppress(Error):
-            self.close()
+        else:
+            _leaving.give_up(self._comm, error)
+            self._comm.abandon(_core.GRACE_SECONDS)
 
     def _rank(self, rank: int, name: str) -> int:
         return whole_number(rank, f"the rank {name}", 0, self.size - 1)
@@ -440,16 +451,6 @@ class Group:
                 f"{name}[{self.rank}] is {counts[self.rank]}, not this rank's {mine}"
             )
         return counts
-
-    @contextlib.contextmanager
-    def _committed(self, after_first_round: bool) -> Iterator[None]:
-        """Half a collective can be neither taken back nor made again, so an error must abort."""
-        try:
-            yield
-        except Exception as error:
-            if after_first_round:
-                self.abort(error)
-            raise
 
     def _barrier(self, finish: Callable[[], Any], async_op: bool, options: CallOptions) -> Any:
         handle = self._comm.barrier(None, None, 0, options_for((), **options), async_op)
@@ -472,26 +473,8 @@ class Group:
         return Work(self, handle, finish) if handle else finish()
 
 
-def leave(comm: _core.Communicator) -> None:
-    """Closes where nobody could act on an error, or expects a long wait.
-
-    Work that outlasts the grace, such as a receive that nothing will match, leaves it open: an
-    abort would also fail ranks that need nothing more from this one.
-    """
-    try:
-        comm.close_if_settled(_GRACE_SECONDS)
-    except Mismatch as error:
-        warnings.warn(f"tutti: {error}", RuntimeWarning, stacklevel=2)
-    except Error:
-        pass  # another rank's trouble, which no longer concerns this one
-
-
 def _tag(tag: int) -> int:
     return whole_number(tag, "tag", 0, 2**64 - 1)
-
-
-def _first_round(operation: str, options: CallOptions) -> CallOptions:
-    return {**options, "label": f"rows of {operation} {options.get('label', '')}".rstrip()}
 
 
 def _notice(kind: Kind, dtype: int, shape: Shape) -> Span:

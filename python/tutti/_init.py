@@ -1,12 +1,15 @@
 """The group of all the job's ranks, of which a process has one."""
 
+import math
 import threading
 import warnings
 
 from tutti import _core, _settings
+from tutti._errors import InvalidArgument
 from tutti._group import Group
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # A signal handler may call init while its thread is in there.
+_joining = False
 _world: Group | None = None
 _world_settings: dict[str, str] = {}
 
@@ -16,16 +19,22 @@ def init(strict: bool = False, **settings: object) -> Group:
 
     With no launcher and no settings it is a group of one, which `strict` makes an error.
     """
-    global _world, _world_settings
+    global _joining, _world, _world_settings
     given = _settings.encode({**settings, "strict": True} if strict else settings)
     with _lock:
+        if _joining:
+            raise InvalidArgument("a signal handler called tutti.init during tutti.init")
         if _world is None or _world._comm.closed:
-            _world, _world_settings = Group(_core.init(given)), dict(given)
+            try:
+                _joining = True
+                _world, _world_settings = Group(_core.init(given)), dict(given)
+            finally:
+                _joining = False
             return _world
         _core.check_settings(given)
         if strict and _world.size == 1 and "strict" not in _world_settings:
             # Only the library knows what counts as a launcher.
-            _core.init([*_world_settings.items(), ("strict", "1")]).close()
+            _core.init([*_world_settings.items(), ("strict", "1")]).close(math.inf, True)
         late = [key for key, text in given if key != "strict" and _world_settings.get(key) != text]
         if late:
             text = f"tutti.init has already made the group, so it ignores {', '.join(late)}"

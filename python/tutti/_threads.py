@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from tutti import _core, _settings
+from tutti import _core, _leaving, _settings
 from tutti._callbacks import Alarm
 from tutti._calls import whole_number
 from tutti._errors import Aborted, PeerLost
-from tutti._group import Group, leave
+from tutti._group import Group
 
 T = TypeVar("T")
 
@@ -39,9 +39,10 @@ class Threads:
             try:
                 group.on_abort(self._alarm.ring)
                 results[group.rank] = function(group)
-                if not group._comm.closed and group.aborted:
+                has_failed = not group._comm.closed and group._comm.has_failed()
+                if has_failed:
                     self._alarm.ring()
-                group.close()
+                _leaving.close(group._comm, of_any_rank=not has_failed)
             except BaseException as error:
                 errors.append(error)
                 self.abort(f"rank {group.rank} raised {type(error).__name__}: {error}")
@@ -56,7 +57,7 @@ class Threads:
         finally:
             self._groups.difference_update(groups)
             for group in groups:
-                leave(group._comm)
+                group._comm.abandon(_core.GRACE_SECONDS)
         if errors:
             # A cause may be slower to arrive here than its effects.
             raise min(errors, key=lambda error: isinstance(error, Aborted | PeerLost))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from tutti import _core
+from tutti._calls import Store
 from tutti._errors import InvalidArgument
 
 T = TypeVar("T", covariant=True)
@@ -20,14 +21,16 @@ class Work(Generic[T]):
         self._group = group  # which would otherwise close once nothing else refers to it
         self._handle = handle
         self._finish: Callable[[], T] | None = finish
-        self._finishing = threading.Lock()
+        self._finishing = threading.RLock()  # A signal handler may wait too.
+        if isinstance(finish, Store):
+            finish.leave_to(handle)
 
     def wait(self) -> T:
         """Waits, and returns the operation's result or raises its error. It may be called again."""
         self._handle.wait()
         with self._finishing:
-            if self._finish is not None:
-                self._result = self._finish()
+            if (finish := self._finish) is not None:
+                self._result = finish()
                 self._finish = None
         return self._result
 

@@ -9,6 +9,7 @@ import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -34,6 +35,27 @@ _server.set_forkserver_preload(["warm_up"])
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def await_file(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
+def when_blocked(handler):
+    """Runs `handler` once, as a signal's, when the main thread next stands still inside tutti."""
+    package, places = str(Path(tutti.__file__).parent), []
+
+    def tick(_number, frame):
+        places.append((frame, frame.f_lasti))
+        if places[-3:] == [places[-1]] * 3 and frame.f_code.co_filename.startswith(package):
+            places.clear()
+            handler()
+        else:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
 
 
 def _serve(pickled, rank, variables, pipe):

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 import tracemalloc
 import weakref
 
@@ -11,7 +12,7 @@ import mlx.core
 import numpy as np
 import pytest
 import torch
-from ranks import on_processes, on_threads
+from ranks import in_processes, job_variables, on_processes, on_threads
 
 import tutti
 
@@ -63,7 +64,6 @@ def test_lazy_views_of_tensors():
         assert out.tolist() == [2 - 4j]
         assert group.allreduce(torch.ones(1).expand(3)).tolist() == [2, 2, 2]
         weight = torch.nn.Parameter(torch.ones(2, 2))
-        assert not group.allreduce(weight).requires_grad
         group.allreduce(weight.T, out=weight.T)
         assert weight.tolist() == [[2, 2]] * 2
 
@@ -84,6 +84,125 @@ def test_mlx_arrays_give_mlx_arrays(dtype):
             assert result.tolist() == expected.tolist()
 
     on_processes(2, rank)
+
+
+def test_mlx_transformations_are_refused_and_outputs_are_not_shared():
+    def rank(group):
+        mx = mlx.core
+        x = mx.ones(3)
+        for transform in (mx.grad, mx.vmap, mx.compile):
+            for call in (group.allreduce, group.allgather, lambda y: group.send(y, 1 - group.rank)):
+                with pytest.raises(tutti.Unsupported, match="traced by mx.grad"):
+                    transform(lambda y, call=call: call(2 * y).sum())(x)
+        assert mx.grad(lambda y: (y * group.allreduce(x)).sum())(x + 0).tolist() == [2, 2, 2]
+        for async_op in (False, True):
+            mx.eval(x := mx.ones(3) + 0)
+            copy, unevaluated = mx.array(x), x + 10
+            group.allreduce(x, out=x, async_op=async_op)
+            group.barrier()
+            assert [y.tolist() for y in (x, copy, unevaluated)] == [[2] * 3, [1] * 3, [11] * 3]
+
+    on_processes(2, rank)
+
+
+def test_jax_arrays():
+    def rank(_):
+        import jax
+
+        def check(group):
+            x = jax.numpy.arange(6.0).reshape(2, 3).astype("bfloat16")
+            result = group.allreduce(x)
+            assert (type(result), result.dtype) == (type(x), x.dtype)
+            assert result.tolist() == (2 * x).tolist()
+            for out in (x, np.asarray(x)):
+                with pytest.raises(tutti.InvalidArgument, match="immutable|read-only"):
+                    group.allreduce(x, out=out)
+            assert x.tolist() == [[0, 1, 2], [3, 4, 5]]
+            for transform in (jax.grad, jax.vmap, jax.jit):
+                with pytest.raises(tutti.Unsupported, match="traced by jax.grad"):
+                    transform(lambda y: group.allreduce(y).sum())(x)
+
+        on_threads(2, check)
+
+    in_processes(1, rank, [{"JAX_PLATFORMS": "cpu"}])
+
+
+def test_no_gradient_is_silently_lost():
+    def rank(group):
+        weight = torch.nn.Parameter(torch.ones(2, 2))
+        for call in (group.allreduce, group.allgather, group.broadcast, group.reduce_scatter):
+            for async_op in (False, True):
+                result = call(weight * 3, async_op=async_op)
+                loss = (result.wait() if async_op else result).sum() + weight.sum()
+                with pytest.raises(tutti.Unsupported, match="no gradient"):
+                    loss.backward()
+        assert group.allreduce(weight.sum()).item() == 8
+        with pytest.raises(tutti.Unsupported, match="no gradient"):
+            group.allreduce(weight * 3, out=torch.empty(2, 2))
+        for transform in (torch.vmap, torch.func.grad):
+            with pytest.raises(tutti.Unsupported, match="traced by torch.vmap"):
+                transform(lambda x: group.allreduce(x).sum())(torch.ones(2))
+        with torch.no_grad():
+            assert not group.allreduce(weight).requires_grad
+        group.send(weight, group.rank, async_op=True)
+        assert not group.recv_like(weight, group.rank).requires_grad
+
+    on_processes(2, rank)
+
+
+def test_subclasses_that_would_lose_their_meaning_are_refused(tmp_path):
+    class Metres(np.ndarray):
+        def __array_finalize__(self, other):
+            self.unit = "m"
+
+    class Named(np.ndarray):
+        pass
+
+    def rank(group):
+        plain = np.ones(2)
+        for x in (np.ma.array(plain, mask=[0, 1]), plain.view(Metres)):
+            for arguments in [(x,), (plain, "sum", x)]:
+                with pytest.raises(tutti.Unsupported, match=f"a {type(x).__name__} is more than"):
+                    group.allreduce(*arguments)
+        with pytest.raises(tutti.InvalidArgument, match="expanded"):
+            group.allreduce(plain, out=torch.ones(1).double().expand(2))
+        mapped = np.memmap(tmp_path / str(group.rank), float, "w+", shape=2)
+        return group.allreduce(plain.view(Named), out=mapped).tolist()
+
+    assert on_threads(2, rank) == [[2, 2]] * 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64", "complex128"])
+def test_a_strided_array_is_written_and_read_in_its_turn(dtype):
+    values = (np.arange(3 * 40 * 5).reshape(3, 40, 5) % 13).astype(dtype)
+    values = values * (1 + 1j) if dtype == "complex128" else values
+    views = [
+        lambda: np.zeros((5, 40, 3), dtype).T,
+        lambda: np.zeros((3, 5, 40), dtype).swapaxes(1, 2),
+        lambda: np.zeros((6, 40, 7), dtype)[::-2, :, 1:6],
+        lambda: torch.from_numpy(np.zeros((40, 5, 3), dtype)).permute(2, 0, 1),
+    ]
+    if dtype == "complex128":
+        views.append(lambda: torch.zeros(values.shape, dtype=torch.complex128).conj())
+    if dtype == "float32":
+        views.append(lambda: torch.zeros(values.shape, dtype=torch.complex64).conj().imag)
+    posted = threading.Event()
+
+    def rank(group):
+        assert group.rank == 0 or posted.wait(60)
+        outs = [view() for view in views]
+        for out in outs:
+            group.allreduce(values, out=out, async_op=True)
+            group.allreduce(out, out=out, async_op=True)
+        posted.set()
+        group.barrier()
+        for out in outs:
+            assert out.tolist() == (4 * values).tolist()
+        group.broadcast(values, out=outs[0], async_op=True)
+        group.close()
+        assert outs[0].tolist() == values.tolist()
+
+    on_threads(2, rank)
 
 
 def test_any_dlpack_array():
@@ -182,6 +301,31 @@ def test_dropped_work_keeps_its_arrays_until_it_has_ended():
         assert group.rank == 1 or all(reference() is None for reference in references)
 
     on_threads(2, rank)
+
+
+@pytest.mark.parametrize("count", [8, 2**15])
+def test_the_arrays_of_ended_work_are_released(count):
+    def rank(rank):
+        group = tutti.init()
+        unmatched = group.recv((), int, rank, async_op=True)
+        for work in [group.barrier(async_op=True) for _ in range(100)]:
+            work.wait()
+        references = []
+        for last in (group.barrier, None):
+            for _ in range(20):
+                references.append(weakref.ref(x := np.ones(count)))
+                group.allreduce(x, async_op=True)
+            del x
+            if last:
+                last()
+                assert not any(reference() is not None for reference in references)
+        while any(reference() is not None for reference in references):  # with no call at all
+            time.sleep(0.01)
+        group.send(1, rank, async_op=True)
+        unmatched.wait()
+        group.close()
+
+    in_processes(2, rank, job_variables(2))
 
 
 def test_work_can_be_polled_and_waited_on_again():

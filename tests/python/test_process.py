@@ -16,6 +16,11 @@ from ranks import PROGRAMS, ROOT, in_processes, interpreters, job_variables, out
 import tutti
 
 
+def unlogged(size):
+    """For jobs that fail on purpose, whose stderr must then have nothing from Python."""
+    return [variables | {"TUTTI_LOG": "off"} for variables in job_variables(size)]
+
+
 def test_the_package_imports_no_pytorch():
     source = "import sys, tutti; tutti.init().allreduce(1); print('torch' in sys.modules)"
     assert output_of(sys.executable, "-c", source) == "False\n"
@@ -118,7 +123,7 @@ def test_ctrl_c(wait):
         except KeyboardInterrupt:
             print("interrupted")
     """
-    with interpreters(source, job_variables(2)) as (waiter, _):
+    with interpreters(source, unlogged(2)) as (waiter, _):
         assert waiter.stdout.readline() == "waiting\n"
         waiter.send_signal(signal.SIGINT)
         assert waiter.communicate(timeout=10) == ("interrupted\n", "")
@@ -136,7 +141,7 @@ def test_a_signal_handler_may_close_the_group_and_exit():
         threading.Timer(0.3, print, ["waiting"]).start()
         group.barrier()
     """
-    with interpreters(source, job_variables(2)) as (waiter, _):
+    with interpreters(source, unlogged(2)) as (waiter, _):
         assert waiter.stdout.readline() == "waiting\n"
         waiter.send_signal(signal.SIGUSR1)
         assert waiter.stdout.readline() == "handled\n"
@@ -168,7 +173,7 @@ def test_exit_with_work_in_flight(last):
         group.barrier()
         {last}
     """
-    with interpreters(source, job_variables(2)) as processes:
+    with interpreters(source, unlogged(2)) as processes:
         for process in processes:
             assert process.communicate(timeout=30)[1] == ""
             assert process.returncode == 0

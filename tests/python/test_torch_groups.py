@@ -10,7 +10,15 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import free_port, in_processes, interpreters, on_torch, output_of
+from ranks import (
+    await_file,
+    free_port,
+    in_processes,
+    interpreters,
+    on_torch,
+    output_of,
+    when_blocked,
+)
 from test_torch_operations import BACKENDS
 
 import tutti
@@ -23,11 +31,6 @@ def master_variables(size):
     port = str(free_port())
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": str(size)}
     return [common | {"RANK": str(rank)} for rank in range(size)]
-
-
-def await_file(path):
-    while not path.exists():
-        time.sleep(0.01)
 
 
 def test_a_program_under_spawn(tmp_path):
@@ -183,6 +186,52 @@ def test_abort_releases_every_rank(backend, tmp_path):
             time.sleep(0.01)
 
     on_torch(2, rank, backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_destroy_finishes_posted_work(backend, tmp_path):
+    def rank(rank, size):
+        if rank == 1:
+            await_file(tmp_path / "posted")
+            time.sleep(4.5 if backend == "tutti" else 0.1)  # longer than a dying program waits
+            dist.send(torch.ones(2**16), 0)
+        else:
+            dist.irecv(message := torch.zeros(2**16))
+        dist.all_reduce(x := torch.ones(3, 2).T, async_op=True)
+        (tmp_path / "posted").touch()
+        dist.destroy_process_group()
+        assert (x == 2).all() and (rank == 1 or message.all())
+
+    on_torch(2, rank, backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_destroy_raises_an_unseen_failure_and_destroys_every_group(backend):
+    def rank(rank, size):
+        groups = [dist.new_group() for _ in range(3)]
+        groups[0].set_timeout(SHORT)
+        dist.irecv(torch.ones(1), group=groups[0])
+        dist.barrier(groups[1])
+        work = dist.all_reduce(torch.ones(1 + rank), group=groups[1], async_op=True)
+        while not work.is_completed():
+            time.sleep(0.01)
+        with pytest.raises((tutti.Timeout, tutti.PeerLost)):
+            dist.destroy_process_group(groups[0])
+        with pytest.raises(tutti.Mismatch, match="allreduce"):
+            dist.destroy_process_group()
+        assert not dist.is_initialized()
+
+    on_torch(2, rank, backend)
+
+
+def test_destroy_does_not_wait_for_work_whose_wait_timed_out():
+    def rank(rank, size):
+        for tag, source in enumerate([1 - rank, None]):
+            with pytest.raises(tutti.Timeout, match="still running"):
+                dist.irecv(torch.ones(1), source, tag=tag).wait(timedelta(seconds=0.01))
+        dist.barrier()
+
+    on_torch(2, rank, timeout=1800)
 
 
 def test_a_futures_callback_may_wait_for_another_collective():

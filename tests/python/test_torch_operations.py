@@ -1,6 +1,7 @@
 """Each call of torch.distributed, against values worked out locally."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -146,12 +147,17 @@ def by_future(function, *arguments):
     (work.get_future() if isinstance(work, dist.Work) else work).wait()
 
 
+def by_barrier(function, *arguments):
+    function(*arguments, async_op=True)
+    dist.barrier()
+
+
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_every_call_in_every_layout(run, size):
     def rank(rank, size):
         for layout in Views.LAYOUTS:
             view = Views(layout)
-            for call in (blocking, waiting, by_future):
+            for call in (blocking, waiting, by_future, by_barrier):
                 for actual, expected in every_collective(rank, size, view, call):
                     assert_close(actual, expected, rtol=0, atol=0)
             for actual, expected in every_message(rank, size, view) if size > 1 else []:
@@ -159,6 +165,63 @@ def test_every_call_in_every_layout(run, size):
             view.check()
 
     run(size, rank)
+
+
+def test_a_receive_is_filled_without_a_wait(run):
+    def rank(rank, size):
+        dist.irecv(x := torch.zeros(3, 4).T, 1 - rank)
+        dist.isend(values(rank), 1 - rank)
+        dist.destroy_process_group()
+        assert_close(x, values(1 - rank))
+
+    run(2, rank)
+
+
+LARGE = 8, 16, 64, 32  # so many elements that the ranks agree on their order
+ORDERS = {
+    "plain": torch.clone,
+    "channels last": lambda x: x.to(memory_format=torch.channels_last),
+    "reversed": lambda x: x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0),
+    "sliced": lambda x: torch.stack([x, x], -1)[..., 0],
+    "flat": lambda x: x.flatten().clone(),
+}
+
+
+def test_large_tensors_whose_layouts_differ(run):
+    def rank(rank, size):
+        numbers = torch.arange(math.prod(LARGE), dtype=torch.int32).view(LARGE)
+        for number, names in enumerate(itertools.product(ORDERS, repeat=2)):
+            make = ORDERS[names[rank]]
+            for call in (blocking, (waiting, by_barrier)[number % 2]):
+                call(dist.all_reduce, x := make(numbers * (rank + 1)))
+                call(dist.broadcast, y := make(numbers * rank), 1)
+                assert torch.equal(x.reshape(LARGE), numbers * 3), names
+                assert torch.equal(y.reshape(LARGE), numbers), names
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="root"):
+                dist.group.WORLD.broadcast(numbers, 2)
+        dist.all_reduce(x, async_op=True)
+        dist.all_reduce(x)
+        assert torch.equal(x.reshape(LARGE), numbers * 12)
+
+    run(2, rank)
+
+
+def test_permuted_tensors_are_not_copied(run):
+    def resident_peak():
+        (line,) = (line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+        return int(line.split()[1]) << 10
+
+    def rank(rank, size):
+        x = torch.empty(16, 64, 128, 128, memory_format=torch.channels_last).fill_(1)
+        before = resident_peak()
+        for call in (blocking, by_barrier):
+            call(dist.all_reduce, x)
+            call(dist.broadcast, x, 1)
+        assert resident_peak() - before < x.nbytes / 2
+        assert x.min() == x.max() == 4
+
+    run(2, rank)
 
 
 def test_every_operator_and_type(run):
@@ -304,6 +367,20 @@ def test_receives_from_any_rank(run):
             assert [step for sender, step in tensors if sender == source] == [0, 1, 2, 3, 4]
 
     run(3, rank)
+
+
+def test_a_receive_from_one_rank_does_not_overtake_one_from_any(run):
+    def rank(rank, size):
+        tensors = [torch.tensor([rank * step]) for step in range(4)]
+        if rank == 0:
+            works = [dist.irecv(x, src) for x, src in zip(tensors, [None, 1, 1, None], strict=True)]
+        dist.barrier()
+        if rank == 1:
+            works = [dist.isend(x, 0) for x in tensors]
+        assert all(work.wait() for work in works)
+        assert torch.cat(tensors).tolist() == [0, 1, 2, 3]
+
+    run(2, rank)
 
 
 def test_sub_groups(run):

@@ -43,7 +43,10 @@ def test_rank_0_is_lost_and_replaced(tmp_path, first_call):
         if replaces:
             signal.read_text()
         active = torch.zeros(3, dtype=torch.int32)
-        options = tutti.torch.Options(active_ranks=active, rejoin=replaces)
+        settings = {"blocking": {"rejoin": replaces}, "rooted": {"rejoin": ["No", "On"][replaces]}}
+        if replaces and first_call not in settings:
+            os.environ["TUTTI_REJOIN"] = "true"
+        options = tutti.torch.Options(active_ranks=active, **settings.get(first_call, {}))
         store = dist.FileStore(str(tmp_path / "store"))
         dist.init_process_group("tutti", store=store, rank=rank, world_size=3, pg_options=options)
         if not replaces:

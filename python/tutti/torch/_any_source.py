@@ -1,7 +1,13 @@
-"""A receive from any rank: it probes them all, and receives from the first that has a message."""
+"""A receive from any rank: it probes them all, and receives from the first that has a message.
+
+A later receive with its tag, even from one rank, starts only once this one is matched. It could
+otherwise take the message that the probe has found.
+"""
 
 import concurrent.futures
+import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +31,7 @@ class AnySourceWork(BaseWork):
         timeout: float,
         receive: Callable[[int], BaseWork],
         previous: "AnySourceWork | None",
+        peer: int | None,
     ) -> None:
         super().__init__(tensors)
         self._comm = comm
@@ -32,9 +39,12 @@ class AnySourceWork(BaseWork):
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._receive = receive
+        self._only_peer = peer
+        self._is_given_up = False
         self._peers = set(range(comm.size))
         self._lock = threading.RLock()
         self._matched: concurrent.futures.Future[BaseWork] = concurrent.futures.Future()
+        self._last_probe: _core.Work | None = None
         # Two receives that probed at once would both go for one message.
         if previous is None:
             self._start()
@@ -44,12 +54,33 @@ class AnySourceWork(BaseWork):
     def is_matched(self) -> bool:
         return self._matched.done()
 
+    def await_match(self, seconds: float) -> None:
+        if not self._is_given_up:
+            concurrent.futures.wait([self._matched], None if math.isinf(seconds) else seconds)
+
+    def _give_up(self) -> None:
+        self._is_given_up = True
+        self._matched.add_done_callback(
+            lambda matched: None if matched.exception() else matched.result()._give_up()
+        )
+
+    def _has_ended(self) -> bool:
+        if not self._matched.done():
+            return False
+        return self._matched.exception() is not None or self._matched.result()._has_ended()
+
     def _end(self, seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
         try:
             work = self._matched.result(seconds)
         except TimeoutError:
             return False
+        except Error:
+            if self._last_probe:
+                self._last_probe.set_seen(True)
+                with contextlib.suppress(Error):
+                    self._comm.check()  # If the whole group has failed, that is now seen too.
+            raise
         return work._end(seconds_until(deadline))
 
     def _when_ended(self, callback: Callable[[], object]) -> None:
@@ -60,6 +91,9 @@ class AnySourceWork(BaseWork):
         )
 
     def _start(self) -> None:
+        if self._only_peer is not None:
+            self._step(functools.partial(self._match, self._only_peer))
+            return
         if self._comm.size > 1:
             self._peers.remove(self._comm.rank)
         for peer in sorted(self._peers):
@@ -71,18 +105,27 @@ class AnySourceWork(BaseWork):
                 try:
                     action()
                 except Error as error:
+                    if self._last_probe and not (self._is_given_up or self._comm.closed):
+                        self._last_probe.set_seen(False)  # It stands for this work's failure.
                     self._matched.set_exception(error)
+
+    def _match(self, peer: int) -> None:
+        self._source = peer
+        self._matched.set_result(self._receive(peer))
 
     def _probe(self, peer: int) -> None:
         span, dtype, _ = _arrays.NUMPY.read(np.empty(2, np.uint64))
         probe = self._comm.probe(None, span, dtype, peer, self._tag, _BRIEF, True)
         assert probe
-        _callbacks.subscribe(probe, lambda error: self._step(lambda: self._answered(peer, error)))
+        probe.set_seen(True)
+        _callbacks.subscribe(
+            probe, lambda error: self._step(lambda: self._answered(probe, peer, error))
+        )
 
-    def _answered(self, peer: int, error: Error | None) -> None:
+    def _answered(self, probe: _core.Work, peer: int, error: Error | None) -> None:
+        self._last_probe = probe
         if error is None:
-            self._source = peer
-            self._matched.set_result(self._receive(peer))
+            self._match(peer)
         elif isinstance(error, PeerLost) and len(self._peers) > 1:
             self._peers.remove(peer)  # it may have finished, while others still send
         elif not isinstance(error, Timeout):

@@ -12,7 +12,6 @@ Those of dead processes do no harm, since they lead nowhere.
 """
 
 import contextlib
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ def join(
     given = _settings.encode({"timeout": timeout, **settings, "rank": rank, "size": size})
     _core.check_settings(given)
     store = PrefixStore("tutti", store)
-    if settings.get("rejoin", os.environ.get("TUTTI_REJOIN")) in (True, "1"):
+    if _settings.is_on("rejoin", given):
         contacts = (_read(store, f"contact/{other}") for other in range(size) if other != rank)
         given.append(("ticket", " ".join(filter(None, contacts))))
     elif size > 1:

@@ -1,6 +1,8 @@
 """torch.distributed's operations, under the names by which PyTorch calls a backend."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -9,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tutti import _core, _tensors
+from tutti import _core, _leaving, _tensors
 from tutti._calls import OPERATORS, share_rows
-from tutti._errors import InvalidArgument, PeerLost, Unsupported
-from tutti._group import Group, leave
+from tutti._errors import Error, InvalidArgument, PeerLost, Unsupported
+from tutti._group import Group
 from tutti.torch import _work
 from tutti.torch._active import ActiveRanks
 from tutti.torch._any_source import AnySourceWork
+from tutti.torch._order import CommonOrder
 from tutti.torch._stream import SideStream
 from tutti.torch._work import FINISHED, BaseWork, JointWork, StandIns, Tensors, Work
 
@@ -66,7 +69,9 @@ class Operations:
                     return FINISHED
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
-        return self._start(self._comm.allreduce, [(tensor, tensor)], opts, opts.reduceOp)
+        order = self._common_order(tensor, None)
+        sides = tensor, tensor
+        return self._start(self._comm.allreduce, [sides], opts, opts.reduceOp, order=order)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> BaseWork:
         """Blocks, since the ranks must learn how many entries each has."""
@@ -95,7 +100,8 @@ class Operations:
     def broadcast(self, tensors: Tensors, opts: Any) -> BaseWork:
         tensor = _only(tensors)
         sides = tensor if opts.rootRank == self._comm.rank else None, tensor
-        return self._start(self._comm.broadcast, [sides], opts, None, opts.rootRank)
+        order = self._common_order(tensor, opts.rootRank)
+        return self._start(self._comm.broadcast, [sides], opts, None, opts.rootRank, order=order)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
         return self._start(self._comm.allgatherv, _pairs(inputs, outputs), opts)
@@ -174,12 +180,21 @@ class Operations:
         return self._start(self._comm.send, [sides], _MESSAGE_OPTIONS, None, peer, _tag(tag))
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
+        earlier = self._any_source.get(tag)
+        if earlier and not earlier.is_matched() and peer != self._comm.rank:
+            return self._recv_in_turn(tensors, peer, tag)
+        return self._recv(tensors, peer, tag)
+
+    def _recv(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
         sides = None, _only(tensors)
         work = self._start(self._comm.recv, [sides], _MESSAGE_OPTIONS, None, peer, _tag(tag))
         work._source = peer
         return work
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> BaseWork:
+        return self._recv_in_turn(tensors, None, tag)
+
+    def _recv_in_turn(self, tensors: Tensors, peer: int | None, tag: int) -> BaseWork:
         _await_stream(_only(tensors))  # the receive starts on another thread, with another stream
         earlier = self._any_source = {
             other: work for other, work in self._any_source.items() if not work.is_matched()
@@ -189,8 +204,9 @@ class Operations:
             tensors,
             _tag(tag),
             self._changed_timeout or self._timeout,
-            lambda peer: Operations.recv(self, tensors, peer, tag),
+            lambda source: self._recv(tensors, source, tag),
             earlier.get(tag),
+            peer,
         )
         return work
 
@@ -207,10 +223,16 @@ class Operations:
 
     def abort(self) -> None:
         self.group.abort("the process group was aborted")
-        leave(self._comm)
+        self._comm.abandon(_core.GRACE_SECONDS)
 
     def shutdown(self) -> None:
-        leave(self._comm)
+        for work in self._any_source.values():
+            work.await_match(_leaving.patience())
+        try:
+            _leaving.close(self._comm, of_any_rank=False)
+        except Error:
+            _finish_destroying()
+            raise
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """With a `device_id`, PyTorch tells the ranks outside a new group. It needs none."""
@@ -229,10 +251,13 @@ class Operations:
 
     @functools.cached_property
     def _survives(self) -> bool:
-        try:
-            return bool(self._comm.ticket())
-        except InvalidArgument:
-            return False
+        return _leaving.survives(self._comm)
+
+    def _common_order(self, tensor: Tensor, root: int | None) -> CommonOrder | None:
+        """All ranks must decide alike, so nothing but the size and the device may count."""
+        if tensor.numel() < _core.ORDERED_ELEMENTS or (tensor.is_cuda and not self._survives):
+            return None
+        return CommonOrder(tensor, root)
 
     def _seconds(self, opts: Any) -> float | None:
         timeout: timedelta = opts.timeout
@@ -254,17 +279,18 @@ class Operations:
         opts: Any,
         op: Any = None,
         *arguments: int,
+        order: CommonOrder | None = None,
     ) -> BaseWork:
         """Makes the operation for each (input, output) of `calls`, in a batch if there are many."""
         call = operation, calls, self._seconds(opts), op, arguments
         first, is_message = _first(calls), opts is _MESSAGE_OPTIONS
         if first is None or not first.is_cuda:
-            work = self._run(*call, opts.asyncOp)
+            work = self._run(*call, opts.asyncOp, order=order)
         elif self._survives or (is_message and calls[0][0] is None):
             # A stream that waited for a message could hold up the very send that leads to it. And
             # only the host can agree on who is lost.
             _await_stream(first)
-            work = self._run(*call, opts.asyncOp, on_host=True)
+            work = self._run(*call, opts.asyncOp, on_host=True, order=order)
         elif is_message:
             work = self._run(*call, True)  # the current stream only copies
         else:
@@ -288,6 +314,7 @@ class Operations:
         arguments: tuple[int, ...],
         post: bool,
         on_host: bool = False,
+        order: CommonOrder | None = None,
     ) -> BaseWork:
         factor = None
         if op is not None:
@@ -302,9 +329,16 @@ class Operations:
         stand_ins: StandIns = []
         for input, output in calls:
             dtype = _dtype(input, output, op is not None)
-            target = _target(output, stand_ins, on_host)
+            if order:
+                input, output = None if input is None else order.view, order.view
+            target: Any = _target(output, stand_ins, on_host)
             in_place = input is output and not stand_ins
             source = target if in_place else _source(input, False, on_host)
+            if order:
+                # A batch that is never posted: a call that is refused must not have had its round.
+                trial = _core.Options(None, "", factor, _core.Batch(self._comm))
+                operation(source, target, dtype, *arguments, trial, False)
+                target = order.propose(self._comm, target, timeout)
             rest = target, dtype, *arguments, options, post and not batch
             try:
                 handle = operation(source, *rest)
@@ -317,11 +351,23 @@ class Operations:
                 raise
         if batch:
             handle = batch.start(post)
+        if order:
+            order.restore(handle)
         if not handle:
             _work.store(stand_ins)
             self._show_active()
             return FINISHED
         return Work(handle, _result(calls), stand_ins, self._active)
+
+
+def _finish_destroying() -> None:
+    """An error in `shutdown` would stop destroy_process_group with its other groups still open."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not inspect.unwrap(dist.destroy_process_group).__code__:
+        frame = frame.f_back
+    if frame:
+        with contextlib.suppress(Error):  # The first failure is the one to raise.
+            dist.destroy_process_group(frame.f_locals["group"])
 
 
 def _only(items: list[Any]) -> Any:

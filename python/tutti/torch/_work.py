@@ -34,18 +34,26 @@ class BaseWork(dist.Work):
         """Whether it has ended within `seconds`, with its outputs written. Raises its error."""
         return True
 
+    def _has_ended(self) -> bool:
+        """Whether `_end` would return or raise at once. Asking this is not to see its error."""
+        return self._end(0)
+
     def _when_ended(self, callback: Callable[[], object]) -> None:
         callback()
+
+    def _give_up(self) -> None:
+        """A wait has timed out, which on Gloo ends the work. So destroying must not wait for it."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # 0 means none
         if not self._end(seconds):
+            self._give_up()
             raise Timeout(f"the work has not ended within {seconds:g} s, and is still running")
         return True
 
     def is_completed(self) -> bool:
         try:
-            return self._end(0)
+            return self._has_ended()
         except Error:
             return True
 
@@ -97,16 +105,26 @@ class Work(BaseWork):
     ) -> None:
         super().__init__(result)
         self._handle = handle
-        self._stand_ins = stand_ins
+        self._stand_ins: StandIns = []  # those of CUDA tensors, which only a wait can fill
+        for pair in stand_ins:
+            if fill := _tensors.fill(*pair):
+                handle.on_success(fill)
+            else:
+                self._stand_ins.append(pair)
         self._active = active
-        self._storing = threading.Lock()
+        self._storing = threading.RLock()  # A signal handler may wait too.
+
+    def _has_ended(self) -> bool:
+        if not self._handle.ends_within(0):
+            return False
+        self._show_active()
+        return self._handle.has_failed() or self._end(0)
 
     def _end(self, seconds: float | None) -> bool:
-        if active := self._active:
+        if self._active:
             if not self._handle.ends_within(math.inf if seconds is None else seconds):
                 return False
-            active.show(self._handle.active())
-            self._active = None  # or a later wait would show a past mask
+            self._show_active()
         if not self._handle.wait(seconds):
             return False
         with self._storing:
@@ -115,6 +133,14 @@ class Work(BaseWork):
 
     def _when_ended(self, callback: Callable[[], object]) -> None:
         _callbacks.subscribe(self._handle, lambda _: callback())
+
+    def _give_up(self) -> None:
+        self._handle.set_seen(True)
+
+    def _show_active(self) -> None:
+        if active := self._active:
+            active.show(self._handle.active())
+            self._active = None  # or a later wait would show a past mask
 
 
 class JointWork(BaseWork):
@@ -125,6 +151,13 @@ class JointWork(BaseWork):
     def _end(self, seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
         return all(part._end(seconds_until(deadline)) for part in self._parts)
+
+    def _has_ended(self) -> bool:
+        return all(part._has_ended() for part in self._parts)
+
+    def _give_up(self) -> None:
+        for part in self._parts:
+            part._give_up()
 
     def _when_ended(self, callback: Callable[[], object]) -> None:
         left = itertools.count(len(self._parts), -1)
