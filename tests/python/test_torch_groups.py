@@ -234,6 +234,30 @@ def test_destroy_does_not_wait_for_work_whose_wait_timed_out():
     on_torch(2, rank, timeout=1800)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_signal_handler_may_call_the_group_destroy_it_and_exit(backend, tmp_path):
+    def rank(rank, size):
+        x, y = torch.ones(2**18), torch.ones(2, 3).T
+
+        def save():
+            (tmp_path / "began").touch()
+            dist.all_reduce(y)
+            dist.all_gather_object(ranks := [None] * size, rank)
+            dist.destroy_process_group()
+            sys.exit(0 if ranks == [0, 1] else 1)
+
+        if rank == 0:
+            when_blocked(save)
+        else:
+            await_file(tmp_path / "began")
+        with pytest.raises(SystemExit, match="0"):
+            dist.all_reduce(x)
+            save()
+        assert (x == 2).all() and (y == 2).all()
+
+    on_torch(2, rank, backend)
+
+
 def test_a_futures_callback_may_wait_for_another_collective():
     def rank(rank, size):
         def again(future):
