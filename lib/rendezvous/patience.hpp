@@ -21,7 +21,7 @@ class Patience {
         silence_(settings.silence),
         interrupt_(settings.interrupt),
         verbosity_(settings.verbosity) {
-    if (settings.store) keeper_.emplace();
+    if (settings.store || settings.rejoin) keeper_.emplace();
   }
 
   double time() { return clock_.read(); }
@@ -77,7 +77,8 @@ class Patience {
   double silence_;
   Interrupt interrupt_;
   int verbosity_;
-  std::optional<TimeKeeper> keeper_;  // The caller's store may block.
+  // The caller's store may block, and so does a replacement's question to a silent rank.
+  std::optional<TimeKeeper> keeper_;
   Stopwatch clock_;
   double asked_at_ = 0;
 

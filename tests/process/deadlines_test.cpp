@@ -22,7 +22,8 @@ Descriptor hold_lock(const std::string& path) {
   return file;
 }
 
-TEST_CASE("a lock on the trace that is never released blocks no rank, and loses no event") {
+TEST_CASE("a lock on the trace that is never released blocks no rank, and loses no event",
+          "[slow]") {
   const Folder folder;
   Job job({.settings = {{"trace", folder.path()}}}, [](Rank& me) {
     me.signal("begun");

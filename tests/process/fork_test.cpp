@@ -114,7 +114,7 @@ TEST_CASE("beyond 64 MiB the largest allocations are absent from a child, with o
   });
 }
 
-TEST_CASE("the input that survival keeps takes nothing from what a child gets") {
+TEST_CASE("the input that survival keeps takes nothing from what a child gets", "[slow]") {
   run({.settings = {{"survive", "1"}}}, [](Rank& me) {
     int warnings = 0;
     count_warnings(warnings);
