@@ -246,7 +246,7 @@ void Player::end_transfer(Group& group, const Transfer& transfer, tutti_status s
   end(event, status, &group);
   RANK_CHECK(transfer.buffer.guards_intact());
   // A peer that still read the buffer would now get wrong bytes.
-  std::ranges::fill(transfer.buffer.bytes(), std::byte{0x5b});
+  std::memset(transfer.buffer.data(), 0x5b, event.bytes);
 }
 
 }  // namespace tutti::testing::chaos
