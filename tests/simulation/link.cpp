@@ -233,7 +233,8 @@ void SimulatedLink::post(Parcel parcel) {
     parcel.claim = window_.latest_claim;
     ++parcel.claim->readers;
   }
-  parcel.keeps_busy = parcel.lent != nullptr || (kind_.stays_busy && !is_inline(parcel.size));
+  parcel.keeps_busy =
+      parcel.lent != nullptr || (kind_.stays_busy && parcel.size > 0 && !is_inline(parcel.size));
   parcel.lost = is_broken();
   if (parcel.keeps_busy || kind_.needs_flush) set_busy(true);
   out_.parcels.push_back(std::move(parcel));

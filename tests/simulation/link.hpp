@@ -25,7 +25,7 @@ struct Kind {
   bool returns_block = false;  // From `send`, in place of the caller's bytes.
   Lends lends = Lends::nothing;
   bool needs_flush = false;  // Messages leave only in `flush`.
-  bool stays_busy = false;   // Until the peer has released even a copied message.
+  bool stays_busy = false;   // Until the peer has released even a copied message, if not empty.
   bool fetches = false;
   Time latency = 1;
 };

@@ -13,15 +13,13 @@ using namespace tutti::simulation;
 
 namespace {
 
-constexpr uint64_t calls_for_coverage = 40'000;
-
 uint64_t number_in(const char* variable, uint64_t otherwise) {
   const char* text = std::getenv(variable);
   return text != nullptr ? std::stoull(text) : otherwise;
 }
 
-// Runs jobs with successive seeds, and requires that a run of some length meets all the `cases`.
-void simulate(const std::function<uint64_t(uint64_t, Coverage&)>& run_job,
+// Runs jobs with successive seeds, and requires that `quick_calls` or more meet all the `cases`.
+void simulate(const std::function<uint64_t(uint64_t, Coverage&)>& run_job, uint64_t quick_calls,
               const std::vector<std::string>& cases) {
 #ifdef __GLIBC__
   // Large buffers come and go all the time, and fresh pages would cost more than all the rest.
@@ -30,7 +28,7 @@ void simulate(const std::function<uint64_t(uint64_t, Coverage&)>& run_job,
 #endif
   const uint64_t first = number_in("SIMULATION_SEED", 1);
   const uint64_t wanted =
-      number_in("SIMULATION_CALLS", testing::sanitized ? 400 : calls_for_coverage);
+      number_in("SIMULATION_CALLS", testing::sanitized ? quick_calls / 100 : quick_calls);
   const std::clock_t start = std::clock();
   Coverage coverage;
   uint64_t calls = 0;
@@ -48,7 +46,7 @@ void simulate(const std::function<uint64_t(uint64_t, Coverage&)>& run_job,
   if (std::getenv("SIMULATION_COVERAGE") != nullptr) {
     for (const auto& [name, count] : counts) fmt::print("{:>12}  {}\n", count, name);
   }
-  if (wanted < calls_for_coverage) return;
+  if (wanted < quick_calls) return;
   for (const std::string& name : cases) {
     INFO(name);
     CHECK(counts[name] > 0);
@@ -90,7 +88,17 @@ TEST_CASE("collectives end rightly or with a cause over any links", "[collective
     }
   }
   simulate([](uint64_t seed, Coverage& coverage) { return run_collectives(seed, coverage); },
-           cases);
+           40'000, cases);
+}
+
+TEST_CASE("messages arrive once and in order over any links", "[messages]") {
+  std::vector<std::string> cases{"send: one chunk",        "send: several chunks",
+                                 "send: to its own rank",  "send: times out",
+                                 "receive: times out",     "receive: does not match",
+                                 "probe: finds a message", "cause: a lost peer",
+                                 "cause: a withdrawal",    "link: made again"};
+  cases.insert(cases.end(), liberties.begin(), liberties.end());
+  simulate(run_messages, 300'000, cases);
 }
 
 // The executor then sends in the plan's order, as it would if it did not group links by window.
@@ -107,6 +115,7 @@ TEST_CASE("a seed replays its job") {
     Coverage coverage;
     for (uint64_t seed = 1; seed <= (testing::sanitized ? 3 : 20); ++seed) {
       run_collectives(seed, coverage);
+      run_messages(seed, coverage);
     }
     return coverage.counts();
   };
