@@ -76,7 +76,8 @@ class Link {
   virtual std::byte* reserve(size_t size) = 0;
   virtual void commit(uint64_t signature) = 0;
 
-  // Busy: something that was sent still needs this rank's memory or its calls to `flush`.
+  // Busy: something that was sent still needs this rank's memory or its calls to `flush`. That may
+  // last until the peer has read it, unless it is an empty message.
   [[nodiscard]] bool busy() const { return busy_; }
   virtual void flush() = 0;
   // Whether all that was sent would reach the peer if this process ended now.
