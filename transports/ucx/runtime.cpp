@@ -16,6 +16,8 @@
 #include <sstream>
 #include <thread>
 
+#include "transports/fork_count.hpp"
+
 extern "C" {
 #include <ucs/debug/log_def.h>
 }
@@ -90,18 +92,18 @@ Runtime& Runtime::get() {
   static std::mutex mutex;
   static Runtime* current = nullptr;
   const std::lock_guard lock(mutex);
-  if (current != nullptr && current->process_ == getpid()) return *current;
+  if (current != nullptr && current->forks_ == fork_count()) return *current;
   current = new Runtime;
   // This runs before UCX's libraries are finalised.
   std::atexit([] {
-    if (current->process_ != getpid()) return;
+    if (current->forks_ != fork_count()) return;
     const std::lock_guard rounds(current->mutex_);
     current->exiting_ = true;
   });
   return *current;
 }
 
-Runtime::Runtime() : process_(getpid()) {
+Runtime::Runtime() : forks_(fork_count()) {
   static std::once_flag redirected;
   if (std::getenv("UCX_LOG_FILE") == nullptr)
     std::call_once(redirected, ucs_log_push_handler, log_to_stderr);

@@ -65,7 +65,7 @@ class Runtime {
   Runtime();
   void make_rounds();
 
-  const pid_t process_;
+  const int forks_;
   ucp_context_h context_ = nullptr;
   std::string resources_;
 

@@ -15,6 +15,8 @@
 #include <mutex>
 #include <system_error>
 
+#include "transports/fork_count.hpp"
+
 namespace tutti::verbs {
 namespace {
 
@@ -111,12 +113,12 @@ std::vector<Port> list_ports() {
   return ports;
 }
 
-// A forked child must not use what its parent opened, so the process is part of the key.
+// A forked child must not use what its parent opened, so the count of forks is part of the key.
 std::shared_ptr<Device> Device::open(const std::string& name) {
   static std::mutex mutex;
-  static auto& devices = *new std::map<std::pair<pid_t, std::string>, std::weak_ptr<Device>>;
+  static auto& devices = *new std::map<std::pair<int, std::string>, std::weak_ptr<Device>>;
   const std::lock_guard lock(mutex);
-  std::weak_ptr<Device>& known = devices[{getpid(), name}];
+  std::weak_ptr<Device>& known = devices[{fork_count(), name}];
   std::shared_ptr<Device> device = known.lock();
   if (!device) known = device = std::make_shared<Device>(name);
   return device;
