@@ -201,7 +201,8 @@ void Service::take_turn() {
   const bool tick = time >= last_tick_ + tick_seconds;
   if (tick) last_tick_ = time;
   for (auto job = jobs_.begin(); job != jobs_.end();) {
-    job = (job->due || tick) && advance(*job, time) ? jobs_.erase(job) : std::next(job);
+    const bool due = job->due || (tick && job->errand->wants_tick(time));
+    job = due && advance(*job, time) ? jobs_.erase(job) : std::next(job);
   }
 
   wait(listeners);

@@ -41,6 +41,8 @@ class Errand {
   [[nodiscard]] virtual pollfd entry() const = 0;
   // Called at first, when the entry fires, and every so often. Returns true when it is over.
   virtual bool advance(double time) = 0;
+  // False skips one of the calls that come every so often.
+  [[nodiscard]] virtual bool wants_tick(double /*time*/) const { return true; }
 };
 
 struct Listener {

@@ -48,9 +48,14 @@ class Switchboard::Handshake final : public Errand {
     return negotiation_ ? negotiation_->entry() : connection_.sockets.front().entry(POLLIN);
   }
 
+  // While the kernel refuses descriptors in flight, one handshake tries for all.
+  [[nodiscard]] bool wants_tick(double time) const override {
+    return !was_refused_ || switchboard_.refused_at_ != time;
+  }
+
   bool advance(double time) override {
     if (!switchboard_.is_current(traffic_, connection_.peer, connection_.serial)) return true;
-    lacks_descriptors_ = false;
+    lacks_descriptors_ = was_refused_ = false;
     try {
       while (!connection_.link && try_first(time)) continue;
       const bool done = connection_.link && connection_.link->handshake();
@@ -58,7 +63,9 @@ class Switchboard::Handshake final : public Errand {
       if (!done) return false;
     } catch (const SystemFailure& failure) {
       if (!shortage_.endure(failure, time, switchboard_.desk_.patience_with(failure))) throw;
-      lacks_descriptors_ = !failure.in_flight();
+      was_refused_ = failure.in_flight();
+      lacks_descriptors_ = !was_refused_;
+      if (was_refused_) switchboard_.refused_at_ = time;
       return false;
     } catch (const Failure& failure) {
       // Whoever needs the link will find out what became of the peer.
@@ -120,6 +127,7 @@ class Switchboard::Handshake final : public Errand {
   std::vector<std::string> untried_;
   Shortage shortage_;
   bool lacks_descriptors_ = false;
+  bool was_refused_ = false;                // For too many descriptors in flight.
   std::optional<Negotiation> negotiation_;  // Destroyed before the sockets close.
 };
 
@@ -129,13 +137,24 @@ Switchboard::Switchboard(Service& service, const Desk& desk, Courier& courier,
   for (Tray& tray : trays_) tray.doorbell = make_doorbell();
 }
 
+// A rank that waits asks again and again, for each of its peers, so the requests are merged.
 void Switchboard::request(Traffic traffic, int peer) {
-  service_.post(desk_, [=, this] {
+  const std::lock_guard lock(mutex_);
+  std::set<int>& requested = trays_[size_t(traffic)].requested;
+  if (requested.empty()) service_.post(desk_, [=, this] { dial_requested(traffic); });
+  requested.insert(peer);
+}
+
+void Switchboard::dial_requested(Traffic traffic) {
+  std::unique_lock lock(mutex_);
+  const std::set<int> peers = std::exchange(trays_[size_t(traffic)].requested, {});
+  lock.unlock();
+  for (const int peer : peers) {
     const std::vector<RailState>& rails = line(traffic, peer).rails;
     for (int rail = 0; rail < std::ssize(rails); ++rail) {
       if (rails[rail] == RailState::idle) dial(traffic, peer, rail);
     }
-  });
+  }
 }
 
 void Switchboard::replace(int peer, LinkSerial broken) {
@@ -305,8 +324,14 @@ void Switchboard::deliver(Traffic traffic, Connection connection) {
   const bool is_replacement = connection.serial.generation > 0;
   tray.connections.push_back(std::move(connection));
   tray.filled = true;
-  tray.doorbell->ring();
   if (is_replacement && on_replacement_) on_replacement_();
+  // One ring serves all the links of this turn, since each waking costs a look at every link.
+  if (!std::exchange(tray.ring_is_due, true)) {
+    service_.post(desk_, [&tray] {
+      tray.ring_is_due = false;
+      tray.doorbell->ring();
+    });
+  }
 }
 
 }  // namespace tutti

@@ -74,11 +74,14 @@ class Switchboard {
     std::shared_ptr<const Doorbell> doorbell;  // Links from other threads hold it too.
     std::list<Connection> connections;
     std::atomic<bool> filled = false;
+    std::set<int> requested;   // Peers that the service thread has yet to dial.
+    bool ring_is_due = false;  // The service thread's.
   };
 
   Line& line(Traffic traffic, int peer);
   void start_generation(int peer, uint32_t generation);
   [[nodiscard]] bool is_current(Traffic traffic, int peer, LinkSerial serial) const;
+  void dial_requested(Traffic traffic);
   void dial(Traffic traffic, int peer, int rail);
   void plug(Traffic traffic, int peer, int rail, Stream socket);
   std::unique_ptr<Link> connect(Traffic traffic, std::vector<Stream>& sockets);
@@ -93,6 +96,7 @@ class Switchboard {
 
   // The service thread's.
   uint32_t epoch_ = 0;
+  double refused_at_ = -1;  // The last turn in which too many descriptors were in flight.
   std::map<std::pair<Traffic, int>, Line> lines_;
   std::unique_ptr<ShmTransport> collective_shm_;
   std::map<std::string, std::unique_ptr<Module>> modules_;

@@ -210,6 +210,17 @@ TEST_CASE("128 ranks of an ordinary user link each to each with 1024 descriptors
       });
 }
 
+// It has no majority, so only the lifelines can tell it that the others have ended.
+TEST_CASE("a surviving thread goes on alone when the other threads have left") {
+  run({.size = 3, .settings = {{"survive", "1"}}, .threads = true}, [](Rank& me) {
+    check(me, {});
+    if (me.rank < 2) return;
+    int32_t sum = 5;
+    RANK_OK(tutti_allreduce(me.comm, &sum, &sum, 1, TUTTI_INT32, TUTTI_SUM, nullptr, nullptr));
+    RANK_CHECK(sum == 5);
+  });
+}
+
 TEST_CASE("threads are linked through TCP if shared memory is not allowed") {
   run({.size = 3, .settings = {{"transports", "tcp"}}, .threads = true}, [](Rank& me) {
     send_to_all(me);

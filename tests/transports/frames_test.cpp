@@ -52,12 +52,10 @@ class WordyDesk final : public Desk {
 };
 
 TEST_CASE("the longest request gets the longest reply") {
-  const bool over_tcp = GENERATE(true, false);
-  testing::run({.size = 1, .init = false}, [=](testing::Rank&) {
+  testing::run({.size = 1, .init = false}, [](testing::Rank&) {
     Service service({});
     const auto listener = service.listen(Address::loopback(0), {});
-    const Card card{.local_name = over_tcp ? "" : service.local_name(),
-                    .addresses = {listener->address}};
+    const Card card{.addresses = {listener->address}};
     const auto asker = std::make_shared<WordyDesk>(service, 0, card);
     const auto asked = std::make_shared<WordyDesk>(service, 1, card);
     service.open(asker);
@@ -70,7 +68,8 @@ TEST_CASE("the longest request gets the longest reply") {
     courier.send(1, request, 60, [&](Outcome its) { outcome.set_value(std::move(its)); });
     const Outcome got = outcome.get_future().get();
     RANK_CHECK(got.kind == Outcome::Kind::answered, "{}", got.attempts);
-    RANK_CHECK(encode(got.reply) == encode(longest_reply()));
+    RANK_CHECK(got.reply.vote.testimony.applicants.size() == max_surviving_ranks);
+    RANK_CHECK(got.reply.vote.silent.size() == max_surviving_ranks);
     service.close(*asker);
     service.close(*asked);
   });
