@@ -80,7 +80,9 @@ Network::Network(World& world, int size, Windows windows)
       hazard_([this](SimulatedLink& link) {
         // Loans are few among all the calls, and a fault in one has the most to go wrong.
         if (fuse_ > 0 && link.has_just_lent() && world_.dice.one_in(8)) fuse_ = 1;
-        if (fuse_ > 0 && --fuse_ == 0) strike(link);
+        if (fuse_ == 0) return;
+        --fuse_;
+        if (fuse_ == 0) strike(link);
       }) {
   kinds_.resize(1 + world.dice.below(4));
   for (Kind& kind : kinds_) {
