@@ -73,7 +73,7 @@ std::optional<Outcome> Communicator::unseen_failure(bool of_any_rank) const {
   return destroyed;
 }
 
-bool Communicator::close(double seconds, bool of_any_rank) {
+bool Communicator::close(bool is_patient, bool of_any_rank) {
   finish_rounds();
   if (!begin_closing() || !closing_) return true;
   if (in_signal_handler() && users_ > 0) {
@@ -81,9 +81,8 @@ bool Communicator::close(double seconds, bool of_any_rank) {
     running_handler->has_closed = true;
     return true;
   }
-  bool ended = closing_->wait(std::min(seconds, grace_seconds));
-  for (double left = seconds - grace_seconds; !ended && left > 0; left -= 0.1) {
-    if (PyErr_Occurred() != nullptr) break;
+  bool ended = closing_->wait(grace_seconds);
+  while (!ended && is_patient && PyErr_Occurred() == nullptr) {
     if (runs_only([](const Posted& posted) { return posted.is_seen; })) return true;
     ended = closing_->wait(0.1);
   }

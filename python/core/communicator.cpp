@@ -1,6 +1,7 @@
 #include "python/core/communicator.hpp"
 
 #include <cmath>
+#include <ranges>
 
 #include "python/core/mailbox.hpp"
 
@@ -62,9 +63,8 @@ nb::object Communicator::track(tutti_work* handle, nb::object buffers) {
 
 std::shared_ptr<Posted> Communicator::last_running() {
   finish_rounds();
-  for (auto entry = posted_.rbegin(); entry != posted_.rend(); ++entry) {
-    const Posted& posted = *entry->second;
-    if (posted.role == Role::collective) return posted.has_ended() ? nullptr : entry->second;
+  for (const auto& [number, posted] : std::views::reverse(posted_)) {
+    if (posted->role == Role::collective) return posted->has_ended() ? nullptr : posted;
   }
   return nullptr;
 }

@@ -103,10 +103,9 @@ class Communicator {
 
   [[nodiscard]] bool closed() const { return closed_; }
   // Finishes posted work and other threads' calls, frees the communicator, and raises a failure
-  // that nobody has seen. After `seconds` it gives false, and the closing goes on in the
-  // background.
-  // `of_any_rank` adds an abort or a timeout on another rank that no call of this one has met.
-  bool close(double seconds, bool of_any_rank);
+  // that nobody has seen. Unless `is_patient`, it gives false after the grace, and the closing goes
+  // on in the background. `of_any_rank` adds another rank's abort or timeout that no call has met.
+  bool close(bool is_patient, bool of_any_rank);
   // Closes where nobody could catch an error, which is therefore kept for the exit.
   void leave();
   // Closes after an error of the program's, and gives up work that outlasts `seconds`.

@@ -79,7 +79,8 @@ class Weights {
   Weights& operator=(const Weights&) = delete;
   // On a GPU this waits for the device, and so perhaps for a rank that is another thread.
   ~Weights() {
-    unlocked([&] { return library_.tutti_weights_destroy(handle_); });
+    const WithoutGil without_gil;
+    library_.tutti_weights_destroy(handle_);
   }
 
   [[nodiscard]] const tutti_weights* get() const { return handle_; }

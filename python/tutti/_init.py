@@ -1,6 +1,5 @@
 """The group of all the job's ranks, of which a process has one."""
 
-import math
 import threading
 import warnings
 
@@ -34,7 +33,7 @@ def init(strict: bool = False, **settings: object) -> Group:
         _core.check_settings(given)
         if strict and _world.size == 1 and "strict" not in _world_settings:
             # Only the library knows what counts as a launcher.
-            _core.init([*_world_settings.items(), ("strict", "1")]).close(math.inf, True)
+            _core.init([*_world_settings.items(), ("strict", "1")]).close(True, True)
         late = [key for key, text in given if key != "strict" and _world_settings.get(key) != text]
         if late:
             text = f"tutti.init has already made the group, so it ignores {', '.join(late)}"

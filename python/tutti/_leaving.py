@@ -4,7 +4,6 @@ A group that is never closed leaves in python/core/closing.cpp, which also sets 
 """
 
 import atexit
-import math
 import sys
 import warnings
 
@@ -14,16 +13,15 @@ from tutti._errors import InvalidArgument
 atexit.register(_core.leave_all)
 
 
-def patience() -> float:
-    """The seconds for which closing may block. A program may be dying, in a `finally` clause."""
+def is_patient() -> bool:
+    """Whether closing may block for long. A program may be dying, in a `finally` clause."""
     error = sys.exception()
-    succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
-    return math.inf if succeeds else _core.GRACE_SECONDS
+    return error is None or (isinstance(error, SystemExit) and not error.code)
 
 
 def close(comm: _core.Communicator, *, of_any_rank: bool) -> None:
     """`of_any_rank` also raises another rank's abort or timeout that harmed no call of this one."""
-    if not comm.close(patience(), of_any_rank):
+    if not comm.close(is_patient(), of_any_rank):
         warnings.warn(
             f"tutti: a group was closed while {type(sys.exception()).__name__} was being handled, "
             "so its posted work, which has not ended yet, goes on in the background",

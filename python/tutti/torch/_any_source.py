@@ -7,7 +7,6 @@ otherwise take the message that the probe has found.
 import concurrent.futures
 import contextlib
 import functools
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -54,9 +53,9 @@ class AnySourceWork(BaseWork):
     def is_matched(self) -> bool:
         return self._matched.done()
 
-    def await_match(self, seconds: float) -> None:
+    def await_match(self, seconds: float | None) -> None:
         if not self._is_given_up:
-            concurrent.futures.wait([self._matched], None if math.isinf(seconds) else seconds)
+            concurrent.futures.wait([self._matched], seconds)
 
     def _give_up(self) -> None:
         self._is_given_up = True

@@ -227,7 +227,7 @@ class Operations:
 
     def shutdown(self) -> None:
         for work in self._any_source.values():
-            work.await_match(_leaving.patience())
+            work.await_match(None if _leaving.is_patient() else _core.GRACE_SECONDS)
         try:
             _leaving.close(self._comm, of_any_rank=False)
         except Error:
