@@ -57,12 +57,15 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
         const Buffer output(2 * count * sizeof(float), Memory::mapped);
         const void* in = input.data();
         void* out = output.data();
+        uint8_t was_held_up = 0;
         const auto repeat = [&](auto function, auto... arguments) {
           for (int round = 0; round < 8; ++round) {
+            const auto began = std::chrono::steady_clock::now();
             RANK_OK(function(me.comm, arguments..., nullptr, nullptr));
             tutti_work* work = nullptr;
             RANK_OK(function(me.comm, arguments..., nullptr, &work));
             RANK_OK(finish(work));
+            was_held_up |= std::chrono::steady_clock::now() - began >= std::chrono::milliseconds(100);
           }
         };
         const std::function calls = [&] {
@@ -75,7 +78,13 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
           repeat(tutti_broadcast, in, out, count, TUTTI_FLOAT32, 0);
         };
         calls();
-        const size_t made = allocations_in(calls);
+        // A wait of 100 ms asks the peer what it is doing, which allocates. Only load causes one.
+        size_t made = 0;
+        do {
+          was_held_up = 0;
+          made = allocations_in(calls);
+          RANK_OK(tutti_allreduce(me.comm, &was_held_up, &was_held_up, 1, TUTTI_BOOL, TUTTI_BOR, {}, {}));
+        } while (was_held_up != 0);
         RANK_CHECK(made == 0, "{} allocations at {} elements", made, count);
       }
     });

@@ -69,6 +69,83 @@ TEST_CASE("shrink leaves out a stopped rank, which is told so") {
   job.finish();
 }
 
+TEST_CASE("a rank that wakes after the others have shrunk and closed the communicator is fenced") {
+  const bool survives = GENERATE(false, true);
+  const bool others_have_exited = GENERATE(false, true);
+  CAPTURE(survives, others_have_exited);
+  const Settings settings{{"silence", short_setting}, {"survive", survives ? "1" : "0"}};
+  Job job({.size = 3, .settings = settings}, [&](Rank& me) {
+    me.meet("started");
+    if (me.rank == 0) {
+      raise(SIGSTOP);
+      tutti_comm* part = nullptr;
+      for (int tries = 0; tries < 2; ++tries) {
+        RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+      }
+      RANK_FAILS(barrier(me), TUTTI_PEER_LOST);
+      return me.signal("fenced");
+    }
+    me.await("stopped");
+    shrink(me, me.rank - 1, 2);
+    me.signal("shrunk");
+    if (!others_have_exited) me.await("fenced");
+  });
+  job.await_stop(0);
+  job.signal("stopped");
+  job.await("shrunk", 2);
+  if (others_have_exited) CHECK(job.wait(1) + job.wait(2) == 0);
+  job.resume(0);
+  job.finish();
+}
+
+TEST_CASE("a rank that was cut off while the others shrank is fenced when the network is back") {
+  if (!Hosts::available()) return;
+  // Either the others still answer for the old communicator, or this rank has seen the cut.
+  const bool others_have_exited = GENERATE(false, true);
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, 3, {{"silence", short_setting}}), [&](Rank& me) {
+    check(me, {});
+    me.signal("under way");
+    me.await("cut");
+    if (me.rank != 1) {
+      shrink(me, me.rank / 2, 2);
+      me.signal("ready");
+      if (!others_have_exited) me.await("fenced");
+      return;
+    }
+    if (others_have_exited) RANK_FAILS(barrier(me), TUTTI_PEER_LOST, "silent");
+    me.signal("ready");
+    me.await("mended");
+    tutti_comm* part = nullptr;
+    RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+    me.signal("fenced");
+  });
+  job.await("under way", 3);
+  hosts.cut(1);
+  job.signal("cut");
+  job.await("ready", 3);
+  if (others_have_exited) CHECK(job.wait(0) + job.wait(2) == 0);
+  hosts.mend(1);
+  job.signal("mended");
+  job.finish();
+}
+
+TEST_CASE("split and shrink refuse a setting that a part cannot have, and take the parent's") {
+  run({.settings = {{"transports", "shm,tcp"}}}, [](Rank& me) {
+    tutti_comm* part = nullptr;
+    const Settings changes{{"transports", "tcp"}, {"interface", "lo"}, {"connections", "2"},
+                           {"ports", "5000"}, {"secret", "another"}};
+    for (const auto& [key, value] : changes) {
+      const ConfigPointer config = make_config({{key, value}});
+      RANK_FAILS(tutti_comm_split(me.comm, 0, 0, config.get(), &part), TUTTI_INVALID_ARGUMENT, key);
+      RANK_FAILS(tutti_comm_shrink(me.comm, config.get(), &part), TUTTI_INVALID_ARGUMENT, key);
+    }
+    RANK_OK(tutti_comm_split(me.comm, 0, 0, make_config(me.settings).get(), &part));
+    check(me, {}, {}, part);
+    RANK_OK(tutti_comm_destroy(part));
+  });
+}
+
 TEST_CASE("shrink names a running rank that does not call it") {
   run({.size = 2, .settings = {{"timeout", short_setting}}}, [](Rank& me) {
     tutti_comm* part = nullptr;

@@ -1,0 +1,89 @@
+// What a program may do from inside the library's callbacks.
+#include <catch2/catch.hpp>
+
+#include "tests/failures/faults.hpp"
+
+namespace tutti::testing {
+namespace {
+
+void check_that_nothing_blocks(const Rank& me) {
+  const auto refused = [](tutti_status status) {
+    RANK_FAILS(status, TUTTI_INVALID_ARGUMENT, "a callback must not block");
+  };
+  tutti_comm* other = nullptr;
+  refused(barrier(me));
+  refused(tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 0, 0, nullptr, nullptr));
+  refused(tutti_comm_split(me.comm, 0, 0, nullptr, &other));
+  refused(tutti_comm_shrink(me.comm, nullptr, &other));
+  refused(tutti_comm_init(nullptr, &other));
+  refused(tutti_comm_destroy(me.comm));
+  me.signal("refused");
+}
+
+// Runs `action` the first time that rank 0's wait asks its interrupt callback.
+struct Handler {
+  void init(Rank& me) {
+    const ConfigPointer config = make_config(me.settings);
+    const auto ask = [](void* self) -> int {
+      if (const auto once = std::exchange(static_cast<Handler*>(self)->action, nullptr)) once();
+      return 0;
+    };
+    RANK_OK(tutti_config_set_interrupt(config.get(), ask, this));
+    RANK_OK(tutti_comm_init(config.get(), &me.comm));
+  }
+
+  std::function<void()> action;
+};
+
+TEST_CASE("a call that would block is refused in every kind of callback") {
+  const std::string kind = GENERATE("interrupt", "completion", "abort");
+  CAPTURE(kind);
+  run({.settings = patient, .init = false}, [&](Rank& me) {
+    Handler handler;
+    handler.init(me);
+    const tutti_callback try_to_block = [](void* rank, tutti_status, const char*) {
+      check_that_nothing_blocks(*static_cast<Rank*>(rank));
+    };
+    tutti_work* work = nullptr;
+    if (me.rank == 0 && kind == "interrupt")
+      handler.action = [&] { check_that_nothing_blocks(me); };
+    if (me.rank == 1 && kind == "interrupt") me.await("refused");
+    RANK_OK(tutti_barrier(me.comm, nullptr, &work));
+    if (kind == "completion") RANK_OK(tutti_work_on_done(work, try_to_block, &me));
+    RANK_OK(finish(work));
+    if (kind == "completion") me.await("refused", 2);
+    check(me, {});
+    if (kind == "abort") {
+      RANK_OK(tutti_comm_on_abort(me.comm, try_to_block, &me));
+      me.meet("ready");
+      RANK_OK(tutti_comm_abort(me.comm, "enough"));
+      me.await("refused", 2);
+    }
+  });
+}
+
+TEST_CASE(
+    "while the interrupt callback runs, the call that it interrupts is left whole and can end") {
+  run({.settings = patient, .init = false}, [](Rank& me) {
+    Handler handler;
+    handler.init(me);
+    const Trial nested(me.comm, {.operation = Operation::alltoallv, .count = 300, .seed = 2});
+    tutti_work* work = nullptr;
+    if (me.rank == 0) {
+      handler.action = [&] {
+        RANK_OK(nested.post(&work));
+        RANK_FAILS(tutti_work_wait(work), TUTTI_INVALID_ARGUMENT, "callback");
+        me.signal("posted");
+        std::thread([&] { RANK_OK(finish(work)); }).join();
+      };
+    } else {
+      me.await("posted");
+    }
+    check(me, {.operation = Operation::allgatherv, .count = 5000});
+    if (me.rank == 1) RANK_OK(nested.post());
+    nested.verify();
+  });
+}
+
+}  // namespace
+}  // namespace tutti::testing

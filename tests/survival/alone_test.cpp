@@ -1,0 +1,130 @@
+// With `survive`, one rank's trouble loses that rank alone.
+#include <sys/resource.h>
+
+#include <catch2/catch.hpp>
+
+#include "tests/failures/sockets.hpp"
+#include "tests/survival/survivors.hpp"
+
+namespace tutti::testing {
+namespace {
+
+TEST_CASE("a rank whose wait is interrupted leaves, and the others go on") {
+  const std::string wait = GENERATE("barrier", "receive");
+  for (JobOptions job : as_processes(3, surviving + patient)) {
+    job.init = false;
+    run(job, [&](Rank& me) {
+      static bool pressed = false;
+      const ConfigPointer config = make_config(me.settings);
+      RANK_OK(tutti_config_set_interrupt(config.get(), [](void*) -> int { return pressed; }, {}));
+      RANK_OK(tutti_comm_init(config.get(), &me.comm));
+      take_part(me);
+      if (me.rank == 0) {
+        pressed = true;
+        RANK_FAILS(wait == "barrier" ? barrier(me)
+                                     : tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 1, 0, {}, {}),
+                   TUTTI_ABORTED, "interrupt");
+        me.signal("interrupted");
+      } else {
+        me.await("interrupted");
+        RANK_MASK(take_part(me), all_but(3, {0}));
+      }
+      me.meet("over");
+    });
+  }
+}
+
+// A sanitizer needs address space of its own.
+TEST_CASE("a rank that runs out of memory leaves, and the others go on", "[slow]") {
+  run({.size = 3, .settings = surviving + patient}, [](Rank& me) {
+    take_part(me);
+    std::vector<int32_t> values(8 << 20, 1);
+    if (me.rank == 0) {
+      const rlimit none{0, RLIM_INFINITY};
+      RANK_CHECK(setrlimit(RLIMIT_AS, &none) == 0);
+    }
+    const tutti_status status = tutti_allreduce(me.comm, values.data(), values.data(), values.size(),
+                                                TUTTI_INT32, TUTTI_SUM, nullptr, nullptr);
+    if (me.rank == 0) {
+      const rlimit all{RLIM_INFINITY, RLIM_INFINITY};
+      RANK_CHECK(setrlimit(RLIMIT_AS, &all) == 0);
+      RANK_FAILS(status, TUTTI_SYSTEM_ERROR, "memory");
+    } else {
+      RANK_OK(status);
+      RANK_CHECK(values == std::vector<int32_t>(values.size(), 2));
+    }
+    me.meet("over");
+  });
+}
+
+// The part's rank 0 would win a tie, if it were not known to be dead.
+TEST_CASE("a rank that dies inside a split is known to be dead in its part") {
+  Job job({.size = 3, .settings = surviving + patient}, [](Rank& me) {
+    take_part(me);
+    tutti_comm* part = nullptr;
+    if (me.rank == 0) {
+      // It dies as soon as it has its part's doorbells, which are made before the first barrier.
+      const auto descriptors = [] {
+        return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
+          std::error_code closed;
+          return contains(std::filesystem::read_symlink(entry, closed).string(), "eventfd");
+        });
+      };
+      std::thread([descriptors, before = descriptors()] {
+        while (descriptors() == before) continue;
+        _exit(0);
+      }).detach();
+    }
+    RANK_OK(tutti_comm_split(me.comm, me.rank / 2, 0, nullptr, &part));
+    if (me.rank == 0) sleep_until_killed();
+    RANK_OK(tutti_barrier(part, nullptr, nullptr));
+    RANK_CHECK(active_in(part).back() == 1);
+    RANK_OK(tutti_comm_destroy(part));
+  });
+  job.finish();
+}
+
+TEST_CASE("lifelines that were reset are tied again, so that later deaths are known") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, 2, surviving + patient), [](Rank& me) {
+    if (me.rank == 1) RANK_CHECK(reset_tcp_connections() > 0);
+    me.meet("reset");
+    take_part(me);
+    // One connection is the link, and this rank's own dial is the second.
+    while (tcp_connections().size() < 2) sleep_for(1ms);
+    sleep_for(beyond_short);
+    me.meet("tied");
+    if (me.rank == 0) _exit(0);
+    RANK_MASK(take_part(me), all_but(2, {0}));
+  });
+  job.finish();
+}
+
+TEST_CASE("a replacement shrinks with survivors that have shrunk before") {
+  Job job({.size = 3, .settings = surviving + patient}, [](Rank& me) {
+    const auto shrink_to = [&](int size) {
+      tutti_comm* part = nullptr;
+      RANK_OK(tutti_comm_shrink(me.comm, nullptr, &part));
+      RANK_CHECK(tutti_comm_size(part) == size);
+      RANK_OK(tutti_barrier(part, nullptr, nullptr));
+      RANK_OK(tutti_comm_destroy(part));
+    };
+    if (!me.settings.contains("rejoin")) {
+      if (me.rank == 2) _exit(0);
+      RANK_MASK(take_part(me), all_but(3, {2}));
+      shrink_to(2);
+      std::array<char, TUTTI_TICKET_SIZE> ticket{};
+      RANK_OK(tutti_comm_ticket(me.comm, ticket.data(), ticket.size()));
+      me.signal("ticket", ticket.data());
+    }
+    admit_somebody(me);
+    shrink_to(3);
+    me.meet("over");
+  });
+  job.replace(2, {{"rejoin", "1"}, {"ticket", job.await("ticket")}});
+  job.finish();
+}
+
+}  // namespace
+}  // namespace tutti::testing
