@@ -19,7 +19,7 @@ struct Agreement::Count {
   std::vector<int> against;
   Progress progress;
   bool contested = false;  // Somebody who counts against the voters may be alive.
-  bool doubtful = false;   // Somebody has refused, and is not known to be dead.
+  bool doubtful = false;   // Somebody is absent who may answer if asked again.
   bool awaits_silent = false;
   bool awaits_others = false;
 
@@ -176,6 +176,9 @@ Agreement::Count Agreement::count() const {
       }
     }
   }
+  // A leader that was itself cut off for a while may have missed some, and then reached others.
+  count.doubtful |= !state_.absent.empty() && count.contested && state_.doubts == 0 &&
+                    !count.voters.empty() && count.carries();
   return count;
 }
 

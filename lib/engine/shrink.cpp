@@ -71,6 +71,7 @@ void await_twins(Member& old, Member& twin) {
     view.find(peer) != nullptr ? awaited.push_back(peer) : membership.presume_dead(peer);
   }
 
+  const TimeKeeper keeper;  // Asking a silent peer keeps this thread from its stopwatch.
   const double patience = std::min(settings.silence, settings.timeout);
   const bool was_cut_off = old.has_been_cut_off();
   std::vector<int> silent;

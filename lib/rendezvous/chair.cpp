@@ -153,6 +153,10 @@ class Chair final : public Meeting {
 
   void admit(Seat newcomer) {
     const int rank = newcomer.hello.rank;
+    // A guest whose connection was reset dials again, with the same hello.
+    if (seats_.contains(rank) && seats_.at(rank).hello.nonce == newcomer.hello.nonce) {
+      seats_.erase(rank);
+    }
     std::optional<std::string> difference = find_difference(hello_, newcomer.hello);
     if (!difference && (rank == 0 || seats_.contains(rank))) {
       const Hello& other = rank == 0 ? hello_ : seats_.at(rank).hello;
