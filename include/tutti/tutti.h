@@ -105,6 +105,8 @@ typedef struct tutti_store {
   tutti_status (*get)(void* context, const char* key, void* value, size_t capacity, size_t* size);
 } tutti_store;
 
+/* Inside any of these three, a call that would block is refused with TUTTI_INVALID_ARGUMENT. */
+
 /* Runs once, on any thread, with no lock held. It may post and release, but must not block. */
 typedef void (*tutti_callback)(void* context, tutti_status status, const char* text);
 /* Asked about every 100 ms by a sleeping caller. Non-zero ends the wait with TUTTI_ABORTED. */
@@ -168,8 +170,8 @@ TUTTI_API tutti_status tutti_comm_abort(tutti_comm* comm, const char* reason);
 /* Calls back when the communicator is aborted or fails, or at once if it has. */
 TUTTI_API tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback,
                                            void* context);
-/* Finishes posted work and frees the communicator, whatever it returns. It returns a failure only
- * if no call on this communicator has returned that failure before. */
+/* Finishes posted work, waits for peers to take what was sent, and frees the communicator whatever
+ * it returns, unless it is refused in a callback. It returns a failure that nobody has seen. */
 TUTTI_API tutti_status tutti_comm_destroy(tutti_comm* comm);
 
 /* Memory. These calls are local. */

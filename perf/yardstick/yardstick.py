@@ -50,7 +50,7 @@ class Entrant:
 def build(source: str, name: str, *flags: str) -> str:
     binary = CACHE / name
     newest = max((HERE / file).stat().st_mtime for file in (source, "harness.hpp", "placement.hpp"))
-    if name == "tutti" or not binary.exists() or binary.stat().st_mtime < newest:
+    if name.startswith("tutti") or not binary.exists() or binary.stat().st_mtime < newest:
         subprocess.run(
             ["g++", "-std=c++20", "-O3", "-march=native", HERE / source, "-o", binary, *flags],
             check=True,
@@ -165,14 +165,14 @@ def peers(transport: str, ranks: int) -> list[Entrant]:
     return entrants
 
 
-def ours(prefix: Path, transport: str, ranks: int) -> list[Entrant]:
+def ours(prefix: Path, transport: str, ranks: int, column: str = "tutti") -> list[Entrant]:
     command = [f"{prefix}/bin/tutti-run", "-n", str(ranks)]
-    command += [build("with_tutti.cpp", "tutti", f"-I{prefix}/include", *linking(prefix, "tutti"))]
+    command += [build("with_tutti.cpp", column, f"-I{prefix}/include", *linking(prefix, "tutti"))]
     if transport == "tcp":
-        return [Entrant("tutti", command, {"TUTTI_TRANSPORTS": "tcp"})]
+        return [Entrant(column, command, {"TUTTI_TRANSPORTS": "tcp"})]
     return [
-        Entrant("tutti", command),
-        Entrant("tutti mapped", command, {"YARDSTICK_OWN_MEMORY": "1"}),
+        Entrant(column, command),
+        Entrant(f"{column} mapped", command, {"YARDSTICK_OWN_MEMORY": "1"}),
     ]
 
 
@@ -273,6 +273,7 @@ def main() -> None:
     parser.add_argument(
         "--prefix", type=Path, help="where tutti is installed; without it, the peers run alone"
     )
+    parser.add_argument("--baseline", type=Path, help="where another tutti is, to time beside it")
     parser.add_argument(
         "--scenes", nargs="+", default=SCENES, help="shm or tcp, then the number of ranks"
     )
@@ -296,6 +297,8 @@ def main() -> None:
         entrants = peers(transport, ranks) + (
             ours(args.prefix.resolve(), transport, ranks) if args.prefix else []
         )
+        if args.baseline:
+            entrants += ours(args.baseline.resolve(), transport, ranks, "tutti baseline")
         table = compete(entrants, cells, transport, args.rounds)
         report(scene, table)
         records += [

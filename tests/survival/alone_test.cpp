@@ -10,7 +10,7 @@ namespace tutti::testing {
 namespace {
 
 TEST_CASE("a rank whose wait is interrupted leaves, and the others go on") {
-  const std::string wait = GENERATE("barrier", "receive");
+  const std::string wait = GENERATE("collective", "receive");
   for (JobOptions job : as_processes(3, surviving + patient)) {
     job.init = false;
     run(job, [&](Rank& me) {
@@ -21,7 +21,7 @@ TEST_CASE("a rank whose wait is interrupted leaves, and the others go on") {
       take_part(me);
       if (me.rank == 0) {
         pressed = true;
-        RANK_FAILS(wait == "barrier" ? barrier(me)
+        RANK_FAILS(wait == "collective" ? attempt(me, {.count = 1000})
                                      : tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 1, 0, {}, {}),
                    TUTTI_ABORTED, "interrupt");
         me.signal("interrupted");
