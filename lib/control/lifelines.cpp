@@ -56,10 +56,11 @@ void Lifelines::hold(Seat peer, Stream socket) {
 }
 
 bool Lifelines::lacks(Seat peer) const {
-  return !dead_.contains({peer.rank, peer.token}) && std::ranges::none_of(cords_, [&](const auto& held) {
-    const std::shared_ptr<Cord> cord = held.lock();
-    return cord && cord->socket && cord->peer == peer;
-  });
+  return !dead_.contains({peer.rank, peer.token}) &&
+         std::ranges::none_of(cords_, [&](const auto& held) {
+           const std::shared_ptr<Cord> cord = held.lock();
+           return cord && cord->socket && cord->peer == peer;
+         });
 }
 
 void Lifelines::bury(Seat peer, const Obituary& obituary) {

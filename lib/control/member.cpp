@@ -167,7 +167,8 @@ void Member::spread() {
 
 Failure Member::announced_failure() {
   std::unique_lock lock(mutex_);
-  while (notices_ > 0 && now() < spread_until_ && !service_.is_current_thread() && !CallbackScope::is_active()) {
+  while (notices_ > 0 && now() < spread_until_ && !service_.is_current_thread() &&
+         !CallbackScope::is_active()) {
     changed_.wait_for(lock, as_duration(spread_until_ - now()));
   }
   return *failure_;
@@ -272,7 +273,9 @@ void Member::say_goodbye() {
 
 void Member::close() {
   const bool has_gone_on = shrinks_ > 0 || (membership_ && membership_->epoch() > 0);
-  service_.close(*this, has_gone_on ? std::make_shared<ClosedMember>(service_, roster(), shrinks_, standing()) : nullptr);
+  service_.close(
+      *this, has_gone_on ? std::make_shared<ClosedMember>(service_, roster(), shrinks_, standing())
+                         : nullptr);
 }
 
 void Member::part_from(int peer) {

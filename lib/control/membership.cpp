@@ -48,7 +48,10 @@ Membership::Membership(Service& service, Member& member, const Standing& standin
       own_{member.roster().rank, standing.token},
       epoch_(standing.view.epoch),
       view_(std::make_shared<View>(standing.view)),
-      lifelines_(service, member, [this](Seat peer, const Obituary& obituary) { note_end(peer, obituary); }, [this] { tie_lifelines(); }),
+      lifelines_(
+          service, member,
+          [this](Seat peer, const Obituary& obituary) { note_end(peer, obituary); },
+          [this] { tie_lifelines(); }),
       agreement_(*this, own_, standing.view) {
   check(standing.view);
 }

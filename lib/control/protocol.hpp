@@ -39,7 +39,8 @@ struct Report {
 
   // Null unless its collective call is asleep.
   [[nodiscard]] const Wait* collective_wait() const {
-    return !waits.empty() && waits.front().kind == Wait::Kind::collective ? &waits.front() : nullptr;
+    return !waits.empty() && waits.front().kind == Wait::Kind::collective ? &waits.front()
+                                                                          : nullptr;
   }
   auto fields() { return std::tie(past, waits, leaving, status, failure, shrinks); }
 };

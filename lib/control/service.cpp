@@ -302,7 +302,8 @@ void Service::list_rosters(Visit visit) {
   if (local_address(socket) || (user != geteuid() && user != 0)) return visit.turn_away();
   std::vector<FlatRoster> rosters;
   for (const auto& desk : all_desks()) rosters.push_back(FlatRoster::from(desk->roster()));
-  const Frame frame(visit.frame.session_key({}), encode(Listing{std::move(rosters), ListedInit::all()}));
+  const Frame frame(visit.frame.session_key({}),
+                    encode(Listing{std::move(rosters), ListedInit::all()}));
   enqueue(no_desk, std::make_unique<Answer>(std::move(visit.channel), frame, nullptr));
 }
 

@@ -10,8 +10,8 @@ namespace tutti {
 
 class Communicator {
  public:
-  // The member must be open at the service, with its lifelines tied. The result lives until `destroy`, and after that for as
-  // long as one of its works does.
+  // The member must be open at the service, with its lifelines tied. The result lives until
+  // `destroy`, and after that for as long as one of its works does.
   static Communicator* create(const std::shared_ptr<Service>& service,
                               const std::shared_ptr<Member>& member);
   // Likewise, for this process's rank of a job, once it has met the others.

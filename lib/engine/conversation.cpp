@@ -311,7 +311,7 @@ void Conversation::match(uint64_t tag) {
 
     const bool probes = transfer.kind == Kind::probe;
     const std::optional<Failure> failure = message.stage == Stage::lost ? why_lost_
-                                           : probes ? std::nullopt
+                                           : probes                     ? std::nullopt
                                                     : compare(transfer, message.envelope);
     const bool is_offer = message.stage >= Stage::offered;
     if (is_offer && !probes && !failure) {

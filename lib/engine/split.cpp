@@ -77,8 +77,10 @@ Settings settings_of_part(const Settings& parent, const Config* config) {
   Settings settings = parent.overridden_by(config);
   const auto keep = [&](const char* key, auto Settings::*field) {
     if (settings.*field == parent.*field) return;
-    refuse("{} differs from the parent's, but a part uses its parent's connections and listeners; "
-           "for another value, make the communicator with tutti_comm_init", key);
+    refuse(
+        "{} differs from the parent's, but a part uses its parent's connections and listeners; "
+        "for another value, make the communicator with tutti_comm_init",
+        key);
   };
   keep("transports", &Settings::transports);
   keep("interface", &Settings::interfaces);

@@ -1,5 +1,5 @@
-// Makes a part of a communicator. The part shares its parent's cards and listeners, so it costs a few
-// small collectives and no rendezvous.
+// Makes a part of a communicator. The part shares its parent's cards and listeners, so it costs a
+// few small collectives and no rendezvous.
 #pragma once
 
 #include "lib/engine/communicator.hpp"

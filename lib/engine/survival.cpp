@@ -109,7 +109,8 @@ bool Survival::advance(Backoff* backoff) {
       return true;
     }
     if (operation_.call == admission_call && *operation_.out != std::byte{0}) {
-      membership_.commit_and_admit(view_->epoch, {call, true, member_.history().chain(), member_.splits(), member_.shrinks()});
+      membership_.commit_and_admit(view_->epoch, {call, true, member_.history().chain(),
+                                                  member_.splits(), member_.shrinks()});
     } else {
       start_barrier();
     }

@@ -18,7 +18,9 @@ class CallersStore final : public Noticeboard {
   }
 
   std::string await(const std::string& key, Patience& patience) override {
-    const auto awaited = [&] { return fmt::format("rank 0 to set the key \"{}\" in the store", key); };
+    const auto awaited = [&] {
+      return fmt::format("rank 0 to set the key \"{}\" in the store", key);
+    };
     for (; !patience.exhausted(awaited); patience.pause()) {
       if (std::optional<std::string> ticket = look_up(store_, key)) return std::move(*ticket);
     }

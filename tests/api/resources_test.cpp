@@ -65,7 +65,8 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
             tutti_work* work = nullptr;
             RANK_OK(function(me.comm, arguments..., nullptr, &work));
             RANK_OK(finish(work));
-            was_held_up |= std::chrono::steady_clock::now() - began >= std::chrono::milliseconds(100);
+            was_held_up |=
+                std::chrono::steady_clock::now() - began >= std::chrono::milliseconds(100);
           }
         };
         const std::function calls = [&] {
@@ -83,7 +84,8 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
         do {
           was_held_up = 0;
           made = allocations_in(calls);
-          RANK_OK(tutti_allreduce(me.comm, &was_held_up, &was_held_up, 1, TUTTI_BOOL, TUTTI_BOR, {}, {}));
+          RANK_OK(tutti_allreduce(me.comm, &was_held_up, &was_held_up, 1, TUTTI_BOOL, TUTTI_BOR, {},
+                                  {}));
         } while (was_held_up != 0);
         RANK_CHECK(made == 0, "{} allocations at {} elements", made, count);
       }

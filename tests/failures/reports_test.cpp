@@ -33,7 +33,8 @@ TEST_CASE("a first failure is logged once, though no status is checked") {
   CHECK(contains(job.output(1), collective ? "call 1 differs" : "the message is dropped"));
 }
 
-TEST_CASE("sends, receives, their deadlock and an init are shown in tutti-info, and logged in time") {
+TEST_CASE(
+    "sends, receives, their deadlock and an init are shown in tutti-info, and logged in time") {
   Job stuck({.size = 3, .settings = patient}, [](Rank& me) {
     me.signal("ready");
     RANK_OK(me.rank == 2 ? Send(me, {0, 9, 1 << 20}).finish()

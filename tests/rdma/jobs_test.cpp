@@ -55,6 +55,21 @@ TEST_CASE("one communicator mixes shared memory and the module", "[.job]") {
   if (before) CHECK(packets_received(1).value() - *before >= 1'600'000 / packet_bytes);
 }
 
+// A verbs link returns a block of its own. While a rank is late, its peers' arenas fill up.
+TEST_CASE("a step sends over shared memory before and after verbs", "[.verbs]") {
+  JobOptions options = on_both_devices("shm,verbs", 4, {{"algorithm", "direct"}});
+  options.before_init = [usual = options.before_init](Rank& me) {
+    usual(me);
+    if (me.rank == 3) me.settings["transports"] = "verbs";
+  };
+  run(options, [](Rank& me) {
+    for (uint64_t late = 0; late < 3; ++late) {
+      if (me.rank == int(late)) sleep_for(700ms);
+      check(me, {.operation = Operation::allgather, .count = 200'000, .seed = late});
+    }
+  });
+}
+
 TEST_CASE("a peer that is killed in mid-transfer is named", "[.job]") {
   Job job(on_both_devices(transport(), 3, patient),
           [](Rank& me) { RANK_BLAMES(keep_reducing(me), 1); });

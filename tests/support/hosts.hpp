@@ -16,8 +16,8 @@ namespace tutti::testing {
 
 class Hosts {
  public:
-  // Whether this process can make hosts. If not, it prints why, and scripts/test runs the test again
-  // as root or lists it as skipped.
+  // Whether this process can make hosts. If not, it prints why, and scripts/test runs the test
+  // again as root or lists it as skipped.
   static bool available();
 
   // Each host gets loopback and eth0, and with 2 links also eth1, which is on a second bridge.

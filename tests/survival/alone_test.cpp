@@ -22,7 +22,7 @@ TEST_CASE("a rank whose wait is interrupted leaves, and the others go on") {
       if (me.rank == 0) {
         pressed = true;
         RANK_FAILS(wait == "collective" ? attempt(me, {.count = 1000})
-                                     : tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 1, 0, {}, {}),
+                                        : tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 1, 0, {}, {}),
                    TUTTI_ABORTED, "interrupt");
         me.signal("interrupted");
       } else {
@@ -43,8 +43,9 @@ TEST_CASE("a rank that runs out of memory leaves, and the others go on", "[slow]
       const rlimit none{0, RLIM_INFINITY};
       RANK_CHECK(setrlimit(RLIMIT_AS, &none) == 0);
     }
-    const tutti_status status = tutti_allreduce(me.comm, values.data(), values.data(), values.size(),
-                                                TUTTI_INT32, TUTTI_SUM, nullptr, nullptr);
+    const tutti_status status =
+        tutti_allreduce(me.comm, values.data(), values.data(), values.size(), TUTTI_INT32,
+                        TUTTI_SUM, nullptr, nullptr);
     if (me.rank == 0) {
       const rlimit all{RLIM_INFINITY, RLIM_INFINITY};
       RANK_CHECK(setrlimit(RLIMIT_AS, &all) == 0);
@@ -65,10 +66,11 @@ TEST_CASE("a rank that dies inside a split is known to be dead in its part") {
     if (me.rank == 0) {
       // It dies as soon as it has its part's doorbells, which are made before the first barrier.
       const auto descriptors = [] {
-        return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
-          std::error_code closed;
-          return contains(std::filesystem::read_symlink(entry, closed).string(), "eventfd");
-        });
+        return std::ranges::count_if(
+            std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
+              std::error_code closed;
+              return contains(std::filesystem::read_symlink(entry, closed).string(), "eventfd");
+            });
       };
       std::thread([descriptors, before = descriptors()] {
         while (descriptors() == before) continue;

@@ -133,8 +133,11 @@ TEST_CASE("a rank that was cut off while the others shrank is fenced when the ne
 TEST_CASE("split and shrink refuse a setting that a part cannot have, and take the parent's") {
   run({.settings = {{"transports", "shm,tcp"}}}, [](Rank& me) {
     tutti_comm* part = nullptr;
-    const Settings changes{{"transports", "tcp"}, {"interface", "lo"}, {"connections", "2"},
-                           {"ports", "5000"}, {"secret", "another"}};
+    const Settings changes{{"transports", "tcp"},
+                           {"interface", "lo"},
+                           {"connections", "2"},
+                           {"ports", "5000"},
+                           {"secret", "another"}};
     for (const auto& [key, value] : changes) {
       const ConfigPointer config = make_config({{key, value}});
       RANK_FAILS(tutti_comm_split(me.comm, 0, 0, config.get(), &part), TUTTI_INVALID_ARGUMENT, key);

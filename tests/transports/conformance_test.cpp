@@ -419,5 +419,22 @@ TEST_CASE("a link works on after a fork") {
   });
 }
 
+TEST_CASE("a built-in link refuses a message for which it has no room") {
+  if (std::getenv("TRANSPORT_UNDER_TEST") != nullptr) return SUCCEED("modules need not check");
+  everywhere(1, [](End& end) {
+    if (!end.first()) return void(end.me.await("refused"));
+    const std::vector<std::byte> bytes(max_message_bytes);
+    while (end.link().has_room(bytes.size())) end.link().send(0, bytes, Lending::copy);
+    std::string refusal;
+    try {
+      end.link().reserve(bytes.size());
+    } catch (const Failure& failure) {
+      refusal = failure.what();
+    }
+    RANK_CHECK(contains(refusal, "internal error") && contains(refusal, "room"), "{}", refusal);
+    end.me.signal("refused");
+  });
+}
+
 }  // namespace
 }  // namespace tutti::testing
