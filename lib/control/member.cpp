@@ -43,6 +43,10 @@ Cluster Member::cluster_of(std::span<const int> ranks) const {
   return cluster;
 }
 
+void Member::give_up_on(int peer) {
+  if (given_up_ < 0 || peer == roster().rank) given_up_ = peer;
+}
+
 void Member::wake_lanes() const {
   switchboard_.doorbell(Traffic::collective).ring();
   switchboard_.doorbell(Traffic::point_to_point).ring();
@@ -323,7 +327,8 @@ Welcome Member::welcome() const {
 }
 
 Report Member::report() const {
-  Report mine{.past = history_.past(), .waits = waits(), .shrinks = shrinks_};
+  Report mine{
+      .past = history_.past(), .waits = waits(), .given_up = given_up_, .shrinks = shrinks_};
   const std::lock_guard lock(mutex_);
   mine.leaving = leaving_;
   if (failure_) {
@@ -334,6 +339,7 @@ Report Member::report() const {
 }
 
 void Member::absorb(int peer, const Report& theirs) {
+  if (theirs.given_up >= 0) give_up_on(theirs.given_up);
   if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
   if (theirs.leaving) {
     const std::lock_guard lock(mutex_);

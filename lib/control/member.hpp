@@ -41,6 +41,10 @@ class Member final : public Desk {
   // Whether a rank on another host has been silent. The network may then have been cut, and the
   // ranks beyond the cut may have gone on.
   [[nodiscard]] bool has_been_cut_off() const { return has_been_cut_off_; }
+  // Comes before the failure that a peer's silence causes, and spreads with it.
+  void give_up_on(int peer);
+  // Whether the others have done so with this rank, and may have ended or gone on for that reason.
+  [[nodiscard]] bool was_given_up() const { return given_up_ == roster().rank; }
   void wake_lanes() const;
   // For reports: whom the current collective call is asleep for, or -1, and since when.
   void set_awaited(int peer, double since, bool blocks = false);
@@ -112,6 +116,7 @@ class Member final : public Desk {
   std::atomic<uint32_t> splits_ = 0;
   std::atomic<uint32_t> shrinks_ = 0;
   std::atomic<bool> has_been_cut_off_ = false;
+  std::atomic<int> given_up_ = -1;
   std::atomic<bool> is_fenced_ = false;
 
   mutable std::mutex mutex_;

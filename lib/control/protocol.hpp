@@ -35,6 +35,7 @@ struct Report {
   bool leaving = false;
   tutti_status status = TUTTI_OK;
   std::string failure;
+  int32_t given_up = -1;  // The rank whose silence the failure is due to.
   uint32_t shrinks = 0;
 
   // Null unless its collective call is asleep.
@@ -42,7 +43,7 @@ struct Report {
     return !waits.empty() && waits.front().kind == Wait::Kind::collective ? &waits.front()
                                                                           : nullptr;
   }
-  auto fields() { return std::tie(past, waits, leaving, status, failure, shrinks); }
+  auto fields() { return std::tie(past, waits, leaving, status, failure, given_up, shrinks); }
 };
 
 struct Request {

@@ -70,7 +70,11 @@ class Switchboard::Handshake final : public Errand {
     } catch (const Failure& failure) {
       // Whoever needs the link will find out what became of the peer.
       if (failure.status() == TUTTI_PEER_LOST) return true;
-      throw;
+      if (connection_.serial.generation == 0) throw;
+      // The path has broken since the first link, which fails only this pair's messages.
+      switchboard_.deliver(traffic_,
+                           {connection_.peer, connection_.serial, {}, {}, failure.what()});
+      return true;
     }
     log(switchboard_.settings_.verbosity, TUTTI_LOG_INFO,
         fmt::format("rank {} is linked to rank {} through {}", roster_.rank, connection_.peer,

@@ -27,6 +27,7 @@ struct Connection {
   LinkSerial serial;
   std::vector<Stream> sockets;
   std::unique_ptr<Link> link;  // Destroyed before its sockets close.
+  std::string problem;  // Only a link that replaces another may be null, and this then says why.
 };
 
 class Switchboard {

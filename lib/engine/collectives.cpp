@@ -159,6 +159,7 @@ void CollectiveLane::examine() {
 void CollectiveLane::lose(int peer, std::string how, std::optional<int> silent) {
   if (survival_) return survival_->give_up(silent);
   links_.stop_reading();
+  if (silent) member_.give_up_on(*silent);
   member_.fail(watch_.lost(peer, current_call(), std::move(how)));
 }
 

@@ -39,6 +39,8 @@ Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Mem
 void Communicator::destroy() {
   if (is_inherited()) return;
   refuse_in_callback();
+  collectives_.refuse_if_reentered();
+  messages_.refuse_if_reentered();
   if (annex_) annex_->close();
   // A callback in one lane may post to the other.
   do {
@@ -132,6 +134,8 @@ void Communicator::run_in_turn(const Operation& operation) {
 
 void Communicator::run(WorkHandle work) {
   refuse_in_callback();
+  if (!work->operations().empty()) collectives_.refuse_if_reentered();
+  if (!work->transfers().empty()) messages_.refuse_if_reentered();
   admit();
   // A caller can drive only one lane at a time.
   if (!work->operations().empty() && !work->transfers().empty()) {
@@ -195,7 +199,10 @@ bool Communicator::test(Work& work) {
 bool Communicator::wait(Work& work, double deadline) {
   if (work.is_done()) return outcome(work);
   refuse_if_inherited();
-  if (CallbackScope::is_active() && deadline > now()) refuse_in_callback();
+  if (deadline == forever || deadline > now()) {
+    refuse_in_callback();
+    for_lanes_of(work, [](Lane& lane) { lane.refuse_if_reentered(); });
+  }
   work.set_awaited(true);
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
   if (work.is_on_device() && !work.is_done()) annex_->wait(work, deadline);

@@ -92,6 +92,12 @@ bool Lane::poll() {
   return true;
 }
 
+void Lane::refuse_if_reentered() const {
+  if (waiting_driver_.load(std::memory_order_relaxed) != std::this_thread::get_id()) return;
+  refuse(
+      "this thread is already waiting in the communicator; a signal handler must not block in it");
+}
+
 void Lane::wait(const Work& work, double deadline) {
   wait_until([&] { return work.is_done(traffic_); }, deadline);
 }

@@ -45,6 +45,8 @@ class Lane {
   void hurry();
   // Advances as far as it can without waiting. Returns false if another thread is the driver.
   bool poll();
+  // A signal handler, or an exit from one, may call in while its thread is waiting as the driver.
+  void refuse_if_reentered() const;
   // Returns when the work's parts in this lane are done, or at the deadline.
   void wait(const Work& work, double deadline);
 
@@ -135,6 +137,7 @@ class Lane {
   std::atomic<bool> asleep_ = false;  // The driver is in poll, or about to be.
 
   std::atomic<double> interrupt_asked_at_ = 0;
+  std::atomic<std::thread::id> waiting_driver_;  // While it is in `drive`.
   uint32_t turns_ = 0;
   bool progress_drives_ = false;
 
@@ -152,18 +155,20 @@ class Lane {
 
 template <class Done>
 void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
+  waiting_driver_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   for (backoff.reset(); !done();) {
     bool moved = turn();
     const bool sleeps = !moved && !backoff.pause();
     if (sleeps || (++turns_ % turns_between_rests == 0 && !done())) {
       const bool changed =
           rest(std::cref(done), sleeps ? std::min(nap_seconds, deadline - now()) : 0);
-      if (!changed && !progress_drives_ && is_interrupt_due()) return;
+      if (!changed && !progress_drives_ && is_interrupt_due()) break;
       moved |= changed;
     }
     if (moved) backoff.reset();
-    if (deadline != forever && now() >= deadline) return;
+    if (deadline != forever && now() >= deadline) break;
   }
+  waiting_driver_.store({}, std::memory_order_relaxed);
 }
 
 }  // namespace tutti

@@ -27,7 +27,11 @@ bool Links::take_arrivals() {
   if (arrivals.empty()) return false;
   while (!arrivals.empty()) {
     const Connection& connection = arrivals.front();
-    if (on_arrival) on_arrival(connection.peer, connection.serial.generation > 0);
+    if (on_arrival) on_arrival(connection);
+    if (!connection.link) {
+      arrivals.pop_front();
+      continue;
+    }
     invariant(by_peer_[connection.peer] == nullptr, "a lane has one link to each peer");
     by_peer_[connection.peer] = connection.link.get();
     connections_.splice(connections_.end(), arrivals, arrivals.begin());

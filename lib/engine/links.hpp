@@ -19,7 +19,7 @@ class Links final : public PeerLinks {
   bool collect() override { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
 
   // Called in `collect` before a link is taken up, and has to close any that it replaces.
-  std::function<void(int peer, bool is_replacement)> on_arrival;
+  std::function<void(const Connection&)> on_arrival;
 
   // Links that are begun in `epoch` can be collected from now on.
   void enter(uint32_t epoch);

@@ -101,23 +101,31 @@ void MessageLane::add(const Transfer& transfer, Work& work) {
 }
 
 // The peer may have found the link broken, or given this rank up, before this rank has noticed.
-void MessageLane::take_link(int number, bool is_replacement) {
+void MessageLane::take_link(const Connection& connection) {
+  const int number = connection.peer;
   if (const auto known = peers_.find(number); known != peers_.end()) known->second.loss.reset();
-  if (!is_replacement) return;
+  if (connection.serial.generation == 0) return;
   Peer& peer = activate(number);
   if (Link* old = links_[number]) peer.conversation.drain(*old);
-  replace_link(peer, "");
+  replace_link(peer);
+  if (connection.link) return;
+  peer.loss.emplace(
+      TUTTI_PEER_LOST,
+      fmt::format("{} is lost: the connection to it broke{}, and cannot be made again: {}",
+                  member_.roster().describe(number), peer.why_closed, connection.problem));
 }
 
-void MessageLane::replace_link(Peer& peer, const std::string& why) {
-  const Roster& roster = member_.roster();
-  const Failure failure(
-      TUTTI_PEER_LOST,
-      fmt::format("the connection between rank {} and {} broke{}, and a message on its way was "
-                  "lost; later ones use a new connection",
-                  roster.rank, roster.describe(peer.number), why.empty() ? "" : " (" + why + ")"));
+void MessageLane::replace_link(Peer& peer) {
+  if (const Link* link = links_[peer.number]) {
+    peer.why_closed = link->why_closed().empty() ? "" : " (" + link->why_closed() + ")";
+  }
   links_.replace(peer.number);
-  peer.conversation.lose_link(failure);
+  const Roster& roster = member_.roster();
+  peer.conversation.lose_link(
+      {TUTTI_PEER_LOST,
+       fmt::format("the connection between rank {} and {} broke{}, and a message on its way was "
+                   "lost; later ones use a new connection",
+                   roster.rank, roster.describe(peer.number), peer.why_closed)});
 }
 
 bool MessageLane::advance(Peer& peer) {
@@ -139,7 +147,7 @@ bool MessageLane::advance(Peer& peer) {
   if (!peer.conversation.idle() && watch_.is_gone(peer.number)) {
     lose(peer, link->why_closed());
   } else if (!member_.failed()) {
-    replace_link(peer, link->why_closed());
+    replace_link(peer);
   }
   return true;
 }

@@ -22,6 +22,7 @@ class MessageLane final : public Lane {
     bool active = false;
     std::optional<double> quiet_since;
     std::optional<Failure> loss;  // Until a new link shows that the peer is back.
+    std::string why_closed;       // Its last link's reason in brackets, or empty.
     double warned_at = -forever;
     double warned_of = -1;  // The start of the last wait that was logged.
   };
@@ -35,8 +36,8 @@ class MessageLane final : public Lane {
   [[nodiscard]] Failure absence_of(int peer) const;
   Peer& activate(int number);
   [[nodiscard]] bool is_active(const Peer& peer) const;
-  void take_link(int number, bool is_replacement);
-  void replace_link(Peer& peer, const std::string& why);
+  void take_link(const Connection& connection);
+  void replace_link(Peer& peer);
   void finish(const Transfer& transfer, Work& work, const Failure* failure);
   void report_stalls(double time);
   void end_deadlock_in_destroy(double time);

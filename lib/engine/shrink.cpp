@@ -55,6 +55,7 @@ bool counts_as_dead(const Member& old, int peer, bool was_cut_off) {
     if (const std::optional<bool> contesting = membership->died_contesting(peer))
       return !*contesting;
   }
+  if (old.was_given_up()) return false;
   const Roster& roster = old.roster();
   return !was_cut_off || roster.card(peer).host == roster.card(roster.rank).host;
 }

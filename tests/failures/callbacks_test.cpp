@@ -1,5 +1,8 @@
 // What a program may do from inside the library's callbacks.
+#include <sys/syscall.h>
+
 #include <catch2/catch.hpp>
+#include <fstream>
 
 #include "tests/failures/faults.hpp"
 
@@ -18,6 +21,12 @@ void check_that_nothing_blocks(const Rank& me) {
   refused(tutti_comm_init(nullptr, &other));
   refused(tutti_comm_destroy(me.comm));
   me.signal("refused");
+}
+
+bool sleeps_in_poll(pid_t task) {
+  long call = -1;
+  std::ifstream(fmt::format("/proc/self/task/{}/syscall", task)) >> call;
+  return call == SYS_ppoll;
 }
 
 // Runs `action` the first time that rank 0's wait asks its interrupt callback.
@@ -60,6 +69,31 @@ TEST_CASE("a call that would block is refused in every kind of callback") {
       me.await("refused", 2);
     }
   });
+}
+
+// ThreadSanitizer objects to any call of the library in a handler.
+TEST_CASE("a signal handler cannot wait for the call that it has interrupted", "[slow]") {
+  Job job({.settings = patient}, [](Rank& me) {
+    static Rank* rank;
+    rank = &me;
+    check(me, {});
+    if (me.rank == 0) {
+      signal(SIGUSR1, [](int) {
+        RANK_FAILS(barrier(*rank), TUTTI_INVALID_ARGUMENT, "signal handler");
+        RANK_FAILS(tutti_comm_destroy(rank->comm), TUTTI_INVALID_ARGUMENT, "signal handler");
+        rank->signal("refused");
+      });
+      // The signal comes while the wait sleeps, when its thread holds no lock.
+      std::thread([self = pthread_self(), task = gettid()] {
+        while (!sleeps_in_poll(task)) sleep_for(1ms);
+        pthread_kill(self, SIGUSR1);
+      }).detach();
+    } else {
+      me.await("refused");
+    }
+    check(me, {});
+  });
+  job.finish();
 }
 
 TEST_CASE(

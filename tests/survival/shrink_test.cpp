@@ -98,6 +98,21 @@ TEST_CASE("a rank that wakes after the others have shrunk and closed the communi
   job.finish();
 }
 
+TEST_CASE("a rank that wakes after the others have given it up and ended does not go on alone") {
+  Job job({.size = 3, .settings = {{"silence", short_setting}}}, [](Rank& me) {
+    me.meet("started");
+    if (me.rank != 0) return me.await("stopped"), RANK_BLAMES(barrier(me), 0, "silent");
+    raise(SIGSTOP);
+    tutti_comm* part = nullptr;
+    RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+  });
+  job.await_stop(0);
+  job.signal("stopped");
+  CHECK(job.wait(1) + job.wait(2) == 0);
+  job.resume(0);
+  job.finish();
+}
+
 TEST_CASE("a rank that was cut off while the others shrank is fenced when the network is back") {
   if (!Hosts::available()) return;
   // Either the others still answer for the old communicator, or this rank has seen the cut.

@@ -420,7 +420,7 @@ TEST_CASE("a link works on after a fork") {
 }
 
 TEST_CASE("a built-in link refuses a message for which it has no room") {
-  if (std::getenv("TRANSPORT_UNDER_TEST") != nullptr) return SUCCEED("modules need not check");
+  if (std::getenv("TRANSPORT_UNDER_TEST") != nullptr) return;  // A module need not.
   everywhere(1, [](End& end) {
     if (!end.first()) return void(end.me.await("refused"));
     const std::vector<std::byte> bytes(max_message_bytes);
