@@ -432,6 +432,7 @@ TEST_CASE("a built-in link refuses a message for which it has no room") {
       refusal = failure.what();
     }
     RANK_CHECK(contains(refusal, "internal error") && contains(refusal, "room"), "{}", refusal);
+    end.close();
     end.me.signal("refused");
   });
 }
