@@ -1,4 +1,5 @@
-// A peer's point-to-point packets, among this rank's own sends, receives, probes and timeouts.
+// A peer's point-to-point packets, among this rank's own sends, receives, probes, timeouts and
+// resets.
 #include "lib/engine/conversation.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "transports/tcp/tcp.hpp"
@@ -33,7 +34,7 @@ Bytes payload_for(Packet packet, Input& input) {
     return {raw.begin(), raw.end()};
   }
   Bytes data(choice % 4);
-  if (packet > Packet::offer) return data;
+  if (packet > Packet::lost) return data;
   const Envelope envelope{choice / 4 % 2, data.size(), TUTTI_UINT8, choice < 112 ? "" : "label",
                           packet == Packet::eager ? data : Input()};
   Bytes bytes(envelope.size());
@@ -56,17 +57,22 @@ void fuzz(Input input) {
   const Failure failure(TUTTI_TIMEOUT, "too late");
 
   try {
+    uint64_t envelopes = 0;
     for (double time = 0; !input.empty(); conversation.advance(*link)) {
-      const size_t action = take_byte(input) % 12;
+      const size_t action = take_byte(input) % 17;
       const size_t choice = take_byte(input);
-      if (action > 8) {
+      if (action > 13) {
         prepare(posted.emplace_back(), choice, take_byte(input));
         conversation.add(posted.back().transfer, work);
-      } else if (action == 8) {
+      } else if (action == 13) {
+        conversation.lose_link(failure);
+      } else if (action == 12) {
         conversation.expire(++time, [&](const Transfer&) -> const Failure& { return failure; });
       } else if (peer->has_room(0)) {
         const auto packet = static_cast<Packet>(action);
-        peer->send(signature_of(packet, choice % 4), payload_for(packet, input), Lending::copy);
+        // An envelope with any other number than the next ends the run at once.
+        const uint64_t number = packet <= Packet::lost && choice < 240 ? ++envelopes : choice % 4;
+        peer->send(signature_of(packet, number), payload_for(packet, input), Lending::copy);
       }
     }
   } catch (const Failure&) {

@@ -57,9 +57,11 @@ class Spares {
     }
   }
 
+  // For UCX's callbacks, which must not throw. Null if there is none.
+  std::byte* try_take() { return count_ == 0 ? nullptr : spares_[--count_]; }
   std::byte* take() {
     invariant(count_ > 0, "a UCX link has a buffer for each message of its window");
-    return spares_[--count_];
+    return try_take();
   }
 
   void give_back(std::byte*& buffer) {
@@ -279,10 +281,11 @@ class UcxLink final : public ModuleLink {
       incoming = {State::offered, {header.signature, size, nullptr}, data};
     } else if ((attributes & UCP_AM_RECV_ATTR_FLAG_DATA) != 0 && size > 0) {
       incoming = {State::here, {header.signature, size, bytes}, data};
+    } else if (std::byte* storage = incoming_spares_.try_take()) {
+      incoming = {State::here, {header.signature, size, storage}, nullptr, storage};
+      std::copy_n(bytes, size, storage);
     } else {
-      incoming = {State::here, {header.signature, size}, nullptr, incoming_spares_.take()};
-      incoming.message.data = incoming.storage;
-      std::copy_n(bytes, size, incoming.storage);
+      note(UCS_ERR_NO_MEMORY);
     }
     return incoming.descriptor != nullptr;
   }
