@@ -60,7 +60,8 @@ bool counts_as_dead(const Member& old, int peer, bool was_cut_off) {
   return !was_cut_off || roster.card(peer).host == roster.card(roster.rank).host;
 }
 
-// Returns when each peer has opened its twin, is gone, or is silent.
+// Returns when each peer is gone, is silent, or has opened its twin and was still running when the
+// twin's lifelines had been tied.
 void await_twins(Member& old, Member& twin) {
   const Roster& roster = old.roster();
   const Settings& settings = old.settings();
@@ -76,8 +77,10 @@ void await_twins(Member& old, Member& twin) {
   const double patience = std::min(settings.silence, settings.timeout);
   const bool was_cut_off = old.has_been_cut_off();
   std::vector<int> silent;
+  std::vector<int> opened;
+  bool is_tied = false;
   bool has_warned = false;
-  for (Stopwatch stopwatch; !awaited.empty();) {
+  for (Stopwatch stopwatch;;) {
     const Outcomes outcomes = ask_each(old, std::exchange(awaited, {}), Purpose::shrink, patience);
     old.catch_up();
     for (const auto& [peer, outcome] : outcomes) {
@@ -94,10 +97,16 @@ void await_twins(Member& old, Member& twin) {
       }
     }
     for (const auto& [peer, outcome] : ask_each(twin, running, Purpose::exchange, patience)) {
-      if (outcome.kind != Outcome::Kind::answered) awaited.push_back(peer);
+      (outcome.kind == Outcome::Kind::answered ? opened : awaited).push_back(peer);
     }
     twin.refuse_if_fenced();
-    if (awaited.empty()) break;
+    if (awaited.empty()) {
+      if (std::exchange(is_tied, true)) break;
+      membership.connect();
+      awaited = std::move(opened);
+      opened.clear();
+      continue;
+    }
 
     const double waited = stopwatch.read();
     const auto describe = [&](std::string_view verb, double seconds) {
@@ -149,7 +158,6 @@ Communicator* split_twin(Communicator& parent, const std::shared_ptr<Member>& me
   try {
     await_twins(old, *member);
     old.set_waits({});
-    member->membership()->connect();
   } catch (const std::exception&) {
     old.set_waits({});
     parent.service()->close(*member);
