@@ -11,9 +11,10 @@ else()
   target_compile_options(tutti_test_main PRIVATE -O0)
 endif()
 
-# A sanitizer's build leaves out the cases that are tagged [slow].
+# A sanitizer's build leaves out the cases that are tagged [slow], and those tagged [forks]: a fork
+# while another thread allocates leaves the sanitizer's allocator locked in the child.
 if(TUTTI_SANITIZE)
-  set(cases TEST_SPEC "~[slow]~[.]")
+  set(cases TEST_SPEC "~[slow]~[forks]~[.]")
 endif()
 
 # tutti_test(NAME SOURCES file... [LIBRARIES target...]): a program whose cases ctest runs one by one.

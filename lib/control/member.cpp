@@ -1,5 +1,7 @@
 #include "lib/control/member.hpp"
 
+#include <ranges>
+
 #include "lib/base/callback.hpp"
 #include "lib/control/closed_member.hpp"
 
@@ -43,6 +45,22 @@ Cluster Member::cluster_of(std::span<const int> ranks) const {
   return cluster;
 }
 
+bool Member::is_remote(int peer) const {
+  return roster().card(peer).host != roster().card(roster().rank).host;
+}
+
+std::set<int> Member::ranks_beyond_a_cut() const {
+  const std::lock_guard lock(mutex_);
+  std::set<int> ranks;
+  if (silent_since_.empty()) return ranks;
+  const double cut_at = std::ranges::max(std::views::values(silent_since_));
+  for (int peer = 0; peer < roster().size(); ++peer) {
+    const bool was_heard = heard_at_.contains(peer) && heard_at_.at(peer) > cut_at;
+    if (is_remote(peer) && !was_heard) ranks.insert(peer);
+  }
+  return ranks;
+}
+
 void Member::give_up_on(int peer) {
   if (given_up_ < 0 || peer == roster().rank) given_up_ = peer;
 }
@@ -67,10 +85,10 @@ void Member::renew(const View& view, std::span<const int> changed) {
     splits_ = view.start.splits;
     shrinks_ = view.start.shrinks;
   }
-  has_been_cut_off_ = false;
   switchboard_.renew(view.epoch, changed);
   const std::lock_guard lock(mutex_);
   for (const int peer : changed) farewells_.erase(peer);
+  silent_since_.clear();
 }
 
 void Member::set_awaited(int peer, double since, bool blocks) {
@@ -84,6 +102,11 @@ void Member::set_waits(std::vector<Wait> waits) {
   const std::lock_guard lock(mutex_);
   waits_ = std::move(waits);
   waits_set_at_ = now();
+}
+
+void Member::set_envelopes(std::map<int, int64_t> envelopes) {
+  const std::lock_guard lock(mutex_);
+  envelopes_ = std::move(envelopes);
 }
 
 std::vector<Wait> Member::waits() const {
@@ -186,12 +209,13 @@ void Member::on_failure(FailureCallback callback) {
 }
 
 void Member::ask(int peer, Request request, double patience, Courier::Callback then) {
-  request.report = report();
+  request.report = report(peer);
   courier_.send(peer, std::move(request), patience,
                 [this, peer, patience, then = std::move(then)](Outcome outcome) {
                   if (outcome.kind == Outcome::Kind::silent && patience >= settings_.silence &&
-                      roster().card(peer).host != roster().card(roster().rank).host) {
-                    has_been_cut_off_ = true;
+                      is_remote(peer)) {
+                    const std::lock_guard lock(mutex_);
+                    silent_since_.try_emplace(peer, now() - patience);
                   }
                   if (outcome.kind != Outcome::Kind::answered) return then(std::move(outcome));
                   if (heed(peer, outcome.reply.standing)) {
@@ -314,22 +338,23 @@ void Member::serve(const Request& request, Channel channel, const Key& session_k
   Vote vote;
   if (from_member) absorb(request.from, request.report);
   if (from_member && membership_) vote = membership_->answer(request.motion);
-  const Reply reply{true, report(), standing(), std::move(vote)};
+  const Reply reply{true, report(request.from), standing(), std::move(vote)};
   service_.answer(*this, std::move(channel), Frame(session_key, encode(reply)));
 }
 
 Welcome Member::welcome() const {
-  const Report mine = report();
+  const Report mine = report(-1);
   FlatRoster flat = FlatRoster::from(roster());
   flat.key.clear();
   return {wire_version,       mine.status,     mine.failure,
           settings_.shared(), std::move(flat), *membership_->view()};
 }
 
-Report Member::report() const {
+Report Member::report(int reader) const {
   Report mine{
       .past = history_.past(), .waits = waits(), .given_up = given_up_, .shrinks = shrinks_};
   const std::lock_guard lock(mutex_);
+  if (envelopes_) mine.envelopes = envelopes_->contains(reader) ? envelopes_->at(reader) : 0;
   mine.leaving = leaving_;
   if (failure_) {
     mine.status = failure_->status();
@@ -339,6 +364,11 @@ Report Member::report() const {
 }
 
 void Member::absorb(int peer, const Report& theirs) {
+  if (is_remote(peer) && theirs.shrinks <= shrinks_) {
+    const std::lock_guard lock(mutex_);
+    silent_since_.erase(peer);
+    heard_at_[peer] = now();
+  }
   if (theirs.given_up >= 0) give_up_on(theirs.given_up);
   if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
   if (theirs.leaving) {

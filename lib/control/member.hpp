@@ -38,9 +38,9 @@ class Member final : public Desk {
   [[nodiscard]] uint32_t shrinks() const { return shrinks_; }
   uint32_t count_split() { return ++splits_; }
   void count_shrink() { ++shrinks_; }
-  // Whether a rank on another host has been silent. The network may then have been cut, and the
-  // ranks beyond the cut may have gone on.
-  [[nodiscard]] bool has_been_cut_off() const { return has_been_cut_off_; }
+  // The ranks on other hosts that have not been heard from since one of them fell silent. The
+  // network may have been cut, and they may have gone on beyond the cut.
+  [[nodiscard]] std::set<int> ranks_beyond_a_cut() const;
   // Comes before the failure that a peer's silence causes, and spreads with it.
   void give_up_on(int peer);
   // Whether the others have done so with this rank, and may have ended or gone on for that reason.
@@ -50,6 +50,8 @@ class Member final : public Desk {
   void set_awaited(int peer, double since, bool blocks = false);
   // Likewise, the sends and receives that stand still; or else a destroy or a shrink.
   void set_waits(std::vector<Wait> waits);
+  // In destroy: Report::envelopes for each peer. It is 0 for those that are not listed.
+  void set_envelopes(std::map<int, int64_t> envelopes);
   [[nodiscard]] std::vector<Wait> waits() const;
 
   // Fails every rank. Only the first failure counts.
@@ -96,10 +98,11 @@ class Member final : public Desk {
   void renew(const View& view, std::span<const int> changed);
 
  private:
-  [[nodiscard]] Report report() const;
+  [[nodiscard]] Report report(int reader) const;
   [[nodiscard]] Welcome welcome() const;
   bool heed(int peer, const Standing& theirs);
   void absorb(int peer, const Report& theirs);
+  [[nodiscard]] bool is_remote(int peer) const;
   void withdraw(const Failure& failure);
   void spread();
   void part_from(int peer);
@@ -115,7 +118,6 @@ class Member final : public Desk {
   std::unique_ptr<Membership> membership_;
   std::atomic<uint32_t> splits_ = 0;
   std::atomic<uint32_t> shrinks_ = 0;
-  std::atomic<bool> has_been_cut_off_ = false;
   std::atomic<int> given_up_ = -1;
   std::atomic<bool> is_fenced_ = false;
 
@@ -133,7 +135,11 @@ class Member final : public Desk {
   bool awaited_blocks_ = false;
   std::vector<Wait> waits_;
   double waits_set_at_ = 0;
+  std::optional<std::map<int, int64_t>> envelopes_;
   std::map<int, Report> farewells_;
+  // By peer, for those on other hosts.
+  std::map<int, double> silent_since_;
+  std::map<int, double> heard_at_;
 };
 
 }  // namespace tutti

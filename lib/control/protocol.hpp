@@ -32,6 +32,8 @@ enum class Purpose : uint8_t {
 struct Report {
   Past past;
   std::vector<Wait> waits;  // That of its collective call, if it has one, comes first.
+  // In destroy, once it has no more to send: the envelopes that it has sent to the reader in all.
+  int64_t envelopes = -1;
   bool leaving = false;
   tutti_status status = TUTTI_OK;
   std::string failure;
@@ -43,7 +45,9 @@ struct Report {
     return !waits.empty() && waits.front().kind == Wait::Kind::collective ? &waits.front()
                                                                           : nullptr;
   }
-  auto fields() { return std::tie(past, waits, leaving, status, failure, given_up, shrinks); }
+  auto fields() {
+    return std::tie(past, waits, envelopes, leaving, status, failure, given_up, shrinks);
+  }
 };
 
 struct Request {

@@ -133,7 +133,7 @@ void Service::open(const std::shared_ptr<Desk>& desk) {
 void Service::close(const Desk& desk, const std::shared_ptr<Desk>& successor) {
   auto closed = std::make_shared<std::promise<void>>();
   const std::future<void> done = closed->get_future();
-  enqueue(no_desk, std::make_unique<Task>([this, key = key_of(desk), successor, closed] {
+  enqueue(nullptr, std::make_unique<Task>([this, key = key_of(desk), successor, closed] {
             jobs_.remove_if([&](const Job& job) { return job.desk == key; });
             const std::lock_guard lock(mutex_);
             desks_.erase(key);
@@ -148,7 +148,7 @@ void Service::post(const Desk& desk, std::function<void()> task) {
 }
 
 void Service::post(const Desk& desk, std::unique_ptr<Errand> errand) {
-  enqueue(key_of(desk), std::move(errand));
+  enqueue(&desk, std::move(errand));
 }
 
 // What one turn posts runs in the next, and the listeners are read between the two.
@@ -163,10 +163,10 @@ void Service::answer(const Desk& desk, Channel channel, const Frame& frame,
 
 bool Service::is_current_thread() const { return std::this_thread::get_id() == thread_.get_id(); }
 
-void Service::enqueue(DeskKey desk, std::unique_ptr<Errand> errand) {
+void Service::enqueue(const Desk* desk, std::unique_ptr<Errand> errand) {
   const std::lock_guard lock(mutex_);
   if (posted_.empty()) doorbell_.ring();
-  posted_.push_back({desk, std::move(errand)});
+  posted_.push_back({desk != nullptr ? key_of(*desk) : no_desk, desk, std::move(errand)});
 }
 
 void Service::run() {
@@ -262,8 +262,9 @@ void Service::admit(const Listener& listener) {
 }
 
 bool Service::advance(Job& job, double time) {
+  if (job.owner == nullptr) return job.errand->advance(time);
   const std::shared_ptr<Desk> desk = find(job.desk);
-  if (!desk) return job.desk != no_desk || job.errand->advance(time);
+  if (desk.get() != job.owner) return true;
   try {
     return job.errand->advance(time);
   } catch (const std::exception&) {
@@ -304,7 +305,7 @@ void Service::list_rosters(Visit visit) {
   for (const auto& desk : all_desks()) rosters.push_back(FlatRoster::from(desk->roster()));
   const Frame frame(visit.frame.session_key({}),
                     encode(Listing{std::move(rosters), ListedInit::all()}));
-  enqueue(no_desk, std::make_unique<Answer>(std::move(visit.channel), frame, nullptr));
+  enqueue(nullptr, std::make_unique<Answer>(std::move(visit.channel), frame, nullptr));
 }
 
 std::shared_ptr<Desk> Service::find(DeskKey key) {

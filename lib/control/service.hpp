@@ -87,6 +87,7 @@ class Service {
 
   struct Job {
     DeskKey desk;
+    const Desk* owner;  // Its key alone could be a successor's by the time that the job runs.
     std::unique_ptr<Errand> errand;
     bool due = true;
   };
@@ -101,7 +102,7 @@ class Service {
   void show_in(const Request& request, Visit visit);
   void list_rosters(Visit visit);
   bool advance(Job& job, double time);
-  void enqueue(DeskKey desk, std::unique_ptr<Errand> errand);
+  void enqueue(const Desk* desk, std::unique_ptr<Errand> errand);
   std::shared_ptr<Desk> find(DeskKey key);
   std::vector<std::shared_ptr<Desk>> all_desks();
 

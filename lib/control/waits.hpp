@@ -21,12 +21,13 @@ struct Wait {
   Kind kind = Kind::collective;
   int32_t peer = 0;
   uint64_t tag = 0;
-  bool blocks = false;      // A caller sleeps until it ends, so it is more than posted work.
-  bool in_destroy = false;  // The rank will post nothing more.
+  bool blocks = false;  // A caller sleeps until it ends, so it is more than posted work.
+  // A receive in destroy, whose peer is in destroy too and has nothing on its way.
+  bool is_unmatched = false;
   double seconds = 0;
   std::string call;  // Such as "recv(1 x float32, from rank 1, tag 7)".
 
-  auto fields() { return std::tie(kind, peer, tag, blocks, in_destroy, seconds, call); }
+  auto fields() { return std::tie(kind, peer, tag, blocks, is_unmatched, seconds, call); }
 };
 
 // The most sends and receives that a report lists.

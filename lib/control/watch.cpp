@@ -114,14 +114,14 @@ std::string Watch::find_straggler(int peer) {
   }
 }
 
-std::string Watch::find_deadlock(bool only_in_destroy) {
+std::string Watch::find_deadlock(bool only_unmatched) {
   const Roster& roster = member_.roster();
   const auto wait_of = [&](int rank) -> std::optional<Wait> {
     if (rank < 0 || rank >= roster.size()) return std::nullopt;
     const std::optional<Wait> wait = blocking_wait(
         rank == roster.rank ? member_.waits()
                             : member_.ask_and_wait(rank, answer_seconds).reply.report.waits);
-    return wait && (wait->in_destroy || !only_in_destroy) ? wait : std::nullopt;
+    return wait && (wait->is_unmatched || !only_unmatched) ? wait : std::nullopt;
   };
   const std::optional<std::string> deadlock = tutti::find_deadlock(roster.rank, wait_of);
   return deadlock ? "; " + *deadlock : "";

@@ -38,7 +38,7 @@ class Watch {
   // Follows the waits from `peer`, and says what the rank at their end is doing.
   std::string find_straggler(int peer);
   // If this rank's blocking wait leads into a deadlock, "; " and its description. Else empty.
-  std::string find_deadlock(bool only_in_destroy = false);
+  std::string find_deadlock(bool only_unmatched = false);
   // Says which of the peers is the first that keeps silent.
   std::string find_silent(std::span<const int> peers);
 

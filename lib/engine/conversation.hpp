@@ -46,6 +46,15 @@ class Conversation {
   // Whether the peer needs further calls of `advance`, even if this is idle.
   [[nodiscard]] bool has_chores() const { return must_flush_ || awaits_resume_ || unclaimed_ > 0; }
   [[nodiscard]] const Transfer& oldest() const { return *tasks_.front().transfer; }
+  // The envelopes sent in all, or -1 while there are more to send.
+  [[nodiscard]] int64_t envelopes_sent() const {
+    return queued_.empty() && lost_.empty() && !awaits_resume_ ? int64_t(announced_) : -1;
+  }
+  // Whether that many of the peer's have arrived, and the data of none is still to come.
+  [[nodiscard]] bool has_all(int64_t envelopes) const {
+    return envelopes == int64_t(arrived_) && !awaits_resume_ && open_offers_.empty() &&
+           receiving_.empty();
+  }
   // Fails with `timeout` each transfer that has stood still for too long. Returns one that cannot
   // fail alone, because its data has begun to move. `time` is any clock that never runs back.
   const Transfer* expire(double time, const std::function<Failure(const Transfer&)>& timeout);

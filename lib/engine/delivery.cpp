@@ -37,7 +37,7 @@ std::optional<Failure> await_delivery(Member& member, std::span<Lane* const> lan
       if (!failure) failure.emplace(status, text);
       settled.insert(*peer);
     };
-    member.set_waits({{Wait::Kind::destroy, *peer, 0, true, true, waited, "destroy"}});
+    member.set_waits({{Wait::Kind::destroy, *peer, 0, true, false, waited, "destroy"}});
 
     const std::optional<std::string> how = watch.check(*peer, since, false);
     const Report* report = watch.last_report(*peer, since);

@@ -181,8 +181,11 @@ void MessageLane::examine() {
 // A receive cannot be cancelled, so a program may end with some that nothing will match. Ranks in
 // destroy post no more sends, and need not wait for each other until the timeout.
 void MessageLane::end_deadlock_in_destroy(double time) {
-  if (reported_.empty() || time - searched_at_ < 5 * nap_seconds) return;
+  if (reported_.empty() || time - searched_at_ < 2 * nap_seconds) return;
   searched_at_ = time;
+  std::map<int, int64_t> envelopes;
+  for (const auto& [number, peer] : peers_) envelopes[number] = peer.conversation.envelopes_sent();
+  member_.set_envelopes(std::move(envelopes));
   const std::string deadlock = watch_.find_deadlock(true);
   if (deadlock.empty() || member_.failed()) return;
   Peer& peer = peers_.at(reported_.front()->peer);
@@ -209,8 +212,11 @@ void MessageLane::report_stalls(double time) {
   reported_.clear();
   for (const auto& [transfer, since, blocks] : stalls) {
     const bool sends = transfer->kind == Transfer::Kind::send;
+    const Report* report = watch_.last_report(transfer->peer, 0);
+    const bool is_unmatched = is_draining_ && !sends && report != nullptr &&
+                              peers_.at(transfer->peer).conversation.has_all(report->envelopes);
     waits.push_back({sends ? Wait::Kind::send : Wait::Kind::receive, transfer->peer, transfer->tag,
-                     blocks || is_draining_, is_draining_, time - since,
+                     blocks || is_draining_, is_unmatched, time - since,
                      fmt::format("{:.500}", describe(*transfer))});
     reported_.push_back(transfer);
   }
@@ -245,7 +251,10 @@ void MessageLane::examine(Peer& peer, double time) {
   if (!is_self) {
     if (!peer.quiet_since) peer.quiet_since = now();
     if (auto how = watch_.check(peer.number, *peer.quiet_since, link != nullptr)) {
-      return lose(peer, std::move(*how));
+      // A peer that is silent may come back, so later transfers wait for it afresh.
+      lose(peer, std::move(*how));
+      peer.loss.reset();
+      return peer.quiet_since.reset();
     }
     if (link == nullptr && now() - *peer.quiet_since >= nap_seconds) links_.request(peer.number);
   }

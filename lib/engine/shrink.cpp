@@ -50,14 +50,12 @@ View current_view(const Member& old) {
 }
 
 // For a peer that refuses connections. Beyond a network that was cut, no notice could be left.
-bool counts_as_dead(const Member& old, int peer, bool was_cut_off) {
+bool counts_as_dead(const Member& old, int peer, const std::set<int>& beyond_a_cut) {
   if (const Membership* membership = old.membership()) {
     if (const std::optional<bool> contesting = membership->died_contesting(peer))
       return !*contesting;
   }
-  if (old.was_given_up()) return false;
-  const Roster& roster = old.roster();
-  return !was_cut_off || roster.card(peer).host == roster.card(roster.rank).host;
+  return !old.was_given_up() && !beyond_a_cut.contains(peer);
 }
 
 // Returns when each peer is gone, is silent, or has opened its twin and was still running when the
@@ -75,7 +73,7 @@ void await_twins(Member& old, Member& twin) {
 
   const TimeKeeper keeper;  // Asking a silent peer keeps this thread from its stopwatch.
   const double patience = std::min(settings.silence, settings.timeout);
-  const bool was_cut_off = old.has_been_cut_off();
+  const std::set<int> beyond_a_cut = old.ranks_beyond_a_cut();
   std::vector<int> silent;
   std::vector<int> opened;
   bool is_tied = false;
@@ -92,7 +90,7 @@ void await_twins(Member& old, Member& twin) {
     for (const auto& [peer, outcome] : outcomes) {
       if (outcome.kind == Outcome::Kind::answered) running.push_back(peer);
       if (outcome.kind == Outcome::Kind::silent) silent.push_back(peer);
-      if (outcome.kind == Outcome::Kind::gone && counts_as_dead(old, peer, was_cut_off)) {
+      if (outcome.kind == Outcome::Kind::gone && counts_as_dead(old, peer, beyond_a_cut)) {
         membership.presume_dead(peer);
       }
     }

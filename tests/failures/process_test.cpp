@@ -100,7 +100,8 @@ void run_child(const std::function<void()>& body) {
   RANK_CHECK(waitpid(child, &status, 0) == child && status == 0, "status {}", status);
 }
 
-TEST_CASE("a child that exits, runs a program or uses the communicator does not harm the job") {
+TEST_CASE("a child that exits, runs a program or uses the communicator does not harm the job",
+          "[forks]") {
   for (const JobOptions& job : as_processes(3)) {
     run(job, [](Rank& me) {
       for (uint64_t round = 0; round < 9; ++round) {
@@ -121,7 +122,7 @@ TEST_CASE("a child that exits, runs a program or uses the communicator does not 
   }
 }
 
-TEST_CASE("a child that lives on does not hide its parent's death") {
+TEST_CASE("a child that lives on does not hide its parent's death", "[forks]") {
   const bool linked = GENERATE(false, true);
   for (const JobOptions& options : as_processes(2)) {
     Job job(options, [&](Rank& me) {
