@@ -15,7 +15,7 @@ endforeach()
 # Instrumented code is slow to compile, so of the parts above `control` they get only these files.
 if(TUTTI_SANITIZE MATCHES fuzzer)
   set(lib ${PROJECT_SOURCE_DIR}/lib)
-  target_sources(tutti_fuzz_entry PRIVATE ${lib}/engine/conversation.cpp
-  ${lib}/engine/conversation_reset.cpp ${lib}/engine/envelope.cpp
-                                          ${lib}/rendezvous/host.cpp ${lib}/rendezvous/ticket.cpp)
+  target_sources(tutti_fuzz_entry PRIVATE
+    ${lib}/engine/conversation.cpp ${lib}/engine/conversation_reset.cpp ${lib}/engine/envelope.cpp
+    ${lib}/rendezvous/host.cpp ${lib}/rendezvous/ticket.cpp)
 endif()
