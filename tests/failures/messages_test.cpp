@@ -106,11 +106,13 @@ TEST_CASE("destroy names a receiver that never comes") {
   Job job(options, [&](Rank& me) {
     send_more_than_the_peer_holds(me);
     if (me.rank == 1) {
+      me.await("sent");
       if (receiver == "is stopped") raise(SIGSTOP);
       if (receiver == "waits in a barrier") RANK_BLAMES(barrier(me), 0);
       if (receiver != "leaves") me.await("destroyed");
       return;
     }
+    me.signal("sent");
     if (receiver == "leaves") return;
     const tutti_status status = receiver == "computes"     ? TUTTI_TIMEOUT
                                 : receiver == "is stopped" ? TUTTI_PEER_LOST
