@@ -1,8 +1,11 @@
-// What a network can do to the TCP connections of the calling process.
+// What a network can do to the TCP connections of the calling process. These are bare system calls,
+// since ThreadSanitizer would take their use of the library's descriptors for a race.
 #pragma once
 
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <vector>
@@ -15,7 +18,7 @@ inline std::vector<int> tcp_connections() {
     const int socket = std::stoi(entry.path().filename());
     sockaddr_storage peer{};
     socklen_t length = sizeof peer;
-    if (getpeername(socket, reinterpret_cast<sockaddr*>(&peer), &length) != 0) continue;
+    if (syscall(SYS_getpeername, socket, &peer, &length) != 0) continue;
     if (peer.ss_family == AF_INET || peer.ss_family == AF_INET6) sockets.push_back(socket);
   }
   return sockets;
@@ -25,14 +28,14 @@ inline std::vector<int> tcp_connections() {
 inline size_t reset_tcp_connections() {
   const std::vector<int> sockets = tcp_connections();
   const sockaddr nowhere{AF_UNSPEC};
-  for (const int socket : sockets) std::ignore = connect(socket, &nowhere, sizeof nowhere);
+  for (const int socket : sockets) syscall(SYS_connect, socket, &nowhere, sizeof nowhere);
   return sockets.size();
 }
 
 // `option` is SO_SNDBUF or SO_RCVBUF.
 inline void resize_tcp_buffers(int option, int bytes) {
   for (const int socket : tcp_connections()) {
-    setsockopt(socket, SOL_SOCKET, option, &bytes, sizeof bytes);
+    syscall(SYS_setsockopt, socket, SOL_SOCKET, option, &bytes, sizeof bytes);
   }
 }
 
