@@ -7,6 +7,7 @@ add_library(tutti_control STATIC
   lifelines.cpp
   member.cpp
   membership.cpp
+  reachability.cpp
   reception.cpp
   roster.cpp
   service.cpp

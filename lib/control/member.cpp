@@ -1,7 +1,5 @@
 #include "lib/control/member.hpp"
 
-#include <ranges>
-
 #include "lib/base/callback.hpp"
 #include "lib/control/closed_member.hpp"
 
@@ -22,7 +20,8 @@ Member::Member(Service& service, Roster roster, Settings settings, const Standin
       roster_(&rosters_.back()),
       settings_(std::move(settings)),
       courier_(service, *this),
-      switchboard_(service, *this, courier_, settings_) {
+      switchboard_(service, *this, courier_, settings_),
+      reachability_(service, *this) {
   if (!settings_.survive) return;
   const int size = rosters_.back().size();
   if (size > max_surviving_ranks) {
@@ -43,22 +42,6 @@ Cluster Member::cluster_of(std::span<const int> ranks) const {
   Cluster cluster = roster().only(ranks).cluster();
   cluster.costs = settings_.costs.value_or(cluster.costs);
   return cluster;
-}
-
-bool Member::is_remote(int peer) const {
-  return roster().card(peer).host != roster().card(roster().rank).host;
-}
-
-std::set<int> Member::ranks_beyond_a_cut() const {
-  const std::lock_guard lock(mutex_);
-  std::set<int> ranks;
-  if (silent_since_.empty()) return ranks;
-  const double cut_at = std::ranges::max(std::views::values(silent_since_));
-  for (int peer = 0; peer < roster().size(); ++peer) {
-    const bool was_heard = heard_at_.contains(peer) && heard_at_.at(peer) > cut_at;
-    if (is_remote(peer) && !was_heard) ranks.insert(peer);
-  }
-  return ranks;
 }
 
 void Member::give_up_on(int peer) {
@@ -86,9 +69,9 @@ void Member::renew(const View& view, std::span<const int> changed) {
     shrinks_ = view.start.shrinks;
   }
   switchboard_.renew(view.epoch, changed);
+  reachability_.on_new_epoch();
   const std::lock_guard lock(mutex_);
   for (const int peer : changed) farewells_.erase(peer);
-  silent_since_.clear();
 }
 
 void Member::set_awaited(int peer, double since, bool blocks) {
@@ -212,10 +195,8 @@ void Member::ask(int peer, Request request, double patience, Courier::Callback t
   request.report = report(peer);
   courier_.send(peer, std::move(request), patience,
                 [this, peer, patience, then = std::move(then)](Outcome outcome) {
-                  if (outcome.kind == Outcome::Kind::silent && patience >= settings_.silence &&
-                      is_remote(peer)) {
-                    const std::lock_guard lock(mutex_);
-                    silent_since_.try_emplace(peer, now() - patience);
+                  if (outcome.kind == Outcome::Kind::silent && patience >= settings_.silence) {
+                    reachability_.on_silence(peer, now() - patience);
                   }
                   if (outcome.kind != Outcome::Kind::answered) return then(std::move(outcome));
                   if (heed(peer, outcome.reply.standing)) {
@@ -364,11 +345,7 @@ Report Member::report(int reader) const {
 }
 
 void Member::absorb(int peer, const Report& theirs) {
-  if (is_remote(peer) && theirs.shrinks <= shrinks_) {
-    const std::lock_guard lock(mutex_);
-    silent_since_.erase(peer);
-    heard_at_[peer] = now();
-  }
+  if (theirs.shrinks <= shrinks_) reachability_.on_report(peer);
   if (theirs.given_up >= 0) give_up_on(theirs.given_up);
   if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
   if (theirs.leaving) {

@@ -12,6 +12,7 @@
 #include <optional>
 
 #include "lib/control/membership.hpp"
+#include "lib/control/reachability.hpp"
 #include "lib/control/switchboard.hpp"
 
 namespace tutti {
@@ -27,20 +28,19 @@ class Member final : public Desk {
   // The result stays valid, but a later call may give the cards of replacements.
   [[nodiscard]] const Roster& roster() const override { return *roster_; }
   [[nodiscard]] Standing standing() const override;
+  void on_open() override { reachability_.watch_for_stops(); }
   // Null unless the communicator survives.
   [[nodiscard]] Membership* membership() const { return membership_.get(); }
   [[nodiscard]] Cluster cluster_of(std::span<const int> ranks) const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   History& history() { return history_; }
   Switchboard& switchboard() { return switchboard_; }
+  [[nodiscard]] const Reachability& reachability() const { return reachability_; }
   // All ranks count a communicator's splits and shrinks alike, replacements too.
   [[nodiscard]] uint32_t splits() const { return splits_; }
   [[nodiscard]] uint32_t shrinks() const { return shrinks_; }
   uint32_t count_split() { return ++splits_; }
   void count_shrink() { ++shrinks_; }
-  // The ranks on other hosts that have not been heard from since one of them fell silent. The
-  // network may have been cut, and they may have gone on beyond the cut.
-  [[nodiscard]] std::set<int> ranks_beyond_a_cut() const;
   // Comes before the failure that a peer's silence causes, and spreads with it.
   void give_up_on(int peer);
   // Whether the others have done so with this rank, and may have ended or gone on for that reason.
@@ -102,7 +102,6 @@ class Member final : public Desk {
   [[nodiscard]] Welcome welcome() const;
   bool heed(int peer, const Standing& theirs);
   void absorb(int peer, const Report& theirs);
-  [[nodiscard]] bool is_remote(int peer) const;
   void withdraw(const Failure& failure);
   void spread();
   void part_from(int peer);
@@ -115,6 +114,7 @@ class Member final : public Desk {
   History history_;
   Courier courier_;
   Switchboard switchboard_;
+  Reachability reachability_;
   std::unique_ptr<Membership> membership_;
   std::atomic<uint32_t> splits_ = 0;
   std::atomic<uint32_t> shrinks_ = 0;
@@ -137,9 +137,6 @@ class Member final : public Desk {
   double waits_set_at_ = 0;
   std::optional<std::map<int, int64_t>> envelopes_;
   std::map<int, Report> farewells_;
-  // By peer, for those on other hosts.
-  std::map<int, double> silent_since_;
-  std::map<int, double> heard_at_;
 };
 
 }  // namespace tutti

@@ -12,7 +12,7 @@
 namespace tutti {
 namespace {
 
-constexpr double tick_seconds = 0.05;
+constexpr double tick_seconds = Errand::tick_seconds;
 // What the service does for no desk.
 constexpr std::pair<uint64_t, int> no_desk{0, -1};
 
@@ -126,8 +126,10 @@ Stream Service::connect_in_process() {
 }
 
 void Service::open(const std::shared_ptr<Desk>& desk) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   desks_[key_of(*desk)] = desk;
+  lock.unlock();
+  desk->on_open();
 }
 
 void Service::close(const Desk& desk, const std::shared_ptr<Desk>& successor) {
@@ -219,7 +221,7 @@ void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
   // A listener whose caller could not be accepted would fire again at once.
   const bool accepts = clock_.read() >= accept_again_at_;
   if (!accepts) listeners = {};
-  double seconds = accepts && jobs_.empty() && reception_.empty() ? forever : tick_seconds;
+  double seconds = accepts && reception_.empty() ? forever : tick_seconds;
   if (!callers_in_process_.empty()) seconds = 0;
 
   // poll refuses more entries than `ulimit -n`, even such as have no descriptor.
@@ -228,7 +230,7 @@ void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
   for (Job& job : jobs_) {
     const pollfd entry = job.errand->entry();
     job.due = entry.revents != 0;
-    if (job.due) seconds = 0;
+    seconds = std::min(seconds, job.due ? 0 : job.errand->longest_sleep());
     if (entry.fd < 0) continue;
     entries.push_back(entry);
     polled.push_back(&job);

@@ -25,6 +25,8 @@ class Desk {
   [[nodiscard]] virtual const Roster& roster() const = 0;
   // Empty unless the communicator survives.
   [[nodiscard]] virtual Standing standing() const { return {}; }
+  // Called by `Service::open`. From then on the desk may post errands.
+  virtual void on_open() {}
   // The request has been proved to come from the job. The reply is sealed with `session_key`.
   virtual void serve(const Request& request, Channel channel, const Key& session_key) = 0;
   // Something went wrong in this process while the service worked for this desk.
@@ -36,6 +38,8 @@ class Desk {
 // Something that takes the service thread several turns.
 class Errand {
  public:
+  static constexpr double tick_seconds = 0.05;
+
   virtual ~Errand() = default;
   // It has fired already if its `revents` are set, as those of a stream within the process may be.
   [[nodiscard]] virtual pollfd entry() const = 0;
@@ -43,6 +47,8 @@ class Errand {
   virtual bool advance(double time) = 0;
   // False skips one of the calls that come every so often.
   [[nodiscard]] virtual bool wants_tick(double /*time*/) const { return true; }
+  // The most seconds that the service may sleep between two of those calls.
+  [[nodiscard]] virtual double longest_sleep() const { return tick_seconds; }
 };
 
 struct Listener {

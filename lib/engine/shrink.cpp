@@ -55,7 +55,8 @@ bool counts_as_dead(const Member& old, int peer, const std::set<int>& beyond_a_c
     if (const std::optional<bool> contesting = membership->died_contesting(peer))
       return !*contesting;
   }
-  return !old.was_given_up() && !beyond_a_cut.contains(peer);
+  return !old.was_given_up() && !beyond_a_cut.contains(peer) &&
+         !old.reachability().is_unheard_since_stop(peer);
 }
 
 // Returns when each peer is gone, is silent, or has opened its twin and was still running when the
@@ -73,7 +74,7 @@ void await_twins(Member& old, Member& twin) {
 
   const TimeKeeper keeper;  // Asking a silent peer keeps this thread from its stopwatch.
   const double patience = std::min(settings.silence, settings.timeout);
-  const std::set<int> beyond_a_cut = old.ranks_beyond_a_cut();
+  const std::set<int> beyond_a_cut = old.reachability().unheard_since_silence();
   std::vector<int> silent;
   std::vector<int> opened;
   bool is_tied = false;

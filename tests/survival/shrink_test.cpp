@@ -145,6 +145,46 @@ TEST_CASE("a rank that was cut off while the others shrank is fenced when the ne
   job.finish();
 }
 
+TEST_CASE("a rank that was stopped and cut off until the others had ended does not go on alone") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, 3, {{"silence", short_setting}}), [&](Rank& me) {
+    me.meet("started");
+    if (me.rank != 1) return me.await("cut"), shrink(me, me.rank / 2, 2);
+    raise(SIGSTOP);
+    tutti_comm* part = nullptr;
+    RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+  });
+  job.await_stop(1);
+  hosts.cut(1);
+  job.signal("cut");
+  CHECK(job.wait(0) + job.wait(2) == 0);
+  hosts.mend(1);
+  job.resume(1);
+  job.finish();
+}
+
+TEST_CASE("a rank that has met its peers since it was stopped goes on alone when they die") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, 3, {{"silence", short_setting}}), [&](Rank& me) {
+    me.meet("started");
+    if (me.rank == 1) raise(SIGSTOP);
+    me.await("resumed");
+    check(me, {});
+    me.meet("checked");
+    if (me.rank != 1) _exit(0);
+    RANK_FAILS(barrier(me), TUTTI_PEER_LOST);
+    shrink(me, 0, 1);
+  });
+  job.await_stop(1);
+  sleep_for(beyond_short);
+  job.resume(1);
+  sleep_for(beyond_short);  // Nothing shows when the rank's probes have been answered.
+  job.signal("resumed");
+  job.finish();
+}
+
 TEST_CASE("split and shrink refuse a setting that a part cannot have, and take the parent's") {
   run({.settings = {{"transports", "shm,tcp"}}}, [](Rank& me) {
     tutti_comm* part = nullptr;
