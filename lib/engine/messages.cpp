@@ -47,16 +47,16 @@ bool MessageLane::follow_view() {
     links_.close(rank);
     if (auto peer = peers_.extract(rank)) {
       std::erase(active_, &peer.mapped());
-      peer.mapped().conversation.fail_all(absence_of(rank));
+      peer.mapped().conversation.fail_all(absence_of(peer.mapped()));
     }
   }
   links_.enter(view_->epoch);
   return true;
 }
 
-Failure MessageLane::absence_of(int peer) const {
-  return {TUTTI_PEER_LOST, fmt::format("{} is lost, and the other ranks have gone on without it",
-                                       member_.roster().describe(peer))};
+Failure MessageLane::absence_of(const Peer& peer) {
+  return {TUTTI_PEER_LOST,
+          fmt::format("{} is lost, and the other ranks have gone on without it", peer.name)};
 }
 
 bool MessageLane::advance() {
@@ -82,9 +82,9 @@ bool MessageLane::is_active(const Peer& peer) const {
 }
 
 MessageLane::Peer& MessageLane::activate(int number) {
-  const auto [entry, is_new] = peers_.try_emplace(number, member_.roster().rank, number, finish_);
+  const auto [entry, is_new] = peers_.try_emplace(number, member_.roster(), number, finish_);
   Peer& peer = entry->second;
-  if (is_new && view_ && view_->find(number) == nullptr) peer.loss = absence_of(number);
+  if (is_new && view_ && view_->find(number) == nullptr) peer.loss = absence_of(peer);
   if (!std::exchange(peer.active, true)) {
     active_.push_back(&peer);
     peer.quiet_since.reset();
@@ -112,7 +112,7 @@ void MessageLane::take_link(const Connection& connection) {
   peer.loss.emplace(
       TUTTI_PEER_LOST,
       fmt::format("{} is lost: the connection to it broke{}, and cannot be made again: {}",
-                  member_.roster().describe(number), peer.why_closed, connection.problem));
+                  peer.name, peer.why_closed, connection.problem));
 }
 
 void MessageLane::replace_link(Peer& peer) {
@@ -120,12 +120,11 @@ void MessageLane::replace_link(Peer& peer) {
     peer.why_closed = link->why_closed().empty() ? "" : " (" + link->why_closed() + ")";
   }
   links_.replace(peer.number);
-  const Roster& roster = member_.roster();
   peer.conversation.lose_link(
       {TUTTI_PEER_LOST,
        fmt::format("the connection between rank {} and {} broke{}, and a message on its way was "
                    "lost; later ones use a new connection",
-                   roster.rank, roster.describe(peer.number), peer.why_closed)});
+                   member_.roster().rank, peer.name, peer.why_closed)});
 }
 
 bool MessageLane::advance(Peer& peer) {
@@ -159,7 +158,9 @@ void MessageLane::lose(Peer& peer, std::string how) {
   if (member_.failed()) return;
   // A peer that was only silent takes the new link when it comes back.
   links_.replace(peer.number);
-  peer.conversation.fail_all(peer.loss.emplace(loss));
+  // The watch has asked, and would name, whichever process has the rank now.
+  const bool was_replaced = member_.roster().describe(peer.number) != peer.name;
+  peer.conversation.fail_all(peer.loss.emplace(was_replaced ? absence_of(peer) : loss));
 }
 
 bool MessageLane::awaits_message(int peer) const {
@@ -189,10 +190,9 @@ void MessageLane::end_deadlock_in_destroy(double time) {
   const std::string deadlock = watch_.find_deadlock(true);
   if (deadlock.empty() || member_.failed()) return;
   Peer& peer = peers_.at(reported_.front()->peer);
-  const Failure failure(
-      TUTTI_PEER_LOST,
-      fmt::format("{} is in destroy too, and will not match {}{}",
-                  member_.roster().describe(peer.number), describe(*reported_.front()), deadlock));
+  const Failure failure(TUTTI_PEER_LOST,
+                        fmt::format("{} is in destroy too, and will not match {}{}", peer.name,
+                                    describe(*reported_.front()), deadlock));
   links_.close(peer.number);
   peer.conversation.fail_all(peer.loss.emplace(failure));
 }

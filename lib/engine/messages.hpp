@@ -14,10 +14,12 @@ class MessageLane final : public Lane {
 
  private:
   struct Peer {
-    Peer(int rank, int peer, const Conversation::Finish& finish)
-        : number(peer), conversation(rank, peer, finish) {}
+    Peer(const Roster& roster, int peer, const Conversation::Finish& finish)
+        : number(peer), name(roster.describe(peer)), conversation(roster.rank, peer, finish) {}
 
     int number;
+    // For errors. By the time that a loss is noticed, the roster may name a replacement instead.
+    std::string name;
     Conversation conversation;
     bool active = false;
     std::optional<double> quiet_since;
@@ -33,7 +35,7 @@ class MessageLane final : public Lane {
   void discard(const Failure& cause) override;
 
   bool follow_view();
-  [[nodiscard]] Failure absence_of(int peer) const;
+  static Failure absence_of(const Peer& peer);
   Peer& activate(int number);
   [[nodiscard]] bool is_active(const Peer& peer) const;
   void take_link(const Connection& connection);

@@ -128,5 +128,47 @@ TEST_CASE("a replacement shrinks with survivors that have shrunk before") {
   job.finish();
 }
 
+// A callback keeps the progress thread from seeing the loss until the replacement has come.
+TEST_CASE("a receive that fails after its peer was replaced names the process that died") {
+  Job job({.size = 3, .settings = surviving + patient}, [](Rank& me) {
+    const auto receive_from = [&](int peer) {
+      tutti_work* work = nullptr;
+      RANK_OK(tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, peer, 0, nullptr, &work));
+      return work;
+    };
+    tutti_work* doomed = nullptr;
+    if (me.rank == 0) {
+      doomed = receive_from(2);
+      tutti_work* held = receive_from(1);
+      const auto hold = [](void* rank, tutti_status, const char*) {
+        static_cast<Rank*>(rank)->signal("held");
+        static_cast<Rank*>(rank)->await("admitted");
+      };
+      RANK_OK(tutti_work_on_done(held, hold, &me));
+      RANK_OK(tutti_work_release(held));
+      std::array<char, TUTTI_TICKET_SIZE> ticket{};
+      RANK_OK(tutti_comm_ticket(me.comm, ticket.data(), ticket.size()));
+      me.signal("ticket", ticket.data());
+    } else if (me.rank == 1) {
+      me.await("ticket");
+      RANK_OK(tutti_send(me.comm, nullptr, 0, TUTTI_INT8, 0, 0, nullptr, nullptr));
+    } else if (!me.settings.contains("rejoin")) {
+      me.signal("victim", std::to_string(getpid()));
+      me.await("held");
+      _exit(0);
+    }
+    if (me.rank != 2) me.await("held"), RANK_MASK(take_part(me), all_but(3, {2}));
+    admit_somebody(me);
+    if (me.rank == 0) {
+      me.signal("admitted");
+      RANK_FAILS(tutti_work_wait(doomed), TUTTI_PEER_LOST, "pid " + me.await("victim") + ")");
+      RANK_OK(tutti_work_release(doomed));
+    }
+    me.meet("over");
+  });
+  job.replace(2, {{"rejoin", "1"}, {"ticket", job.await("ticket")}});
+  job.finish();
+}
+
 }  // namespace
 }  // namespace tutti::testing
