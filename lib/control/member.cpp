@@ -334,6 +334,7 @@ Welcome Member::welcome() const {
 Report Member::report(int reader) const {
   Report mine{
       .past = history_.past(), .waits = waits(), .given_up = given_up_, .shrinks = shrinks_};
+  std::ranges::copy(reachability_.doubted_ranks(), std::back_inserter(mine.doubted));
   const std::lock_guard lock(mutex_);
   if (envelopes_) mine.envelopes = envelopes_->contains(reader) ? envelopes_->at(reader) : 0;
   mine.leaving = leaving_;
@@ -345,8 +346,11 @@ Report Member::report(int reader) const {
 }
 
 void Member::absorb(int peer, const Report& theirs) {
+  if (theirs.given_up >= 0 && theirs.given_up < roster().size()) {
+    if (given_up_ < 0) reachability_.on_silence(theirs.given_up, now() - settings_.silence);
+    give_up_on(theirs.given_up);
+  }
   if (theirs.shrinks <= shrinks_) reachability_.on_report(peer);
-  if (theirs.given_up >= 0) give_up_on(theirs.given_up);
   if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
   if (theirs.leaving) {
     const std::lock_guard lock(mutex_);

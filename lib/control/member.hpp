@@ -29,6 +29,7 @@ class Member final : public Desk {
   [[nodiscard]] const Roster& roster() const override { return *roster_; }
   [[nodiscard]] Standing standing() const override;
   void on_open() override { reachability_.watch_for_stops(); }
+  void on_silence_elsewhere() override { reachability_.probe_remote_ranks(); }
   // Null unless the communicator survives.
   [[nodiscard]] Membership* membership() const { return membership_.get(); }
   [[nodiscard]] Cluster cluster_of(std::span<const int> ranks) const;

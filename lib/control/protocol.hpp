@@ -37,7 +37,8 @@ struct Report {
   bool leaving = false;
   tutti_status status = TUTTI_OK;
   std::string failure;
-  int32_t given_up = -1;  // The rank whose silence the failure is due to.
+  int32_t given_up = -1;         // The rank whose silence the failure is due to.
+  std::vector<int32_t> doubted;  // The ranks that may lie beyond a cut; see reachability.hpp.
   uint32_t shrinks = 0;
 
   // Null unless its collective call is asleep.
@@ -46,7 +47,7 @@ struct Report {
                                                                           : nullptr;
   }
   auto fields() {
-    return std::tie(past, waits, envelopes, leaving, status, failure, given_up, shrinks);
+    return std::tie(past, waits, envelopes, leaving, status, failure, given_up, doubted, shrinks);
   }
 };
 

@@ -20,7 +20,7 @@ class Reachability::StopDetector final : public Errand {
   // The service's own clock leaves out the time of a stop.
   bool advance(double /*time*/) override {
     const double before = std::exchange(last_run_, now());
-    if (last_run_ - before >= silence_ / 2) owner_.on_stop();
+    if (last_run_ - before >= silence_ / 2) owner_.probe_remote_ranks();
     return false;
   }
 
@@ -31,9 +31,11 @@ class Reachability::StopDetector final : public Errand {
 };
 
 void Reachability::watch_for_stops() {
-  if (member_.roster().size() > max_surviving_ranks || remote_ranks().empty()) return;
+  if (!can_shrink() || remote_ranks().empty()) return;
   service_.post(member_, std::make_unique<StopDetector>(*this, member_.settings().silence));
 }
+
+bool Reachability::can_shrink() const { return member_.roster().size() <= max_surviving_ranks; }
 
 bool Reachability::is_remote(int peer) const {
   const Roster& roster = member_.roster();
@@ -50,8 +52,10 @@ std::set<int> Reachability::remote_ranks() const {
 
 void Reachability::on_silence(int peer, double since) {
   if (!is_remote(peer)) return;
-  const std::lock_guard lock(mutex_);
-  silent_since_.try_emplace(peer, since);
+  std::unique_lock lock(mutex_);
+  const bool is_new = silent_since_.try_emplace(peer, since).second;
+  lock.unlock();
+  if (is_new) service_.report_silence(member_);
 }
 
 void Reachability::on_report(int peer) {
@@ -64,47 +68,51 @@ void Reachability::on_report(int peer) {
 void Reachability::on_new_epoch() {
   const std::lock_guard lock(mutex_);
   silent_since_.clear();
-  unheard_since_stop_.clear();
+  unanswered_.clear();
+  to_probe_.clear();
+  ++round_;
 }
 
-std::set<int> Reachability::unheard_since_silence() const {
+std::set<int> Reachability::doubted_ranks() const {
   const std::lock_guard lock(mutex_);
-  if (silent_since_.empty()) return {};
+  std::set<int> ranks = unanswered_;
+  if (silent_since_.empty() || !can_shrink()) return ranks;
   const double cut_at = std::ranges::max(std::views::values(silent_since_));
-  std::set<int> ranks = remote_ranks();
-  std::erase_if(ranks,
-                [&](int peer) { return heard_at_.contains(peer) && heard_at_.at(peer) > cut_at; });
+  for (const int peer : remote_ranks()) {
+    if (!heard_at_.contains(peer) || heard_at_.at(peer) <= cut_at) ranks.insert(peer);
+  }
   return ranks;
 }
 
-bool Reachability::is_unheard_since_stop(int peer) const {
-  const std::lock_guard lock(mutex_);
-  return unheard_since_stop_.contains(peer);
-}
-
-void Reachability::on_stop() {
+void Reachability::probe_remote_ranks() {
+  if (!can_shrink()) return;
   std::unique_lock lock(mutex_);
-  unheard_since_stop_ = remote_ranks();
-  const uint64_t stop = ++stops_;
+  unanswered_ = remote_ranks();
+  to_probe_.assign(unanswered_.begin(), unanswered_.end());
+  const uint64_t round = ++round_;
   lock.unlock();
-  probe_next(-1, stop);
+  probe_next(round);
 }
 
 // One probe at a time, since a scheduler may have stopped and resumed all the ranks of a large job.
-void Reachability::probe_next(int after_rank, uint64_t stop) {
+// A silent peer is probed again, so that a cut which is mended leaves no doubt behind.
+void Reachability::probe_next(uint64_t round) {
   std::unique_lock lock(mutex_);
-  const auto next = unheard_since_stop_.upper_bound(after_rank);
-  if (stop != stops_ || next == unheard_since_stop_.end()) return;
-  const int peer = *next;
+  if (round != round_ || to_probe_.empty()) return;
+  const int peer = to_probe_.front();
+  to_probe_.pop_front();
   lock.unlock();
-  member_.ask(peer, {}, member_.settings().silence / 2, [this, peer, stop](const Outcome& outcome) {
-    if (outcome.kind == Outcome::Kind::answered &&
-        outcome.reply.report.shrinks <= member_.shrinks()) {
-      const std::lock_guard answered(mutex_);
-      if (stop == stops_) unheard_since_stop_.erase(peer);
-    }
-    probe_next(peer, stop);
-  });
+  member_.ask(peer, {}, member_.settings().silence / 2,
+              [this, peer, round](const Outcome& outcome) {
+                if (const std::lock_guard ended(mutex_); round == round_) {
+                  if (outcome.kind == Outcome::Kind::silent) to_probe_.push_back(peer);
+                  if (outcome.kind == Outcome::Kind::answered &&
+                      outcome.reply.report.shrinks <= member_.shrinks()) {
+                    unanswered_.erase(peer);
+                  }
+                }
+                probe_next(round);
+              });
 }
 
 }  // namespace tutti

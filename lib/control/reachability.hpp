@@ -2,10 +2,12 @@
 //
 // Ranks that shrink send a notice to those that they leave out, but a cut network loses it. If they
 // have ended by the time that the network is back, they look like ranks that were killed. So shrink
-// must not take a rank for dead that this rank has not heard from since it may have been cut off:
-// since a remote peer fell silent, or since this process was stopped and could notice nothing.
+// must not take a rank for dead that has not been heard from since a sign of a cut: a remote rank
+// fell silent, to this rank or to a peer, on this communicator or on another of the process; or
+// this process was stopped and could notice nothing.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <mutex>
 #include <set>
@@ -27,22 +29,22 @@ class Reachability {
   // These ignore a peer on this host.
   void on_silence(int peer, double since);
   void on_report(int peer);
+  // Doubts every remote rank until it answers a probe. A peer's own requests prove nothing, since
+  // the kernel may have kept them while this process was stopped.
+  void probe_remote_ranks();
   // The members of a new epoch have agreed on it, so what came before is settled.
   void on_new_epoch();
 
-  // The remote ranks that have sent no report since one of them fell silent.
-  [[nodiscard]] std::set<int> unheard_since_silence() const;
-  // Whether a remote peer has yet to answer a request that was sent after this process's last stop.
-  // The peer's own requests prove nothing, since the kernel may have kept them during the stop.
-  [[nodiscard]] bool is_unheard_since_stop(int peer) const;
+  // The remote ranks that may lie beyond a cut.
+  [[nodiscard]] std::set<int> doubted_ranks() const;
 
  private:
   class StopDetector;
 
   [[nodiscard]] std::set<int> remote_ranks() const;
   [[nodiscard]] bool is_remote(int peer) const;
-  void on_stop();
-  void probe_next(int after_rank, uint64_t stop);
+  [[nodiscard]] bool can_shrink() const;
+  void probe_next(uint64_t round);
 
   Service& service_;
   Member& member_;
@@ -50,8 +52,9 @@ class Reachability {
   mutable std::mutex mutex_;
   std::map<int, double> silent_since_;
   std::map<int, double> heard_at_;
-  uint64_t stops_ = 0;
-  std::set<int> unheard_since_stop_;
+  uint64_t round_ = 0;  // Of probes. A new round ends the one before.
+  std::set<int> unanswered_;
+  std::deque<int> to_probe_;
 };
 
 }  // namespace tutti

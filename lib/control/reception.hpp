@@ -19,7 +19,7 @@ struct Visit {
 
 class Reception {
  public:
-  // The longest request has a report of 47 KiB, two views of 45 KiB each, and a card of 4 KiB.
+  // The longest request has a report of 51 KiB, two views of 45 KiB each, and a card of 4 KiB.
   static constexpr size_t max_frame_bytes = 192 << 10;
 
   // Throws if this process has no descriptor left for a caller, who then stays in the backlog.

@@ -145,6 +145,12 @@ void Service::close(const Desk& desk, const std::shared_ptr<Desk>& successor) {
   done.wait();
 }
 
+void Service::report_silence(const Desk& witness) {
+  for (const auto& desk : all_desks()) {
+    if (desk.get() != &witness) desk->on_silence_elsewhere();
+  }
+}
+
 void Service::post(const Desk& desk, std::function<void()> task) {
   post(desk, std::make_unique<Task>(std::move(task)));
 }

@@ -27,6 +27,8 @@ class Desk {
   [[nodiscard]] virtual Standing standing() const { return {}; }
   // Called by `Service::open`. From then on the desk may post errands.
   virtual void on_open() {}
+  // Another communicator of this process has found a rank on another host silent.
+  virtual void on_silence_elsewhere() {}
   // The request has been proved to come from the job. The reply is sealed with `session_key`.
   virtual void serve(const Request& request, Channel channel, const Key& session_key) = 0;
   // Something went wrong in this process while the service worked for this desk.
@@ -77,6 +79,9 @@ class Service {
   void open(const std::shared_ptr<Desk>& desk);
   // Afterwards the service does nothing more for the desk. A successor gets its requests instead.
   void close(const Desk& desk, const std::shared_ptr<Desk>& successor = nullptr);
+
+  // Tells every other desk that this one has found a rank on another host silent.
+  void report_silence(const Desk& witness);
 
   // Runs the task or the errand on the service thread, unless the desk is closed by then.
   void post(const Desk& desk, std::function<void()> task);

@@ -49,14 +49,22 @@ View current_view(const Member& old) {
   return old.membership() ? *old.membership()->view() : View::first(old.roster().size());
 }
 
+std::set<int> doubted_by_anyone(const Member& old, const Outcomes& outcomes) {
+  std::set<int> ranks = old.reachability().doubted_ranks();
+  for (const auto& [peer, outcome] : outcomes) {
+    if (outcome.kind != Outcome::Kind::answered) continue;
+    ranks.insert(outcome.reply.report.doubted.begin(), outcome.reply.report.doubted.end());
+  }
+  return ranks;
+}
+
 // For a peer that refuses connections. Beyond a network that was cut, no notice could be left.
-bool counts_as_dead(const Member& old, int peer, const std::set<int>& beyond_a_cut) {
+bool counts_as_dead(const Member& old, int peer, const std::set<int>& doubted) {
   if (const Membership* membership = old.membership()) {
     if (const std::optional<bool> contesting = membership->died_contesting(peer))
       return !*contesting;
   }
-  return !old.was_given_up() && !beyond_a_cut.contains(peer) &&
-         !old.reachability().is_unheard_since_stop(peer);
+  return !old.was_given_up() && !doubted.contains(peer);
 }
 
 // Returns when each peer is gone, is silent, or has opened its twin and was still running when the
@@ -74,7 +82,6 @@ void await_twins(Member& old, Member& twin) {
 
   const TimeKeeper keeper;  // Asking a silent peer keeps this thread from its stopwatch.
   const double patience = std::min(settings.silence, settings.timeout);
-  const std::set<int> beyond_a_cut = old.reachability().unheard_since_silence();
   std::vector<int> silent;
   std::vector<int> opened;
   bool is_tied = false;
@@ -87,11 +94,12 @@ void await_twins(Member& old, Member& twin) {
       old.fence("the other ranks have shrunk the communicator without it");
     }
     old.refuse_if_fenced();
+    const std::set<int> doubted = doubted_by_anyone(old, outcomes);
     std::vector<int> running;
     for (const auto& [peer, outcome] : outcomes) {
       if (outcome.kind == Outcome::Kind::answered) running.push_back(peer);
       if (outcome.kind == Outcome::Kind::silent) silent.push_back(peer);
-      if (outcome.kind == Outcome::Kind::gone && counts_as_dead(old, peer, beyond_a_cut)) {
+      if (outcome.kind == Outcome::Kind::gone && counts_as_dead(old, peer, doubted)) {
         membership.presume_dead(peer);
       }
     }

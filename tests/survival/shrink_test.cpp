@@ -145,6 +145,51 @@ TEST_CASE("a rank that was cut off while the others shrank is fenced when the ne
   job.finish();
 }
 
+// Ranks 1 and 3 are cut off from the majority. Only rank 1 waits long enough to find that out.
+TEST_CASE("a cut that a rank knows of only from a peer or another communicator fences it") {
+  if (!Hosts::available()) return;
+  const std::string source =
+      GENERATE("failure of a peer", "shrink of a peer", "other communicator");
+  CAPTURE(source);
+  const Hosts hosts(2);
+  Job job(across(hosts, 2, 5, {{"silence", short_setting}}), [&](Rank& me) {
+    tutti_comm* other = nullptr;
+    RANK_OK(tutti_comm_split(me.comm, 0, 0, nullptr, &other));
+    check(me, {});
+    me.signal("under way");
+    me.await("cut");
+    if (me.rank % 2 == 0) {
+      shrink(me, me.rank / 2, 3);
+      _exit(0);
+    }
+    me.await("ended");
+    if (me.rank == 1) {
+      char byte = 0;
+      const tutti_status status =
+          source == "failure of a peer"
+              ? tutti_broadcast(me.comm, &byte, &byte, 1, TUTTI_INT8, 0, nullptr, nullptr)
+              : tutti_recv(source == "other communicator" ? other : me.comm, &byte, 1, TUTTI_INT8,
+                           0, 0, nullptr, nullptr);
+      RANK_FAILS(status, TUTTI_PEER_LOST, "silent");
+    }
+    me.signal("ready");
+    me.await("mended");
+    if (me.rank == 1 && source == "failure of a peer") _exit(0);
+    tutti_comm* part = nullptr;
+    RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+    _exit(0);
+  });
+  job.await("under way", 5);
+  hosts.cut(1);
+  job.signal("cut");
+  CHECK(job.wait(0) + job.wait(2) + job.wait(4) == 0);
+  job.signal("ended");
+  job.await("ready", 2);
+  hosts.mend(1);
+  job.signal("mended");
+  job.finish();
+}
+
 TEST_CASE("a rank that was stopped and cut off until the others had ended does not go on alone") {
   if (!Hosts::available()) return;
   const Hosts hosts(2);
