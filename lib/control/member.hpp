@@ -29,14 +29,14 @@ class Member final : public Desk {
   [[nodiscard]] const Roster& roster() const override { return *roster_; }
   [[nodiscard]] Standing standing() const override;
   void on_open() override { reachability_.watch_for_stops(); }
-  void on_silence_elsewhere() override { reachability_.probe_remote_ranks(); }
+  void on_silence_elsewhere() override { reachability_.on_silence_elsewhere(); }
   // Null unless the communicator survives.
   [[nodiscard]] Membership* membership() const { return membership_.get(); }
   [[nodiscard]] Cluster cluster_of(std::span<const int> ranks) const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   History& history() { return history_; }
   Switchboard& switchboard() { return switchboard_; }
-  [[nodiscard]] const Reachability& reachability() const { return reachability_; }
+  Reachability& reachability() { return reachability_; }
   // All ranks count a communicator's splits and shrinks alike, replacements too.
   [[nodiscard]] uint32_t splits() const { return splits_; }
   [[nodiscard]] uint32_t shrinks() const { return shrinks_; }

@@ -53,6 +53,7 @@ std::set<int> Reachability::remote_ranks() const {
 void Reachability::on_silence(int peer, double since) {
   if (!is_remote(peer)) return;
   std::unique_lock lock(mutex_);
+  if (unheard_in_shrink_) unheard_in_shrink_->insert(peer);
   const bool is_new = silent_since_.try_emplace(peer, since).second;
   lock.unlock();
   if (is_new) service_.report_silence(member_);
@@ -62,6 +63,7 @@ void Reachability::on_report(int peer) {
   if (!is_remote(peer)) return;
   const std::lock_guard lock(mutex_);
   silent_since_.erase(peer);
+  if (unheard_in_shrink_) unheard_in_shrink_->erase(peer);
   heard_at_[peer] = now();
 }
 
@@ -73,17 +75,34 @@ void Reachability::on_new_epoch() {
   ++round_;
 }
 
+void Reachability::on_silence_elsewhere() {
+  if (const std::lock_guard lock(mutex_); unheard_in_shrink_) return;
+  probe_remote_ranks();
+}
+
+void Reachability::set_shrinking(bool shrinking) {
+  const std::lock_guard lock(mutex_);
+  unheard_in_shrink_ = shrinking ? std::optional(unheard_since_silence()) : std::nullopt;
+}
+
 std::set<int> Reachability::doubted_ranks() const {
   const std::lock_guard lock(mutex_);
-  std::set<int> ranks = unanswered_;
-  if (silent_since_.empty() || !can_shrink()) return ranks;
-  const double cut_at = std::ranges::max(std::views::values(silent_since_));
-  for (const int peer : remote_ranks()) {
-    if (!heard_at_.contains(peer) || heard_at_.at(peer) <= cut_at) ranks.insert(peer);
-  }
+  std::set<int> ranks = unheard_in_shrink_ ? *unheard_in_shrink_ : unheard_since_silence();
+  ranks.insert(unanswered_.begin(), unanswered_.end());
   return ranks;
 }
 
+std::set<int> Reachability::unheard_since_silence() const {
+  if (silent_since_.empty() || !can_shrink()) return {};
+  const double cut_at = std::ranges::max(std::views::values(silent_since_));
+  std::set<int> ranks = remote_ranks();
+  std::erase_if(ranks,
+                [&](int peer) { return heard_at_.contains(peer) && heard_at_.at(peer) > cut_at; });
+  return ranks;
+}
+
+// Each is doubted until it answers. A peer's own requests prove nothing, since the kernel may have
+// kept them while this process was stopped.
 void Reachability::probe_remote_ranks() {
   if (!can_shrink()) return;
   std::unique_lock lock(mutex_);

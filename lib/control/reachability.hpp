@@ -10,6 +10,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 
 #include "lib/control/service.hpp"
@@ -29,21 +30,24 @@ class Reachability {
   // These ignore a peer on this host.
   void on_silence(int peer, double since);
   void on_report(int peer);
-  // Doubts every remote rank until it answers a probe. A peer's own requests prove nothing, since
-  // the kernel may have kept them while this process was stopped.
-  void probe_remote_ranks();
+  void on_silence_elsewhere();
+  // A shrink asks all ranks at once. A silence that it finds casts doubt on the silent rank alone,
+  // since the hosts of those that refuse are within reach at that very time.
+  void set_shrinking(bool shrinking);
   // The members of a new epoch have agreed on it, so what came before is settled.
   void on_new_epoch();
 
   // The remote ranks that may lie beyond a cut.
   [[nodiscard]] std::set<int> doubted_ranks() const;
+  [[nodiscard]] bool is_remote(int peer) const;
 
  private:
   class StopDetector;
 
   [[nodiscard]] std::set<int> remote_ranks() const;
-  [[nodiscard]] bool is_remote(int peer) const;
   [[nodiscard]] bool can_shrink() const;
+  [[nodiscard]] std::set<int> unheard_since_silence() const;
+  void probe_remote_ranks();
   void probe_next(uint64_t round);
 
   Service& service_;
@@ -52,6 +56,7 @@ class Reachability {
   mutable std::mutex mutex_;
   std::map<int, double> silent_since_;
   std::map<int, double> heard_at_;
+  std::optional<std::set<int>> unheard_in_shrink_;
   uint64_t round_ = 0;  // Of probes. A new round ends the one before.
   std::set<int> unanswered_;
   std::deque<int> to_probe_;

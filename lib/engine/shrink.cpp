@@ -49,12 +49,16 @@ View current_view(const Member& old) {
   return old.membership() ? *old.membership()->view() : View::first(old.roster().size());
 }
 
-std::set<int> doubted_by_anyone(const Member& old, const Outcomes& outcomes) {
+std::set<int> doubted_by_anyone(Member& old, const Outcomes& outcomes) {
   std::set<int> ranks = old.reachability().doubted_ranks();
   for (const auto& [peer, outcome] : outcomes) {
     if (outcome.kind != Outcome::Kind::answered) continue;
     ranks.insert(outcome.reply.report.doubted.begin(), outcome.reply.report.doubted.end());
   }
+  // No cut lies within a host.
+  std::erase_if(ranks, [&](int rank) {
+    return rank < 0 || rank >= old.roster().size() || !old.reachability().is_remote(rank);
+  });
   return ranks;
 }
 
@@ -202,6 +206,10 @@ Communicator* shrink(Communicator& parent, const Config* config) {
   Roster roster = old.roster();
   roster.id = mix(mix(roster.id, "shrink"), old.shrinks());
   roster.door = {};
+
+  old.reachability().set_shrinking(true);
+  const auto end = [](Reachability* reachability) { reachability->set_shrinking(false); };
+  const std::unique_ptr<Reachability, decltype(end)> shrinking(&old.reachability());
 
   std::shared_ptr<Member> twin;
   try {

@@ -190,6 +190,27 @@ TEST_CASE("a cut that a rank knows of only from a peer or another communicator f
   job.finish();
 }
 
+// Ranks 0 and 3 tie with the two that are cut off, and win by the lowest rank.
+TEST_CASE("ranks that have exited count as dead, although the shrink finds others cut off") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(3);
+  Job job(across(hosts, 3, 6, {{"silence", short_setting}}), [&](Rank& me) {
+    check(me, {});
+    me.signal("under way");
+    me.await("cut");
+    if (me.rank % 3 != 0) _exit(0);
+    me.await("ended");
+    shrink(me, me.rank / 3, 2);
+    _exit(0);
+  });
+  job.await("under way", 6);
+  hosts.cut(1);
+  job.signal("cut");
+  CHECK(job.wait(2) + job.wait(5) == 0);
+  job.signal("ended");
+  job.finish();
+}
+
 TEST_CASE("a rank that was stopped and cut off until the others had ended does not go on alone") {
   if (!Hosts::available()) return;
   const Hosts hosts(2);
