@@ -68,8 +68,16 @@ class Switchboard::Handshake final : public Errand {
       if (was_refused_) switchboard_.refused_at_ = time;
       return false;
     } catch (const Failure& failure) {
-      // Whoever needs the link will find out what became of the peer.
-      if (failure.status() == TUTTI_PEER_LOST) return true;
+      // Whoever needs the link will find out what became of the peer. But a TCP connection may have
+      // been reset under a peer that lives, so the lane gets a link that closes at its first use.
+      if (failure.status() == TUTTI_PEER_LOST) {
+        if (!local_address(socket())) return true;
+        switchboard_.deliver(traffic_, {connection_.peer,
+                                        connection_.serial,
+                                        {},
+                                        make_tcp_transport()->connect(std::array{-1})});
+        return true;
+      }
       if (connection_.serial.generation == 0) throw;
       // The path has broken since the first link, which fails only this pair's messages.
       switchboard_.deliver(traffic_,
@@ -260,11 +268,18 @@ void Switchboard::serve(const Request& request, Channel channel, const Key& sess
   const LinkSerial serial = line(traffic, peer).serial;
   const bool is_stale = request.generation != serial.generation ||
                         (traffic == Traffic::collective && request.standing.view.epoch != epoch_);
+  // A dial repeats its request if a reset took the reply. This end may have sent on that connection
+  // already, so the other end gets one that is closed, and treats it as any link that has broken.
+  if (!is_stale && state == RailState::taken &&
+      line(traffic, peer).accepted.contains(request.nonce)) {
+    return service_.answer(desk_, std::move(channel), Frame(session_key, encode(Reply{true})));
+  }
   const bool accepted = !is_stale && (state == RailState::idle ||
                                       (state == RailState::dialling && peer < desk_.roster().rank));
   const Frame frame(session_key, encode(Reply{accepted}));
   if (!accepted) return service_.answer(desk_, std::move(channel), frame);
   state = RailState::taken;
+  line(traffic, peer).accepted.insert(request.nonce);
   service_.answer(desk_, std::move(channel), frame, [this, request, serial](Stream answered) {
     if (!is_current(request.traffic, request.from, serial)) return;
     plug(request.traffic, request.from, request.rail, std::move(answered));

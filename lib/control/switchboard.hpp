@@ -68,6 +68,7 @@ class Switchboard {
   struct Line {
     LinkSerial serial;
     std::vector<RailState> rails;
+    std::set<uint64_t> accepted;  // The nonces of the peer's requests.
     std::vector<Stream> sockets;
   };
 

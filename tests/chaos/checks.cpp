@@ -386,7 +386,12 @@ class Checker {
     });
   }
 
-  static bool was_told(const CommHistory& comm, int process, double after) {
+  // A rank that aborts needs no telling.
+  [[nodiscard]] bool was_told(const CommHistory& comm, int process, double after) const {
+    const Strike& strike = shared_.strikes[0];
+    const bool has_aborted = scenario_.faults.front().kind == FaultKind::abort &&
+                             strike.process == process && strike.time > after;
+    if (has_aborted) return true;
     return any_of(comm.calls, [&](const Event& event) {
       return event.process == process && event.failed() && event.ended > after;
     });

@@ -173,6 +173,42 @@ TEST_CASE("messages go on after an idle connection is reset") {
   });
 }
 
+// Rank 0's service thread is held in a log callback, with rank 1's reply to its dial still unread.
+TEST_CASE("a reset while a link is being made is noticed by the end that has not got the link") {
+  Job job({.size = 3, .settings = over_tcp + patient + Settings{{"log", "info"}}}, [](Rank& me) {
+    const auto hold = [](void* rank, tutti_log_level /*level*/, const char* text) {
+      static std::atomic<bool> has_held = false;
+      if (!contains(text, "linked to rank 2") || has_held.exchange(true)) return;
+      static_cast<Rank*>(rank)->signal("held");
+      static_cast<Rank*>(rank)->await("sent");
+      reset_tcp_connections();
+    };
+    if (me.rank == 0) RANK_OK(tutti_set_log_callback(hold, &me));
+    me.signal("ready");
+    me.await("stopped");
+    if (me.rank == 0) {
+      Receive first(me, {1, 0, 8});
+      Send unrelated(me, {2, 0, 8});
+      RANK_FAILS(first.finish(), TUTTI_PEER_LOST, "was lost");
+      RANK_OK(unrelated.finish());
+      me.signal("told");
+      receive(me, {1, 0, 8, 1});
+    } else if (me.rank == 1) {
+      send(me, {0, 0, 8});
+      me.signal("sent");
+      me.await("told");
+      send(me, {0, 0, 8, 1});
+    }
+    me.meet("done");
+  });
+  job.await("ready", 3);
+  job.stop(1);
+  job.signal("stopped");
+  job.await("held");
+  job.resume(1);
+  job.finish();
+}
+
 TEST_CASE("a reset fails the receives whose messages it lost, and none gets another's") {
   run({.settings = over_tcp + patient}, [](Rank& me) {
     send_more_than_the_peer_holds(me);
