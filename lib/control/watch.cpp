@@ -14,7 +14,7 @@ constexpr double max_interval_seconds = 0.5;
 
 }  // namespace
 
-std::optional<std::string> Watch::check(int peer, double since, bool linked) {
+std::optional<Watch::Loss> Watch::check(int peer, double since, bool linked) {
   const double silence = member_.settings().silence;
   const double waited = now() - since;
   if (waited < nap_seconds) return std::nullopt;
@@ -25,15 +25,22 @@ std::optional<std::string> Watch::check(int peer, double since, bool linked) {
   if (inquiry && inquiry->asked_at >= since) {
     const Outcome& outcome = inquiry->outcome;
     if (outcome.kind == Outcome::Kind::silent) {
-      return fmt::format(
-          "it has been silent for {} s, so it is stopped or cannot be reached; tried {}", silence,
-          outcome.attempts);
+      return Loss{
+          fmt::format(
+              "it has been silent for {} s, so it is stopped or cannot be reached; tried {}",
+              silence, outcome.attempts),
+          true};
     }
     if (outcome.kind == Outcome::Kind::gone) {
-      if (outcome.reply.standing.retired) return "it has failed or is fenced; see its own output";
+      if (outcome.reply.standing.retired) {
+        return Loss{"it has failed or is fenced; see its own output", false};
+      }
       if (linked && now() - inquiry->asked_at < silence) return std::nullopt;
-      return fmt::format("it has exited, was killed, or has destroyed the communicator; tried {}",
-                         outcome.attempts);
+      // A link that outlasts its peer for so long has lost its close to a cut.
+      return Loss{
+          fmt::format("it has exited, was killed, or has destroyed the communicator; tried {}",
+                      outcome.attempts),
+          linked};
     }
     answered_[peer] = inquiry;
     if (now() - inquiry->asked_at < std::min(waited / 2, max_interval_seconds)) return std::nullopt;

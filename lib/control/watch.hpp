@@ -17,11 +17,17 @@ namespace tutti {
 // In these, `during` is what this rank is doing, such as "call 17, barrier()".
 class Watch {
  public:
+  struct Loss {
+    std::string how;
+    // A silent peer may be alive beyond a cut, so it counts against those who go on without it.
+    bool is_silent;
+  };
+
   explicit Watch(Member& member) : member_(member) {}
 
   // Never waits. It keeps asking a peer that has sent nothing since `since`, and tells how it was
   // lost once it knows. If `linked`, a dead peer's data may still be on the way.
-  std::optional<std::string> check(int peer, double since, bool linked);
+  std::optional<Loss> check(int peer, double since, bool linked);
 
   // What the peer answered when `check` last asked it, if it did so after `since`.
   [[nodiscard]] const Report* last_report(int peer, double since) const;

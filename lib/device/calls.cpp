@@ -148,9 +148,11 @@ void Calls::explain_verdict() {
   } else {
     // The peer's kernel has given up. Its steward is about to say why, unless it has died.
     const double since = now();
-    std::optional<std::string> how;
-    while (!how && !member_.await_failure(nap_seconds / 10)) how = watch_.check(peer, since, false);
-    if (how) member_.fail(watch_.lost(peer, call.text, std::move(*how)));
+    std::optional<Watch::Loss> loss;
+    while (!loss && !member_.await_failure(nap_seconds / 10)) {
+      loss = watch_.check(peer, since, false);
+    }
+    if (loss) member_.fail(watch_.lost(peer, call.text, std::move(loss->how)));
   }
 }
 
@@ -170,8 +172,8 @@ void Calls::examine() {
     const auto owes = [&] { return word(seats[index].finished) < call->ticket; };
     if (index == circle_.index() || !owes()) continue;
     const int peer = circle_.fellow(index).rank;
-    if (auto how = watch_.check(peer, stall_->since, false); how && owes()) {
-      return member_.fail(watch_.lost(peer, call->text, std::move(*how)));
+    if (auto loss = watch_.check(peer, stall_->since, false); loss && owes()) {
+      return member_.fail(watch_.lost(peer, call->text, std::move(loss->how)));
     }
   }
   // Ranks in different calls may wait on different parts. Some two neighbours then differ.

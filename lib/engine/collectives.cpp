@@ -115,7 +115,7 @@ inline void CollectiveLane::begin(const Operation& operation) {
     if (moved()) stall_.reset();
     if (trace_ && !is_recovering()) trace_->note_progress(moved(), executor_.culprit());
   } catch (const BadMessage& bad) {
-    bad.kind == BadMessage::Kind::withdrawn ? lose(bad.peer, "") : member_.fail(explain(bad));
+    bad.kind == BadMessage::Kind::withdrawn ? lose(bad.peer) : member_.fail(explain(bad));
   }
   return false;
 }
@@ -141,26 +141,25 @@ void CollectiveLane::examine() {
   has_waited_ = true;
   if (survival_ && member_.membership()->interrupted()) return examine_recovery();
   if (const std::optional<int> lost = executor_.find_lost_peer()) {
-    return lose(*lost, links_[*lost]->why_closed());
+    return lose(*lost, {links_[*lost]->why_closed(), false});
   }
   const int peer = executor_.culprit();
   const bool linked = links_[peer] != nullptr;
-  if (survival_ && !linked && member_.membership()->is_dead(peer)) return lose(peer, "");
+  if (survival_ && !linked && member_.membership()->is_dead(peer)) return lose(peer);
   member_.set_awaited(peer, stall_->since, work_ == nullptr || work_->is_awaited() || is_draining_);
-  if (std::optional<std::string> how = watch_.check(peer, stall_->since, linked)) {
-    return lose(peer, std::move(*how), peer);
+  if (std::optional<Watch::Loss> loss = watch_.check(peer, stall_->since, linked)) {
+    return lose(peer, std::move(*loss));
   }
 
   if (!linked && stall_->stopwatch.read() >= nap_seconds) links_.request(peer);
   judge_wait([&] { return ": " + watch_.find_straggler(peer) + watch_.find_deadlock(); });
 }
 
-// `how` is as for Watch::lost.
-void CollectiveLane::lose(int peer, std::string how, std::optional<int> silent) {
-  if (survival_) return survival_->give_up(silent);
+void CollectiveLane::lose(int peer, Watch::Loss loss) {
+  if (survival_) return survival_->give_up(loss.is_silent ? std::optional(peer) : std::nullopt);
   links_.stop_reading();
-  if (silent) member_.give_up_on(*silent);
-  member_.fail(watch_.lost(peer, current_call(), std::move(how)));
+  if (loss.is_silent) member_.give_up_on(peer);
+  member_.fail(watch_.lost(peer, current_call(), std::move(loss.how)));
 }
 
 // An agreement ends by itself, unless it has to wait for a silent rank beyond the call's timeout.

@@ -48,7 +48,7 @@ class CollectiveLane final : public Lane {
   void complete(bool discarded);
   [[nodiscard]] bool moved() const { return survival_ ? survival_->moved() : executor_.moved(); }
   [[nodiscard]] bool is_recovering() const { return survival_ && survival_->is_recovering(); }
-  void lose(int peer, std::string how, std::optional<int> silent = {});
+  void lose(int peer, Watch::Loss loss = {});
   void examine_recovery();
   void judge_wait(const std::function<std::string()>& cause);
   Failure explain(const BadMessage& bad);

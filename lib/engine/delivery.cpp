@@ -39,13 +39,13 @@ std::optional<Failure> await_delivery(Member& member, std::span<Lane* const> lan
     };
     member.set_waits({{Wait::Kind::destroy, *peer, 0, true, false, waited, "destroy"}});
 
-    const std::optional<std::string> how = watch.check(*peer, since, false);
+    const std::optional<Watch::Loss> loss = watch.check(*peer, since, false);
     const Report* report = watch.last_report(*peer, since);
     const Wait* collective = report == nullptr ? nullptr : report->collective_wait();
-    if (how ? watch.is_gone(*peer) : report != nullptr && report->leaving) {
+    if (loss ? watch.is_gone(*peer) : report != nullptr && report->leaving) {
       settled.insert(*peer);
-    } else if (how) {
-      give_up(TUTTI_PEER_LOST, describe("gave up", "; " + *how));
+    } else if (loss) {
+      give_up(TUTTI_PEER_LOST, describe("gave up", "; " + loss->how));
     } else if (collective != nullptr && collective->blocks &&
                report->past.calls > member.history().calls()) {
       give_up(TUTTI_MISMATCH,

@@ -250,9 +250,9 @@ void MessageLane::examine(Peer& peer, double time) {
   Link* link = links_[peer.number];
   if (!is_self) {
     if (!peer.quiet_since) peer.quiet_since = now();
-    if (auto how = watch_.check(peer.number, *peer.quiet_since, link != nullptr)) {
+    if (auto loss = watch_.check(peer.number, *peer.quiet_since, link != nullptr)) {
       // A peer that is silent may come back, so later transfers wait for it afresh.
-      lose(peer, std::move(*how));
+      lose(peer, std::move(loss->how));
       peer.loss.reset();
       return peer.quiet_since.reset();
     }

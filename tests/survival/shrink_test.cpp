@@ -251,6 +251,23 @@ TEST_CASE("a rank that has met its peers since it was stopped goes on alone when
   job.finish();
 }
 
+TEST_CASE("a rank on another host that died before it had a link counts as dead, not as silent") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(2);
+  const int victim = GENERATE(0, 1);
+  const int size = GENERATE(2, 4);
+  Job job(across(hosts, 2, size, patient), [&](Rank& me) {
+    me.meet("started");
+    if (me.rank % 2 == victim) _exit(0);
+    me.await("ended");
+    RANK_FAILS(barrier(me), TUTTI_PEER_LOST);
+    shrink(me, me.rank / 2, size / 2);
+  });
+  for (int rank = victim; rank < size; rank += 2) CHECK(job.wait(rank) == 0);
+  job.signal("ended");
+  job.finish();
+}
+
 TEST_CASE("split and shrink refuse a setting that a part cannot have, and take the parent's") {
   run({.settings = {{"transports", "shm,tcp"}}}, [](Rank& me) {
     tutti_comm* part = nullptr;
