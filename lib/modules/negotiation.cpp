@@ -74,6 +74,7 @@ bool Negotiation::advance(double time) {
     round_ = Round(int(round_) + 1);
     deadline_ = time + patience_;
   }
+  if (armed_ && link_->closed()) entries.clear();  // A broken link may have closed them.
   const int events = (theirs_ ? 0 : POLLIN) | (unwritten_.empty() ? 0 : POLLOUT);
   entries.push_back({socket_, static_cast<short>(events), 0});
   wait_for(entries);
@@ -151,6 +152,7 @@ void Negotiation::wait_for(std::span<const pollfd> entries) {
     epoll_ctl(events_.get(), EPOLL_CTL_DEL, number, nullptr);
   }
   for (const pollfd& entry : entries) {
+    if (entry.fd < 0) continue;  // As in poll.
     const bool known = std::ranges::count(watched_, entry.fd) > 0;
     epoll_event event{static_cast<uint32_t>(entry.events)};
     if (epoll_ctl(events_.get(), known ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, entry.fd, &event) != 0) {

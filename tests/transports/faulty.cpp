@@ -1,5 +1,8 @@
 // A module whose links fail at the stage that the variable FAULTY_STAGE names, and otherwise
 // swallow every message. It is also built with INTERFACE_VERSION, as if for another release.
+#include <sys/eventfd.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <tutti/module.hpp>
 
@@ -11,10 +14,13 @@ namespace {
 
 using namespace tutti;
 
-void reach(const std::string& stage) {
+bool is_faulty(const std::string& stage) {
   const char* faulty = std::getenv("FAULTY_STAGE");
-  if (faulty != nullptr && stage == faulty)
-    throw Failure(TUTTI_SYSTEM_ERROR, "a fault in " + stage);
+  return faulty != nullptr && stage == faulty;
+}
+
+void reach(const std::string& stage) {
+  if (is_faulty(stage)) throw Failure(TUTTI_SYSTEM_ERROR, "a fault in " + stage);
 }
 
 class FaultyLink final : public ModuleLink {
@@ -35,7 +41,16 @@ class FaultyLink final : public ModuleLink {
   const Message* peek() override { return nullptr; }
   const std::byte* fetch(std::byte* /*target*/) override { return nullptr; }
   bool release() override { return true; }
-  void arm(bool /*receiving*/, std::vector<pollfd>& /*entries*/) override {}
+
+  // A verbs link that breaks closes the descriptors that it has just given.
+  void arm(bool /*receiving*/, std::vector<pollfd>& entries) override {
+    entries.push_back({own_socket(), POLLIN, 0});
+    if (!is_faulty("arm")) return;
+    entries.push_back({eventfd(0, EFD_CLOEXEC), POLLIN, 0});
+    close(entries.back().fd);
+    set_closed("a fault in arm");
+  }
+
   void disarm(bool /*fired*/) override {}
 };
 

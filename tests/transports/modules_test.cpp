@@ -31,7 +31,7 @@ JobOptions failing_in(const std::string& stage, const std::string& transports, i
 }
 
 TEST_CASE("if either end fails at any stage, both fall back, with one warning that says why") {
-  const std::string stage = GENERATE("open", "join", "has_room");
+  const std::string stage = GENERATE("open", "join", "has_room", "arm");
   const std::string next = GENERATE("tcp", "shm");
   Job job(failing_in(stage, FAULTY_MODULE "," + next, 3), talk_to_all);
   job.finish();
