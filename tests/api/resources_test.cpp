@@ -8,6 +8,7 @@
 #include <fstream>
 #include <thread>
 
+#include "tests/support/handshake.hpp"
 #include "tests/support/messages.hpp"
 #include "transports/shm/shm.hpp"
 #include "transports/tcp/tcp.hpp"
@@ -107,8 +108,8 @@ TEST_CASE("a link allocates nothing once it is made, however far its reader lags
     const std::array links{connect(0), connect(1)};
     Link& sender = *links[0];
     Link& reader = *links[1];
-    RANK_CHECK(!sender.handshake() || !shm);
-    RANK_CHECK(reader.handshake() && sender.handshake());
+    RANK_CHECK(!patient_handshake(sender) || !shm);
+    RANK_CHECK(patient_handshake(reader) && patient_handshake(sender));
     const std::vector bytes(max_message_bytes, std::byte{7});
     const std::function traffic = [&] {
       int unread = 0;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "tests/support/handshake.hpp"
+
 namespace tutti::simulation {
 
 int Network::Node::peer_of(const Link& link) const {
@@ -156,7 +158,8 @@ void Network::connect_shared_memory(std::array<Node::End, 2>& ends) {
                                            : shm->connect(std::span(&sockets[side], 1));
   }
   for (std::array<bool, 2> ready{}; !ready[0] || !ready[1];) {
-    for (const int side : {0, 1}) ready[side] = ready[side] || ends[side].link->handshake();
+    for (const int side : {0, 1})
+      ready[side] = ready[side] || testing::patient_handshake(*ends[side].link);
   }
   world_.coverage.meet("link: real shared memory");
 }

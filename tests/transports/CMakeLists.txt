@@ -6,7 +6,6 @@ tutti_test(links
   SOURCES descriptors_test.cpp frames_test.cpp identity_test.cpp keepalive_test.cpp
   LIBRARIES tutti_test_support tutti_control)
 target_compile_options(links_test PRIVATE -O0)
-set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_SOURCE_DIR}/serial.cmake)
 
 foreach(name faulty stale)
   add_library(${name}_module MODULE faulty.cpp)

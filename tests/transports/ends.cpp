@@ -13,6 +13,7 @@
 
 #include "lib/base/clock.hpp"
 #include "lib/modules/negotiation.hpp"
+#include "tests/support/handshake.hpp"
 
 namespace tutti::testing {
 namespace {
@@ -82,7 +83,7 @@ Connector connector_of(std::shared_ptr<Transport> transport) {
   return [transport = std::move(transport)](std::span<const int> sockets) {
     std::unique_ptr<Link> link = transport->connect(sockets);
     std::vector<pollfd> entries{{sockets.front(), POLLIN, 0}};
-    while (!link->handshake()) sleep_on(entries);
+    while (!patient_handshake(*link)) sleep_on(entries);
     return link;
   };
 }

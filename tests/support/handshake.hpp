@@ -1,0 +1,22 @@
+// For tests that make links themselves, and so lack the library's retries.
+#pragma once
+
+#include <thread>
+
+#include "transports/descriptor.hpp"
+
+namespace tutti::testing {
+
+// Link::handshake, repeated while the kernel refuses to pass descriptors. That limit is shared by
+// all of a user's processes, so a test that runs beside this one may have used it up.
+inline bool patient_handshake(Link& link) {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+    try {
+      return link.handshake();
+    } catch (const SystemFailure& failure) {
+      if (!failure.in_flight()) throw;
+    }
+  }
+}
+
+}  // namespace tutti::testing
