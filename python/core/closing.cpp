@@ -59,7 +59,7 @@ std::optional<Outcome> Communicator::unseen_failure(bool of_any_rank) const {
   for (const auto& [number, posted] : posted_) {
     if (!posted->has_failed() || posted->is_seen) continue;
     // Nobody was going to read what such a receive brings, and its peer is free to leave.
-    const bool is_spare = std::ranges::count(spare_receives_, posted.get()) > 0;
+    const bool is_spare = program_has_ended_ && posted->role == Role::receive;
     if (!is_spare || posted->outcome().status != TUTTI_PEER_LOST) return posted->outcome();
   }
   if (!closing_ || !closing_->ends_within(0)) return std::nullopt;
@@ -156,10 +156,7 @@ void Communicator::leave_all() {
   std::vector<BackgroundCall> closings;
   for (Communicator* comm : communicators) {
     comm->begin_closing();
-    for (const auto& [number, posted] : comm->posted_) {
-      if (posted->role == Role::receive && !posted->has_ended())
-        comm->spare_receives_.push_back(posted.get());
-    }
+    comm->program_has_ended_ = true;
     if (comm->closing_) closings.push_back(*comm->closing_);
   }
   const Clock::time_point start = Clock::now();

@@ -171,7 +171,7 @@ class Communicator {
   bool failure_seen_ = false;
   bool closed_ = false;
   std::optional<BackgroundCall> closing_;
-  std::vector<const Posted*> spare_receives_;  // still running when the program ended
+  bool program_has_ended_ = false;
 };
 
 }  // namespace tutti::python

@@ -79,6 +79,22 @@ def test_an_unseen_failure_sets_the_exit_status(last, text):
     assert text == "broadcast" or all(UNSEEN in errors for _, errors, _ in ends)
 
 
+@pytest.mark.parametrize("fails", ["before the exit", "during the exit"])
+def test_a_receive_that_nobody_reads_does_not_set_the_exit_status(fails):
+    source = f"""
+        import time, tutti
+        group = tutti.init()
+        if group.rank == 0:
+            work = group.recv(3, "f4", 1, async_op=True)
+            assert {fails != "before the exit"} or work.done(60)
+        elif {fails == "during the exit"}:
+            time.sleep(0.5)
+    """
+    with interpreters(source, job_variables(2)) as processes:
+        errors = [process.communicate(timeout=60)[1] for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], errors
+
+
 def test_exit_waits_for_a_late_rank():
     """The delay is longer than any for which a program that is dying would wait."""
     source = """

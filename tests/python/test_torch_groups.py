@@ -270,6 +270,26 @@ def test_a_futures_callback_may_wait_for_another_collective():
     assert on_torch(2, rank) == [4, 4]
 
 
+def test_destroy_does_not_wait_for_an_interrupted_receive_from_any_rank():
+    source = """
+        import signal, sys, torch, torch.distributed as dist, tutti.torch
+        dist.init_process_group("tutti")
+        if dist.get_rank() == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            try:
+                dist.recv(torch.ones(3))
+            except KeyboardInterrupt:
+                print("interrupted")
+            dist.destroy_process_group()
+        else:
+            sys.stdin.read()
+    """
+    with interpreters(source, master_variables(2)) as processes:
+        output, errors = processes[0].communicate(timeout=100)
+        assert (output, processes[0].returncode) == ("interrupted\n", 0), errors
+
+
 def test_ctrl_c_and_exit_with_work_in_flight():
     source = """
         import os, signal, sys, threading, torch, torch.distributed as dist, tutti.torch

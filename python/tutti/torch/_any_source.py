@@ -80,6 +80,9 @@ class AnySourceWork(BaseWork):
                 with contextlib.suppress(Error):
                     self._comm.check()  # If the whole group has failed, that is now seen too.
             raise
+        except BaseException:  # such as Ctrl-C, after which the program wants to leave
+            self._give_up()
+            raise
         return work._end(seconds_until(deadline))
 
     def _when_ended(self, callback: Callable[[], object]) -> None:
