@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "transports/invariant.hpp"
+#include "lib/os/invariant.hpp"
 
 namespace tutti::algorithms {
 namespace {

@@ -11,7 +11,7 @@ add_library(tutti::tutti ALIAS tutti)
 target_include_directories(tutti PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # For tutti.hpp. It has no effect on a program in C.
 target_compile_features(tutti INTERFACE cxx_std_20)
-target_link_libraries(tutti PRIVATE tutti_device tutti_engine tutti_rendezvous)
+target_link_libraries(tutti PRIVATE tutti_gpu)
 target_compile_definitions(tutti PRIVATE TUTTI_VERSION="${PROJECT_VERSION}")
 
 # The library's threads may outlive a dlclose, so it is never unloaded.

@@ -4,7 +4,7 @@
 
 #include <tutti/tutti.h>
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 

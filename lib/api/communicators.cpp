@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "lib/api/handles.hpp"
-#include "lib/engine/shrink.hpp"
-#include "lib/engine/split.hpp"
-#include "lib/rendezvous/contacts.hpp"
-#include "lib/rendezvous/rendezvous.hpp"
+#include "lib/communicator/shrink.hpp"
+#include "lib/communicator/split.hpp"
+#include "lib/bootstrap/contacts.hpp"
+#include "lib/bootstrap/bootstrap.hpp"
 
 using namespace tutti;
 

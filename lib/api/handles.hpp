@@ -2,8 +2,8 @@
 #pragma once
 
 #include "lib/api/boundary.hpp"
-#include "lib/device/device.hpp"
-#include "lib/engine/communicator.hpp"
+#include "lib/gpu/device.hpp"
+#include "lib/communicator/communicator.hpp"
 
 struct tutti_config : tutti::Config {};
 

@@ -4,8 +4,8 @@
 
 #include "lib/api/handles.hpp"
 #include "lib/api/widen.hpp"
-#include "lib/rendezvous/contacts.hpp"
-#include "lib/rendezvous/rendezvous.hpp"
+#include "lib/bootstrap/contacts.hpp"
+#include "lib/bootstrap/bootstrap.hpp"
 
 using namespace tutti;
 

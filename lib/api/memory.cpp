@@ -2,9 +2,9 @@
 #include <pthread.h>
 
 #include "lib/api/boundary.hpp"
-#include "lib/device/device.hpp"
+#include "lib/gpu/device.hpp"
 #include "lib/modules/regions.hpp"
-#include "transports/shm/heap.hpp"
+#include "lib/os/heap.hpp"
 
 using namespace tutti;
 using enum Regions::Origin;

@@ -6,7 +6,7 @@
 #include <functional>
 #include <span>
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 

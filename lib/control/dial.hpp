@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/control/channel.hpp"
+#include "lib/control/frame_stream.hpp"
 
 namespace tutti {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 #include "lib/reduce/types.hpp"
 
 namespace tutti {

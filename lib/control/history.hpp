@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "algorithms/plan.hpp"
-#include "lib/base/hash.hpp"
+#include "lib/os/hash.hpp"
 
 namespace tutti {
 

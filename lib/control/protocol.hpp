@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "lib/agreement/agreement.hpp"
+#include "lib/membership/agreement.hpp"
 #include "lib/control/history.hpp"
 #include "lib/control/roster.hpp"
 #include "lib/control/waits.hpp"

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "lib/control/member.hpp"
+#include "lib/control/endpoint.hpp"
 
 namespace tutti {
 

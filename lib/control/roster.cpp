@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 #include "lib/modules/loader.hpp"
 
 namespace tutti {

@@ -5,9 +5,9 @@
 #include <cerrno>
 #include <future>
 
-#include "lib/base/log.hpp"
-#include "lib/base/thread.hpp"
-#include "transports/invariant.hpp"
+#include "lib/os/log.hpp"
+#include "lib/os/thread.hpp"
+#include "lib/os/invariant.hpp"
 
 namespace tutti {
 namespace {

@@ -10,9 +10,9 @@
 #include <mutex>
 #include <thread>
 
-#include "lib/base/clock.hpp"
+#include "lib/os/clock.hpp"
 #include "lib/control/protocol.hpp"
-#include "lib/control/reception.hpp"
+#include "lib/control/acceptor.hpp"
 #include "lib/control/roster.hpp"
 #include "lib/control/shortage.hpp"
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "transports/descriptor.hpp"
+#include "lib/os/descriptor.hpp"
 
 namespace tutti {
 

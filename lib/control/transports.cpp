@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 #include "lib/modules/loader.hpp"
 #include "lib/modules/regions.hpp"
 #include "transports/shm/shm.hpp"

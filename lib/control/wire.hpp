@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "transports/socket.hpp"
+#include "lib/os/socket.hpp"
 
 namespace tutti {
 

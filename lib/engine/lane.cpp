@@ -1,7 +1,7 @@
 #include "lib/engine/lane.hpp"
 
-#include "lib/base/callback.hpp"
-#include "lib/base/thread.hpp"
+#include "lib/os/callback.hpp"
+#include "lib/os/thread.hpp"
 
 namespace tutti {
 namespace {

@@ -15,12 +15,12 @@
 #include <thread>
 #include <utility>
 
-#include "lib/control/watch.hpp"
-#include "lib/engine/backoff.hpp"
+#include "lib/control/watchdog.hpp"
+#include "lib/os/backoff.hpp"
 #include "lib/engine/links.hpp"
 #include "lib/engine/trace.hpp"
 #include "lib/engine/work.hpp"
-#include "transports/invariant.hpp"
+#include "lib/os/invariant.hpp"
 
 namespace tutti {
 

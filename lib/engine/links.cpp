@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lib/base/thread.hpp"
-#include "transports/invariant.hpp"
+#include "lib/os/thread.hpp"
+#include "lib/os/invariant.hpp"
 
 namespace tutti {
 

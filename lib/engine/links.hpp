@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "lib/control/switchboard.hpp"
+#include "lib/control/connector.hpp"
 #include "lib/engine/peer_links.hpp"
 
 namespace tutti {

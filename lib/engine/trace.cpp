@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "lib/base/file_lock.hpp"
-#include "lib/base/log.hpp"
+#include "lib/os/file_lock.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "lib/control/member.hpp"
+#include "lib/control/endpoint.hpp"
 
 namespace tutti {
 

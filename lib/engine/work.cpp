@@ -1,7 +1,7 @@
 #include "lib/engine/work.hpp"
 
-#include "lib/base/callback.hpp"
-#include "lib/engine/communicator.hpp"
+#include "lib/os/callback.hpp"
+#include "lib/communicator/communicator.hpp"
 #include "lib/reduce/types.hpp"
 
 namespace tutti {

@@ -10,8 +10,8 @@
 #include <map>
 #include <mutex>
 
-#include "lib/base/log.hpp"
-#include "transports/descriptor.hpp"
+#include "lib/os/log.hpp"
+#include "lib/os/descriptor.hpp"
 
 namespace tutti {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "transports/descriptor.hpp"
+#include "lib/os/descriptor.hpp"
 
 namespace tutti {
 

@@ -11,7 +11,7 @@
 #include <numeric>
 
 #include "algorithms/planner.hpp"
-#include "lib/base/callback.hpp"
+#include "lib/os/callback.hpp"
 #include "lib/modules/loader.hpp"
 #include "lib/settings/tuning.hpp"
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "algorithms/cost.hpp"
-#include "lib/base/clock.hpp"
+#include "lib/os/clock.hpp"
 
 namespace tutti {
 

@@ -6,8 +6,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "lib/base/hash.hpp"
-#include "lib/base/log.hpp"
+#include "lib/os/hash.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {

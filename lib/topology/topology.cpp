@@ -10,7 +10,7 @@
 #include <map>
 #include <mutex>
 
-#include "transports/descriptor.hpp"
+#include "lib/os/descriptor.hpp"
 
 namespace tutti {
 namespace {

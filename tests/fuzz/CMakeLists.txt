@@ -16,6 +16,6 @@ endforeach()
 if(TUTTI_SANITIZE MATCHES fuzzer)
   set(lib ${PROJECT_SOURCE_DIR}/lib)
   target_sources(tutti_fuzz_entry PRIVATE
-    ${lib}/engine/conversation.cpp ${lib}/engine/conversation_reset.cpp ${lib}/engine/envelope.cpp
-    ${lib}/rendezvous/host.cpp ${lib}/rendezvous/ticket.cpp)
+    ${lib}/engine/p2p/match_queue.cpp ${lib}/engine/p2p/match_queue_reset.cpp ${lib}/engine/p2p/envelope.cpp
+    ${lib}/bootstrap/host.cpp ${lib}/bootstrap/ticket.cpp)
 endif()

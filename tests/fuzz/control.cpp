@@ -1,6 +1,6 @@
 // A request to a rank's member: for a link, or with the sender's report. A reply holds a report
 // too.
-#include "lib/control/member.hpp"
+#include "lib/control/endpoint.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace tutti::testing {

@@ -1,6 +1,6 @@
 // A peer's point-to-point packets, among this rank's own sends, receives, probes, timeouts and
 // resets.
-#include "lib/engine/conversation.hpp"
+#include "lib/engine/p2p/match_queue.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "transports/tcp/tcp.hpp"
 

@@ -1,5 +1,5 @@
 // The frames of a control connection, which anyone can send, in pieces of any size.
-#include "lib/control/channel.hpp"
+#include "lib/control/frame_stream.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace tutti::testing {

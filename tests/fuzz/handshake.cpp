@@ -1,5 +1,5 @@
 // What ranks tell each other in init: the hello, and the note of each round.
-#include "lib/rendezvous/meeting.hpp"
+#include "lib/bootstrap/protocol.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace tutti::testing {

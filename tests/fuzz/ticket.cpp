@@ -1,5 +1,5 @@
 // A ticket, as a user or a store hands it over.
-#include "lib/rendezvous/ticket.hpp"
+#include "lib/bootstrap/ticket.hpp"
 
 #include "tests/fuzz/fuzz.hpp"
 

@@ -7,7 +7,7 @@
 #include <deque>
 #include <limits>
 
-#include "lib/engine/repertoire.hpp"
+#include "lib/host/plan_cache.hpp"
 #include "tests/support/hard_sums.hpp"
 #include "tests/support/hosts.hpp"
 

@@ -1,9 +1,9 @@
 // A job of collectives. Each rank drives the real executor as CollectiveLane does. No failure is
 // spread over a control plane: a rank has to find its cause on its own links.
 #include "algorithms/catalogue.hpp"
-#include "lib/engine/executor.hpp"
-#include "lib/engine/fusion.hpp"
-#include "lib/engine/repertoire.hpp"
+#include "lib/host/host_executor.hpp"
+#include "lib/engine/coalescer.hpp"
+#include "lib/host/plan_cache.hpp"
 #include "tests/simulation/jobs.hpp"
 #include "tests/simulation/network.hpp"
 #include "tests/simulation/scenario.hpp"

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "lib/engine/conversation.hpp"
+#include "lib/engine/p2p/match_queue.hpp"
 #include "tests/support/reference.hpp"
 
 namespace tutti::simulation {

@@ -4,7 +4,7 @@
 // has posted its part in all that come before. So it must finish even if no send is buffered.
 #include <map>
 
-#include "lib/engine/conversation.hpp"
+#include "lib/engine/p2p/match_queue.hpp"
 #include "lib/reduce/types.hpp"
 #include "tests/simulation/flow.hpp"
 #include "tests/simulation/jobs.hpp"

@@ -8,7 +8,7 @@
 #include "lib/engine/peer_links.hpp"
 #include "tests/simulation/link.hpp"
 #include "transports/shm/shm.hpp"
-#include "transports/stream.hpp"
+#include "lib/os/byte_stream.hpp"
 
 namespace tutti::simulation {
 

@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "transports/descriptor.hpp"
+#include "lib/os/descriptor.hpp"
 
 namespace tutti::testing {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <stdexcept>
 
-#include "lib/agreement/agreement.hpp"
+#include "lib/membership/agreement.hpp"
 #include "tests/support/dice.hpp"
 
 namespace tutti::testing {

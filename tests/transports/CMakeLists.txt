@@ -1,6 +1,6 @@
 tutti_test(conformance
   SOURCES conformance_test.cpp ends.cpp
-  LIBRARIES tutti_test_support tutti_modules)
+  LIBRARIES tutti_test_support tutti_control)
 
 tutti_test(links
   SOURCES descriptors_test.cpp frames_test.cpp identity_test.cpp keepalive_test.cpp

@@ -16,7 +16,7 @@
 #include "lib/modules/loader.hpp"
 #include "lib/modules/regions.hpp"
 #include "tests/transports/ends.hpp"
-#include "transports/shm/heap.hpp"
+#include "lib/os/heap.hpp"
 #include "transports/shm/shm.hpp"
 #include "transports/tcp/tcp.hpp"
 

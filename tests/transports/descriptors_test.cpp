@@ -13,7 +13,7 @@
 
 #include "tests/support/messages.hpp"
 #include "tests/transports/own_sockets.hpp"
-#include "transports/shm/mapping.hpp"
+#include "lib/os/mapping.hpp"
 
 namespace tutti::testing {
 namespace {

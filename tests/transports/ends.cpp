@@ -11,8 +11,8 @@
 #include <cstring>
 #include <thread>
 
-#include "lib/base/clock.hpp"
-#include "lib/modules/negotiation.hpp"
+#include "lib/os/clock.hpp"
+#include "lib/control/module_handshake.hpp"
 #include "tests/support/handshake.hpp"
 
 namespace tutti::testing {

@@ -2,8 +2,8 @@
 #include <catch2/catch.hpp>
 #include <future>
 
-#include "lib/control/courier.hpp"
-#include "lib/control/membership.hpp"
+#include "lib/control/rpc_client.hpp"
+#include "lib/membership/membership.hpp"
 #include "tests/support/job.hpp"
 
 namespace tutti {

@@ -9,11 +9,11 @@
 #include <map>
 #include <set>
 
-#include "lib/base/clock.hpp"
-#include "lib/base/log.hpp"
-#include "lib/base/thread.hpp"
+#include "lib/os/clock.hpp"
+#include "lib/os/log.hpp"
+#include "lib/os/thread.hpp"
 #include "lib/control/protocol.hpp"
-#include "lib/control/reception.hpp"
+#include "lib/control/acceptor.hpp"
 #include "lib/control/roster.hpp"
 #include "tools/info/table.hpp"
 

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "algorithms/planner.hpp"
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 #include "lib/control/history.hpp"
 #include "lib/reduce/reduce.hpp"
 #include "lib/reduce/types.hpp"

@@ -1,6 +1,6 @@
 #include "tools/info/table.hpp"
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti::info {
 

@@ -65,7 +65,7 @@ struct Place {
   Descriptor contacts;
   int restarts = 0;
 
-  // These are of the current process. lib/control/launcher_reports.hpp describes the reports.
+  // These are of the current process. lib/membership/launcher_reports.hpp describes the reports.
   Descriptor reports;
   std::set<std::string> names;
   bool left_out = false;

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "lib/base/log.hpp"
+#include "lib/os/log.hpp"
 #include "lib/settings/tuning.hpp"
 #include "tools/tune/measure.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "lib/engine/split.hpp"
+#include "lib/communicator/split.hpp"
 
 namespace tutti::tune {
 namespace {

@@ -1,7 +1,7 @@
 // Measures the constants of the cost model on the job's own ranks.
 #pragma once
 
-#include "lib/engine/communicator.hpp"
+#include "lib/communicator/communicator.hpp"
 
 namespace tutti::tune {
 

@@ -12,7 +12,7 @@
 #include <memory>
 #include <utility>
 
-#include "transports/invariant.hpp"
+#include "lib/os/invariant.hpp"
 
 namespace tutti {
 

@@ -5,10 +5,10 @@
 #include <chrono>
 #include <utility>
 
-#include "transports/invariant.hpp"
-#include "transports/lazy_memory.hpp"
-#include "transports/shm/heap.hpp"
-#include "transports/socket.hpp"
+#include "lib/os/invariant.hpp"
+#include "lib/os/lazy_memory.hpp"
+#include "lib/os/heap.hpp"
+#include "lib/os/socket.hpp"
 
 namespace tutti {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <optional>
 
-#include "transports/shm/mapping.hpp"
-#include "transports/stream.hpp"
+#include "lib/os/mapping.hpp"
+#include "lib/os/byte_stream.hpp"
 
 namespace tutti {
 

@@ -10,9 +10,9 @@
 #include <atomic>
 #include <cstring>
 
-#include "transports/lazy_memory.hpp"
+#include "lib/os/lazy_memory.hpp"
 #include "transports/shm/arena.hpp"
-#include "transports/shm/heap.hpp"
+#include "lib/os/heap.hpp"
 #include "transports/shm/shuttles.hpp"
 
 namespace tutti {

@@ -11,9 +11,9 @@
 #include <cstring>
 #include <utility>
 
-#include "transports/invariant.hpp"
-#include "transports/lazy_memory.hpp"
-#include "transports/socket.hpp"
+#include "lib/os/invariant.hpp"
+#include "lib/os/lazy_memory.hpp"
+#include "lib/os/socket.hpp"
 
 namespace tutti {
 namespace {

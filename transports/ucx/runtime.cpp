@@ -16,7 +16,7 @@
 #include <sstream>
 #include <thread>
 
-#include "transports/fork_count.hpp"
+#include "lib/os/fork_count.hpp"
 
 extern "C" {
 #include <ucs/debug/log_def.h>

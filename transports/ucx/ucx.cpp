@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "transports/credits.hpp"
-#include "transports/invariant.hpp"
-#include "transports/lazy_memory.hpp"
+#include "lib/os/invariant.hpp"
+#include "lib/os/lazy_memory.hpp"
 #include "transports/ucx/runtime.hpp"
 
 namespace tutti::ucx {

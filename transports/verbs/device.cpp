@@ -15,7 +15,7 @@
 #include <mutex>
 #include <system_error>
 
-#include "transports/fork_count.hpp"
+#include "lib/os/fork_count.hpp"
 
 namespace tutti::verbs {
 namespace {

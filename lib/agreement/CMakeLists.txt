@@ -1,2 +1,0 @@
-add_library(tutti_agreement STATIC agreement.cpp)
-target_link_libraries(tutti_agreement PUBLIC tutti_internal)

@@ -1,0 +1,108 @@
+#include "lib/bootstrap/card.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "lib/os/log.hpp"
+#include "lib/membership/launcher_reports.hpp"
+#include "lib/control/transports.hpp"
+#include "lib/topology/topology.hpp"
+
+namespace tutti {
+namespace {
+
+// The address that is known to work comes first, and then those of its family.
+void sort_by_likeness(std::vector<Address>& addresses, const Address& proven) {
+  std::ranges::stable_sort(addresses, {}, [&](const Address& address) {
+    return std::pair(address.host != proven.host, address.family != proven.family);
+  });
+}
+
+std::string transports_of(const Card& card) {
+  const std::string names = fmt::format("{}", fmt::join(card.transports, ", "));
+  const std::string why = card.passed_over.empty() ? "" : " (" + card.passed_over + ")";
+  return printable((names.empty() ? "none" : names) + why);
+}
+
+}  // namespace
+
+Card make_card(const Settings& settings, const Host& host, const Service& service) {
+  Card card{.host_name = host.name,
+            .process = getpid(),
+            .host = host.key,
+            .user = geteuid(),
+            .local_name = service.local_name(),
+            .connections = static_cast<uint8_t>(settings.connections),
+            .cpus = allowed_cpus()};
+  std::vector<std::string> problems;
+  for (const std::string& transport : settings.transports) {
+    const std::string problem = problem_with(transport, settings);
+    if (problem.empty()) card.transports.push_back(transport);
+    if (!problem.empty()) problems.push_back(problem);
+  }
+  // They are wanted only if no transport joins two ranks, which tcp all but rules out.
+  if (std::ranges::count(card.transports, "tcp") == 0) {
+    card.passed_over = fmt::format("{:.1000}", fmt::format("{}", fmt::join(problems, "; ")));
+  }
+  report_own_card(card);
+  return card;
+}
+
+void add_position(Card& card) {
+  const Position position = position_on_this_host(card.cpus);
+  card.numa = position.numa;
+  card.cache = position.cache;
+}
+
+Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& settings,
+                           const Host& host, Service& service) {
+  Listeners listeners;
+  const auto listen = [&](const Address& address) {
+    return listeners.emplace_back(service.listen(address, settings.ports))->address;
+  };
+  std::vector<Interface> chosen;
+  if (!settings.interfaces.empty()) chosen = host.matching(settings.interfaces);
+
+  if (verdict.one_host) {
+    card.addresses = {listen(Address::loopback(0))};
+  } else if (chosen.empty()) {
+    const uint16_t port = listen(Address::any(0)).port;
+    card.addresses = host.outside_addresses();
+    if (!host.has(verdict.own_address)) card.addresses.push_back(verdict.own_address);
+    sort_by_likeness(card.addresses, verdict.own_address);
+    card.addresses.resize(std::min(card.addresses.size(), max_addresses - 1));
+    card.addresses.push_back(Address::loopback(0));
+    for (Address& address : card.addresses) address.port = port;
+  } else {
+    chosen.resize(std::min(chosen.size(), max_addresses));
+    for (Interface& interface : chosen) {
+      sort_by_likeness(interface.addresses, verdict.own_address);
+      card.addresses.push_back(listen(interface.addresses.front()));
+    }
+    std::ranges::stable_partition(card.addresses, std::not_fn(&Address::is_loopback));
+    card.interfaces = std::max<ptrdiff_t>(
+        1, std::ranges::count_if(card.addresses, std::not_fn(&Address::is_loopback)));
+  }
+  return listeners;
+}
+
+void prefer_proven_address(Card& card, const Verdict& verdict) {
+  if (verdict.one_host || card.host != verdict.root_host || card.interfaces > 1) return;
+  sort_by_likeness(card.addresses, verdict.root_address);
+}
+
+void check_transports(const Roster& roster) {
+  for (int peer = 0; peer < roster.size(); ++peer) {
+    const auto [lower, higher] = std::minmax(roster.rank, peer);
+    if (lower == higher || !transports_between(roster.card(lower), roster.card(higher)).empty())
+      continue;
+    throw Failure(
+        TUTTI_UNSUPPORTED,
+        fmt::format("no transport joins {}, which can use {}, and {}, which can use {}; shm needs "
+                    "one host and one user, so allow tcp in the setting transports",
+                    roster.describe(lower), transports_of(roster.card(lower)),
+                    roster.describe(higher), transports_of(roster.card(higher))));
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,143 @@
+#include "lib/bootstrap/contacts.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "lib/os/file_lock.hpp"
+#include "lib/os/log.hpp"
+#include "lib/bootstrap/ticket.hpp"
+
+namespace tutti {
+namespace {
+
+// The file is {"version": 1, "communicators": {NAME: [CONTACT, ...]}}.
+constexpr int contacts_version = 1;
+constexpr size_t max_contacts_bytes = 1 << 20;
+
+// Each process that holds a rank takes the next edition, since a key is written only once.
+std::string contact_key(const Settings& settings, int rank, int edition) {
+  return fmt::format("tutti/contact/{}/{}/{}", settings.name, rank, edition);
+}
+
+std::vector<std::string> editions_in_store(const Settings& settings, int rank) {
+  std::vector<std::string> editions;
+  while (auto contact = look_up(*settings.store, contact_key(settings, rank, editions.size()))) {
+    editions.push_back(std::move(*contact));
+  }
+  return editions;
+}
+
+class ContactsFile {
+ public:
+  explicit ContactsFile(const Settings& settings)
+      : path_(printable(settings.contacts)),
+        name_(printable(settings.name)),
+        file_([&] { return open(settings.contacts.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600); }) {
+    if (!file_) throw trouble("open");
+    // A rank that is stopped while it holds the lock is the very one to replace, so this goes on
+    // without the lock if it must.
+    lock_file(file_);
+    std::string text(max_contacts_bytes, '\0');
+    const ssize_t size = pread(file_.get(), text.data(), text.size(), 0);
+    if (size < 0) throw trouble("read");
+    size_ = size;
+    text.resize(size_);
+    if (text.find_first_not_of(" \t\r\n") == std::string::npos) return;
+    try {
+      // A rank that resumes may write a shorter text over a longer one, so the rest is ignored.
+      nlohmann::json json;
+      std::istringstream(text) >> json;
+      if (json.at("version") != contacts_version) {
+        refuse("the contacts file {} has version {}, but this tutti reads version {}", path_,
+               json.at("version").dump(), contacts_version);
+      }
+      json.at("communicators").get_to(communicators_);
+    } catch (const nlohmann::json::exception& error) {
+      refuse("{} is not a contacts file: {}", path_, error.what());
+    }
+  }
+
+  std::vector<std::string>& contacts() { return communicators_[name_]; }
+
+  // In one write, over all that was there, so that a kill leaves the old text or the new.
+  void save() const {
+    const nlohmann::json json{{"version", contacts_version}, {"communicators", communicators_}};
+    const std::string text = fmt::format(
+        "{:{}}", json.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace) + "\n",
+        std::max<size_t>(size_, 1));
+    if (pwrite(file_.get(), text.data(), text.size(), 0) != std::ssize(text)) {
+      throw trouble("write");
+    }
+  }
+
+ private:
+  [[nodiscard]] Failure trouble(std::string_view verb) const {
+    return system_failure(fmt::format("{} the contacts file {}", verb, path_));
+  }
+
+  std::string path_;
+  std::string name_;
+  Descriptor file_;
+  size_t size_ = 0;
+  std::map<std::string, std::vector<std::string>> communicators_;
+};
+
+}  // namespace
+
+std::string contact_of(const Roster& roster, int rank) {
+  if (roster.door.key.empty()) {
+    refuse("only a communicator from tutti_comm_init with survive=1 takes replacements");
+  }
+  return write_ticket(roster.door.secret, roster.card(rank).host, roster.card(rank).addresses);
+}
+
+void post_contact(const Member& member) {
+  const Settings& settings = member.settings();
+  const Roster& roster = member.roster();
+  if (!settings.store || roster.door.key.empty()) return;
+  const size_t edition = settings.rejoin ? editions_in_store(settings, roster.rank).size() : 0;
+  put(*settings.store, contact_key(settings, roster.rank, static_cast<int>(edition)),
+      contact_of(roster, roster.rank));
+}
+
+// Its own contact is there too, for a file that several ranks share.
+void save_contacts(const Member& member) {
+  const Roster& roster = member.roster();
+  if (member.settings().contacts.empty() || roster.door.key.empty()) return;
+  ContactsFile file(member.settings());
+  file.contacts() = {contact_of(roster, roster.rank)};
+  for (const int peer : member.membership()->neighbours()) {
+    file.contacts().push_back(contact_of(roster, peer));
+  }
+  file.save();
+}
+
+std::vector<Venue> find_contacts(const Launch& launch, const Settings& settings, const Host& host,
+                                 Patience& patience) {
+  std::vector<std::string> tickets;
+  if (!settings.contacts.empty()) tickets = ContactsFile(settings).contacts();
+  std::istringstream given(settings.ticket);
+  for (std::string ticket; given >> ticket;) tickets.push_back(ticket);
+  for (int rank = 0; settings.store && rank < launch.size; ++rank) {
+    if (rank == launch.rank) continue;
+    const std::vector<std::string> editions = editions_in_store(settings, rank);
+    if (!editions.empty()) tickets.push_back(editions.back());
+    patience.heed_interrupt();
+    // Each rank costs one key that is not there, for which the store may wait.
+    if (!tickets.empty() && patience.time() >= settings.timeout / 2) break;
+    if (patience.exhausted()) throw patience.timeout("the store to give a running rank's contact");
+  }
+  std::vector<Venue> venues;
+  venues.reserve(tickets.size() + 1);
+  for (const std::string& ticket : tickets) venues.push_back(read_ticket(ticket, host));
+  if (venues.empty() && launch.address) {
+    venues.push_back({.secret = digest_of(launch.job_name),
+                      .route = {resolve(*launch.address, host, patience)}});
+  }
+  return venues;
+}
+
+}  // namespace tutti

@@ -1,0 +1,37 @@
+// This host as the network sees it: its name, its addresses, and what tells it from other hosts.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/os/socket.hpp"
+
+namespace tutti {
+
+// Some hosts have hundreds of addresses, and a peer may have to try each that it is told.
+inline constexpr size_t max_addresses = 16;
+
+// An interface that is up, and its addresses but the link-local ones.
+struct Interface {
+  std::string name;
+  std::vector<Address> addresses;
+};
+
+struct Host {
+  static Host survey();
+
+  // Whether `other` is this host's name, with or without a domain.
+  [[nodiscard]] bool is_named(std::string_view other) const;
+  [[nodiscard]] bool has(const Address& address) const;
+  // The addresses that other hosts may be able to reach.
+  [[nodiscard]] std::vector<Address> outside_addresses() const;
+  // The interfaces that the globs select, in the order of the globs. Throws if there are none.
+  [[nodiscard]] std::vector<Interface> matching(std::span<const std::string> globs) const;
+
+  std::string name;
+  uint64_t key = 0;  // Equal for processes that share a kernel and a network namespace.
+  std::vector<Interface> interfaces;
+};
+
+}  // namespace tutti

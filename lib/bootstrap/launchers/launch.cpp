@@ -1,0 +1,57 @@
+#include "lib/bootstrap/launchers/launch.hpp"
+
+#include "lib/os/log.hpp"
+#include "lib/bootstrap/launchers/launchers.hpp"
+
+namespace tutti {
+namespace {
+
+void take_way_from(const Settings& settings, Launch& launch) {
+  launch = {launch.launcher, launch.rank, launch.size, launch.one_host, settings.ticket};
+  if (settings.store) launch.noticeboard = open_callers_store(*settings.store);
+  launch.address = settings.address;
+}
+
+// The launcher fills in what the settings leave out. Its way serves only the job that it started.
+Launch find_place(const Settings& settings, bool has_way, Patience& patience) {
+  const bool placed = settings.size && (settings.rank || settings.size == 1);
+  if (!placed || (!has_way && settings.size > 1)) {
+    if (std::optional<Launch> launch = ask_launcher(settings, patience)) {
+      const int rank = settings.rank.value_or(launch->rank);
+      const int size = settings.size.value_or(launch->size);
+      if (rank == launch->rank && size == launch->size) return std::move(*launch);
+      return with_master_address({"the settings and " + launch->launcher, rank, size});
+    }
+  }
+  if (placed) {
+    Launch launch{"the settings", settings.rank.value_or(0), *settings.size};
+    if (has_way || launch.size == 1) return launch;
+    return with_master_address(std::move(launch));
+  }
+  refuse_half_a_launcher();
+  if (settings.rank || settings.size || has_way) {
+    refuse("set both rank and size, or start this process with a launcher");
+  }
+  if (settings.strict) refuse("strict is set, but no launcher has started this process");
+  return {"no launcher"};
+}
+
+}  // namespace
+
+Launch find_launch(const Settings& settings, Patience& patience) {
+  const bool has_contacts = settings.rejoin && !settings.contacts.empty();
+  const bool has_way =
+      !settings.ticket.empty() || settings.store || settings.address || has_contacts;
+  Launch launch = find_place(settings, has_way, patience);
+  if (has_way) take_way_from(settings, launch);
+  if (launch.rank >= launch.size) {
+    refuse("rank is {}, but size is {} (from {})", launch.rank, launch.size, launch.launcher);
+  }
+  if (launch.size > 1 && !launch.has_way() && !has_contacts) {
+    refuse("{} ranks (from {}) have no way to meet: {}; set address or ticket, or give a store",
+           launch.size, launch.launcher, launch.lack);
+  }
+  return launch;
+}
+
+}  // namespace tutti

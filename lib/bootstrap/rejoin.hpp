@@ -1,0 +1,13 @@
+// The init of a process that takes a lost rank's number. It gets the job's roster from any rank
+// that answers, applies, and waits until the survivors admit it.
+#pragma once
+
+#include "lib/control/endpoint.hpp"
+#include "lib/bootstrap/launchers/launch.hpp"
+
+namespace tutti {
+
+std::shared_ptr<Member> rejoin_job(const Launch& launch, const Settings& settings, Service& service,
+                                   Patience& patience);
+
+}  // namespace tutti

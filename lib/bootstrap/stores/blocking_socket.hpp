@@ -1,0 +1,49 @@
+// Requests and answers on a launcher's socket, within the deadline of an init.
+#pragma once
+
+#include "lib/bootstrap/init_deadline.hpp"
+#include "lib/os/socket.hpp"
+
+namespace tutti {
+
+// The socket may be a blocking one, so each transfer follows a poll.
+struct Dialogue {
+  void say(std::string_view text) const {
+    for (auto rest = std::as_bytes(std::span(text)); !rest.empty();) {
+      await(POLLOUT);
+      rest = rest.subspan(moved(write_some(socket.get(), rest)));
+    }
+  }
+
+  [[nodiscard]] std::string hear(size_t size) const {
+    std::string text(size, '\0');
+    for (auto rest = std::as_writable_bytes(std::span(text)); !rest.empty();) {
+      await(POLLIN);
+      rest = rest.subspan(moved(read_some(socket.get(), rest)));
+    }
+    return text;
+  }
+
+  // An answer that is on its way gets a moment beyond the deadline, or the party would be blamed
+  // for a rank that is late.
+  void await(short event) const {
+    const double since = patience.time();
+    for (pollfd entry{socket.get(), event, 0}; entry.revents == 0;) {
+      if (patience.exhausted() && patience.time() > since + 2) {
+        throw patience.timeout(party + ", which does not answer");
+      }
+      patience.wait(std::span(&entry, 1));
+    }
+  }
+
+  [[nodiscard]] size_t moved(std::optional<size_t> result) const {
+    if (!result) throw Failure(TUTTI_SYSTEM_ERROR, party + " has closed its connection");
+    return *result;
+  }
+
+  const Descriptor& socket;
+  std::string party;
+  Patience& patience;
+};
+
+}  // namespace tutti

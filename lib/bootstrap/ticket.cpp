@@ -1,0 +1,101 @@
+#include "lib/bootstrap/ticket.hpp"
+
+#include <fmt/format.h>
+
+#include <map>
+#include <mutex>
+#include <sstream>
+
+#include "lib/os/log.hpp"
+#include "lib/control/service.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr std::string_view format_name = "tutti1";
+
+struct KeptTickets {
+  std::mutex mutex;
+  std::map<std::string, Venue> venues;
+};
+
+std::string host_field(uint64_t host) { return fmt::format("{:016x}", host); }
+
+// The text holds a secret, so the error does not quote it.
+[[noreturn]] void refuse_ticket() {
+  refuse(
+      "the ticket is not one that tutti_ticket_create of this version wrote, or it is cut short");
+}
+
+}  // namespace
+
+std::string write_ticket(const std::string& secret, uint64_t host,
+                         std::span<const Address> addresses) {
+  std::string text = fmt::format("{},{},{}", format_name, secret, host_field(host));
+  for (const Address& address : addresses) text += "," + address.text();
+  return text;
+}
+
+std::string digest_of(std::string_view secret) {
+  if (secret.empty()) return "";
+  const Key key = derive_key({secret});
+  return fmt::format("{:02x}",
+                     fmt::join(std::span(reinterpret_cast<const uint8_t*>(key.data()), 16), ""));
+}
+
+Venue read_ticket(const std::string& ticket, const Host& host) {
+  std::vector<std::string> fields;
+  std::istringstream text(ticket);
+  for (std::string field; std::getline(text, field, ',');) fields.push_back(field);
+  if (ticket.size() >= TUTTI_TICKET_SIZE || fields.size() < 4 || fields[0] != format_name) {
+    refuse_ticket();
+  }
+  std::vector<Address> addresses;
+  for (const std::string& field : std::span(fields).subspan(3)) {
+    const auto parts = parse_host_and_port(field);
+    const auto address = parts ? Address::parse_numeric(parts->host, parts->port) : std::nullopt;
+    if (!address) refuse_ticket();
+    addresses.push_back(*address);
+  }
+  // On another host, an address that both have, such as a container bridge's, leads back here.
+  const bool same_host = fields[2] == host_field(host.key);
+  std::ranges::stable_partition(addresses, [&](const Address& address) {
+    return same_host ? address.is_loopback() : !host.has(address);
+  });
+  return {.secret = fields[1], .route = {addresses}, .opened_first = true};
+}
+
+Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {
+  std::vector<Address> addresses;
+  if (!one_host && !settings.interfaces.empty()) {
+    addresses = {host.matching(settings.interfaces).front().addresses.front()};
+  } else {
+    if (!one_host) addresses = host.outside_addresses();
+    addresses.resize(std::min(addresses.size(), max_addresses - 1));
+    addresses.push_back(Address::loopback(0));
+  }
+  Listener listener =
+      open_listener(addresses.size() == 1 ? addresses.front() : Address::any(0), settings.ports);
+  const std::string secret = random_text();
+  for (Address& address : addresses) address.port = listener.address.port;
+  return {write_ticket(secret, host.key, addresses), {secret, std::move(listener.socket)}};
+}
+
+std::string keep_ticket(Ticket ticket) {
+  auto& kept = per_process<KeptTickets>();
+  const std::lock_guard lock(kept.mutex);
+  kept.venues[ticket.text] = std::move(ticket.venue);
+  return ticket.text;
+}
+
+Venue venue_of(const std::string& ticket, int rank, const Host& host) {
+  Venue venue = read_ticket(ticket, host);
+  if (rank != 0) return venue;
+  auto& kept = per_process<KeptTickets>();
+  const std::lock_guard lock(kept.mutex);
+  auto entry = kept.venues.extract(ticket);
+  if (!entry) refuse("a ticket serves one init, and rank 0 must be in the process that created it");
+  return std::move(entry.mapped());
+}
+
+}  // namespace tutti

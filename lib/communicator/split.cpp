@@ -1,0 +1,139 @@
+#include "lib/communicator/split.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "lib/os/log.hpp"
+
+namespace tutti {
+namespace {
+
+constexpr std::string_view split_label = "split";
+
+struct Wish {
+  uint64_t nonce;  // Never 0, which is what a lost rank's block holds.
+  int32_t color;
+  int32_t key;
+  int32_t rank;
+  bool survives;
+  std::array<char, 171> settings;  // Those that a part must agree on.
+
+  [[nodiscard]] std::string_view settings_text() const {
+    return {settings.data(), strnlen(settings.data(), settings.size())};
+  }
+};
+
+Operation collective(const Communicator& parent, Collective kind, size_t bytes = 0) {
+  return {.call = {.collective = kind, .count = bytes, .detail = mix(0, split_label)},
+          .timeout = parent.timeout(),
+          .label = split_label};
+}
+
+// The wishes of the ranks that are left, in the order of the parts.
+std::vector<Wish> gather_wishes(Communicator& parent, Wish mine) {
+  std::vector<Wish> wishes(parent.size());
+  Operation allgather = collective(parent, Collective::allgather, sizeof mine);
+  allgather.in = reinterpret_cast<std::byte*>(&mine);
+  allgather.out = reinterpret_cast<std::byte*>(wishes.data());
+  parent.run(allgather);
+  for (int rank = 0; rank < parent.size(); ++rank) wishes[rank].rank = rank;
+  std::erase_if(wishes, [&](const Wish& wish) { return wish.nonce == 0; });
+  std::ranges::stable_sort(wishes, {}, &Wish::key);
+  return wishes;
+}
+
+Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes) {
+  std::vector<int> ranks(wishes.size());
+  std::ranges::transform(wishes, ranks.begin(), &Wish::rank);
+  Roster part = whole.only(ranks);
+  part.id = wishes.front().nonce;
+  part.key = derive_key({whole.key, "part", std::to_string(part.id)});
+  return part;
+}
+
+// A part that survives knows a death only by a lifeline, and a rank may die before it has tied any.
+// A rank that misses the first of these barriers cannot pass the second, so it never gets the part,
+// and counts as dead there. Any other has tied its lifelines. `part` is null if this rank's does
+// not survive.
+void tie_lifelines(Communicator& parent, Membership* part, std::span<const Wish> wishes) {
+  const auto count_lost_as_dead = [&] {
+    std::vector<int32_t> active(parent.size());
+    parent.write_active(nullptr, active.data());
+    for (int rank = 0; part != nullptr && rank < std::ssize(wishes); ++rank) {
+      if (active[wishes[rank].rank] == 0) part->presume_dead(rank);
+    }
+  };
+  count_lost_as_dead();
+  if (part != nullptr) part->connect();
+  parent.run(collective(parent, Collective::barrier));
+  count_lost_as_dead();
+  parent.run(collective(parent, Collective::barrier));
+}
+
+}  // namespace
+
+Settings settings_of_part(const Settings& parent, const Config* config) {
+  Settings settings = parent.overridden_by(config);
+  const auto keep = [&](const char* key, auto Settings::*field) {
+    if (settings.*field == parent.*field) return;
+    refuse(
+        "{} differs from the parent's, but a part uses its parent's connections and listeners; "
+        "for another value, make the communicator with tutti_comm_init",
+        key);
+  };
+  keep("transports", &Settings::transports);
+  keep("interface", &Settings::interfaces);
+  keep("connections", &Settings::connections);
+  keep("ports", &Settings::ports);
+  keep("secret", &Settings::secret);
+  return settings;
+}
+
+Communicator* split(Communicator& parent, int color, int key, const Config* config) {
+  Settings settings = settings_of_part(parent.member().settings(), config);
+  const uint32_t number = parent.member().count_split();
+  if (config == nullptr || !config->values.contains("name")) {
+    settings.name = fmt::format("{}/part {}.{}", settings.name, number, color);
+  }
+  return split(parent, color, key, std::move(settings));
+}
+
+Communicator* split(Communicator& parent, int color, int key, Settings settings) {
+  Wish mine{.nonce = random_number() | 1, .color = color, .key = key, .survives = settings.survive};
+  const auto written = fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
+                                        fmt::join(settings.shared(), ", "));
+  invariant(written.size <= mine.settings.size(), "a part's settings fit in its wish");
+  std::vector<Wish> wishes = gather_wishes(parent, mine);
+  const bool any_survives = std::ranges::any_of(wishes, &Wish::survives);
+  std::erase_if(wishes, [&](const Wish& wish) { return wish.color != color; });
+  const Wish& first = wishes.front();
+  const auto odd = std::ranges::find_if(
+      wishes, [&](const Wish& wish) { return wish.settings != first.settings; });
+
+  std::shared_ptr<Member> part;
+  Service& service = *parent.service();
+  try {
+    if (color >= 0 && odd == wishes.end()) {
+      Roster roster = roster_of_part(parent.member().roster(), wishes);
+      roster.name = settings.name;
+      part = std::make_shared<Member>(service, std::move(roster), std::move(settings));
+      service.open(part);
+    }
+    // After this, every member of a part answers for it.
+    parent.run(collective(parent, Collective::barrier));
+    if (any_survives) tie_lifelines(parent, part ? part->membership() : nullptr, wishes);
+  } catch (const std::exception&) {
+    parent.member().fail_here(current_failure());
+    if (part) service.close(*part);
+    parent.check();
+  }
+  if (part) return Communicator::create(parent.service(), part);
+  if (color < 0) return nullptr;
+  throw Failure(
+      TUTTI_MISMATCH,
+      fmt::format("the settings of a part differ: rank {} has {}, rank {} has {}", first.rank,
+                  printable(first.settings_text()), odd->rank, printable(odd->settings_text())));
+}
+
+}  // namespace tutti

@@ -1,0 +1,16 @@
+// Makes a part of a communicator. The part shares its parent's cards and listeners, so it costs a
+// few small collectives and no rendezvous.
+#pragma once
+
+#include "lib/communicator/communicator.hpp"
+
+namespace tutti {
+
+// Refuses a change of those settings that took effect when the parent's ranks first met.
+Settings settings_of_part(const Settings& parent, const Config* config);
+
+// Null for a negative color.
+Communicator* split(Communicator& parent, int color, int key, const Config* config);
+Communicator* split(Communicator& parent, int color, int key, Settings settings);
+
+}  // namespace tutti

@@ -1,0 +1,41 @@
+// Takes connections from listeners, and holds them until their first frame has come. A stranger
+// gets a bounded share of descriptors, memory and time, and delays nobody.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "lib/control/frame_stream.hpp"
+
+namespace tutti {
+
+struct Visit {
+  Channel channel;
+  Frame frame;
+
+  // Tells the caller that it has reached somebody else.
+  void turn_away() { channel.send(Frame({}, {})); }
+};
+
+class Reception {
+ public:
+  // The longest request has a report of 51 KiB, two views of 45 KiB each, and a card of 4 KiB.
+  static constexpr size_t max_frame_bytes = 192 << 10;
+
+  // Throws if this process has no descriptor left for a caller, who then stays in the backlog.
+  void admit(const Descriptor& listener, double time);
+  // The callers whose frame is now whole.
+  std::vector<Visit> collect(double time);
+  void add_entries(std::vector<pollfd>& entries) const;
+  [[nodiscard]] bool empty() const { return waiting_.empty(); }
+
+ private:
+  struct Caller {
+    Channel channel;
+    double since;
+  };
+
+  std::deque<Caller> waiting_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,76 @@
+// Frames on a non-blocking stream, each sealed with a key to prove who sent it. The layout of a
+// frame never changes, so that ranks of different versions can tell each other so.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "lib/control/wire.hpp"
+#include "lib/os/byte_stream.hpp"
+
+namespace tutti {
+
+// Keys are secret bytes. The empty key seals what anyone may say.
+using Key = std::string;
+using Seal = std::array<char, 16>;
+
+Key derive_key(std::initializer_list<std::string_view> parts);
+uint64_t random_number();
+// 128 random bits, in hexadecimal.
+std::string random_text();
+
+struct Frame {
+  Frame() = default;
+  Frame(const Key& key, Bytes content);
+
+  [[nodiscard]] bool sealed_with(const Key& key) const;
+  // The key for what follows this frame on its connection. It ties an answer to its request.
+  [[nodiscard]] Key session_key(const Key& key) const;
+
+  Seal seal{};
+  Bytes body;
+};
+
+class Channel {
+ public:
+  explicit Channel(Stream stream) : stream_(std::move(stream)) {}
+
+  void send(const Frame& frame);
+  // Returns whether all has been written.
+  bool flush();
+  // Never reads beyond the frame, since the socket may go on to carry a link. A frame over `limit`,
+  // or anything else than a frame, ends the channel.
+  std::optional<Frame> receive(size_t limit);
+
+  [[nodiscard]] bool has_written() const { return has_written_; }
+  [[nodiscard]] bool ended() const { return error_.has_value(); }
+  // The errno that ended it, or 0.
+  [[nodiscard]] int error() const { return error_.value_or(0); }
+  [[nodiscard]] pollfd entry() const;
+  Stream& stream() { return stream_; }
+  // Empty within a process.
+  [[nodiscard]] const Descriptor& socket() const { return stream_.socket(); }
+
+ private:
+  struct Prefix {
+    uint32_t magic;
+    uint32_t length;
+    Seal seal;
+  };
+
+  size_t moved(std::optional<size_t> result);
+
+  Stream stream_;
+  Bytes outgoing_;
+  size_t written_ = 0;
+  bool has_written_ = false;
+  Prefix prefix_{};
+  size_t prefix_read_ = 0;
+  Bytes body_;
+  std::optional<int> error_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,113 @@
+#include "lib/control/rpc_client.hpp"
+
+#include <algorithm>
+
+#include "lib/os/invariant.hpp"
+
+namespace tutti {
+
+class Courier::Question final : public Errand {
+ public:
+  Question(Courier& courier, Request request, double patience, Callback then)
+      : courier_(courier),
+        request_(std::move(request)),
+        patience_(patience),
+        then_(std::move(then)) {}
+
+  [[nodiscard]] pollfd entry() const override { return dial_->entry(); }
+
+  bool advance(double time) override {
+    if (!dial_) {
+      start();
+      deadline_ = time + patience_;
+      last_try_ = time + 0.9 * patience_;
+    }
+    Dial::State state{};
+    try {
+      state = pursue(time);
+    } catch (const SystemFailure& failure) {
+      if (!shortage_.endure(failure, time, courier_.desk_.patience_with(failure))) throw;
+      return false;
+    }
+    if (state == Dial::State::pending && time < deadline_) return false;
+    if (state == Dial::State::answered) {
+      if (request_.rail == 0) courier_.proven_[request_.to] = dial_->address();
+      then_({Outcome::Kind::answered, "", decode<Reply>(dial_->answer()),
+             std::move(dial_->channel().stream())});
+    } else {
+      const bool silent = state == Dial::State::pending;
+      then_({silent ? Outcome::Kind::silent : Outcome::Kind::gone, dial_->attempts()});
+    }
+    return true;
+  }
+
+ private:
+  Dial::State pursue(double time) {
+    Dial::State state = dial_->advance(time);
+    // The time for which this process could not dial is not the peer's silence.
+    const double lost = shortage_.end(time);
+    last_try_ += lost;
+    deadline_ += lost;
+    // Retries grow far apart, TCP's too, so a network that has come back may not have been tried.
+    if (state == Dial::State::pending && time >= last_try_ && time < deadline_) {
+      last_try_ = forever;
+      start();
+      state = dial_->advance(time);
+    }
+    return state;
+  }
+
+  void start() {
+    Bytes bytes = encode(request_);
+    invariant(bytes.size() <= Reception::max_frame_bytes, "a request fits in a frame");
+    Route way = route();
+    if (needs_no_socket(way)) {
+      way.addresses.resize(1);
+      way.in_process = [&service = courier_.service_] { return service.connect_in_process(); };
+    }
+    dial_.emplace(std::move(way), courier_.desk_.roster().key, std::move(bytes), max_reply_bytes);
+  }
+
+  // Within a process, only a link of another transport than shm needs one.
+  [[nodiscard]] bool needs_no_socket(const Route& way) const {
+    const Roster& roster = courier_.desk_.roster();
+    const auto [lower, higher] = std::minmax(roster.rank, request_.to);
+    return !way.addresses.empty() && way.addresses.front().family == Address::Family::local &&
+           courier_.service_.serves(roster.card(request_.to)) &&
+           (request_.purpose != Purpose::link ||
+            prefer_shm(roster.card(lower), roster.card(higher)));
+  }
+
+  [[nodiscard]] Route route() const {
+    const Roster& roster = courier_.desk_.roster();
+    if (request_.purpose == Purpose::link) return roster.link_route(request_.to, request_.rail);
+    Route route = roster.control_route(request_.to);
+    const auto known = courier_.proven_.find(request_.to);
+    if (known == courier_.proven_.end()) return route;
+    const auto address = std::ranges::find(route.addresses, known->second);
+    route.proven = address != route.addresses.end();
+    if (route.proven) std::rotate(route.addresses.begin(), address, std::next(address));
+    return route;
+  }
+
+  Courier& courier_;
+  Request request_;
+  double patience_;
+  Callback then_;
+  std::optional<Dial> dial_;
+  Shortage shortage_;
+  double last_try_ = 0;
+  double deadline_ = 0;
+};
+
+void Courier::send(int peer, Request request, double patience, Callback then) {
+  request.communicator = desk_.roster().id;
+  request.from = desk_.roster().rank;
+  request.to = peer;
+  request.standing = desk_.standing();
+  request.nonce = random_number();
+  service_.post(desk_,
+                std::make_unique<Question>(*this, std::move(request), patience, std::move(then)));
+}
+
+}  // namespace tutti

@@ -1,0 +1,438 @@
+#include "lib/engine/p2p/match_queue.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/os/log.hpp"
+#include "lib/reduce/types.hpp"
+#include "lib/os/invariant.hpp"
+
+namespace tutti {
+namespace {
+
+using Kind = Transfer::Kind;
+
+// A peer that never stops sending must not keep the driver from its other peers.
+constexpr int packets_per_turn = 32;
+
+std::span<std::byte> bytes_of(const Transfer& transfer) {
+  return {transfer.block.data, transfer.block.count * types[transfer.dtype].size};
+}
+
+Envelope envelope_of(const Transfer& send) {
+  return {send.tag, send.block.count, send.dtype, send.label, bytes_of(send)};
+}
+
+std::string describe_contents(size_t count, tutti_dtype dtype, std::string_view label) {
+  const std::string quoted = label.empty() ? "" : fmt::format(", label \"{}\"", printable(label));
+  return fmt::format("{} x {}{}", count, types[dtype].name, quoted);
+}
+
+// The oldest entry with this key, or the end.
+auto head(auto& queues, uint64_t tag) {
+  const auto found = queues.lower_bound(tag);
+  return found != queues.end() && found->first == tag ? found : queues.end();
+}
+
+// Copies the chunk to the start of `rest`, and releases it. Returns false if it has not all come.
+bool take_chunk(Link& link, const Message& message, std::span<std::byte> rest) {
+  const size_t size = message.size;
+  if (size != std::min(rest.size(), chunk_bytes)) throw malformed_packet();
+  const std::byte* data = message.data != nullptr ? message.data : link.fetch(rest.data());
+  if (data == nullptr) return false;
+  if (data != rest.data()) std::copy_n(data, size, rest.data());
+  if (!link.release()) throw Conversation::Withdrawn();
+  return true;
+}
+
+}  // namespace
+
+std::string describe(const Transfer& transfer) {
+  const std::string whom = fmt::format("rank {}, tag {}", transfer.peer, transfer.tag);
+  if (transfer.kind == Kind::probe) return fmt::format("probe(from {})", whom);
+  const bool sends = transfer.kind == Kind::send;
+  return fmt::format("{}({}, {} {})", sends ? "send" : "recv",
+                     describe_contents(transfer.block.count, transfer.dtype, transfer.label),
+                     sends ? "to" : "from", whom);
+}
+
+Conversation::Conversation(int rank, int peer, const Finish& finish)
+    : rank_(rank), peer_(peer), finish_(finish), pool_({.largest_required_pool_block = 1024}) {}
+
+void Conversation::add(const Transfer& transfer, Work& work) {
+  const bool sends = transfer.kind == Kind::send;
+  const auto task =
+      tasks_.insert(tasks_.end(), {&transfer, &work, sends ? State::queued : State::waiting});
+  if (!sends) {
+    askers_.emplace(transfer.tag, task);
+  } else if (peer_ == rank_) {
+    arrivals_.emplace(transfer.tag, Arrival{.envelope = envelope_of(transfer), .own_send = task});
+  } else {
+    return queued_.push_back(task);
+  }
+  match(transfer.tag);
+}
+
+bool Conversation::advance(Link& link) {
+  // Credit comes only to one who reads.
+  bool moved = credit_ < eager_budget / 2 && !queued_.empty() && read(link);
+  moved |= write(link);
+  if (read(link)) {
+    write(link);
+    moved = true;
+  }
+  return moved;
+}
+
+bool Conversation::write(Link& link) {
+  bool moved = finish_flushed(link);
+  for (; !signals_.empty() && link.has_room(0); signals_.pop_front(), moved = true) {
+    link.send(signals_.front(), {}, Lending::copy);
+  }
+  // A send ends when the link is no longer busy. The peer may stop reading once it has that send's
+  // message, so nothing that it can do without must keep the link busy meanwhile.
+  for (; flushing_.empty() && signals_.empty() && announce_next(link); moved = true) {
+    finish_flushed(link);
+  }
+  for (int sent = 0; !granted_.empty() && sent < packets_per_turn; ++sent, moved = true) {
+    Task& send = *granted_.front();
+    const std::span rest = bytes_of(*send.transfer).subspan(send.moved);
+    const std::span chunk = rest.first(std::min(rest.size(), chunk_bytes));
+    if (!link.has_room(chunk.size())) break;
+    link.send(signature_of(Packet::chunk, send.number), chunk, Lending::lend);
+    send.moved += chunk.size();
+    flowed_ = true;
+    if (chunk.size() == rest.size()) flushing_.splice(flushing_.end(), granted_, granted_.begin());
+  }
+  if (moved) finish_flushed(link);
+  if (must_flush_) must_flush_ = !signals_.empty() || !lost_.empty() || link.busy();
+  return moved;
+}
+
+bool Conversation::finish_flushed(Link& link) {
+  if (link.busy()) link.flush();
+  if (flushing_.empty() || link.busy() || awaits_resume_) return false;
+  for (; !flushing_.empty(); flushing_.pop_front()) finish(flushing_.front());
+  return true;
+}
+
+// Returns credit, or else sends the next envelope.
+bool Conversation::announce_next(Link& link) {
+  if (eager_freed_ >= eager_budget / 4) {
+    if (!link.has_room(0)) return false;
+    link.send(signature_of(Packet::credit, eager_freed_), {}, Lending::copy);
+    eager_held_ -= std::exchange(eager_freed_, 0);
+    return true;
+  }
+  if (awaits_resume_) return false;
+  if (!lost_.empty() && (queued_.empty() || lost_.front().number < queued_.front()->number)) {
+    if (!announce(link, Packet::lost, {.tag = lost_.front().tag})) return false;
+    lost_.pop_front();
+    return true;
+  }
+  if (queued_.empty()) return false;
+
+  const TaskRef send = queued_.front();
+  Envelope envelope = envelope_of(*send->transfer);
+  const bool eager =
+      envelope.data.size() <= max_eager_bytes && eager_cost(envelope.size()) <= credit_;
+  if (!eager) envelope.data = {};
+  if (!announce(link, eager ? Packet::eager : Packet::offer, envelope)) return false;
+  send->number = announced_;
+  send->state = eager ? State::flushing : State::offered;
+  if (eager) {
+    flushing_.splice(flushing_.end(), queued_, queued_.begin());
+  } else {
+    offered_.emplace(send->number, send);
+    queued_.pop_front();
+  }
+  return true;
+}
+
+bool Conversation::announce(Link& link, Packet packet, const Envelope& envelope) {
+  const size_t cost = packet == Packet::offer ? 0 : eager_cost(envelope.size());
+  if (cost > credit_ || !link.has_room(envelope.size())) return false;
+  envelope.write(link.reserve(envelope.size()));
+  link.commit(signature_of(packet, ++announced_));
+  if (packet == Packet::offer) return true;
+  credit_ -= cost;
+  sent_[sent_end_++ % max_sent] = {announced_, envelope.tag};
+  sent_count_ = std::min(sent_count_ + 1, max_sent);
+  return true;
+}
+
+bool Conversation::read(Link& link, bool even_if_idle) {
+  int packets = 0;
+  for (; packets < packets_per_turn && (!idle() || has_chores() || even_if_idle); ++packets) {
+    const Message* message = link.peek();
+    if (message == nullptr) break;
+    const auto packet = static_cast<Packet>(message->signature & 0xff);
+    if (packet == Packet::chunk) {
+      if (!read_chunk(link, *message)) break;
+      continue;
+    }
+    const std::byte* data = message->data != nullptr ? message->data : link.fetch(nullptr);
+    if (data == nullptr) break;
+    take_packet(packet, message->signature >> 8, {data, message->size});
+    // Only chunks are lent.
+    if (!link.release()) throw malformed_packet();
+  }
+  return packets > 0;
+}
+
+void Conversation::take_packet(Packet packet, uint64_t number, std::span<const std::byte> bytes) {
+  if (packet == Packet::credit && number <= eager_budget - credit_) {
+    credit_ += number;
+  } else if (packet == Packet::resume) {
+    resume(number);
+  } else if (awaits_resume_) {
+    throw malformed_packet();
+  } else if (packet <= Packet::lost) {
+    arrive(packet, number, bytes);
+  } else if (packet == Packet::grant || packet == Packet::drop || packet == Packet::query) {
+    answered(packet, number);
+  } else if (packet == Packet::confirm) {
+    confirmed(number);
+  } else {
+    if (packet != Packet::cancel) throw malformed_packet();
+    cancelled(number);
+  }
+}
+
+bool Conversation::read_chunk(Link& link, const Message& message) {
+  const auto found = receiving_.find(message.signature >> 8);
+  if (found == receiving_.end()) return keep_chunk(link, message);
+  const TaskRef receive = found->second;
+  const uint64_t tag = receive->transfer->tag;
+  const std::span rest = bytes_of(*receive->transfer).subspan(receive->moved);
+  const size_t size = message.size;
+  receive->state = State::moving;
+  if (!take_chunk(link, message, rest)) return false;
+
+  const bool first = receive->moved == 0;
+  receive->moved += size;
+  flowed_ = true;
+  if (first) {
+    consume(head(arrivals_, tag));
+    askers_.erase(head(askers_, tag));
+  }
+  if (size == rest.size()) {
+    receiving_.erase(found);
+    finish(receive);
+  }
+  if (first) match(tag);
+  return true;
+}
+
+// The size can be trusted, since it was that of one of this rank's own receives.
+bool Conversation::keep_chunk(Link& link, const Message& message) {
+  const auto offer = open_offers_.find(message.signature >> 8);
+  if (offer == open_offers_.end()) throw malformed_packet();
+  Arrival& arrival = offer->second->second;
+  if (arrival.stage != Stage::unclaimed) throw malformed_packet();
+  arrival.kept.resize(arrival.envelope.count * types[arrival.envelope.dtype].size);
+  const size_t size = message.size;
+  if (!take_chunk(link, message, std::span(arrival.kept).subspan(arrival.moved))) return false;
+  flowed_ = true;
+  arrival.moved += size;
+  if (arrival.moved < arrival.kept.size()) return true;
+  arrival.envelope.data = arrival.kept;
+  close_offer(arrival, Stage::whole);
+  match(arrival.envelope.tag);
+  return true;
+}
+
+void Conversation::arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes) {
+  const Envelope envelope = Envelope::read(packet, bytes);
+  const uint64_t tag = envelope.tag;
+  const size_t cost = packet == Packet::offer ? 0 : eager_cost(bytes.size());
+  eager_held_ += cost;
+  if (eager_held_ > eager_budget || number != ++arrived_) throw malformed_packet();
+  if (packet == Packet::lost && !why_lost_) throw malformed_packet();
+
+  const Stage stage = packet == Packet::eager   ? Stage::whole
+                      : packet == Packet::offer ? Stage::offered
+                                                : Stage::lost;
+  const auto arrival = arrivals_.emplace(
+      tag, Arrival{envelope, stage, number, cost, {}, decltype(Arrival::storage)(&pool_)});
+  if (packet == Packet::offer) open_offers_.emplace(number, arrival);
+  match(tag);
+  // If it is still there, it is the last of its tag, and has to outlast the link's message.
+  if (head(arrivals_, tag) == arrivals_.end()) return;
+  arrival->second.storage.assign(bytes.begin(), bytes.end());
+  arrival->second.envelope = Envelope::read(packet, arrival->second.storage);
+}
+
+// The answer may have crossed a cancellation.
+void Conversation::answered(Packet packet, uint64_t number) {
+  const auto offer = offered_.find(number);
+  if (offer == offered_.end()) return;
+  if (packet == Packet::query) return tell(Packet::confirm, number);
+  const TaskRef send = offer->second;
+  offered_.erase(offer);
+  if (packet == Packet::drop) return finish(send);
+  send->state = State::moving;
+  flowed_ = true;
+  granted_.push_back(send);
+}
+
+// A confirmation serves only those who are asking now.
+void Conversation::confirmed(uint64_t number) {
+  const auto change_stage = [&](Stage from, Stage to) {
+    const auto offer = open_offers_.find(number);
+    const bool changes = offer != open_offers_.end() && offer->second->second.stage == from;
+    if (changes) offer->second->second.stage = to;
+    return changes;
+  };
+  if (!change_stage(Stage::queried, Stage::confirmed)) return;
+  match(open_offers_.at(number)->first);
+  change_stage(Stage::confirmed, Stage::offered);
+}
+
+void Conversation::cancelled(uint64_t number) {
+  const auto offer = open_offers_.find(number);
+  if (offer == open_offers_.end()) return;
+  const uint64_t tag = offer->second->first;
+  consume(offer->second);
+  if (const auto receive = receiving_.extract(number)) receive.mapped()->state = State::waiting;
+  match(tag);
+}
+
+void Conversation::match(uint64_t tag) {
+  while (true) {
+    const auto asker = head(askers_, tag);
+    const auto arrival = head(arrivals_, tag);
+    if (asker == askers_.end() || arrival == arrivals_.end()) return;
+    const TaskRef task = asker->second;
+    const Transfer& transfer = *task->transfer;
+    Arrival& message = arrival->second;
+    if (message.stage >= Stage::granted) return;
+    invariant(task->state == State::waiting, "only a granted offer has a receive that has begun");
+
+    const bool probes = transfer.kind == Kind::probe;
+    const std::optional<Failure> failure = message.stage == Stage::lost ? why_lost_
+                                           : probes                     ? std::nullopt
+                                                    : compare(transfer, message.envelope);
+    const bool is_offer = message.stage >= Stage::offered;
+    if (is_offer && !probes && !failure) {
+      task->state = State::granted;
+      task->still_since.reset();
+      message.stage = Stage::granted;
+      receiving_.emplace(message.number, task);
+      return tell(Packet::grant, message.number);
+    }
+    // A probe or a mismatch cannot be taken back, and the send may have timed out long ago.
+    if (is_offer && message.stage != Stage::confirmed) {
+      if (std::exchange(message.stage, Stage::queried) == Stage::offered) {
+        tell(Packet::query, message.number);
+      }
+      return;
+    }
+
+    askers_.erase(asker);
+    if (probes && !failure) {
+      *transfer.probed_count = message.envelope.count;
+      *transfer.probed_dtype = message.envelope.dtype;
+    } else {
+      if (is_offer) tell(Packet::drop, message.number);
+      if (!failure) std::ranges::copy(message.envelope.data, transfer.block.data);
+      consume(arrival);
+    }
+    finish(task, failure ? &*failure : nullptr);
+  }
+}
+
+void Conversation::consume(ArrivalRef arrival) {
+  Arrival& message = arrival->second;
+  if (message.stage >= Stage::offered) close_offer(message, Stage::lost);
+  if (message.own_send) finish(*message.own_send);
+  eager_freed_ += message.cost;
+  arrivals_.erase(arrival);
+}
+
+void Conversation::close_offer(Arrival& arrival, Stage stage) {
+  open_offers_.erase(arrival.number);
+  if (std::exchange(arrival.stage, stage) == Stage::unclaimed) --unclaimed_;
+}
+
+std::optional<Failure> Conversation::compare(const Transfer& receive, const Envelope& sent) const {
+  if (receive.block.count == sent.count && receive.dtype == sent.dtype &&
+      receive.label == sent.label) {
+    return std::nullopt;
+  }
+  return Failure(
+      TUTTI_MISMATCH,
+      fmt::format("rank {} is in {}, but rank {} sent {}; the message is dropped", rank_,
+                  describe(receive), peer_, describe_contents(sent.count, sent.dtype, sent.label)));
+}
+
+const Transfer* Conversation::expire(double time,
+                                     const std::function<Failure(const Transfer&)>& timeout) {
+  // Data that is on its way may be behind that of other transfers, so any chunk counts for all.
+  const bool flowed = std::exchange(flowed_, false);
+  std::vector<uint64_t> tags;
+  for (auto next = tasks_.begin(); next != tasks_.end();) {
+    const TaskRef task = next++;
+    if (!task->still_since || (flowed && task->state >= State::granted)) task->still_since = time;
+    if (time - *task->still_since < task->transfer->timeout) continue;
+    if (task->state == State::moving) return task->transfer;
+    tags.push_back(task->transfer->tag);
+    // An eager message cannot be taken back, and needs nothing more of its caller's.
+    const std::optional failure =
+        task->state == State::flushing ? std::nullopt : std::optional(timeout(*task->transfer));
+    withdraw(task);
+    finish(task, failure ? &*failure : nullptr);
+  }
+  for (const uint64_t tag : tags) match(tag);
+  return nullptr;
+}
+
+std::optional<Conversation::Stall> Conversation::find_stall() const {
+  std::optional<Stall> found;
+  for (const Task& task : tasks_) {
+    if (!task.still_since || (found && !task.work->is_awaited())) continue;
+    found = {task.transfer, *task.still_since, task.work->is_awaited()};
+    if (found->blocks) break;
+  }
+  return found;
+}
+
+void Conversation::withdraw(TaskRef task) {
+  const uint64_t tag = task->transfer->tag;
+  const auto erase_one = [tag](auto& queues, auto is_it) {
+    queues.erase(std::find_if(queues.lower_bound(tag), queues.end(), is_it));
+  };
+  if (task->state == State::granted) {
+    Arrival& offer = head(arrivals_, tag)->second;
+    offer.stage = Stage::unclaimed;
+    ++unclaimed_;
+    receiving_.erase(offer.number);
+  }
+  if (task->state >= State::waiting) {
+    erase_one(askers_, [&](const auto& asker) { return asker.second == task; });
+  } else if (task->state == State::offered) {
+    offered_.erase(task->number);
+    tell(Packet::cancel, task->number);
+  } else if (task->state == State::flushing) {
+    flushing_.remove(task);
+    must_flush_ = true;
+  } else if (peer_ == rank_) {
+    erase_one(arrivals_, [&](const auto& arrival) { return arrival.second.own_send == task; });
+  } else {
+    queued_.erase(std::ranges::find(queued_, task));
+  }
+}
+
+// The other packets are sent for a task, which stays until they have been answered.
+void Conversation::tell(Packet packet, uint64_t number) {
+  signals_.push_back(signature_of(packet, number));
+  must_flush_ |= packet == Packet::cancel || packet == Packet::drop || packet == Packet::resume;
+}
+
+void Conversation::finish(TaskRef task, const Failure* failure) {
+  const Task ended = *task;
+  tasks_.erase(task);
+  finish_(*ended.transfer, *ended.work, failure);
+}
+
+}  // namespace tutti

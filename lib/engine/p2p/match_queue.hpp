@@ -1,0 +1,182 @@
+// The sends, receives and probes between this rank and one peer, in the protocol of envelope.hpp.
+// Each tag has a queue of messages and a queue of those who ask for them, and the heads are
+// matched.
+//
+// A message whose send has succeeded is never skipped: the receive that it is due to either gets it
+// or fails. That holds when a link breaks and is replaced too (conversation_reset.cpp).
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory_resource>
+
+#include "lib/engine/p2p/envelope.hpp"
+#include "lib/engine/work.hpp"
+
+namespace tutti {
+
+// Such as "send(16 x float32, to rank 2, tag 7)".
+std::string describe(const Transfer& transfer);
+
+class Conversation {
+ public:
+  using Finish = std::function<void(const Transfer&, Work&, const Failure*)>;
+
+  // The peer took back what it had lent, so it has closed the link.
+  struct Withdrawn : std::exception {};
+
+  // A transfer that stands still.
+  struct Stall {
+    const Transfer* transfer;
+    double since;
+    bool blocks;  // A caller waits for its work.
+  };
+
+  // `finish` is called once for each transfer. It must outlive this.
+  Conversation(int rank, int peer, const Finish& finish);
+
+  void add(const Transfer& transfer, Work& work);
+  // Does all that needs no waiting, and returns whether the peer or its link did anything.
+  bool advance(Link& link);
+  // The half of that which sends.
+  bool write(Link& link);
+
+  [[nodiscard]] bool idle() const { return tasks_.empty(); }
+  // Whether the peer needs further calls of `advance`, even if this is idle.
+  [[nodiscard]] bool has_chores() const { return must_flush_ || awaits_resume_ || unclaimed_ > 0; }
+  [[nodiscard]] const Transfer& oldest() const { return *tasks_.front().transfer; }
+  // The envelopes sent in all, or -1 while there are more to send.
+  [[nodiscard]] int64_t envelopes_sent() const {
+    return queued_.empty() && lost_.empty() && !awaits_resume_ ? int64_t(announced_) : -1;
+  }
+  // Whether that many of the peer's have arrived, and the data of none is still to come.
+  [[nodiscard]] bool has_all(int64_t envelopes) const {
+    return envelopes == int64_t(arrived_) && !awaits_resume_ && open_offers_.empty() &&
+           receiving_.empty();
+  }
+  // Fails with `timeout` each transfer that has stood still for too long. Returns one that cannot
+  // fail alone, because its data has begun to move. `time` is any clock that never runs back.
+  const Transfer* expire(double time, const std::function<Failure(const Transfer&)>& timeout);
+  // As of the last `expire`: the oldest that blocks a caller, or else the oldest.
+  [[nodiscard]] std::optional<Stall> find_stall() const;
+
+  // Takes in what a link still holds, before it is closed.
+  void drain(Link& link);
+  // The rest only once the link is closed. Eager messages that have arrived can still be received.
+
+  // Fails what was on its way, at both ends. All else goes on over the next link, whose other end
+  // must have been told this too. It does no harm to say it again before that link is used.
+  void lose_link(const Failure& failure);
+  void fail_all(const Failure& failure);
+
+ private:
+  enum class State : uint8_t {
+    queued,    // A send, not yet announced.
+    offered,   // A send that waits for its grant.
+    flushing,  // An eager send, whose bytes the link has copied.
+    waiting,   // A receive or a probe.
+    granted,   // A receive, whose buffer no link has touched yet.
+    moving,    // A link is using its buffer.
+  };
+
+  struct Task {
+    const Transfer* transfer;
+    Work* work;
+    State state;
+    uint64_t number = UINT64_MAX;  // Of a send's envelope.
+    size_t moved = 0;              // Bytes.
+    std::optional<double> still_since;
+  };
+  using TaskRef = std::pmr::list<Task>::iterator;
+
+  enum class Stage : uint8_t {
+    whole,  // The envelope has the data.
+    lost,
+    offered,
+    queried,
+    confirmed,
+    granted,
+    unclaimed,  // Granted to a receive that then timed out, so its data is kept for the next.
+  };
+
+  struct Arrival {
+    Envelope envelope;
+    Stage stage = Stage::whole;
+    uint64_t number = 0;
+    size_t cost = 0;                  // What it holds of the eager budget.
+    std::optional<TaskRef> own_send;  // If the peer is this rank.
+    std::pmr::vector<std::byte> storage;
+    std::vector<std::byte> kept;  // The data of an unclaimed offer,
+    size_t moved = 0;             // of which this much has come.
+  };
+  using ArrivalRef = std::pmr::multimap<uint64_t, Arrival>::iterator;
+
+  // An envelope that has taken from the eager budget.
+  struct Sent {
+    uint64_t number;
+    uint64_t tag;
+  };
+  // The budget keeps more than this many from being on their way.
+  static constexpr size_t max_sent = eager_budget / eager_cost(0);
+
+  bool announce_next(Link& link);
+  bool announce(Link& link, Packet packet, const Envelope& envelope);
+  bool finish_flushed(Link& link);
+  bool read(Link& link, bool even_if_idle = false);
+  void take_packet(Packet packet, uint64_t number, std::span<const std::byte> bytes);
+  bool read_chunk(Link& link, const Message& message);
+  bool keep_chunk(Link& link, const Message& message);
+  void arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes);
+  void answered(Packet packet, uint64_t number);
+  void confirmed(uint64_t number);
+  void cancelled(uint64_t number);
+  void match(uint64_t tag);
+  void consume(ArrivalRef arrival);
+  void close_offer(Arrival& arrival, Stage stage);
+  [[nodiscard]] std::optional<Failure> compare(const Transfer& receive, const Envelope& sent) const;
+  void withdraw(TaskRef task);
+  void tell(Packet packet, uint64_t number);
+  void finish(TaskRef task, const Failure* failure = nullptr);
+
+  void lose_incoming(const Failure& failure);
+  void resume(uint64_t arrived);
+
+  const int rank_;
+  const int peer_;
+  const Finish& finish_;
+  std::pmr::unsynchronized_pool_resource pool_;
+  std::pmr::list<Task> tasks_{&pool_};
+  std::pmr::list<uint64_t> signals_{&pool_};  // The signatures of packets with no payload.
+  bool must_flush_ = false;  // The peer needs something on its way, for which no task waits.
+  bool flowed_ = false;      // Since the last `expire`.
+
+  // A send passes through these, in this order. An eager one skips the two in the middle.
+  std::pmr::list<TaskRef> queued_{&pool_};
+  std::pmr::map<uint64_t, TaskRef> offered_{&pool_};
+  std::pmr::list<TaskRef> granted_{&pool_};
+  std::pmr::list<TaskRef> flushing_{&pool_};
+  uint64_t announced_ = 0;
+  size_t credit_ = eager_budget;
+
+  // By tag, in order. A granted offer and its receive stay at their heads until data comes, since
+  // the sender may yet cancel it.
+  std::pmr::multimap<uint64_t, Arrival> arrivals_{&pool_};
+  std::pmr::multimap<uint64_t, TaskRef> askers_{&pool_};
+  std::pmr::map<uint64_t, ArrivalRef> open_offers_{&pool_};  // By number, as is the next.
+  std::pmr::map<uint64_t, TaskRef> receiving_{&pool_};
+  size_t unclaimed_ = 0;
+  uint64_t arrived_ = 0;   // The number of the last envelope.
+  size_t eager_held_ = 0;  // Not yet returned as credit; of that, this much has been received:
+  size_t eager_freed_ = 0;
+
+  // For a link that breaks.
+  std::unique_ptr<Sent[]> sent_ = std::make_unique_for_overwrite<Sent[]>(max_sent);  // A ring.
+  size_t sent_end_ = 0;
+  size_t sent_count_ = 0;
+  std::pmr::list<Sent> lost_{&pool_};  // To be announced as lost, in their turn among `queued_`.
+  bool awaits_resume_ = false;
+  std::optional<Failure> why_lost_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,88 @@
+// How a conversation goes on when its link breaks. On the next link each end first tells the other
+// how many envelopes have arrived. A send whose envelope is not among them starts again, or, if it
+// has succeeded already, is announced as lost. An offer that was open fails at both ends.
+#include <algorithm>
+#include <set>
+
+#include "lib/engine/p2p/match_queue.hpp"
+
+namespace tutti {
+
+void Conversation::drain(Link& link) {
+  try {
+    while (read(link, true)) continue;
+  } catch (const Withdrawn&) {  // NOLINT(bugprone-empty-catch): its receive fails with the link.
+  }
+}
+
+void Conversation::lose_link(const Failure& failure) {
+  lose_incoming(failure);
+  for (auto* sends : {&granted_, &flushing_}) {
+    sends->remove_if([&](TaskRef send) {
+      if (send->state != State::moving) return false;
+      finish(send, &failure);
+      return true;
+    });
+  }
+  credit_ = 0;
+  awaits_resume_ = true;
+  eager_held_ -= std::exchange(eager_freed_, 0);
+  signals_.clear();
+  tell(Packet::credit, eager_budget - eager_held_);
+  tell(Packet::resume, arrived_);
+  std::set<uint64_t> tags;
+  for (const auto& [tag, asker] : askers_) tags.insert(tag);
+  for (const uint64_t tag : tags) match(tag);
+}
+
+void Conversation::fail_all(const Failure& failure) {
+  lose_incoming(failure);
+  std::erase_if(arrivals_, [](const auto& its) { return its.second.own_send.has_value(); });
+  for (auto* sends : {&queued_, &granted_, &flushing_}) sends->clear();
+  signals_.clear();
+  offered_.clear();
+  askers_.clear();
+  while (!idle()) finish(tasks_.begin(), &failure);
+}
+
+// An open offer keeps its place, so that no receive gets the message after it instead.
+void Conversation::lose_incoming(const Failure& failure) {
+  why_lost_ = failure;
+  while (!open_offers_.empty()) close_offer(open_offers_.begin()->second->second, Stage::lost);
+  for (; !receiving_.empty(); receiving_.erase(receiving_.begin())) {
+    const TaskRef receive = receiving_.begin()->second;
+    // Until its first chunk, a receive is still at the head of its queue, and so is its offer.
+    if (receive->moved == 0) {
+      receive->state = State::waiting;
+    } else {
+      finish(receive, &failure);
+    }
+  }
+}
+
+void Conversation::resume(uint64_t arrived) {
+  if (!std::exchange(awaits_resume_, false) || arrived > announced_) throw malformed_packet();
+  std::map<uint64_t, TaskRef> pending(offered_.begin(), offered_.end());
+  for (const TaskRef send : flushing_) pending.emplace(send->number, send);
+  offered_.clear();
+  flushing_.clear();
+
+  for (; sent_count_ > 0; --sent_count_, --sent_end_) {
+    const Sent& sent = sent_[(sent_end_ - 1) % max_sent];
+    if (sent.number <= arrived) break;
+    if (!pending.contains(sent.number)) lost_.push_front(sent);
+  }
+  must_flush_ |= !lost_.empty();
+  const auto first_queued = queued_.begin();
+  for (const auto& [number, send] : pending) {
+    if (number <= arrived) {
+      finish(send, send->state == State::offered ? &*why_lost_ : nullptr);
+      continue;
+    }
+    send->state = State::queued;
+    queued_.insert(first_queued, send);
+  }
+  announced_ = arrived;
+}
+
+}  // namespace tutti

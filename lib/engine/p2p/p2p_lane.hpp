@@ -1,0 +1,64 @@
+// The lane of a communicator's sends, receives and probes. It keeps a conversation with each peer,
+// and when a peer is lost only that conversation fails. A link that breaks is made again.
+#pragma once
+
+#include "lib/engine/p2p/match_queue.hpp"
+#include "lib/engine/lane.hpp"
+
+namespace tutti {
+
+class MessageLane final : public Lane {
+ public:
+  MessageLane(Member& member, const Cluster& cluster);
+  ~MessageLane() override;
+
+ private:
+  struct Peer {
+    Peer(const Roster& roster, int peer, const Conversation::Finish& finish)
+        : number(peer), name(roster.describe(peer)), conversation(roster.rank, peer, finish) {}
+
+    int number;
+    // For errors. By the time that a loss is noticed, the roster may name a replacement instead.
+    std::string name;
+    Conversation conversation;
+    bool active = false;
+    std::optional<double> quiet_since;
+    std::optional<Failure> loss;  // Until a new link shows that the peer is back.
+    std::string why_closed;       // Its last link's reason in brackets, or empty.
+    double warned_at = -forever;
+    double warned_of = -1;  // The start of the last wait that was logged.
+  };
+
+  bool advance() override;
+  void examine() override;
+  [[nodiscard]] bool awaits_message(int peer) const override;
+  void discard(const Failure& cause) override;
+
+  bool follow_view();
+  static Failure absence_of(const Peer& peer);
+  Peer& activate(int number);
+  [[nodiscard]] bool is_active(const Peer& peer) const;
+  void take_link(const Connection& connection);
+  void replace_link(Peer& peer);
+  void finish(const Transfer& transfer, Work& work, const Failure* failure);
+  void report_stalls(double time);
+  void end_deadlock_in_destroy(double time);
+  [[nodiscard]] std::string describe_wait(const Transfer& transfer, std::string_view verb,
+                                          double seconds) const;
+  void add(const Transfer& transfer, Work& work);
+  bool advance(Peer& peer);
+  void examine(Peer& peer, double time);
+  void lose(Peer& peer, std::string how = "");
+
+  const Conversation::Finish finish_;
+  Membership::SharedView view_;  // Null unless the communicator survives.
+  std::map<int, Peer> peers_;
+  std::vector<Peer*> active_;  // Those with unfinished transfers, or with chores.
+  Stopwatch stopwatch_;
+  double examined_at_ = 0;
+  double searched_at_ = 0;                 // For a deadlock in destroy.
+  std::vector<const Transfer*> reported_;  // Those among the member's waits.
+  bool has_logged_failure_ = false;
+};
+
+}  // namespace tutti

@@ -1,0 +1,168 @@
+// How the members of one epoch agree on the next view. It is a state machine with no I/O and no
+// clock, and runs one round of Paxos for each epoch.
+//
+// A member that needs a change leads a ballot, unless it has heard of one, whose leader it then
+// watches. The leader gathers the votes of all who answer, proposes them as the new members, and
+// decides when each of them has accepted. A member commits no call once it has voted, so the
+// furthest vote is where all go on from.
+//
+// The voters must outnumber the members that are absent but not known to be dead; in a tie, they
+// must include the lowest rank of both. Two sides of a split cannot both do that, unless one has
+// decided and then died in sight of the other. So before a member accepts a ballot that passes over
+// somebody who may be alive, it marks itself as having *contested* the epoch, in a way that whoever
+// sees its death also sees. Such a death still counts against the voters.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "lib/control/view.hpp"
+
+namespace tutti {
+
+struct Ballot {
+  uint32_t round = 0;  // 0 is no ballot.
+  int32_t leader = 0;
+
+  auto operator<=>(const Ballot&) const = default;
+  auto fields() { return std::tie(round, leader); }
+};
+
+// The last words of a member that has certainly ended.
+struct Obituary {
+  int32_t rank = 0;
+  uint32_t contested = 0;  // One more than the last epoch that it contested.
+  uint64_t committed = 0;  // If it left in good order.
+
+  auto fields() { return std::tie(rank, contested, committed); }
+};
+
+struct Testimony {
+  Progress progress;
+  std::vector<Obituary> dead;
+  std::vector<Newcomer> applicants;
+
+  auto fields() { return std::tie(progress, dead, applicants); }
+};
+
+// What every message says of its sender.
+struct Standing {
+  View view;
+  uint64_t token = 0;
+  bool retired = false;
+
+  auto fields() { return std::tie(view, token, retired); }
+};
+
+struct Motion {
+  enum class Kind : uint8_t {
+    greet,     // Only to exchange standings.
+    prepare,   // Vote.
+    accept,    // Keep `proposal`.
+    dissolve,  // The voters are too few.
+  };
+
+  Kind kind = Kind::greet;
+  uint32_t epoch = 0;
+  Ballot ballot;
+  View proposal;
+  bool contested = false;
+
+  auto fields() { return std::tie(kind, epoch, ballot, proposal, contested); }
+};
+
+struct Vote {
+  Ballot promised;  // The motion's own, if it was heeded.
+  Ballot accepted;
+  View proposal;
+  Testimony testimony;
+  std::vector<int32_t> silent;  // Those for whom the voter has waited long enough.
+
+  auto fields() { return std::tie(promised, accepted, proposal, testimony, silent); }
+};
+
+class Agreement {
+ public:
+  enum class Absence : uint8_t { refused, silent };
+  enum class Retirement : uint8_t { left_out, outnumbered };
+
+  // None of these calls back into the agreement.
+  class World {
+   public:
+    virtual ~World() = default;
+    // Ends in one call of `hear` or `miss`.
+    virtual void send(int to, const Motion& motion) = 0;
+    // From now until the next view, this rank commits nothing.
+    virtual Testimony testify() = 0;
+    virtual void contest(uint32_t epoch) = 0;
+    virtual void install(const View& view) = 0;
+    // This rank takes no more part. `absent` are those by whom it was outnumbered, if it knows.
+    virtual void retire(Retirement why, const std::vector<int>& absent) = 0;
+  };
+
+  // If `own` is not in the view, this rank waits to be admitted.
+  Agreement(World& world, Seat own, View view) : world_(world), own_(own), view_(std::move(view)) {}
+
+  [[nodiscard]] const View& view() const { return view_; }
+  [[nodiscard]] Standing standing() const { return {view_, own_.token, retired_}; }
+
+  // Comes first for every message. Returns whether the sender is a member that still counts.
+  bool heed(int from, const Standing& theirs);
+  // The epoch has to end, perhaps because this rank has found a peer silent.
+  void call_for_change(std::optional<int> silent = {});
+  Vote answer(const Motion& motion);
+  void hear(int from, const Motion& motion, const Vote& vote);
+  void miss(int from, const Motion& motion, Absence absence);
+  // This rank takes no more part, which to the others is the same as its death.
+  void withdraw();
+  // This rank's testimony has a new obituary.
+  void mourn();
+  // To be called at a steady pace, some tens of milliseconds apart.
+  void tick();
+  // Whether this rank found that one silent in the epoch before the current one.
+  [[nodiscard]] bool was_silent(int rank) const { return were_silent_.contains(rank); }
+
+ private:
+  enum class Role : uint8_t { idle, following, gathering, proposing };
+
+  // What an epoch's end leaves behind.
+  struct State {
+    Role role = Role::idle;
+    Ballot promised;
+    Ballot accepted;
+    View proposal;
+    std::set<int> silent;
+    bool watching = false;  // A greeting to the leader is under way.
+    int doubts = 0;
+
+    // Of the ballot that this rank leads.
+    std::map<int, Vote> votes;
+    std::map<int, Absence> absent;
+    std::set<int> unconfirmed;  // Voters who have yet to accept.
+    int ticks = 0;
+  };
+
+  struct Count;
+
+  [[nodiscard]] bool is_current(const Motion& motion) const;
+  void adopt(const View& view);
+  void retire(Retirement why, const std::vector<int>& absent = {});
+  void follow(Ballot ballot);
+  void lead();
+  [[nodiscard]] Count count() const;
+  void tally();
+  void propose(const Count& count);
+  [[nodiscard]] View next_view(const Count& count) const;
+  void decide();
+
+  World& world_;
+  const Seat own_;
+  View view_;
+  bool retired_ = false;
+  State state_;
+  std::set<int> were_silent_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,98 @@
+#include "lib/os/byte_stream.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <mutex>
+#include <utility>
+
+#include "lib/os/invariant.hpp"
+#include "lib/os/socket.hpp"
+
+namespace tutti {
+
+// One direction.
+struct Stream::Queue {
+  std::mutex mutex;
+  std::vector<std::byte> bytes;
+  size_t taken = 0;
+  std::shared_ptr<void> object;
+  bool closed = false;  // By either end.
+};
+
+struct Stream::End {
+  std::shared_ptr<Queue> incoming;
+  std::shared_ptr<Queue> outgoing;
+};
+
+void Stream::Close::operator()(End* end) const {
+  for (Queue* queue : {end->incoming.get(), end->outgoing.get()}) {
+    const std::lock_guard lock(queue->mutex);
+    queue->closed = true;
+  }
+  delete end;
+}
+
+std::array<Stream, 2> Stream::pair_in_process() {
+  const auto forth = std::make_shared<Queue>();
+  const auto back = std::make_shared<Queue>();
+  std::array<Stream, 2> ends;
+  ends[0].end_.reset(new End{back, forth});
+  ends[1].end_.reset(new End{forth, back});
+  return ends;
+}
+
+std::optional<size_t> Stream::write(std::span<const std::byte> bytes) {
+  if (!end_) return write_some(socket_.get(), bytes);
+  Queue& queue = *end_->outgoing;
+  const std::lock_guard lock(queue.mutex);
+  if (queue.closed) {
+    errno = EPIPE;
+    return std::nullopt;
+  }
+  queue.bytes.insert(queue.bytes.end(), bytes.begin(), bytes.end());
+  return bytes.size();
+}
+
+std::optional<size_t> Stream::read(std::span<std::byte> bytes) {
+  if (!end_) return read_some(socket_.get(), bytes);
+  Queue& queue = *end_->incoming;
+  const std::lock_guard lock(queue.mutex);
+  if (queue.bytes.empty() && queue.closed) {
+    errno = 0;
+    return std::nullopt;
+  }
+  const size_t size = std::min(bytes.size(), queue.bytes.size() - queue.taken);
+  std::copy_n(queue.bytes.data() + queue.taken, size, bytes.data());
+  queue.taken += size;
+  if (queue.taken == queue.bytes.size()) {
+    queue.bytes = std::vector<std::byte>();
+    queue.taken = 0;
+  }
+  return size;
+}
+
+pollfd Stream::entry(short events) const {
+  if (!end_) return {socket_.get(), events, 0};
+  Queue& queue = *end_->incoming;
+  const std::lock_guard lock(queue.mutex);
+  const bool readable = !queue.bytes.empty() || queue.object || queue.closed;
+  return {-1, events, static_cast<short>(events & (POLLOUT | (readable ? POLLIN : 0)))};
+}
+
+void Stream::send_object(std::shared_ptr<void> object) {
+  invariant(is_in_process(), "an object is sent only within a process");
+  const std::lock_guard lock(end_->outgoing->mutex);
+  end_->outgoing->object = std::move(object);
+}
+
+std::shared_ptr<void> Stream::receive_object() {
+  invariant(is_in_process(), "an object is received only within a process");
+  Queue& queue = *end_->incoming;
+  const std::lock_guard lock(queue.mutex);
+  if (!queue.object && queue.closed) {
+    throw Failure(TUTTI_PEER_LOST, "the peer left while a link was being made");
+  }
+  return std::exchange(queue.object, nullptr);
+}
+
+}  // namespace tutti

@@ -1,0 +1,46 @@
+// One end of a non-blocking byte stream between two ranks: a socket, or a queue in memory if both
+// ranks are in one process. The queue takes no descriptor, of which n threads would need n².
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "lib/os/descriptor.hpp"
+
+namespace tutti {
+
+class Stream {
+ public:
+  Stream() = default;
+  Stream(Descriptor socket) : socket_(std::move(socket)) {}
+  // Nothing wakes the reader of these, so one thread drives both ends. Any thread may close one.
+  static std::array<Stream, 2> pair_in_process();
+
+  explicit operator bool() const { return socket_ || end_; }
+  [[nodiscard]] bool is_in_process() const { return end_ != nullptr; }
+  // Empty within a process.
+  [[nodiscard]] const Descriptor& socket() const { return socket_; }
+
+  // As write_some and read_some.
+  std::optional<size_t> write(std::span<const std::byte> bytes);
+  std::optional<size_t> read(std::span<std::byte> bytes);
+  // Within a process the entry has no descriptor, and its `revents` are set already.
+  [[nodiscard]] pollfd entry(short events) const;
+
+  // Only within a process: passes an object, as SCM_RIGHTS passes a descriptor.
+  void send_object(std::shared_ptr<void> object);
+  // Null while none has come. Throws TUTTI_PEER_LOST if the other end has closed without one.
+  std::shared_ptr<void> receive_object();
+
+ private:
+  struct Queue;
+  struct End;
+  struct Close {
+    void operator()(End* end) const;
+  };
+
+  Descriptor socket_;
+  std::unique_ptr<End, Close> end_;
+};
+
+}  // namespace tutti

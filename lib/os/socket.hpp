@@ -1,0 +1,59 @@
+// Addresses and non-blocking stream sockets: IPv4, IPv6, and Linux's abstract Unix names.
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "lib/os/descriptor.hpp"
+
+namespace tutti {
+
+struct Address {
+  enum class Family : uint8_t { local, ipv4, ipv6 };
+
+  Family family = Family::local;
+  std::string host;  // An abstract name, or the 4 or 16 bytes of an IP address.
+  uint16_t port = 0;
+
+  // Empty for any other family. An IPv4 address mapped into IPv6 becomes IPv4.
+  static std::optional<Address> from(const sockaddr* address);
+  static std::optional<Address> parse_numeric(const std::string& host, uint16_t port);
+  static Address loopback(uint16_t port);
+  // Every IPv4 and IPv6 address of this host.
+  static Address any(uint16_t port);
+
+  [[nodiscard]] Address with_port(uint16_t other) const { return {family, host, other}; }
+  [[nodiscard]] bool is_loopback() const;
+  [[nodiscard]] std::string text() const;
+  bool operator==(const Address&) const = default;
+};
+
+// These three return an empty descriptor and leave errno if they fail.
+Descriptor listen_at(const Address& address);
+Descriptor accept_from(const Descriptor& listener);
+// The socket becomes writable when the attempt has ended, well or badly.
+Descriptor start_connecting(const Address& address);
+
+// The own end of an IP socket; empty for a Unix socket.
+std::optional<Address> local_address(const Descriptor& socket);
+// Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
+// a connection from an address to itself gets Reno, which any process may choose.
+void stop_pacing_within_host(int socket);
+// The process at the far end of a Unix socket. Its id is only a hint: it is 0 across pid
+// namespaces, and some sandboxes give the caller's own.
+ucred credentials_of(int socket);
+
+// Both return how many bytes moved, which may be 0, or nothing if the connection has ended. errno
+// then says why, and is 0 after an orderly close. Neither raises SIGPIPE.
+std::optional<size_t> write_some(int socket, std::span<const std::byte> first,
+                                 std::span<const std::byte> second = {});
+std::optional<size_t> read_some(int socket, std::span<std::byte> first,
+                                std::span<std::byte> second = {});
+
+}  // namespace tutti

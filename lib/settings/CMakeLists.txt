@@ -1,3 +1,0 @@
-add_library(tutti_settings STATIC settings.cpp tuning.cpp)
-target_link_libraries(tutti_settings PUBLIC tutti_modules tutti_algorithms)
-target_link_libraries(tutti_settings PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,310 @@
+// Init on hosts with awkward names, addresses, firewalls and sandboxes.
+#include <fmt/format.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <catch2/catch.hpp>
+
+#include "tests/bootstrap/checks.hpp"
+#include "tests/support/hosts.hpp"
+#include "tests/tools/program.hpp"
+
+namespace tutti::testing {
+namespace {
+
+void keep_mounts_private() {
+  RANK_CHECK(unshare(CLONE_NEWNS) == 0 && mount("", "/", "", MS_REC | MS_PRIVATE, "") == 0);
+}
+
+// Ranks take turns on the hosts. Each host has a name service that never answers within a test.
+class Network {
+ public:
+  explicit Network(int count, int links = 1) : hosts(count, links), count_(count) {
+    folder_.write("resolv.conf", "nameserver 192.0.2.200\noptions timeout:30 attempts:5\n");
+    for (int host = 0; host < count; ++host) {
+      hosts.run(host, "ip neighbour add 192.0.2.200 lladdr 02:00:00:00:ff:ff dev eth0");
+      set_names(host, "");
+    }
+  }
+
+  void set_names(int host, const std::string& lines) const {
+    folder_.write(fmt::format("hosts{}", host), lines);
+  }
+
+  void enter(const Rank& me) const {
+    hosts.enter(me.rank % count_);
+    keep_mounts_private();
+    const auto cover = [&](const std::string& file, const char* target) {
+      RANK_CHECK(mount(folder_.path(file).c_str(), target, "", MS_BIND, "") == 0);
+    };
+    cover(fmt::format("hosts{}", me.rank % count_), "/etc/hosts");
+    cover("resolv.conf", "/etc/resolv.conf");
+  }
+
+  // One question to the name service would outlast the timeout.
+  JobOptions job(int size, const std::string& address, Settings settings = {}) const {
+    settings.insert({{"address", address}, {"timeout", "20"}});
+    return {.size = size, .settings = settings, .before_init = [this](Rank& me) { enter(me); }};
+  }
+
+  // The local ends of a host's TCP listeners.
+  std::vector<std::string> listeners(int host) const {
+    return lines_of(hosts.run(host, "ss -Hltn | awk '{print $4}'"));
+  }
+
+  Hosts hosts;
+
+ private:
+  int count_;
+  Folder folder_;
+};
+
+JobOptions without_init(JobOptions options) {
+  options.init = false;
+  return options;
+}
+
+const std::string root = Hosts::ipv4(0) + ":5000";
+
+TEST_CASE("a host's own name may map to 127.0.1.1 or to nothing, while DNS is broken") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  const bool mapped = GENERATE(true, false);
+  network.set_names(0, mapped ? "127.0.1.1 host0\n" : "");
+  network.set_names(1, Hosts::ipv4(0) + " host0\n" + (mapped ? "127.0.1.1 host1\n" : ""));
+  run(network.job(4, "host0:5000"), check_job);
+}
+
+TEST_CASE("a name that cannot be resolved is quoted at the timeout") {
+  if (!Hosts::available()) return;
+  const Network network(1);
+  run(without_init(
+          network.job(1, "nowhere:5000", {{"rank", "1"}, {"size", "2"}, {"timeout", "0.3"}})),
+      [](Rank& me) {
+        RANK_FAILS(me.init(), TUTTI_TIMEOUT, "\"nowhere\" cannot be resolved");
+        _exit(0);  // The question is still open, on a thread of its own.
+      });
+}
+
+TEST_CASE("an address that every host has misleads nobody") {
+  if (!Hosts::available()) return;
+  const Network network(3, 2);
+  // The hosts' first interface becomes such a bridge, and they are joined by the second.
+  for (int host = 0; host < 3; ++host) {
+    network.hosts.cut(host);
+    network.hosts.run(
+        host,
+        "ip address flush dev eth0 && ip link set eth0 down && "
+        "ip link set eth0 name docker0 up && ip address add 172.17.0.1/16 dev docker0");
+  }
+  run(network.job(6, Hosts::ipv4(0, 1) + ":5000"), check_job);
+}
+
+TEST_CASE("a ticket finds its way past addresses that lead nowhere") {
+  if (!Hosts::available()) return;
+  const Network network(3, 2);
+  for (int host = 0; host < 3; ++host) network.hosts.cut(host);
+  run(without_init(network.job(4, "")), [](Rank& me) {
+    std::array<char, TUTTI_TICKET_SIZE> ticket{};
+    if (me.rank == 0) {
+      RANK_OK(tutti_ticket_create(nullptr, ticket.data(), ticket.size()));
+      me.signal("ticket", ticket.data());
+    }
+    me.settings["ticket"] = me.await("ticket");
+    RANK_OK(me.init());
+    check_job(me);
+  });
+}
+
+TEST_CASE("hosts may have only IPv6") {
+  if (!Hosts::available()) return;
+  const Network network(3);
+  for (int host = 0; host < 3; ++host) network.hosts.run(host, "ip -4 address flush dev eth0");
+  run(network.job(4, "[" + Hosts::ipv6(0) + "]:5000"), check_job);
+
+  JobOptions plain = network.job(2, "");
+  plain.before_init = [&](Rank& me) {
+    network.enter(me);
+    launch_with(me, {{"RANK", std::to_string(me.rank)},
+                     {"WORLD_SIZE", "2"},
+                     {"MASTER_ADDR", Hosts::ipv6(0)},
+                     {"MASTER_PORT", "5000"}});
+  };
+  run(plain, check_job);
+}
+
+TEST_CASE("with no path to rank 0, the error lists the addresses tried") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  network.set_names(1, Hosts::ipv4(0) + " root\n" + Hosts::ipv6(0) + " root\n");
+  network.hosts.cut(0);
+  run(without_init(network.job(2, "root:5000", {{"timeout", "1.5"}})), [](Rank& me) {
+    if (me.rank == 0) return RANK_FAILS(me.init(), TUTTI_TIMEOUT, "rank 1");
+    RANK_FAILS(me.init(), TUTTI_TIMEOUT, "rank 0", root, Hosts::ipv6(0));
+  });
+}
+
+// Drops the packets that a host sends to any port but these. Answers come from them, and pass.
+void allow_only(const Hosts& hosts, int host, const std::string& ports) {
+  hosts.run(host,
+            fmt::format("for ip in 'ip -4' 'ip -6'; do $ip route add blackhole default table 9 "
+                        "&& $ip rule add pref 1 dport {0} lookup main "
+                        "&& $ip rule add pref 2 sport {0} lookup main "
+                        "&& $ip rule add pref 3 ipproto tcp lookup 9 || exit; done",
+                        ports));
+}
+
+TEST_CASE("behind a firewall that leaves 8 ports, the setting ports suffices") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  for (int host = 0; host < 2; ++host) allow_only(network.hosts, host, "5000-5007");
+  run(network.job(16, root, {{"ports", "5000-5007"}}), check_job);
+  run(without_init(network.job(2, root, {{"silence", "0.5"}})), [](Rank& me) {
+    RANK_FAILS(me.init(), TUTTI_PEER_LOST, "cannot reach rank 0", "tried " + Hosts::ipv4(0));
+  });
+  run(without_init(network.job(6, root, {{"ports", "5000-5001"}})),
+      [](Rank& me) { RANK_FAILS(me.init(), TUTTI_SYSTEM_ERROR, "2 ports", "busy"); });
+}
+
+TEST_CASE("the setting interface decides where ranks listen") {
+  if (!Hosts::available()) return;
+  const Network network(2, 2);
+  Job job(network.job(2, root, {{"interface", "ETH1"}}), [](Rank& me) {
+    check_job(me);
+    me.signal("up");
+    me.await("seen");
+  });
+  job.await("up", 2);
+  for (int host = 0; host < 2; ++host) {
+    REQUIRE(network.listeners(host).size() == 1);
+    CHECK_THAT(network.listeners(host)[0], Catch::StartsWith(Hosts::ipv4(host, 1)));
+  }
+  job.signal("seen");
+  job.finish();
+  run(without_init(network.job(2, root, {{"interface", "ib*"}})),
+      [](Rank& me) { RANK_FAILS(me.init(), TUTTI_INVALID_ARGUMENT, "ib*", "eth0, eth1"); });
+}
+
+TEST_CASE("a job on one host listens on no outside address, and a group of one on none") {
+  if (!Hosts::available()) return;
+  const Network network(1);
+  const int size = GENERATE(1, 3);
+  Job job(network.job(size, "host0:5000"), [](Rank& me) {
+    me.signal("up");
+    me.await("seen");
+  });
+  job.await("up", size);
+  const std::vector<std::string> listeners = network.listeners(0);
+  CHECK(std::ssize(listeners) == (size == 1 ? 0 : size));
+  for (const std::string& address : listeners) CHECK_THAT(address, Catch::StartsWith("127.0.0.1:"));
+  job.signal("seen");
+  job.finish();
+}
+
+TEST_CASE("Slurm's variables lead to the first node of several, and past a busy port") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  network.set_names(1, Hosts::ipv4(0) + " rack01-node7\n");
+  // The first job's only port is the second job's first.
+  const auto launch = [&](Rank& me, const std::string& step, const std::string& ports) {
+    launch_with(me, {{"SLURM_PROCID", std::to_string(me.rank)},
+                     {"SLURM_STEP_NUM_TASKS", "2"},
+                     {"SLURM_STEP_NUM_NODES", "2"},
+                     {"SLURM_JOB_ID", "77"},
+                     {"SLURM_STEP_ID", step},
+                     {"SLURM_STEP_RESV_PORTS", ports},
+                     {"SLURM_STEP_NODELIST", "rack[01-02]-node[7,9-12],login3"}});
+    if (step == "0" && me.rank == 1) me.await("go");
+    RANK_OK(me.init());
+    check_job(me);
+  };
+  Job first(without_init(network.job(2, "")), [&](Rank& me) { launch(me, "0", "6000"); });
+  await("the first job's listener", [&] { return !network.listeners(0).empty(); });
+  run(without_init(network.job(2, "")), [&](Rank& me) { launch(me, "1", "6000-6001"); });
+  first.signal("go");
+  first.finish();
+}
+
+// Returns how many of the ranks' links go through shared memory.
+size_t count_shared_links(JobOptions options) {
+  options.settings["log"] = "info";
+  Job job(options, [](Rank& me) { check_group(me.comm, me.rank, me.size, 100'000); });
+  job.finish();
+  size_t count = 0;
+  for (int rank = 0; rank < options.size; ++rank) {
+    for (const std::string& line : lines_of(job.output(rank)))
+      count += contains(line, "through shm");
+  }
+  return count / 2;
+}
+
+TEST_CASE("host names decide nothing: equal ones on two hosts, or different ones on one") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  JobOptions options = network.job(4, root);
+  options.before_init = [&](Rank& me) {
+    network.enter(me);
+    const std::string name = me.rank < 2 ? "twin" : "other";
+    RANK_CHECK(sethostname(name.data(), name.size()) == 0);
+  };
+  CHECK(count_shared_links(options) == 2);
+}
+
+TEST_CASE("shared memory needs no /dev/shm and no /tmp") {
+  if (!Hosts::available()) return;
+  CHECK(count_shared_links({.size = 3, .before_init = [](Rank&) {
+                              keep_mounts_private();
+                              for (const char* folder : {"/dev/shm", "/tmp"}) {
+                                RANK_CHECK(mount("none", folder, "tmpfs", MS_RDONLY, "size=4k") ==
+                                           0);
+                              }
+                            }}) == 3);
+}
+
+// Fails a system call with EPERM, or only its uses with that first argument.
+void deny(uint32_t call, std::optional<uint32_t> argument) {
+  std::array<sock_filter, 6> filter{{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, argument.value_or(0), 0, uint8_t(argument ? 1 : 0)),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  RANK_CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+             prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+}
+
+TEST_CASE("a sandbox may deny what is only an optimisation, on any of the ranks") {
+  if (!Hosts::available()) return;
+  using Denial = std::pair<uint32_t, std::optional<uint32_t>>;
+  std::vector<Denial> denials{{SYS_memfd_create, {}}, {SYS_process_vm_readv, {}},
+                              {SYS_socket, AF_UNIX},  {SYS_socket, AF_NETLINK},
+                              {SYS_socket, AF_INET6}, {SYS_sched_setaffinity, {}}};
+  // A sanitizer cannot start a thread without this one.
+  if (!sanitized) denials.emplace_back(SYS_sched_getaffinity, std::nullopt);
+  const Network network(2);
+  for (const Denial& denial : denials) {
+    for (const int first : {0, 2}) {
+      CAPTURE(denial.first, denial.second.value_or(0), first);
+      JobOptions options = network.job(4, root, {{"single_copy", "1"}});
+      options.before_init = [&](Rank& me) {
+        network.enter(me);
+        if (me.rank >= first) deny(denial.first, denial.second);
+      };
+      Job job(options, [](Rank& me) { check_group(me.comm, me.rank, me.size, 100'000); });
+      job.finish();
+      for (int rank = 0; rank < 4; ++rank) CHECK(lines_of(job.output(rank)).size() <= 1);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tutti::testing
