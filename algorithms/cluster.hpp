@@ -20,7 +20,7 @@ struct Cluster {
   std::vector<Site> sites;    // One for each rank.
   bool shared_memory = true;  // Otherwise the ranks of one host talk through TCP.
   // Ranks for each core on the most crowded host. Above 1, ranks take turns.
-  double crowding = 1;
+  double oversubscription = 1;
   Costs costs;
 };
 

@@ -18,7 +18,7 @@ Model::Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial
   const size_t tiles = bytes == 0 ? 1 : (bytes - 1) / (slice * shape.blocks) + 1;
   tiles_ = static_cast<double>(tiles);
   const Cluster& cluster = layout.cluster;
-  turn_ = cluster.crowding > 1 ? cluster.crowding * cluster.costs.turn : 0;
+  turn_ = cluster.oversubscription > 1 ? cluster.oversubscription * cluster.costs.turn : 0;
 }
 
 Scope Model::all() const {
@@ -118,9 +118,9 @@ Price Model::in_lockstep(Price price, int in_flight) const {
 
 double Model::seconds(const Price& price) const {
   double work = price.path;
-  if (layout.cluster.crowding > 1) {
+  if (layout.cluster.oversubscription > 1) {
     // Graham's bound: while the work on the path is done, the other cores may have none.
-    const double cores = std::max(1.0, n / layout.cluster.crowding);
+    const double cores = std::max(1.0, n / layout.cluster.oversubscription);
     work = std::max(work, price.path + (price.total - price.path) / cores);
   }
   return price.waiting + std::max(work, price.wire);

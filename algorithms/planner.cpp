@@ -26,24 +26,24 @@ Shape shape_of(const Algorithm& algorithm, const Layout& layout) {
   return shape;
 }
 
-bool suits(const Algorithm& algorithm, const Demand& demand, const Layout& layout) {
-  if (demand.pairwise && algorithm.trait != Algorithm::pairwise) return false;
-  const bool adds = reduces(demand.collective) && demand.collective != Collective::barrier;
-  if (demand.reproducible && adds && algorithm.trait != Algorithm::ordered) return false;
+bool suits(const Algorithm& algorithm, const Query& query, const Layout& layout) {
+  if (query.pairwise && algorithm.trait != Algorithm::pairwise) return false;
+  const bool adds = reduces(query.collective) && query.collective != Collective::barrier;
+  if (query.reproducible && adds && algorithm.trait != Algorithm::ordered) return false;
   return algorithm.shape(layout).message_blocks * largest_element_bytes <= max_message_bytes;
 }
 
 template <class Visit>
-void visit_candidates(const Demand& demand, const Layout& layout, const Visit& visit) {
+void visit_candidates(const Query& query, const Layout& layout, const Visit& visit) {
   const auto forced = [&](const Algorithm& algorithm) {
-    return algorithm.name == demand.forced || algorithm.family == demand.forced;
+    return algorithm.name == query.forced || algorithm.family == query.forced;
   };
-  const std::span<const Algorithm> all = catalogue(demand.collective);
+  const std::span<const Algorithm> all = catalogue(query.collective);
   const bool any = std::ranges::none_of(all, [&](const Algorithm& algorithm) {
-    return forced(algorithm) && suits(algorithm, demand, layout);
+    return forced(algorithm) && suits(algorithm, query, layout);
   });
   for (const Algorithm& algorithm : all) {
-    if ((any || forced(algorithm)) && suits(algorithm, demand, layout)) visit(algorithm);
+    if ((any || forced(algorithm)) && suits(algorithm, query, layout)) visit(algorithm);
   }
 }
 
@@ -68,12 +68,12 @@ std::string_view name_of(const Algorithm& algorithm) { return algorithm.name; }
 
 Planner::Planner(Cluster cluster) : layout_(std::move(cluster)) {}
 
-const Algorithm& Planner::choose(const Demand& demand) const {
+const Algorithm& Planner::choose(const Query& query) const {
   const Algorithm* best = nullptr;
   double least = 0;
-  visit_candidates(demand, layout_, [&](const Algorithm& algorithm) {
+  visit_candidates(query, layout_, [&](const Algorithm& algorithm) {
     // Prices that differ only by rounding are a tie.
-    const double seconds = predicted_seconds(algorithm, demand);
+    const double seconds = predicted_seconds(algorithm, query);
     if (best != nullptr && seconds >= least * (1 - 1e-9)) return;
     best = &algorithm;
     least = seconds;
@@ -88,16 +88,16 @@ Plan Planner::plan(const Algorithm& algorithm, int rank, int root) const {
   return std::move(builder).finish();
 }
 
-std::vector<const Algorithm*> Planner::candidates(const Demand& demand) const {
+std::vector<const Algorithm*> Planner::candidates(const Query& query) const {
   std::vector<const Algorithm*> found;
-  visit_candidates(demand, layout_,
+  visit_candidates(query, layout_,
                    [&](const Algorithm& algorithm) { found.push_back(&algorithm); });
   return found;
 }
 
-double Planner::predicted_seconds(const Algorithm& algorithm, const Demand& demand) const {
-  const size_t bytes = demand.pairwise ? layout_.size * typical_block_bytes : demand.bytes;
-  const algorithms::Model model(layout_, shape_of(algorithm, layout_), bytes, demand.partial_ratio);
+double Planner::predicted_seconds(const Algorithm& algorithm, const Query& query) const {
+  const size_t bytes = query.pairwise ? layout_.size * typical_block_bytes : query.bytes;
+  const algorithms::Model model(layout_, shape_of(algorithm, layout_), bytes, query.partial_ratio);
   return model.seconds(algorithm.price(model));
 }
 

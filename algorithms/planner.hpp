@@ -16,7 +16,7 @@ namespace tutti {
 struct Algorithm;
 
 // What the choice of an algorithm depends on.
-struct Demand {
+struct Query {
   Collective collective = Collective::barrier;
   size_t bytes = 0;  // In the larger buffer.
   // Only a block's two ends know its size (gatherv, scatterv, alltoallv), so it must travel alone
@@ -44,13 +44,13 @@ class Planner {
 
   // Gives the same answer on every rank, and allocates nothing. Algorithms live for ever, so the
   // address of one may serve as a key.
-  [[nodiscard]] const Algorithm& choose(const Demand& demand) const;
+  [[nodiscard]] const Algorithm& choose(const Query& query) const;
   // `root` is 0 for a collective that has none.
   [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
 
   // Those of which `choose` takes the first with the least predicted time. There is at least one.
-  [[nodiscard]] std::vector<const Algorithm*> candidates(const Demand& demand) const;
-  [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Demand& demand) const;
+  [[nodiscard]] std::vector<const Algorithm*> candidates(const Query& query) const;
+  [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Query& query) const;
 
  private:
   algorithms::Layout layout_;

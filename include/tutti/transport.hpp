@@ -62,7 +62,7 @@ class Link {
   // Whether a message of `size` bytes can be sent now, in one of the two ways that follow.
   virtual bool has_room(size_t size) = 0;
   // After `has_room` said no: the link whose peer has to make the room.
-  [[nodiscard]] virtual const Link& obstacle() const { return *this; }
+  [[nodiscard]] virtual const Link& blocked_by() const { return *this; }
   // The same for links that stage their messages in one pool of memory; null if a link's room is
   // its own. When `has_room` has said yes on several links of a window, there is room for one copy
   // in all. So the caller sends on them in a row, and gives each what the one before has returned.
@@ -86,7 +86,7 @@ class Link {
   // The oldest message that has not been released, or null.
   virtual const Message* peek() = 0;
   // The same, but where looking is cheap it may keep looking for about a microsecond.
-  virtual const Message* linger() { return peek(); }
+  virtual const Message* spin_peek() { return peek(); }
   // Gives the bytes of a message that came without, or null while some are missing. They are put at
   // `target` if they have to be copied, or in the link's own memory if `target` is null. Every call
   // for one message names the same target.

@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "lib/api/handles.hpp"
+#include "lib/bootstrap/bootstrap.hpp"
+#include "lib/bootstrap/contacts.hpp"
 #include "lib/communicator/shrink.hpp"
 #include "lib/communicator/split.hpp"
-#include "lib/bootstrap/contacts.hpp"
-#include "lib/bootstrap/bootstrap.hpp"
 
 using namespace tutti;
 
@@ -60,7 +60,7 @@ tutti_status tutti_comm_admit(tutti_comm* comm, int32_t* admitted) {
   return guarded([&] {
     Communicator& communicator = communicator_of(comm);
     std::fill_n(&required(admitted, "admitted"), communicator.size(), 0);
-    const std::vector<int> ranks = communicator.take_newcomers();
+    const std::vector<int> ranks = communicator.admit_replacements();
     for (const int rank : ranks) admitted[rank] = 1;
     if (!ranks.empty()) save_contacts(communicator.member());
   });

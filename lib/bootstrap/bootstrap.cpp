@@ -2,42 +2,42 @@
 
 #include <unistd.h>
 
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/card.hpp"
 #include "lib/bootstrap/contacts.hpp"
 #include "lib/bootstrap/rejoin.hpp"
 #include "lib/bootstrap/ticket.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
 
-Venue read_noticeboard(Noticeboard& board, const std::string& key, int rank, const Host& host,
-                       Patience& patience) {
-  const std::string ticket = board.await(key, patience);
-  Venue venue = venue_of(ticket, rank, host);
+RootAddress read_noticeboard(KeyValueStore& board, const std::string& key, int rank,
+                             const Host& host, InitDeadline& deadline) {
+  const std::string ticket = board.await(key, deadline);
+  RootAddress root = root_address_of(ticket, rank, host);
   if (board.keeps_old_tickets()) {
-    venue.opened_first = false;
-    venue.superseded = [&, key, ticket] { return board.await(key, patience) != ticket; };
+    root.opened_first = false;
+    root.superseded = [&, key, ticket] { return board.await(key, deadline) != ticket; };
   }
-  return venue;
+  return root;
 }
 
-Venue find_venue(const Launch& launch, const Settings& settings, const Host& host,
-                 Patience& patience) {
-  if (!launch.ticket.empty()) return venue_of(launch.ticket, launch.rank, host);
-  Venue venue;
+RootAddress find_root(const Launch& launch, const Settings& settings, const Host& host,
+                      InitDeadline& deadline) {
+  if (!launch.ticket.empty()) return root_address_of(launch.ticket, launch.rank, host);
+  RootAddress root;
   const std::string key = "tutti/ticket/" + settings.name;
-  if (!launch.noticeboard && launch.address) {
-    venue = venue_at(*launch.address, launch.spare_ports, launch.rank, host, patience);
-    venue.secret = digest_of(launch.job_name);
+  if (!launch.store && launch.address) {
+    root = root_address_at(*launch.address, launch.spare_ports, launch.rank, host, deadline);
+    root.secret = digest_of(launch.job_name);
   } else if (launch.rank == 0) {
     Ticket ticket = open_ticket(settings, host, launch.one_host);
-    launch.noticeboard->post(key, ticket.text, patience);
-    venue = std::move(ticket.venue);
+    launch.store->post(key, ticket.text, deadline);
+    root = std::move(ticket.root);
   } else {
-    venue = read_noticeboard(*launch.noticeboard, key, launch.rank, host, patience);
+    root = read_noticeboard(*launch.store, key, launch.rank, host, deadline);
   }
-  return venue;
+  return root;
 }
 
 Roster make_roster(uint64_t job, const Key& key, const Settings& settings, int rank,
@@ -49,64 +49,64 @@ Roster make_roster(uint64_t job, const Key& key, const Settings& settings, int r
 }
 
 std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Service& service,
-                             Patience& patience) {
+                             InitDeadline& deadline) {
   const Host host = Host::survey();
-  Venue venue = find_venue(launch, settings, host, patience);
+  RootAddress root = find_root(launch, settings, host, deadline);
   // Whoever can read a noticeboard or a contact has a ticket, so the user's secret counts too.
   const bool ticket_suffices = !launch.ticket.empty() && !settings.survive;
-  const Door door =
-      Door::of(venue.secret, ticket_suffices ? Settings{.name = settings.name} : settings);
-  const Key& key = door.key;
+  const JoinKey join_key =
+      JoinKey::of(root.secret, ticket_suffices ? Settings{.name = settings.name} : settings);
+  const Key& key = join_key.key;
   const Hello hello{wire_version, launch.rank, launch.size,      settings.shared(), host.key,
                     host.name,    getpid(),    settings.timeout, random_number()};
-  const std::unique_ptr<Meeting> meeting =
-      launch.rank == 0 ? chair_meeting(std::move(venue.listener), key, hello, patience)
-                       : attend_meeting(std::move(venue), key, hello, patience);
+  const std::unique_ptr<Bootstrap> bootstrap =
+      launch.rank == 0 ? make_root(std::move(root.listener), key, hello, deadline)
+                       : make_client(std::move(root), key, hello, deadline);
   std::shared_ptr<Member> member;
   try {
-    const Verdict verdict = meeting->gather();
+    const JobInfo job = bootstrap->gather();
     Card card = make_card(settings, host, service);
     add_position(card);
-    Listeners listeners = listen_for_peers(card, verdict, settings, host, service);
-    const Key job_key = door.key_of_job(verdict.job);
-    Relay relay(service, verdict.job, job_key, launch.rank);
-    std::vector<Card> cards = meeting->exchange(card, relay);
-    for (Card& each : cards) prefer_proven_address(each, verdict);
-    Roster roster = make_roster(verdict.job, job_key, settings, launch.rank, std::move(cards),
+    Listeners listeners = listen_for_peers(card, job, settings, host, service);
+    const Key job_key = join_key.key_of_job(job.job);
+    CardTree tree(service, job.job, job_key, launch.rank);
+    std::vector<Card> cards = bootstrap->exchange(card, tree);
+    for (Card& each : cards) prefer_proven_address(each, job);
+    Roster roster = make_roster(job.job, job_key, settings, launch.rank, std::move(cards),
                                 std::move(listeners));
-    if (settings.survive) roster.door = door;
+    if (settings.survive) roster.join_key = join_key;
     member = std::make_shared<Member>(service, std::move(roster), settings);
     service.open(member);
-    meeting->conclude(relay);
+    bootstrap->conclude(tree);
     // No init succeeds before all ranks have tied their lifelines, so every later death is known.
     if (settings.survive) {
       member->membership()->connect();
-      meeting->conclude(relay);
+      bootstrap->conclude(tree);
     }
     return member;
   } catch (const std::exception&) {
-    meeting->abandon(current_failure());
+    bootstrap->abandon(current_failure());
     if (member) service.close(*member);
     throw;
   }
 }
 
 std::shared_ptr<Member> take_place(const Settings& settings, Service& service) {
-  Patience patience(settings);
-  const Launch launch = find_launch(settings, patience);
-  patience.set_rank(launch.rank);
+  InitDeadline deadline(settings);
+  const Launch launch = find_launch(settings, deadline);
+  deadline.set_rank(launch.rank);
   log(settings.verbosity, TUTTI_LOG_DEBUG,
       fmt::format("init as rank {} of {}, from {}", launch.rank, launch.size, launch.launcher));
-  if (settings.rejoin) return rejoin_job(launch, settings, service, patience);
+  if (settings.rejoin) return rejoin_job(launch, settings, service, deadline);
   while (launch.size > 1) {
     try {
-      return meet(launch, settings, service, patience);
+      return meet(launch, settings, service, deadline);
     } catch (const Superseded&) {
       continue;
     }
   }
   // Nobody will come, so the ticket's listener can close.
-  if (!launch.ticket.empty()) venue_of(launch.ticket, 0, Host::survey());
+  if (!launch.ticket.empty()) root_address_of(launch.ticket, 0, Host::survey());
   return join_threads(settings, 1, service).front();
 }
 

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "lib/os/log.hpp"
-#include "lib/membership/launcher_reports.hpp"
 #include "lib/control/transports.hpp"
+#include "lib/membership/launcher_reports.hpp"
+#include "lib/os/log.hpp"
 #include "lib/topology/topology.hpp"
 
 namespace tutti {
@@ -54,7 +54,7 @@ void add_position(Card& card) {
   card.cache = position.cache;
 }
 
-Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& settings,
+Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& settings,
                            const Host& host, Service& service) {
   Listeners listeners;
   const auto listen = [&](const Address& address) {
@@ -63,20 +63,20 @@ Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& s
   std::vector<Interface> chosen;
   if (!settings.interfaces.empty()) chosen = host.matching(settings.interfaces);
 
-  if (verdict.one_host) {
+  if (job.one_host) {
     card.addresses = {listen(Address::loopback(0))};
   } else if (chosen.empty()) {
     const uint16_t port = listen(Address::any(0)).port;
     card.addresses = host.outside_addresses();
-    if (!host.has(verdict.own_address)) card.addresses.push_back(verdict.own_address);
-    sort_by_likeness(card.addresses, verdict.own_address);
+    if (!host.has(job.own_address)) card.addresses.push_back(job.own_address);
+    sort_by_likeness(card.addresses, job.own_address);
     card.addresses.resize(std::min(card.addresses.size(), max_addresses - 1));
     card.addresses.push_back(Address::loopback(0));
     for (Address& address : card.addresses) address.port = port;
   } else {
     chosen.resize(std::min(chosen.size(), max_addresses));
     for (Interface& interface : chosen) {
-      sort_by_likeness(interface.addresses, verdict.own_address);
+      sort_by_likeness(interface.addresses, job.own_address);
       card.addresses.push_back(listen(interface.addresses.front()));
     }
     std::ranges::stable_partition(card.addresses, std::not_fn(&Address::is_loopback));
@@ -86,9 +86,9 @@ Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& s
   return listeners;
 }
 
-void prefer_proven_address(Card& card, const Verdict& verdict) {
-  if (verdict.one_host || card.host != verdict.root_host || card.interfaces > 1) return;
-  sort_by_likeness(card.addresses, verdict.root_address);
+void prefer_proven_address(Card& card, const JobInfo& job) {
+  if (job.one_host || card.host != job.root_host || card.interfaces > 1) return;
+  sort_by_likeness(card.addresses, job.root_address);
 }
 
 void check_transports(const Roster& roster) {

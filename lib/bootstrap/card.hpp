@@ -1,8 +1,8 @@
 // What a rank puts on its card, and the listeners that it opens for that.
 #pragma once
 
-#include "lib/control/service.hpp"
 #include "lib/bootstrap/protocol.hpp"
+#include "lib/control/service.hpp"
 
 namespace tutti {
 
@@ -13,10 +13,10 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
 // Adds the NUMA node and the cache that the calling thread is bound to.
 void add_position(Card& card);
 // Adds the addresses at which peers can dial this rank. They work while the result is held.
-Listeners listen_for_peers(Card& card, const Verdict& verdict, const Settings& settings,
+Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& settings,
                            const Host& host, Service& service);
 // On a card of rank 0's host, puts first the address by which this rank reached that host.
-void prefer_proven_address(Card& card, const Verdict& verdict);
+void prefer_proven_address(Card& card, const JobInfo& job);
 // Throws if this rank has no way to send data to one of the others.
 void check_transports(const Roster& roster);
 

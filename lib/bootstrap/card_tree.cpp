@@ -4,15 +4,15 @@
 
 namespace tutti {
 
-class Relay::Counter final : public Desk {
+class CardTree::Counter final : public Handler {
  public:
   Counter(Service& service, Roster roster) : service_(service), roster_(std::move(roster)) {}
 
   [[nodiscard]] const Roster& roster() const override { return roster_; }
 
-  void serve(const Request& request, Channel channel, const Key& session_key) override {
+  void serve(const Request& request, FrameStream frames, const Key& session_key) override {
     if (request.from <= 0 || parent_of(request.from) != roster_.rank) return;
-    children_.insert_or_assign(request.from, Child{std::move(channel), session_key});
+    children_.insert_or_assign(request.from, Child{std::move(frames), session_key});
     answer_children();
   }
 
@@ -33,14 +33,14 @@ class Relay::Counter final : public Desk {
 
  private:
   struct Child {
-    Channel channel;
+    FrameStream frames;
     Key session_key;
   };
 
   void answer_children() {
     if (cards_.empty()) return;
     for (auto& [rank, child] : std::exchange(children_, {})) {
-      service_.answer(*this, std::move(child.channel), Frame(child.session_key, cards_));
+      service_.answer(*this, std::move(child.frames), Frame(child.session_key, cards_));
     }
   }
 
@@ -55,26 +55,26 @@ class Relay::Counter final : public Desk {
 };
 
 // The job's own number is for its communicator, which opens while the relay is still needed.
-Relay::Relay(Service& service, uint64_t job, const Key& key, int rank)
+CardTree::CardTree(Service& service, uint64_t job, const Key& key, int rank)
     : service_(service),
       counter_(std::make_shared<Counter>(service, Roster{.id = ~job, .key = key, .rank = rank})) {
   service_.open(counter_);
 }
 
-Relay::~Relay() { service_.close(*counter_); }
+CardTree::~CardTree() { service_.close(*counter_); }
 
-Dial Relay::ask_parent(Route route, size_t limit) const {
+Dial CardTree::ask_parent(Route route, size_t limit) const {
   const Roster& own = counter_->roster();
   const Request request{.communicator = own.id, .to = parent_of(own.rank), .from = own.rank};
   return {std::move(route), own.key, encode(request), limit};
 }
 
-void Relay::offer(Bytes cards) {
+void CardTree::offer(Bytes cards) {
   service_.post(*counter_, [counter = counter_.get(), cards = std::move(cards)]() mutable {
     counter->take(std::move(cards));
   });
 }
 
-void Relay::check() const { counter_->check(); }
+void CardTree::check() const { counter_->check(); }
 
 }  // namespace tutti

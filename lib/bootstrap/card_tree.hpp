@@ -7,14 +7,14 @@
 namespace tutti {
 
 // A desk at the process's service for as long as it lives, at which a rank's children ask.
-class Relay {
+class CardTree {
  public:
   static int parent_of(int rank) { return (rank - 1) / fan_out; }
 
-  Relay(Service& service, uint64_t job, const Key& key, int rank);
-  Relay(const Relay&) = delete;
-  Relay& operator=(const Relay&) = delete;
-  ~Relay();
+  CardTree(Service& service, uint64_t job, const Key& key, int rank);
+  CardTree(const CardTree&) = delete;
+  CardTree& operator=(const CardTree&) = delete;
+  ~CardTree();
 
   // Its answer is what the parent offers, as soon as it does.
   [[nodiscard]] Dial ask_parent(Route route, size_t limit) const;

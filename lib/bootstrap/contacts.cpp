@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "lib/bootstrap/ticket.hpp"
 #include "lib/os/file_lock.hpp"
 #include "lib/os/log.hpp"
-#include "lib/bootstrap/ticket.hpp"
 
 namespace tutti {
 namespace {
@@ -88,16 +88,16 @@ class ContactsFile {
 }  // namespace
 
 std::string contact_of(const Roster& roster, int rank) {
-  if (roster.door.key.empty()) {
+  if (roster.join_key.key.empty()) {
     refuse("only a communicator from tutti_comm_init with survive=1 takes replacements");
   }
-  return write_ticket(roster.door.secret, roster.card(rank).host, roster.card(rank).addresses);
+  return write_ticket(roster.join_key.secret, roster.card(rank).host, roster.card(rank).addresses);
 }
 
 void post_contact(const Member& member) {
   const Settings& settings = member.settings();
   const Roster& roster = member.roster();
-  if (!settings.store || roster.door.key.empty()) return;
+  if (!settings.store || roster.join_key.key.empty()) return;
   const size_t edition = settings.rejoin ? editions_in_store(settings, roster.rank).size() : 0;
   put(*settings.store, contact_key(settings, roster.rank, static_cast<int>(edition)),
       contact_of(roster, roster.rank));
@@ -106,7 +106,7 @@ void post_contact(const Member& member) {
 // Its own contact is there too, for a file that several ranks share.
 void save_contacts(const Member& member) {
   const Roster& roster = member.roster();
-  if (member.settings().contacts.empty() || roster.door.key.empty()) return;
+  if (member.settings().contacts.empty() || roster.join_key.key.empty()) return;
   ContactsFile file(member.settings());
   file.contacts() = {contact_of(roster, roster.rank)};
   for (const int peer : member.membership()->neighbours()) {
@@ -115,8 +115,8 @@ void save_contacts(const Member& member) {
   file.save();
 }
 
-std::vector<Venue> find_contacts(const Launch& launch, const Settings& settings, const Host& host,
-                                 Patience& patience) {
+std::vector<RootAddress> find_contacts(const Launch& launch, const Settings& settings,
+                                       const Host& host, InitDeadline& deadline) {
   std::vector<std::string> tickets;
   if (!settings.contacts.empty()) tickets = ContactsFile(settings).contacts();
   std::istringstream given(settings.ticket);
@@ -125,19 +125,19 @@ std::vector<Venue> find_contacts(const Launch& launch, const Settings& settings,
     if (rank == launch.rank) continue;
     const std::vector<std::string> editions = editions_in_store(settings, rank);
     if (!editions.empty()) tickets.push_back(editions.back());
-    patience.heed_interrupt();
+    deadline.heed_interrupt();
     // Each rank costs one key that is not there, for which the store may wait.
-    if (!tickets.empty() && patience.time() >= settings.timeout / 2) break;
-    if (patience.exhausted()) throw patience.timeout("the store to give a running rank's contact");
+    if (!tickets.empty() && deadline.time() >= settings.timeout / 2) break;
+    if (deadline.exhausted()) throw deadline.timeout("the store to give a running rank's contact");
   }
-  std::vector<Venue> venues;
-  venues.reserve(tickets.size() + 1);
-  for (const std::string& ticket : tickets) venues.push_back(read_ticket(ticket, host));
-  if (venues.empty() && launch.address) {
-    venues.push_back({.secret = digest_of(launch.job_name),
-                      .route = {resolve(*launch.address, host, patience)}});
+  std::vector<RootAddress> roots;
+  roots.reserve(tickets.size() + 1);
+  for (const std::string& ticket : tickets) roots.push_back(read_ticket(ticket, host));
+  if (roots.empty() && launch.address) {
+    roots.push_back({.secret = digest_of(launch.job_name),
+                     .route = {resolve(*launch.address, host, deadline)}});
   }
-  return venues;
+  return roots;
 }
 
 }  // namespace tutti

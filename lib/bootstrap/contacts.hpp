@@ -2,9 +2,9 @@
 // a running rank, and the ranks leave theirs wherever the settings offer a place.
 #pragma once
 
-#include "lib/control/endpoint.hpp"
 #include "lib/bootstrap/launchers/launch.hpp"
 #include "lib/bootstrap/root_address.hpp"
+#include "lib/control/endpoint.hpp"
 
 namespace tutti {
 
@@ -15,7 +15,7 @@ void post_contact(const Member& member);
 // Rewrites the file of the `contacts` setting, if there is one.
 void save_contacts(const Member& member);
 
-std::vector<Venue> find_contacts(const Launch& launch, const Settings& settings, const Host& host,
-                                 Patience& patience);
+std::vector<RootAddress> find_contacts(const Launch& launch, const Settings& settings,
+                                       const Host& host, InitDeadline& deadline);
 
 }  // namespace tutti

@@ -5,18 +5,18 @@
 
 #include <utility>
 
+#include "lib/control/waits.hpp"
 #include "lib/os/clock.hpp"
+#include "lib/os/descriptor.hpp"
 #include "lib/os/log.hpp"
 #include "lib/os/thread.hpp"
-#include "lib/control/waits.hpp"
 #include "lib/settings/settings.hpp"
-#include "lib/os/descriptor.hpp"
 
 namespace tutti {
 
-class Patience {
+class InitDeadline {
  public:
-  explicit Patience(const Settings& settings)
+  explicit InitDeadline(const Settings& settings)
       : timeout_(settings.timeout),
         silence_(settings.silence),
         interrupt_(settings.interrupt),
@@ -29,7 +29,7 @@ class Patience {
   bool exhausted() { return time() >= timeout_; }
   // Also notes what is awaited, for the report of a long wait. `awaited` is as for `timeout`.
   bool exhausted(const std::function<std::string()>& awaited) {
-    if (time() >= noted_at_ + nap_seconds) {
+    if (time() >= noted_at_ + max_sleep_seconds) {
       noted_at_ = time();
       awaited_ = awaited();
     }
@@ -40,14 +40,14 @@ class Patience {
 
   // Throws if the caller wants an end.
   void heed_interrupt() {
-    if (time() < asked_at_ + nap_seconds / 2) return;
+    if (time() < asked_at_ + max_sleep_seconds / 2) return;
     asked_at_ = time();
     report_wait();
     if (interrupt_.requested()) throw Failure(TUTTI_ABORTED, "init was interrupted");
   }
   // Sleeps until an entry fires, for a nap at most.
-  void wait(std::span<pollfd> entries, double seconds = nap_seconds) {
-    poll_for(entries, std::min(seconds, nap_seconds));
+  void wait(std::span<pollfd> entries, double seconds = max_sleep_seconds) {
+    poll_for(entries, std::min(seconds, max_sleep_seconds));
     heed_interrupt();
   }
   void wait(pollfd entry) { wait(std::span(&entry, 1)); }
@@ -78,7 +78,7 @@ class Patience {
   Interrupt interrupt_;
   int verbosity_;
   // The caller's store may block, and so does a replacement's question to a silent rank.
-  std::optional<TimeKeeper> keeper_;
+  std::optional<ClockThread> keeper_;
   Stopwatch clock_;
   double asked_at_ = 0;
 

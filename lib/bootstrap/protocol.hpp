@@ -4,10 +4,10 @@
 
 #include <memory>
 
-#include "lib/control/protocol.hpp"
-#include "lib/control/roster.hpp"
 #include "lib/bootstrap/card_tree.hpp"
 #include "lib/bootstrap/root_address.hpp"
+#include "lib/control/protocol.hpp"
+#include "lib/control/roster.hpp"
 
 namespace tutti {
 
@@ -30,7 +30,7 @@ struct Hello {
   }
 };
 
-struct Verdict {
+struct JobInfo {
   uint64_t job = 0;
   uint64_t root_host = 0;
   bool one_host = true;
@@ -42,16 +42,16 @@ struct Verdict {
   auto fields() { return std::tie(job, root_host, one_host, own_address, root_address); }
 };
 
-class Meeting {
+class Bootstrap {
  public:
-  virtual ~Meeting() = default;
+  virtual ~Bootstrap() = default;
 
   // Until all have come, and agree on the size and the settings.
-  virtual Verdict gather() = 0;
+  virtual JobInfo gather() = 0;
   // Rank 0 collects the cards, and tells each guest that of its parent in the relay.
-  virtual std::vector<Card> exchange(const Card& mine, Relay& relay) = 0;
+  virtual std::vector<Card> exchange(const Card& mine, CardTree& tree) = 0;
   // Until all are ready to be dialled.
-  virtual void conclude(const Relay& relay) = 0;
+  virtual void conclude(const CardTree& tree) = 0;
   // Tells the others why this rank's init has failed, unless they were the ones to tell it.
   virtual void abandon(const Failure& failure) = 0;
 };
@@ -59,14 +59,15 @@ class Meeting {
 // Thrown by a guest's `gather` when its venue has been superseded.
 struct Superseded {};
 
-std::unique_ptr<Meeting> chair_meeting(Descriptor listener, Key key, Hello hello,
-                                       Patience& patience);
-std::unique_ptr<Meeting> attend_meeting(Venue venue, Key key, Hello hello, Patience& patience);
+std::unique_ptr<Bootstrap> make_root(Descriptor listener, Key key, Hello hello,
+                                     InitDeadline& deadline);
+std::unique_ptr<Bootstrap> make_client(RootAddress root, Key key, Hello hello,
+                                       InitDeadline& deadline);
 
 // What travels after a hello, in either direction: the round's content, or else a failure. The
 // first two fields are the same in every version.
 template <class Content>
-struct Note {
+struct BootstrapMessage {
   tutti_status status = TUTTI_OK;
   std::string failure;
   Content content{};
@@ -74,25 +75,25 @@ struct Note {
   auto fields() { return std::tie(status, failure, content); }
 };
 
-struct Nothing {
+struct Empty {
   static auto fields() { return std::tuple(); }
 };
 
 template <class Content>
-Bytes note_of(Content content) {
-  return encode(Note<Content>{.content = std::move(content)});
+Bytes encode_message(Content content) {
+  return encode(BootstrapMessage<Content>{.content = std::move(content)});
 }
 
-inline Bytes note_of(const Failure& failure) {
-  return encode(Note<Nothing>{failure.status(), failure.what()});
+inline Bytes encode_message(const Failure& failure) {
+  return encode(BootstrapMessage<Empty>{failure.status(), failure.what()});
 }
 
 // Throws the failure, if the note holds one.
 template <class Content>
-Content read_note(const Bytes& bytes) {
-  const auto head = decode<Note<Nothing>>(bytes);
+Content decode_message(const Bytes& bytes) {
+  const auto head = decode<BootstrapMessage<Empty>>(bytes);
   if (head.status != TUTTI_OK) throw Failure(head.status, head.failure);
-  return decode<Note<Content>>(bytes).content;
+  return decode<BootstrapMessage<Content>>(bytes).content;
 }
 
 }  // namespace tutti

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/card.hpp"
 #include "lib/bootstrap/contacts.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -14,12 +14,12 @@ constexpr double contact_seconds = 1;
 constexpr size_t max_welcome_bytes = size_t{max_surviving_ranks} * (5 << 10);
 
 struct Introduction {
-  Welcome welcome;
-  Door door;
+  JoinReply welcome;
+  JoinKey join_key;
   Address own_address;
 };
 
-void check_welcome(const Welcome& welcome, const Launch& launch, const Settings& settings) {
+void check_welcome(const JoinReply& welcome, const Launch& launch, const Settings& settings) {
   if (welcome.status != TUTTI_OK) {
     throw Failure(welcome.status, "the job has failed: " + printable(welcome.failure));
   }
@@ -38,31 +38,31 @@ void check_welcome(const Welcome& welcome, const Launch& launch, const Settings&
 }
 
 Introduction introduce(const Launch& launch, const Settings& settings, const Host& host,
-                       Patience& patience) {
-  const std::vector<Venue> contacts = find_contacts(launch, settings, host, patience);
+                       InitDeadline& deadline) {
+  const std::vector<RootAddress> contacts = find_contacts(launch, settings, host, deadline);
   if (contacts.empty()) {
     refuse("rejoin needs a way to a running rank, and has none: set ticket, address or contacts");
   }
-  for (;; patience.pause()) {
+  for (;; deadline.pause()) {
     std::vector<std::string> attempts;
     bool hopeful = false;
-    for (const Venue& contact : contacts) {
-      const Door door = Door::of(contact.secret, settings);
-      Dial dial(contact.route, door.key,
+    for (const RootAddress& contact : contacts) {
+      const JoinKey join_key = JoinKey::of(contact.secret, settings);
+      Dial dial(contact.route, join_key.key,
                 encode(Request{.purpose = Purpose::join, .nonce = random_number()}),
                 max_welcome_bytes);
-      const double until = patience.time() + contact_seconds;
+      const double until = deadline.time() + contact_seconds;
       Dial::State state{};
-      while ((state = dial.advance(patience.time())) == Dial::State::pending &&
-             patience.time() < until) {
-        patience.pause(dial.entry());
+      while ((state = dial.advance(deadline.time())) == Dial::State::pending &&
+             deadline.time() < until) {
+        deadline.pause(dial.entry());
       }
       if (state == Dial::State::answered) {
         if (decode<uint32_t>(dial.answer()) != wire_version) {
           throw Failure(TUTTI_MISMATCH, "the job runs another version of tutti");
         }
-        return {decode<Welcome>(dial.answer()), door,
-                local_address(dial.channel().socket()).value_or(Address())};
+        return {decode<JoinReply>(dial.answer()), join_key,
+                local_address(dial.frames().socket()).value_or(Address())};
       }
       hopeful |= state == Dial::State::pending;
       attempts.push_back(dial.attempts());
@@ -75,40 +75,40 @@ Introduction introduce(const Launch& launch, const Settings& settings, const Hos
                         tried);
     }
     const auto awaited = [&] { return "a rank of the job to answer; " + tried; };
-    if (patience.exhausted(awaited)) throw patience.timeout(awaited());
+    if (deadline.exhausted(awaited)) throw deadline.timeout(awaited());
   }
 }
 
-std::shared_ptr<Member> make_applicant(Introduction introduction, int rank,
+std::shared_ptr<Member> make_candidate(Introduction introduction, int rank,
                                        const Settings& settings, const Host& host,
                                        Service& service) {
   FlatRoster& flat = introduction.welcome.roster;
-  Verdict verdict{.own_address = introduction.own_address};
+  JobInfo job{.own_address = introduction.own_address};
   for (const Card& card : flat.cards) {
     if (card.addresses.empty()) throw Malformed();
-    verdict.one_host &= card.addresses.front().is_loopback();
-    if (card.host == host.key) verdict.own_address = card.addresses.front().with_port(0);
+    job.one_host &= card.addresses.front().is_loopback();
+    if (card.host == host.key) job.own_address = card.addresses.front().with_port(0);
   }
   Card card = make_card(settings, host, service);
   add_position(card);
-  Listeners listeners = listen_for_peers(card, verdict, settings, host, service);
+  Listeners listeners = listen_for_peers(card, job, settings, host, service);
   flat.cards[rank] = std::move(card);
   flat.rank = rank;
-  flat.key = introduction.door.key_of_job(flat.id);
+  flat.key = introduction.join_key.key_of_job(flat.id);
   Roster roster = std::move(flat).unfold();
   roster.listeners = std::move(listeners);
-  roster.door = std::move(introduction.door);
+  roster.join_key = std::move(introduction.join_key);
   check_transports(roster);
-  const Standing standing{std::move(introduction.welcome.view), random_number() | 1};
-  return std::make_shared<Member>(service, std::move(roster), settings, standing);
+  const SenderInfo sender{std::move(introduction.welcome.view), random_number() | 1};
+  return std::make_shared<Member>(service, std::move(roster), settings, sender);
 }
 
 // Returns false if others were admitted first, which has changed the roster.
-bool await_admission(Member& member, Patience& patience) {
+bool await_admission(Member& member, InitDeadline& deadline) {
   Membership& membership = *member.membership();
-  const Seat own{member.roster().rank, member.standing().token};
+  const MemberId own{member.roster().rank, member.sender().incarnation};
   const uint32_t admissions = membership.view()->admissions;
-  const Doorbell& doorbell = member.switchboard().doorbell(Traffic::collective);
+  const Doorbell& doorbell = member.connector().doorbell(Traffic::collective);
   membership.connect();
   for (size_t gone = 0, asked = 0;;) {
     doorbell.clear();
@@ -121,33 +121,33 @@ bool await_admission(Member& member, Patience& patience) {
                  ? "the other ranks to call tutti_comm_admit"
                  : fmt::format("rank {} to be lost; the job counts it as running", own.rank);
     };
-    if (patience.exhausted(awaited)) throw patience.timeout(awaited());
+    if (deadline.exhausted(awaited)) throw deadline.timeout(awaited());
     // The members are asked in turn, which shows a view that was missed, or the end of the job.
     std::vector<int> peers = view->ranks();
     std::erase(peers, own.rank);
     const bool is_gone = !peers.empty() &&
                          member.ask_and_wait(peers[asked++ % peers.size()], contact_seconds).kind ==
-                             Outcome::Kind::gone;
+                             RpcResult::Kind::gone;
     gone = is_gone ? gone + 1 : 0;
     if (gone > peers.size()) {
       throw Failure(TUTTI_PEER_LOST, "the job has ended without admitting this process");
     }
-    if (!is_gone) patience.wait(doorbell.entry());
+    if (!is_gone) deadline.wait(doorbell.entry());
   }
 }
 
 }  // namespace
 
 std::shared_ptr<Member> rejoin_job(const Launch& launch, const Settings& settings, Service& service,
-                                   Patience& patience) {
+                                   InitDeadline& deadline) {
   const Host host = Host::survey();
   for (;;) {
-    Introduction introduction = introduce(launch, settings, host, patience);
+    Introduction introduction = introduce(launch, settings, host, deadline);
     check_welcome(introduction.welcome, launch, settings);
-    auto member = make_applicant(std::move(introduction), launch.rank, settings, host, service);
+    auto member = make_candidate(std::move(introduction), launch.rank, settings, host, service);
     service.open(member);
     try {
-      if (await_admission(*member, patience)) return member;
+      if (await_admission(*member, deadline)) return member;
     } catch (const std::exception&) {
       service.close(*member);
       throw;

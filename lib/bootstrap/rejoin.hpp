@@ -2,12 +2,12 @@
 // that answers, applies, and waits until the survivors admit it.
 #pragma once
 
-#include "lib/control/endpoint.hpp"
 #include "lib/bootstrap/launchers/launch.hpp"
+#include "lib/control/endpoint.hpp"
 
 namespace tutti {
 
 std::shared_ptr<Member> rejoin_job(const Launch& launch, const Settings& settings, Service& service,
-                                   Patience& patience);
+                                   InitDeadline& deadline);
 
 }  // namespace tutti

@@ -4,9 +4,9 @@
 #include <set>
 #include <utility>
 
-#include "lib/os/log.hpp"
-#include "lib/control/acceptor.hpp"
 #include "lib/bootstrap/protocol.hpp"
+#include "lib/control/acceptor.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -46,74 +46,74 @@ std::optional<Hello> read_hello(std::span<const std::byte> bytes) try {
   return std::nullopt;
 }
 
-class Chair final : public Meeting {
+class Root final : public Bootstrap {
  public:
-  Chair(Descriptor listener, Key key, Hello hello, Patience& patience)
+  Root(Descriptor listener, Key key, Hello hello, InitDeadline& deadline)
       : listener_(std::move(listener)),
         key_(std::move(key)),
         hello_(std::move(hello)),
-        patience_(patience) {}
+        deadline_(deadline) {}
 
-  Verdict gather() override {
+  JobInfo gather() override {
     // Seated guests seldom speak now, and to watch them all at each arrival would be quadratic.
     for (double heard_at = 0; std::ssize(seats_) + 1 < hello_.size;) {
-      const bool due = patience_.time() >= heard_at + nap_seconds / 2;
-      if (due) heard_at = patience_.time();
+      const bool due = deadline_.time() >= heard_at + max_sleep_seconds / 2;
+      if (due) heard_at = deadline_.time();
       due ? take_turn() : wait();
       while (std::optional<Seat> newcomer = next_newcomer()) admit(std::move(*newcomer));
     }
     // Before anyone can finish, so that no guest of the next meeting finds this listener.
     listener_ = {};
-    reception_ = {};
+    acceptor_ = {};
 
-    Verdict verdict{.job = random_number(), .root_host = hello_.host};
+    JobInfo job{.job = random_number(), .root_host = hello_.host};
     for (auto& [rank, seat] : seats_) {
-      if (seat.hello.host == hello_.host || !std::exchange(verdict.one_host, false)) continue;
-      verdict.root_address = local_address(seat.channel.socket()).value_or(Address());
-      verdict.own_address = verdict.root_address;
+      if (seat.hello.host == hello_.host || !std::exchange(job.one_host, false)) continue;
+      job.root_address = local_address(seat.frames.socket()).value_or(Address());
+      job.own_address = job.root_address;
     }
-    for (auto& [rank, seat] : seats_) seat.say(note_of(verdict_for(seat, verdict)));
-    return verdict;
+    for (auto& [rank, seat] : seats_) seat.say(encode_message(verdict_for(seat, job)));
+    return job;
   }
 
-  std::vector<Card> exchange(const Card& mine, Relay& relay) override {
-    hear_all(relay);
+  std::vector<Card> exchange(const Card& mine, CardTree& tree) override {
+    hear_all(tree);
     std::vector<Card> cards{mine};
     for (auto& [rank, seat] : seats_) {
-      cards.push_back(read_note<Card>(std::exchange(seat.note, {}).value_or(Bytes())));
+      cards.push_back(decode_message<Card>(std::exchange(seat.note, {}).value_or(Bytes())));
     }
-    relay.offer(encode(cards));
-    for (auto& [rank, seat] : seats_) seat.say(note_of(cards[Relay::parent_of(rank)]));
+    tree.offer(encode(cards));
+    for (auto& [rank, seat] : seats_) seat.say(encode_message(cards[CardTree::parent_of(rank)]));
     return cards;
   }
 
-  void conclude(const Relay& relay) override {
-    hear_all(relay);
+  void conclude(const CardTree& tree) override {
+    hear_all(tree);
     for (auto& [rank, seat] : seats_) seat.note.reset();
-    tell_all(note_of(Nothing()));
+    tell_all(encode_message(Empty()));
   }
 
   void abandon(const Failure& failure) override {
     if (guests_know_failure_) return;
     const std::string text = fmt::format("{}: {}", hello_.describe(), failure.what());
-    tell_all(note_of(Failure(failure.status(), text)));
+    tell_all(encode_message(Failure(failure.status(), text)));
   }
 
  private:
   struct Seat {
     Hello hello;
-    Channel channel;
+    FrameStream frames;
     Key session_key;
     std::optional<Bytes> note;  // What the guest has said in this round.
 
-    void say(Bytes bytes) { channel.send(Frame(session_key, std::move(bytes))); }
+    void say(Bytes bytes) { frames.send(Frame(session_key, std::move(bytes))); }
   };
 
   // Waits for a moment, and hears the guests who are seated.
   void take_turn() {
-    if (patience_.exhausted([&] { return awaited(); })) fail(patience_.timeout(awaited()));
+    if (deadline_.exhausted([&] { return awaited(); })) fail(deadline_.timeout(awaited()));
     std::vector<pollfd> entries;
-    for (const auto& [rank, seat] : seats_) entries.push_back(seat.channel.entry());
+    for (const auto& [rank, seat] : seats_) entries.push_back(seat.frames.entry());
     wait(entries);
     auto entry = entries.begin();
     for (auto& [rank, seat] : seats_) {
@@ -127,26 +127,26 @@ class Chair final : public Meeting {
   }
 
   void wait(std::vector<pollfd>& entries) {
-    reception_.add_entries(entries);
+    acceptor_.add_entries(entries);
     entries.push_back({listener_.get(), POLLIN, 0});
-    patience_.wait(entries);
+    deadline_.wait(entries);
     try {
-      if (entries.back().revents != 0) reception_.admit(listener_, patience_.time());
+      if (entries.back().revents != 0) acceptor_.admit(listener_, deadline_.time());
     } catch (const Failure& failure) {
       if (guests_know_failure_) throw;
       linger(with_need(failure));
     }
-    visits_ = reception_.collect(patience_.time());
+    visits_ = acceptor_.collect(deadline_.time());
   }
 
   std::optional<Seat> next_newcomer() {
     while (!visits_.empty()) {
-      Visit visit = std::move(visits_.back());
+      Incoming visit = std::move(visits_.back());
       visits_.pop_back();
-      auto hello = visit.frame.sealed_with(key_) ? read_hello(visit.frame.body) : std::nullopt;
-      if (hello) return Seat{*hello, std::move(visit.channel), visit.frame.session_key(key_)};
-      visit.turn_away();
-      turned_away_ = true;
+      auto hello = visit.frame.verify(key_) ? read_hello(visit.frame.body) : std::nullopt;
+      if (hello) return Seat{*hello, std::move(visit.frames), visit.frame.session_key(key_)};
+      visit.reject();
+      has_rejected_ = true;
     }
     return std::nullopt;
   }
@@ -164,7 +164,7 @@ class Chair final : public Meeting {
                                newcomer.hello.describe());
     }
     if (difference) linger({TUTTI_MISMATCH, *difference}, &newcomer);
-    newcomer.say(note_of(Nothing()));
+    newcomer.say(encode_message(Empty()));
     seats_.emplace(rank, std::move(newcomer));
   }
 
@@ -175,7 +175,7 @@ class Chair final : public Meeting {
     int size = hello_.size;
     const auto tell = [&](Seat& seat) {
       if (!told.emplace(seat.hello.host, seat.hello.process, seat.hello.rank).second) return;
-      seat.say(note_of(failure));
+      seat.say(encode_message(failure));
       ranks.insert(seat.hello.rank);
       size = std::max(size, seat.hello.size);
     };
@@ -186,9 +186,9 @@ class Chair final : public Meeting {
       told.erase({odd_one->hello.host, odd_one->hello.process, odd_one->hello.rank});
       tell(*odd_one);
     }
-    for (const double until = patience_.time() + linger_seconds;; wait()) {
+    for (const double until = deadline_.time() + linger_seconds;; wait()) {
       while (std::optional<Seat> newcomer = next_newcomer()) tell(*newcomer);
-      if (std::ssize(ranks) >= size || patience_.time() >= until) throw Failure(failure);
+      if (std::ssize(ranks) >= size || deadline_.time() >= until) throw Failure(failure);
     }
   }
 
@@ -199,31 +199,31 @@ class Chair final : public Meeting {
                         hello_.size, shortage.what())};
   }
 
-  Verdict verdict_for(Seat& seat, Verdict verdict) const {
-    if (seat.hello.host == hello_.host) return verdict;
-    verdict.own_address = {};  // A gateway may have changed what rank 0 sees, so the guest looks.
-    verdict.root_address = local_address(seat.channel.socket()).value_or(Address());
-    return verdict;
+  JobInfo verdict_for(Seat& seat, JobInfo job) const {
+    if (seat.hello.host == hello_.host) return job;
+    job.own_address = {};  // A gateway may have changed what rank 0 sees, so the guest looks.
+    job.root_address = local_address(seat.frames.socket()).value_or(Address());
+    return job;
   }
 
   void hear(Seat& seat) {
-    seat.channel.flush();
-    if (std::optional<Frame> frame = seat.channel.receive(Reception::max_frame_bytes)) {
-      if (!frame->sealed_with(seat.session_key)) throw Malformed();
-      const auto head = decode<Note<Nothing>>(frame->body);
-      if (head.status == TUTTI_TIMEOUT) fail(Patience::timeout(seat.hello.timeout, awaited()));
+    seat.frames.flush();
+    if (std::optional<Frame> frame = seat.frames.receive(Acceptor::max_frame_bytes)) {
+      if (!frame->verify(seat.session_key)) throw Malformed();
+      const auto head = decode<BootstrapMessage<Empty>>(frame->body);
+      if (head.status == TUTTI_TIMEOUT) fail(InitDeadline::timeout(seat.hello.timeout, awaited()));
       if (head.status != TUTTI_OK) {
         fail({head.status, fmt::format("{}: {}", seat.hello.describe(), printable(head.failure))});
       }
       seat.note = std::move(frame->body);
-    } else if (seat.channel.ended()) {
+    } else if (seat.frames.ended()) {
       fail({TUTTI_PEER_LOST, seat.hello.describe() + " left during init"});
     }
   }
 
-  void hear_all(const Relay& relay) {
+  void hear_all(const CardTree& tree) {
     while (!std::ranges::all_of(seats_, [](const auto& entry) { return !!entry.second.note; })) {
-      relay.check();
+      tree.check();
       take_turn();
     }
   }
@@ -234,7 +234,7 @@ class Chair final : public Meeting {
 
   [[noreturn]] void fail(const Failure& failure) {
     guests_know_failure_ = true;
-    tell_all(note_of(failure));
+    tell_all(encode_message(failure));
     throw Failure(failure);
   }
 
@@ -251,17 +251,17 @@ class Chair final : public Meeting {
     if (count > names.size()) text += fmt::format(" and {} more", count - names.size());
     if (!listener_) return text + ", which came but went silent";
     text += fmt::format(", which never came to {}", hello_.describe());
-    return text + (turned_away_ ? "; a caller with another secret or name was turned away" : "");
+    return text + (has_rejected_ ? "; a caller with another secret or name was turned away" : "");
   }
 
   Descriptor listener_;  // Until all have come.
   Key key_;
   Hello hello_;
-  Patience& patience_;
-  Reception reception_;
-  std::vector<Visit> visits_;
+  InitDeadline& deadline_;
+  Acceptor acceptor_;
+  std::vector<Incoming> visits_;
   std::map<int, Seat> seats_;
-  bool turned_away_ = false;
+  bool has_rejected_ = false;
   bool guests_know_failure_ = false;
 };
 
@@ -272,9 +272,9 @@ std::string Hello::describe() const {
   return fmt::format("rank {} (host {}, pid {})", rank, printable(host_name), process);
 }
 
-std::unique_ptr<Meeting> chair_meeting(Descriptor listener, Key key, Hello hello,
-                                       Patience& patience) {
-  return std::make_unique<Chair>(std::move(listener), std::move(key), std::move(hello), patience);
+std::unique_ptr<Bootstrap> make_root(Descriptor listener, Key key, Hello hello,
+                                     InitDeadline& deadline) {
+  return std::make_unique<Root>(std::move(listener), std::move(key), std::move(hello), deadline);
 }
 
 }  // namespace tutti

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/background_call.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -24,7 +24,7 @@ struct Lookup {
   int error = 0;
 };
 
-Lookup look_up(const HostAndPort& name) {
+Lookup look_up_host(const HostAndPort& name) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   Lookup lookup{.error = getaddrinfo(name.host.c_str(), nullptr, &hints, &list)};
@@ -56,35 +56,35 @@ Descriptor listen_for_ranks(const HostAndPort& address, std::span<const uint16_t
 }  // namespace
 
 // It keeps trying, since a cluster may register rank 0's name only when rank 0 has started.
-std::vector<Address> resolve(const HostAndPort& address, const Host& host, Patience& patience) {
+std::vector<Address> resolve(const HostAndPort& address, const Host& host, InitDeadline& deadline) {
   if (const auto numeric = literal(address)) return {*numeric};
   if (host.is_named(address.host)) return {Address::loopback(address.port)};
   const char* trouble = "the name service does not answer";
-  while (!patience.exhausted()) {
+  while (!deadline.exhausted()) {
     const std::optional<Lookup> lookup =
-        run_aside([address] { return look_up(address); }, patience);
+        run_aside([address] { return look_up_host(address); }, deadline);
     if (!lookup) break;
     if (!lookup->addresses.empty()) return lookup->addresses;
     trouble = gai_strerror(lookup->error);
-    for (const double until = patience.time() + lookup_pause_seconds; patience.time() < until;) {
-      patience.pause();
+    for (const double until = deadline.time() + lookup_pause_seconds; deadline.time() < until;) {
+      deadline.pause();
     }
   }
-  throw patience.timeout(fmt::format("rank 0, whose host name \"{}\" cannot be resolved: {}",
+  throw deadline.timeout(fmt::format("rank 0, whose host name \"{}\" cannot be resolved: {}",
                                      printable(address.host), trouble));
 }
 
-Venue venue_at(const HostAndPort& address, std::span<const uint16_t> spare_ports, int rank,
-               const Host& host, Patience& patience) {
+RootAddress root_address_at(const HostAndPort& address, std::span<const uint16_t> spare_ports,
+                            int rank, const Host& host, InitDeadline& deadline) {
   std::vector<uint16_t> ports{address.port};
   ports.insert(ports.end(), spare_ports.begin(), spare_ports.end());
   if (rank == 0) return {.listener = listen_for_ranks(address, ports)};
-  const std::vector<Address> hosts = resolve(address, host, patience);
-  Venue venue;
+  const std::vector<Address> hosts = resolve(address, host, deadline);
+  RootAddress root;
   for (const uint16_t port : ports) {
-    for (const Address& one : hosts) venue.route.addresses.push_back(one.with_port(port));
+    for (const Address& one : hosts) root.route.addresses.push_back(one.with_port(port));
   }
-  return venue;
+  return root;
 }
 
 }  // namespace tutti

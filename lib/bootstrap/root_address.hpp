@@ -3,13 +3,13 @@
 
 #include <string>
 
-#include "lib/control/dial.hpp"
 #include "lib/bootstrap/host.hpp"
 #include "lib/bootstrap/init_deadline.hpp"
+#include "lib/control/dial.hpp"
 
 namespace tutti {
 
-struct Venue {
+struct RootAddress {
   std::string secret;
   Descriptor listener;  // Rank 0's.
   Route route;          // The others'.
@@ -20,10 +20,10 @@ struct Venue {
 };
 
 // The venue of `rank` in a job that was given rank 0's address.
-Venue venue_at(const HostAndPort& address, std::span<const uint16_t> spare_ports, int rank,
-               const Host& host, Patience& patience);
+RootAddress root_address_at(const HostAndPort& address, std::span<const uint16_t> spare_ports,
+                            int rank, const Host& host, InitDeadline& deadline);
 
 // Never looks up this host's own name, which may map to nothing or to an address that it lacks.
-std::vector<Address> resolve(const HostAndPort& address, const Host& host, Patience& patience);
+std::vector<Address> resolve(const HostAndPort& address, const Host& host, InitDeadline& deadline);
 
 }  // namespace tutti

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <sstream>
 
-#include "lib/os/log.hpp"
 #include "lib/control/service.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -16,7 +16,7 @@ constexpr std::string_view format_name = "tutti1";
 
 struct KeptTickets {
   std::mutex mutex;
-  std::map<std::string, Venue> venues;
+  std::map<std::string, RootAddress> roots;
 };
 
 std::string host_field(uint64_t host) { return fmt::format("{:016x}", host); }
@@ -43,7 +43,7 @@ std::string digest_of(std::string_view secret) {
                      fmt::join(std::span(reinterpret_cast<const uint8_t*>(key.data()), 16), ""));
 }
 
-Venue read_ticket(const std::string& ticket, const Host& host) {
+RootAddress read_ticket(const std::string& ticket, const Host& host) {
   std::vector<std::string> fields;
   std::istringstream text(ticket);
   for (std::string field; std::getline(text, field, ',');) fields.push_back(field);
@@ -84,16 +84,16 @@ Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {
 std::string keep_ticket(Ticket ticket) {
   auto& kept = per_process<KeptTickets>();
   const std::lock_guard lock(kept.mutex);
-  kept.venues[ticket.text] = std::move(ticket.venue);
+  kept.roots[ticket.text] = std::move(ticket.root);
   return ticket.text;
 }
 
-Venue venue_of(const std::string& ticket, int rank, const Host& host) {
-  Venue venue = read_ticket(ticket, host);
-  if (rank != 0) return venue;
+RootAddress root_address_of(const std::string& ticket, int rank, const Host& host) {
+  RootAddress root = read_ticket(ticket, host);
+  if (rank != 0) return root;
   auto& kept = per_process<KeptTickets>();
   const std::lock_guard lock(kept.mutex);
-  auto entry = kept.venues.extract(ticket);
+  auto entry = kept.roots.extract(ticket);
   if (!entry) refuse("a ticket serves one init, and rank 0 must be in the process that created it");
   return std::move(entry.mapped());
 }

@@ -8,12 +8,12 @@ namespace tutti {
 
 struct Ticket {
   std::string text;
-  Venue venue;  // Rank 0's.
+  RootAddress root;  // Rank 0's.
 };
 
 std::string write_ticket(const std::string& secret, uint64_t host,
                          std::span<const Address> addresses);
-Venue read_ticket(const std::string& ticket, const Host& host);
+RootAddress read_ticket(const std::string& ticket, const Host& host);
 // Any text, made fit to be the secret of a ticket.
 std::string digest_of(std::string_view secret);
 
@@ -21,6 +21,6 @@ std::string digest_of(std::string_view secret);
 Ticket open_ticket(const Settings& settings, const Host& host, bool one_host);
 // Keeps the listener until rank 0 asks for the ticket's venue.
 std::string keep_ticket(Ticket ticket);
-Venue venue_of(const std::string& ticket, int rank, const Host& host);
+RootAddress root_address_of(const std::string& ticket, int rank, const Host& host);
 
 }  // namespace tutti

@@ -1,9 +1,9 @@
 #include "lib/communicator/communicator.hpp"
 
+#include "lib/bootstrap/bootstrap.hpp"
+#include "lib/communicator/delivery.hpp"
 #include "lib/os/log.hpp"
 #include "lib/os/thread.hpp"
-#include "lib/communicator/delivery.hpp"
-#include "lib/bootstrap/bootstrap.hpp"
 
 namespace tutti {
 
@@ -34,28 +34,28 @@ Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Mem
       service_(std::move(service)),
       member_(std::move(member)),
       collectives_(*member_, cluster),
-      messages_(*member_, cluster) {}
+      p2p_(*member_, cluster) {}
 
 void Communicator::destroy() {
   if (is_inherited()) return;
   refuse_in_callback();
   collectives_.refuse_if_reentered();
-  messages_.refuse_if_reentered();
-  if (annex_) annex_->close();
+  p2p_.refuse_if_reentered();
+  if (gpu_engine_) gpu_engine_->close();
   // A callback in one lane may post to the other.
   do {
     collectives_.drain();
-    messages_.drain();
-  } while (!collectives_.is_empty() || !messages_.is_empty());
+    p2p_.drain();
+  } while (!collectives_.is_empty() || !p2p_.is_empty());
   const std::shared_ptr<Communicator> self = self_;
   collectives_.stop();
-  messages_.stop();
+  p2p_.stop();
   self_.reset();
 
   std::optional<Failure> failure;
   try {
     member_->begin_leaving();
-    failure = await_delivery(*member_, std::array<Lane*, 2>{&collectives_, &messages_});
+    failure = await_delivery(*member_, std::array<Lane*, 2>{&collectives_, &p2p_});
     // A peer that was just waited for in vain, or an interrupt, would only be waited for again.
     if (!member_->failed() && !failure) member_->say_goodbye();
   } catch (const std::exception&) {
@@ -69,7 +69,7 @@ void Communicator::destroy() {
   if (!failure) failure = pool_.unseen_failure();
   member_->close();
   collectives_.close();
-  messages_.close();
+  p2p_.close();
   if (failure) throw Failure(*failure);
 }
 
@@ -84,7 +84,7 @@ Failure Communicator::report_failure() {
 
 void Communicator::check() {
   refuse_if_inherited();
-  if (has_annex_ && !member_->failed()) annex_->settle();
+  if (has_gpu_engine_ && !member_->failed()) gpu_engine_->settle();
   if (member_->failed()) throw report_failure();
 }
 
@@ -105,10 +105,10 @@ void Communicator::write_active(const Work* work, int32_t* mask) const {
   for (int rank = 0; rank < size_; ++rank) mask[rank] = active ? (*active)[rank] : 1;
 }
 
-std::vector<int> Communicator::take_newcomers() {
+std::vector<int> Communicator::admit_replacements() {
   const Membership* membership = member_->membership();
   const bool has_just_come =
-      member_->standing().token != 0 && !has_taken_newcomers_.exchange(true) &&
+      member_->sender().incarnation != 0 && !has_admitted_.exchange(true) &&
       member_->history().past().calls == membership->admission()->start.committed;
   if (!has_just_come) {
     std::byte mine{};
@@ -122,7 +122,8 @@ std::vector<int> Communicator::take_newcomers() {
   }
   std::vector<int> ranks;
   const Membership::SharedView admission = membership->admission();
-  for (const Newcomer& newcomer : admission->newcomers) ranks.push_back(newcomer.seat.rank);
+  for (const Replacement& replacement : admission->replacements)
+    ranks.push_back(replacement.id.rank);
   return ranks;
 }
 
@@ -135,7 +136,7 @@ void Communicator::run_in_turn(const Operation& operation) {
 void Communicator::run(WorkHandle work) {
   refuse_in_callback();
   if (!work->operations().empty()) collectives_.refuse_if_reentered();
-  if (!work->transfers().empty()) messages_.refuse_if_reentered();
+  if (!work->transfers().empty()) p2p_.refuse_if_reentered();
   admit();
   // A caller can drive only one lane at a time.
   if (!work->operations().empty() && !work->transfers().empty()) {
@@ -146,11 +147,11 @@ void Communicator::run(WorkHandle work) {
   wait(*work, forever);
 }
 
-Annex& Communicator::annex(const std::function<std::unique_ptr<Annex>()>& make) {
-  const std::lock_guard lock(annex_mutex_);
-  if (!annex_) annex_ = make();
-  has_annex_ = true;
-  return *annex_;
+GpuEngine& Communicator::gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make) {
+  const std::lock_guard lock(gpu_engine_mutex_);
+  if (!gpu_engine_) gpu_engine_ = make();
+  has_gpu_engine_ = true;
+  return *gpu_engine_;
 }
 
 WorkHandle Communicator::new_work() {
@@ -160,19 +161,19 @@ WorkHandle Communicator::new_work() {
 
 void Communicator::for_lanes_of(const Work& work, const auto& visit) {
   if (!work.is_done(Traffic::collective)) visit(collectives_);
-  if (!work.is_done(Traffic::point_to_point)) visit(messages_);
+  if (!work.is_done(Traffic::point_to_point)) visit(p2p_);
 }
 
 void Communicator::enqueue(Work& work) {
   work.start();
   if (!work.operations().empty()) collectives_.post(work, 1);
-  if (!work.is_done(Traffic::point_to_point)) messages_.post(work, work.transfers().size());
+  if (!work.is_done(Traffic::point_to_point)) p2p_.post(work, work.transfers().size());
 }
 
 void Communicator::post(Work& work) {
   admit();
   if (!work.operations().empty()) collectives_.start_progress_thread();
-  if (!work.transfers().empty() && !work.is_on_device()) messages_.start_progress_thread();
+  if (!work.transfers().empty() && !work.is_on_device()) p2p_.start_progress_thread();
   enqueue(work);
   for_lanes_of(work, [&](Lane& lane) { lane.leave_running(work); });
 }
@@ -192,7 +193,7 @@ bool Communicator::test(Work& work) {
   for_lanes_of(work, [](Lane& lane) {
     if (!lane.poll()) sched_yield();
   });
-  if (work.is_on_device() && !work.is_done()) annex_->wait(work, 0);
+  if (work.is_on_device() && !work.is_done()) gpu_engine_->wait(work, 0);
   return outcome(work);
 }
 
@@ -205,7 +206,7 @@ bool Communicator::wait(Work& work, double deadline) {
   }
   work.set_awaited(true);
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
-  if (work.is_on_device() && !work.is_done()) annex_->wait(work, deadline);
+  if (work.is_on_device() && !work.is_done()) gpu_engine_->wait(work, deadline);
   work.set_awaited(false);
   return outcome(work);
 }

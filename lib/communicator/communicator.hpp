@@ -1,10 +1,10 @@
 // One rank of a group: its place in the failure plane, its two lanes, and their work.
 #pragma once
 
-#include "lib/os/callback.hpp"
 #include "lib/communicator/gpu_engine.hpp"
 #include "lib/engine/collective_lane.hpp"
 #include "lib/engine/p2p/p2p_lane.hpp"
+#include "lib/os/callback.hpp"
 
 namespace tutti {
 
@@ -43,7 +43,7 @@ class Communicator {
 
   // These block.
   // A collective that admits replacements, and returns their ranks.
-  std::vector<int> take_newcomers();
+  std::vector<int> admit_replacements();
   void run(const Operation& operation) {
     using enum CollectiveLane::Result;
     refuse_in_callback();
@@ -63,7 +63,7 @@ class Communicator {
   void on_done(Work& work, tutti_callback callback, void* context);
 
   // Made when it is first asked for.
-  Annex& annex(const std::function<std::unique_ptr<Annex>()>& make);
+  GpuEngine& gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make);
   // Throws what a new call gets if the communicator has failed.
   void admit();
 
@@ -81,12 +81,12 @@ class Communicator {
   const std::shared_ptr<Service> service_;
   const std::shared_ptr<Member> member_;
   CollectiveLane collectives_;
-  MessageLane messages_;
+  P2pLane p2p_;
   WorkPool pool_;
-  std::mutex annex_mutex_;
-  std::unique_ptr<Annex> annex_;
-  std::atomic<bool> has_annex_ = false;
-  std::atomic<bool> has_taken_newcomers_ = false;
+  std::mutex gpu_engine_mutex_;
+  std::unique_ptr<GpuEngine> gpu_engine_;
+  std::atomic<bool> has_gpu_engine_ = false;
+  std::atomic<bool> has_admitted_ = false;
   std::atomic<bool> failure_reported_ = false;
   std::shared_ptr<Communicator> self_;
 };

@@ -20,12 +20,12 @@ std::optional<Failure> await_delivery(Member& member, std::span<Lane* const> lan
   const Settings& settings = member.settings();
   const Roster& roster = member.roster();
   const double since = now();
-  Watch watch(member);
+  Watchdog watch(member);
   Stopwatch stopwatch;
   std::set<int> settled;  // The peers that are no longer waited for.
   std::optional<Failure> failure;
   bool has_warned = false;
-  for (double pause = 50e-6; !member.failed(); pause = std::min(2 * pause, nap_seconds)) {
+  for (double pause = 50e-6; !member.failed(); pause = std::min(2 * pause, max_sleep_seconds)) {
     const std::optional<int> peer = find_undelivered(lanes, settled);
     if (!peer) break;
     const double waited = stopwatch.read();
@@ -39,7 +39,7 @@ std::optional<Failure> await_delivery(Member& member, std::span<Lane* const> lan
     };
     member.set_waits({{Wait::Kind::destroy, *peer, 0, true, false, waited, "destroy"}});
 
-    const std::optional<Watch::Loss> loss = watch.check(*peer, since, false);
+    const std::optional<Watchdog::Loss> loss = watch.check(*peer, since, false);
     const Report* report = watch.last_report(*peer, since);
     const Wait* collective = report == nullptr ? nullptr : report->collective_wait();
     if (loss ? watch.is_gone(*peer) : report != nullptr && report->leaving) {
@@ -53,7 +53,7 @@ std::optional<Failure> await_delivery(Member& member, std::span<Lane* const> lan
                                               report->past.last_call(), roster.rank)));
     } else if (waited >= settings.timeout) {
       give_up(TUTTI_TIMEOUT, describe(fmt::format("timed out after {} s", settings.timeout)));
-    } else if (pause == nap_seconds && settings.interrupt.requested()) {
+    } else if (pause == max_sleep_seconds && settings.interrupt.requested()) {
       return Failure(TUTTI_ABORTED, describe("was interrupted"));
     } else {
       if (waited >= long_wait_seconds && !std::exchange(has_warned, true)) {

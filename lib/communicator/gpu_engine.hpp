@@ -6,12 +6,12 @@
 
 namespace tutti {
 
-class Annex {
+class GpuEngine {
  public:
-  Annex() = default;
-  Annex(const Annex&) = delete;
-  Annex& operator=(const Annex&) = delete;
-  virtual ~Annex() = default;
+  GpuEngine() = default;
+  GpuEngine(const GpuEngine&) = delete;
+  GpuEngine& operator=(const GpuEngine&) = delete;
+  virtual ~GpuEngine() = default;
 
   // Returns when the work's parts on the device are done, or at the deadline.
   virtual void wait(const Work& work, double deadline) = 0;

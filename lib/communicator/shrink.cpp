@@ -8,14 +8,14 @@
 
 #include <future>
 
+#include "lib/communicator/split.hpp"
 #include "lib/os/log.hpp"
 #include "lib/os/thread.hpp"
-#include "lib/communicator/split.hpp"
 
 namespace tutti {
 namespace {
 
-using Outcomes = std::map<int, Outcome>;
+using RpcResults = std::map<int, RpcResult>;
 
 constexpr double notice_seconds = 0.3;
 
@@ -25,19 +25,20 @@ void heed_interrupt(const Member& member) {
 }
 
 // Unlike Member::ask_and_wait, this asks several at once, and for a member that has failed too.
-Outcomes ask_each(Member& member, const std::vector<int>& peers, Purpose purpose, double patience) {
-  std::map<int, std::future<Outcome>> futures;
+RpcResults ask_each(Member& member, const std::vector<int>& peers, Purpose purpose,
+                    double timeout) {
+  std::map<int, std::future<RpcResult>> futures;
   for (const int peer : peers) {
-    const auto promise = std::make_shared<std::promise<Outcome>>();
+    const auto promise = std::make_shared<std::promise<RpcResult>>();
     futures[peer] = promise->get_future();
-    member.ask(peer, {.purpose = purpose}, patience, [promise](Outcome outcome) {
+    member.ask(peer, {.purpose = purpose}, timeout, [promise](RpcResult outcome) {
       outcome.socket = {};
       promise->set_value(std::move(outcome));
     });
   }
-  Outcomes outcomes;
+  RpcResults outcomes;
   for (auto& [peer, future] : futures) {
-    while (future.wait_for(as_duration(nap_seconds)) != std::future_status::ready) {
+    while (future.wait_for(as_duration(max_sleep_seconds)) != std::future_status::ready) {
       if (purpose != Purpose::fence) heed_interrupt(member);
     }
     outcomes[peer] = future.get();
@@ -49,10 +50,10 @@ View current_view(const Member& old) {
   return old.membership() ? *old.membership()->view() : View::first(old.roster().size());
 }
 
-std::set<int> doubted_by_anyone(Member& old, const Outcomes& outcomes) {
+std::set<int> doubted_by_anyone(Member& old, const RpcResults& outcomes) {
   std::set<int> ranks = old.reachability().doubted_ranks();
   for (const auto& [peer, outcome] : outcomes) {
-    if (outcome.kind != Outcome::Kind::answered) continue;
+    if (outcome.kind != RpcResult::Kind::answered) continue;
     ranks.insert(outcome.reply.report.doubted.begin(), outcome.reply.report.doubted.end());
   }
   // No cut lies within a host.
@@ -73,10 +74,10 @@ bool counts_as_dead(const Member& old, int peer, const std::set<int>& doubted) {
 
 // Returns when each peer is gone, is silent, or has opened its twin and was still running when the
 // twin's lifelines had been tied.
-void await_twins(Member& old, Member& twin) {
+void await_peers(Member& old, Member& interim) {
   const Roster& roster = old.roster();
   const Settings& settings = old.settings();
-  Membership& membership = *twin.membership();
+  Membership& membership = *interim.membership();
   const View view = current_view(old);
   std::vector<int> awaited;
   for (int peer = 0; peer < roster.size(); ++peer) {
@@ -84,14 +85,14 @@ void await_twins(Member& old, Member& twin) {
     view.find(peer) != nullptr ? awaited.push_back(peer) : membership.presume_dead(peer);
   }
 
-  const TimeKeeper keeper;  // Asking a silent peer keeps this thread from its stopwatch.
-  const double patience = std::min(settings.silence, settings.timeout);
+  const ClockThread keeper;  // Asking a silent peer keeps this thread from its stopwatch.
+  const double timeout = std::min(settings.silence, settings.timeout);
   std::vector<int> silent;
   std::vector<int> opened;
   bool is_tied = false;
   bool has_warned = false;
   for (Stopwatch stopwatch;;) {
-    const Outcomes outcomes = ask_each(old, std::exchange(awaited, {}), Purpose::shrink, patience);
+    const RpcResults outcomes = ask_each(old, std::exchange(awaited, {}), Purpose::shrink, timeout);
     old.catch_up();
     for (const auto& [peer, outcome] : outcomes) {
       if (outcome.reply.report.shrinks <= old.shrinks()) continue;
@@ -101,16 +102,16 @@ void await_twins(Member& old, Member& twin) {
     const std::set<int> doubted = doubted_by_anyone(old, outcomes);
     std::vector<int> running;
     for (const auto& [peer, outcome] : outcomes) {
-      if (outcome.kind == Outcome::Kind::answered) running.push_back(peer);
-      if (outcome.kind == Outcome::Kind::silent) silent.push_back(peer);
-      if (outcome.kind == Outcome::Kind::gone && counts_as_dead(old, peer, doubted)) {
+      if (outcome.kind == RpcResult::Kind::answered) running.push_back(peer);
+      if (outcome.kind == RpcResult::Kind::silent) silent.push_back(peer);
+      if (outcome.kind == RpcResult::Kind::gone && counts_as_dead(old, peer, doubted)) {
         membership.presume_dead(peer);
       }
     }
-    for (const auto& [peer, outcome] : ask_each(twin, running, Purpose::exchange, patience)) {
-      (outcome.kind == Outcome::Kind::answered ? opened : awaited).push_back(peer);
+    for (const auto& [peer, outcome] : ask_each(interim, running, Purpose::exchange, timeout)) {
+      (outcome.kind == RpcResult::Kind::answered ? opened : awaited).push_back(peer);
     }
-    twin.refuse_if_fenced();
+    interim.refuse_if_fenced();
     if (awaited.empty()) {
       if (std::exchange(is_tied, true)) break;
       membership.connect();
@@ -132,19 +133,19 @@ void await_twins(Member& old, Member& twin) {
     }
     old.set_waits({{Wait::Kind::shrink, awaited.front(), 0, true, false, waited, "shrink"}});
     heed_interrupt(old);
-    poll_for({}, std::min(nap_seconds, 0.001 + waited / 8));
+    poll_for({}, std::min(max_sleep_seconds, 0.001 + waited / 8));
   }
-  for (const int peer : silent) membership.call_for_change(0, peer);
+  for (const int peer : silent) membership.request_view_change(0, peer);
 }
 
-void fence_those_left_out(Member& old, const Communicator& twin) {
-  std::vector<int32_t> active(twin.size());
-  twin.write_active(nullptr, active.data());
+void fence_those_left_out(Member& old, const Communicator& interim) {
+  std::vector<int32_t> active(interim.size());
+  interim.write_active(nullptr, active.data());
   std::vector<int> left_out = current_view(old).ranks();
   std::erase_if(left_out, [&](int rank) { return active[rank] != 0; });
-  const Outcomes outcomes = ask_each(old, left_out, Purpose::fence, notice_seconds);
+  const RpcResults outcomes = ask_each(old, left_out, Purpose::fence, notice_seconds);
   const auto is_silent = [](const auto& entry) {
-    return entry.second.kind == Outcome::Kind::silent;
+    return entry.second.kind == RpcResult::Kind::silent;
   };
   if (old.membership() == nullptr || std::ranges::none_of(outcomes, is_silent)) return;
   old.membership()->contest_epoch();
@@ -163,21 +164,21 @@ struct Discard {
 };
 using OwnedCommunicator = std::unique_ptr<Communicator, Discard>;
 
-Communicator* split_twin(Communicator& parent, const std::shared_ptr<Member>& member,
-                         const Settings& wanted) {
+Communicator* split_interim(Communicator& parent, const std::shared_ptr<Member>& member,
+                            const Settings& wanted) {
   Member& old = parent.member();
   try {
-    await_twins(old, *member);
+    await_peers(old, *member);
     old.set_waits({});
   } catch (const std::exception&) {
     old.set_waits({});
     parent.service()->close(*member);
     throw;
   }
-  const OwnedCommunicator twin(Communicator::create(parent.service(), member));
+  const OwnedCommunicator interim(Communicator::create(parent.service(), member));
   OwnedCommunicator part;
   try {
-    part.reset(split(*twin, 0, 0, wanted));
+    part.reset(split(*interim, 0, 0, wanted));
   } catch (const Failure& failure) {
     // A second try must not open a twin of the same id, which would have forgotten its votes. If
     // only the part's settings differ, all ranks have come this far, and go on to the next id.
@@ -189,7 +190,7 @@ Communicator* split_twin(Communicator& parent, const std::shared_ptr<Member>& me
   old.catch_up();
   old.refuse_if_fenced();
   old.count_shrink();
-  fence_those_left_out(old, *twin);
+  fence_those_left_out(old, *interim);
   return part.release();
 }
 
@@ -205,22 +206,22 @@ Communicator* shrink(Communicator& parent, const Config* config) {
   settings.trace.clear();
   Roster roster = old.roster();
   roster.id = mix(mix(roster.id, "shrink"), old.shrinks());
-  roster.door = {};
+  roster.join_key = {};
 
   old.reachability().set_shrinking(true);
   const auto end = [](Reachability* reachability) { reachability->set_shrinking(false); };
   const std::unique_ptr<Reachability, decltype(end)> shrinking(&old.reachability());
 
-  std::shared_ptr<Member> twin;
+  std::shared_ptr<Member> interim;
   try {
     old.refuse_if_fenced();
-    twin = std::make_shared<Member>(*parent.service(), std::move(roster), std::move(settings));
-    parent.service()->open(twin);
-    return split_twin(parent, twin, wanted);
+    interim = std::make_shared<Member>(*parent.service(), std::move(roster), std::move(settings));
+    parent.service()->open(interim);
+    return split_interim(parent, interim, wanted);
   } catch (const Failure&) {
     // The others go on without a rank that has left the twin, so it must not try again.
-    if (twin && twin->standing().retired) old.fence("it was left out of a shrink");
-    if (old.standing().retired) parent.report_failure();
+    if (interim && interim->sender().fenced) old.fence("it was left out of a shrink");
+    if (old.sender().fenced) parent.report_failure();
     throw;
   }
 }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view split_label = "split";
 
-struct Wish {
+struct SplitEntry {
   uint64_t nonce;  // Never 0, which is what a lost rank's block holds.
   int32_t color;
   int32_t key;
@@ -31,23 +31,23 @@ Operation collective(const Communicator& parent, Collective kind, size_t bytes =
 }
 
 // The wishes of the ranks that are left, in the order of the parts.
-std::vector<Wish> gather_wishes(Communicator& parent, Wish mine) {
-  std::vector<Wish> wishes(parent.size());
+std::vector<SplitEntry> gather_entries(Communicator& parent, SplitEntry mine) {
+  std::vector<SplitEntry> entries(parent.size());
   Operation allgather = collective(parent, Collective::allgather, sizeof mine);
   allgather.in = reinterpret_cast<std::byte*>(&mine);
-  allgather.out = reinterpret_cast<std::byte*>(wishes.data());
+  allgather.out = reinterpret_cast<std::byte*>(entries.data());
   parent.run(allgather);
-  for (int rank = 0; rank < parent.size(); ++rank) wishes[rank].rank = rank;
-  std::erase_if(wishes, [&](const Wish& wish) { return wish.nonce == 0; });
-  std::ranges::stable_sort(wishes, {}, &Wish::key);
-  return wishes;
+  for (int rank = 0; rank < parent.size(); ++rank) entries[rank].rank = rank;
+  std::erase_if(entries, [&](const SplitEntry& entry) { return entry.nonce == 0; });
+  std::ranges::stable_sort(entries, {}, &SplitEntry::key);
+  return entries;
 }
 
-Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes) {
-  std::vector<int> ranks(wishes.size());
-  std::ranges::transform(wishes, ranks.begin(), &Wish::rank);
+Roster roster_of_part(const Roster& whole, std::span<const SplitEntry> entries) {
+  std::vector<int> ranks(entries.size());
+  std::ranges::transform(entries, ranks.begin(), &SplitEntry::rank);
   Roster part = whole.only(ranks);
-  part.id = wishes.front().nonce;
+  part.id = entries.front().nonce;
   part.key = derive_key({whole.key, "part", std::to_string(part.id)});
   return part;
 }
@@ -56,12 +56,13 @@ Roster roster_of_part(const Roster& whole, std::span<const Wish> wishes) {
 // A rank that misses the first of these barriers cannot pass the second, so it never gets the part,
 // and counts as dead there. Any other has tied its lifelines. `part` is null if this rank's does
 // not survive.
-void tie_lifelines(Communicator& parent, Membership* part, std::span<const Wish> wishes) {
+void connect_lifelines(Communicator& parent, Membership* part,
+                       std::span<const SplitEntry> entries) {
   const auto count_lost_as_dead = [&] {
     std::vector<int32_t> active(parent.size());
     parent.write_active(nullptr, active.data());
-    for (int rank = 0; part != nullptr && rank < std::ssize(wishes); ++rank) {
-      if (active[wishes[rank].rank] == 0) part->presume_dead(rank);
+    for (int rank = 0; part != nullptr && rank < std::ssize(entries); ++rank) {
+      if (active[entries[rank].rank] == 0) part->presume_dead(rank);
     }
   };
   count_lost_as_dead();
@@ -100,29 +101,30 @@ Communicator* split(Communicator& parent, int color, int key, const Config* conf
 }
 
 Communicator* split(Communicator& parent, int color, int key, Settings settings) {
-  Wish mine{.nonce = random_number() | 1, .color = color, .key = key, .survives = settings.survive};
+  SplitEntry mine{
+      .nonce = random_number() | 1, .color = color, .key = key, .survives = settings.survive};
   const auto written = fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
                                         fmt::join(settings.shared(), ", "));
   invariant(written.size <= mine.settings.size(), "a part's settings fit in its wish");
-  std::vector<Wish> wishes = gather_wishes(parent, mine);
-  const bool any_survives = std::ranges::any_of(wishes, &Wish::survives);
-  std::erase_if(wishes, [&](const Wish& wish) { return wish.color != color; });
-  const Wish& first = wishes.front();
+  std::vector<SplitEntry> entries = gather_entries(parent, mine);
+  const bool any_survives = std::ranges::any_of(entries, &SplitEntry::survives);
+  std::erase_if(entries, [&](const SplitEntry& entry) { return entry.color != color; });
+  const SplitEntry& first = entries.front();
   const auto odd = std::ranges::find_if(
-      wishes, [&](const Wish& wish) { return wish.settings != first.settings; });
+      entries, [&](const SplitEntry& entry) { return entry.settings != first.settings; });
 
   std::shared_ptr<Member> part;
   Service& service = *parent.service();
   try {
-    if (color >= 0 && odd == wishes.end()) {
-      Roster roster = roster_of_part(parent.member().roster(), wishes);
+    if (color >= 0 && odd == entries.end()) {
+      Roster roster = roster_of_part(parent.member().roster(), entries);
       roster.name = settings.name;
       part = std::make_shared<Member>(service, std::move(roster), std::move(settings));
       service.open(part);
     }
     // After this, every member of a part answers for it.
     parent.run(collective(parent, Collective::barrier));
-    if (any_survives) tie_lifelines(parent, part ? part->membership() : nullptr, wishes);
+    if (any_survives) connect_lifelines(parent, part ? part->membership() : nullptr, entries);
   } catch (const std::exception&) {
     parent.member().fail_here(current_failure());
     if (part) service.close(*part);

@@ -9,15 +9,15 @@
 
 namespace tutti {
 
-struct Visit {
-  Channel channel;
+struct Incoming {
+  FrameStream frames;
   Frame frame;
 
   // Tells the caller that it has reached somebody else.
-  void turn_away() { channel.send(Frame({}, {})); }
+  void reject() { frames.send(Frame({}, {})); }
 };
 
-class Reception {
+class Acceptor {
  public:
   // The longest request has a report of 51 KiB, two views of 45 KiB each, and a card of 4 KiB.
   static constexpr size_t max_frame_bytes = 192 << 10;
@@ -25,13 +25,13 @@ class Reception {
   // Throws if this process has no descriptor left for a caller, who then stays in the backlog.
   void admit(const Descriptor& listener, double time);
   // The callers whose frame is now whole.
-  std::vector<Visit> collect(double time);
+  std::vector<Incoming> collect(double time);
   void add_entries(std::vector<pollfd>& entries) const;
   [[nodiscard]] bool empty() const { return waiting_.empty(); }
 
  private:
   struct Caller {
-    Channel channel;
+    FrameStream frames;
     double since;
   };
 

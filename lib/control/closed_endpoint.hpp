@@ -7,19 +7,19 @@
 
 namespace tutti {
 
-class ClosedMember final : public Desk {
+class ClosedEndpoint final : public Handler {
  public:
-  ClosedMember(Service& service, const Roster& roster, uint32_t shrinks, Standing standing)
+  ClosedEndpoint(Service& service, const Roster& roster, uint32_t shrinks, SenderInfo sender)
       : service_(service),
         roster_{.id = roster.id, .key = roster.key, .rank = roster.rank},
-        reply_{.report = {.shrinks = shrinks}, .standing = std::move(standing)} {
-    reply_.standing.retired = true;
+        reply_{.report = {.shrinks = shrinks}, .sender = std::move(sender)} {
+    reply_.sender.fenced = true;
   }
 
   [[nodiscard]] const Roster& roster() const override { return roster_; }
-  void serve(const Request& request, Channel channel, const Key& session_key) override {
-    if (request.purpose != Purpose::shrink) return Visit{std::move(channel)}.turn_away();
-    service_.answer(*this, std::move(channel), Frame(session_key, encode(reply_)));
+  void serve(const Request& request, FrameStream frames, const Key& session_key) override {
+    if (request.purpose != Purpose::shrink) return Incoming{std::move(frames)}.reject();
+    service_.answer(*this, std::move(frames), Frame(session_key, encode(reply_)));
   }
   void fail_here(const Failure& /*failure*/) override {}
 

@@ -22,17 +22,18 @@ struct LinkSerial {
   bool operator==(const LinkSerial&) const = default;
 };
 
-struct Connection {
+struct ReadyLink {
   int peer = 0;
   LinkSerial serial;
-  std::vector<Stream> sockets;
+  std::vector<ByteStream> sockets;
   std::unique_ptr<Link> link;  // Destroyed before its sockets close.
   std::string problem;  // Only a link that replaces another may be null, and this then says why.
 };
 
-class Switchboard {
+class Connector {
  public:
-  Switchboard(Service& service, const Desk& desk, Courier& courier, const Settings& settings);
+  Connector(Service& service, const Handler& handler, RpcClient& rpc_client,
+            const Settings& settings);
 
   // These may be called on any thread.
 
@@ -42,20 +43,20 @@ class Switchboard {
   void replace(int peer, LinkSerial broken);
   // `notify` runs on the service thread when such a link has arrived. Null removes it.
   void on_replacement(std::function<void()> notify);
-  [[nodiscard]] bool has_arrivals(Traffic traffic) const {
-    return trays_[size_t(traffic)].filled.load(std::memory_order_relaxed);
+  [[nodiscard]] bool has_ready(Traffic traffic) const {
+    return ready_[size_t(traffic)].filled.load(std::memory_order_relaxed);
   }
   // Those of a later epoch stay until the lane has entered that.
-  std::list<Connection> take_arrivals(Traffic traffic, uint32_t epoch);
+  std::list<ReadyLink> take_ready(Traffic traffic, uint32_t epoch);
   // Rings when a link arrives. Others may ring it too, to wake whoever drives the lane.
   [[nodiscard]] const Doorbell& doorbell(Traffic traffic) const {
-    return *trays_[size_t(traffic)].doorbell;
+    return *ready_[size_t(traffic)].doorbell;
   }
   [[nodiscard]] std::set<int> linked_peers() const;
 
   // These are the service thread's.
 
-  void serve(const Request& request, Channel channel, const Key& session_key);
+  void serve(const Request& request, FrameStream frames, const Key& session_key);
   // Forgets all links for collectives, and the others to the peers that have come or gone.
   void renew(uint32_t epoch, std::span<const int> changed);
 
@@ -65,47 +66,47 @@ class Switchboard {
   enum class RailState { idle, dialling, taken };
 
   // A link in the making. It stays afterwards, with all its rails taken.
-  struct Line {
+  struct PendingLink {
     LinkSerial serial;
     std::vector<RailState> rails;
     std::set<uint64_t> accepted;  // The nonces of the peer's requests.
-    std::vector<Stream> sockets;
+    std::vector<ByteStream> sockets;
   };
 
-  struct Tray {
+  struct ReadyQueue {
     std::shared_ptr<const Doorbell> doorbell;  // Links from other threads hold it too.
-    std::list<Connection> connections;
+    std::list<ReadyLink> connections;
     std::atomic<bool> filled = false;
     std::set<int> requested;   // Peers that the service thread has yet to dial.
     bool ring_is_due = false;  // The service thread's.
   };
 
-  Line& line(Traffic traffic, int peer);
+  PendingLink& pending(Traffic traffic, int peer);
   void start_generation(int peer, uint32_t generation);
   [[nodiscard]] bool is_current(Traffic traffic, int peer, LinkSerial serial) const;
   void dial_requested(Traffic traffic);
   void dial(Traffic traffic, int peer, int rail);
-  void plug(Traffic traffic, int peer, int rail, Stream socket);
-  std::unique_ptr<Link> connect(Traffic traffic, std::vector<Stream>& sockets);
+  void attach(Traffic traffic, int peer, int rail, ByteStream socket);
+  std::unique_ptr<Link> connect(Traffic traffic, std::vector<ByteStream>& sockets);
   [[nodiscard]] bool may_link_by_socket() const;
   Module& module_named(const std::string& name);
-  void deliver(Traffic traffic, Connection connection);
+  void deliver(Traffic traffic, ReadyLink ready);
 
   Service& service_;
-  const Desk& desk_;
-  Courier& courier_;
+  const Handler& handler_;
+  RpcClient& rpc_client_;
   const Settings& settings_;
 
   // The service thread's.
   uint32_t epoch_ = 0;
   double refused_at_ = -1;  // The last turn in which too many descriptors were in flight.
-  std::map<std::pair<Traffic, int>, Line> lines_;
+  std::map<std::pair<Traffic, int>, PendingLink> pending_;
   std::unique_ptr<ShmTransport> collective_shm_;
   std::map<std::string, std::unique_ptr<Module>> modules_;
   std::set<std::string> given_up_;  // The transports of whose failure it has warned.
 
   mutable std::mutex mutex_;
-  std::array<Tray, 2> trays_;
+  std::array<ReadyQueue, 2> ready_;
   std::set<int> linked_;
   std::function<void()> on_replacement_;
 };

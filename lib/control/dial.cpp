@@ -23,13 +23,13 @@ Dial::Dial(Route route, const Key& key, Bytes request, size_t answer_limit)
 
 Dial::State Dial::advance(double time) {
   if (route_.addresses.empty()) return State::absent;
-  while (channel_ || current_ > 0 || time >= due_) {
-    if (!channel_) start(time);
-    const std::optional<int> error = channel_ ? pursue(time) : errno;
+  while (frames_ || current_ > 0 || time >= due_) {
+    if (!frames_) start(time);
+    const std::optional<int> error = frames_ ? pursue(time) : errno;
     if (!error) break;
     if (*error == 0) return State::answered;
     errors_[current_] = *error;
-    channel_.reset();
+    frames_.reset();
     const bool busy = is_only_busy(*error);
     if (!busy && ++current_ < errors_.size() && !(route_.proven && first_refused())) continue;
     // Only the first address can show that the party is gone. The others may lead to other hosts.
@@ -43,31 +43,31 @@ Dial::State Dial::advance(double time) {
 }
 
 void Dial::start(double time) {
-  Stream stream =
+  ByteStream stream =
       current_ == 0 && route_.in_process ? route_.in_process() : start_connecting(address());
   if (!stream) {
     if (errno == EMFILE || errno == ENFILE) throw system_failure("open a socket");
     return;
   }
-  channel_.emplace(std::move(stream));
-  channel_->send(request_);
+  frames_.emplace(std::move(stream));
+  frames_->send(request_);
   due_ = time + connect_seconds * (1 << std::min(round_, 4));
 }
 
 std::optional<int> Dial::pursue(double time) {
-  if (channel_->flush()) {
-    if (std::optional<Frame> frame = channel_->receive(answer_limit_)) {
-      if (frame->sealed_with(session_key_)) {
+  if (frames_->flush()) {
+    if (std::optional<Frame> frame = frames_->receive(answer_limit_)) {
+      if (frame->verify(session_key_)) {
         answer_ = std::move(frame->body);
         return 0;
       }
       // A socket that tries a free port of its own host may be given that port, and hear itself.
-      return frame->seal == request_.seal ? ECONNREFUSED : EKEYREJECTED;
+      return frame->mac == request_.mac ? ECONNREFUSED : EKEYREJECTED;
     }
   }
-  if (channel_->ended()) return channel_->error() == 0 ? ECONNRESET : channel_->error();
+  if (frames_->ended()) return frames_->error() == 0 ? ECONNRESET : frames_->error();
   // Once connected it waits on: the kernel accepts for a stopped process, which answers later.
-  if (!channel_->has_written() && time >= due_) return ETIMEDOUT;
+  if (!frames_->has_written() && time >= due_) return ETIMEDOUT;
   return std::nullopt;
 }
 
@@ -82,12 +82,12 @@ bool Dial::is_only_busy(int error) const {
          (error == EAGAIN || error == ECONNRESET || error == EPIPE);
 }
 
-pollfd Dial::entry() const { return channel_ ? channel_->entry() : pollfd{-1, 0, 0}; }
+pollfd Dial::entry() const { return frames_ ? frames_->entry() : pollfd{-1, 0, 0}; }
 
 std::string Dial::attempts() const {
   std::vector<std::string> lines;
   for (size_t index = 0; index < errors_.size(); ++index) {
-    const bool open = index == current_ && channel_;
+    const bool open = index == current_ && frames_;
     const int error = errors_[index];
     if (error == untried && !open) continue;
     std::string fate = std::generic_category().message(error == untried ? ETIMEDOUT : error);

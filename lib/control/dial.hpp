@@ -15,7 +15,7 @@ struct Route {
   std::vector<Address> addresses;  // The most trusted first.
   bool proven = false;             // The first one has answered before.
   // If set, it connects in place of a socket to the first address, which is this process's own.
-  std::function<Stream()> in_process;
+  std::function<ByteStream()> in_process;
 };
 
 class Dial {
@@ -34,7 +34,7 @@ class Dial {
   State advance(double time);
   [[nodiscard]] pollfd entry() const;
 
-  [[nodiscard]] bool connected() const { return channel_ && channel_->has_written(); }
+  [[nodiscard]] bool connected() const { return frames_ && frames_->has_written(); }
   // Each address, with what became of it.
   [[nodiscard]] std::string attempts() const;
 
@@ -42,7 +42,7 @@ class Dial {
   [[nodiscard]] const Bytes& answer() const { return answer_; }
   [[nodiscard]] const Address& address() const { return route_.addresses[current_]; }
   [[nodiscard]] const Key& session_key() const { return session_key_; }
-  Channel& channel() { return *channel_; }
+  FrameStream& frames() { return *frames_; }
 
  private:
   static constexpr int untried = -1;
@@ -61,7 +61,7 @@ class Dial {
   size_t current_ = 0;
   int round_ = 0;
   double due_ = 0;  // When to give up connecting, or to start the next round.
-  std::optional<Channel> channel_;
+  std::optional<FrameStream> frames_;
   Bytes answer_;
 };
 

@@ -1,7 +1,7 @@
 #include "lib/control/endpoint.hpp"
 
-#include "lib/os/callback.hpp"
 #include "lib/control/closed_endpoint.hpp"
+#include "lib/os/callback.hpp"
 
 namespace tutti {
 namespace {
@@ -14,13 +14,13 @@ constexpr size_t max_failure_bytes = 4000;
 
 }  // namespace
 
-Member::Member(Service& service, Roster roster, Settings settings, const Standing& standing)
+Member::Member(Service& service, Roster roster, Settings settings, const SenderInfo& sender)
     : service_(service),
       rosters_{std::move(roster)},
       roster_(&rosters_.back()),
       settings_(std::move(settings)),
-      courier_(service, *this),
-      switchboard_(service, *this, courier_, settings_),
+      rpc_client_(service, *this),
+      connector_(service, *this, rpc_client_, settings_),
       reachability_(service, *this) {
   if (!settings_.survive) return;
   const int size = rosters_.back().size();
@@ -29,12 +29,12 @@ Member::Member(Service& service, Roster roster, Settings settings, const Standin
                                                  max_surviving_ranks, size));
   }
   membership_ = std::make_unique<Membership>(
-      service, *this, standing.token != 0 ? standing : Standing{View::first(size)});
+      service, *this, sender.incarnation != 0 ? sender : SenderInfo{View::first(size)});
 }
 
-Standing Member::standing() const {
-  Standing mine = membership_ ? membership_->standing() : Standing();
-  mine.retired = is_fenced_;
+SenderInfo Member::sender() const {
+  SenderInfo mine = membership_ ? membership_->sender() : SenderInfo();
+  mine.fenced = is_fenced_;
   return mine;
 }
 
@@ -49,29 +49,31 @@ void Member::give_up_on(int peer) {
 }
 
 void Member::wake_lanes() const {
-  switchboard_.doorbell(Traffic::collective).ring();
-  switchboard_.doorbell(Traffic::point_to_point).ring();
+  connector_.doorbell(Traffic::collective).ring();
+  connector_.doorbell(Traffic::point_to_point).ring();
 }
 
 void Member::renew(const View& view, std::span<const int> changed) {
-  if (!view.newcomers.empty()) {
+  if (!view.replacements.empty()) {
     Roster next = roster();
     std::vector<Card> cards = *next.cards;
-    for (const Newcomer& newcomer : view.newcomers) {
-      cards[next.card_of_rank[newcomer.seat.rank]] = decode<Card>(newcomer.card);
+    for (const Replacement& replacement : view.replacements) {
+      cards[next.card_of_rank[replacement.id.rank]] = decode<Card>(replacement.card);
     }
     next.cards = std::make_shared<const std::vector<Card>>(std::move(cards));
     roster_ = &rosters_.emplace_back(std::move(next));
   }
-  const auto is_own = [&](const Newcomer& newcomer) { return newcomer.seat.rank == roster().rank; };
-  if (std::ranges::any_of(view.newcomers, is_own)) {
+  const auto is_own = [&](const Replacement& replacement) {
+    return replacement.id.rank == roster().rank;
+  };
+  if (std::ranges::any_of(view.replacements, is_own)) {
     splits_ = view.start.splits;
     shrinks_ = view.start.shrinks;
   }
-  switchboard_.renew(view.epoch, changed);
+  connector_.renew(view.epoch, changed);
   reachability_.on_new_epoch();
   const std::lock_guard lock(mutex_);
-  for (const int peer : changed) farewells_.erase(peer);
+  for (const int peer : changed) goodbyes_.erase(peer);
 }
 
 void Member::set_awaited(int peer, double since, bool blocks) {
@@ -149,7 +151,7 @@ void Member::refuse_if_fenced() const {
 // The ranks at distances 1, 2, 4, ... pass the news on to everyone, around any that are lost.
 // Linked peers are told directly, since they will be the first to see this rank go.
 void Member::spread() {
-  std::set<int> peers = switchboard_.linked_peers();
+  std::set<int> peers = connector_.linked_peers();
   if (membership_) std::ranges::copy(membership_->neighbours(), std::inserter(peers, peers.end()));
   for (int distance = 1; distance < roster().size() && !membership_; distance *= 2) {
     peers.insert((roster().rank + distance) % roster().size());
@@ -160,7 +162,7 @@ void Member::spread() {
     notices_ += static_cast<int>(peers.size());
   }
   for (const int peer : peers) {
-    ask(peer, {}, settings_.silence, [this](const Outcome&) {
+    ask(peer, {}, settings_.silence, [this](const RpcResult&) {
       const std::lock_guard lock(mutex_);
       --notices_;
       changed_.notify_all();
@@ -191,40 +193,40 @@ void Member::on_failure(FailureCallback callback) {
   callback(*failure_);
 }
 
-void Member::ask(int peer, Request request, double patience, Courier::Callback then) {
+void Member::ask(int peer, Request request, double timeout, RpcClient::Callback then) {
   request.report = report(peer);
-  courier_.send(peer, std::move(request), patience,
-                [this, peer, patience, then = std::move(then)](Outcome outcome) {
-                  if (outcome.kind == Outcome::Kind::silent && patience >= settings_.silence) {
-                    reachability_.on_silence(peer, now() - patience);
-                  }
-                  if (outcome.kind != Outcome::Kind::answered) return then(std::move(outcome));
-                  if (heed(peer, outcome.reply.standing)) {
-                    absorb(peer, outcome.reply.report);
-                  } else {
-                    outcome.kind = Outcome::Kind::gone;
-                    outcome.attempts = "its process, which takes no more part";
-                  }
-                  then(std::move(outcome));
-                });
+  rpc_client_.send(peer, std::move(request), timeout,
+                   [this, peer, timeout, then = std::move(then)](RpcResult outcome) {
+                     if (outcome.kind == RpcResult::Kind::silent && timeout >= settings_.silence) {
+                       reachability_.on_silence(peer, now() - timeout);
+                     }
+                     if (outcome.kind != RpcResult::Kind::answered) return then(std::move(outcome));
+                     if (check_sender(peer, outcome.reply.sender)) {
+                       absorb(peer, outcome.reply.report);
+                     } else {
+                       outcome.kind = RpcResult::Kind::gone;
+                       outcome.attempts = "its process, which takes no more part";
+                     }
+                     then(std::move(outcome));
+                   });
 }
 
 // What a rank says counts only while it is a member, or one that is fenced would fail the others.
-bool Member::heed(int peer, const Standing& theirs) {
-  return membership_ ? membership_->heed(peer, theirs) : !theirs.retired;
+bool Member::check_sender(int peer, const SenderInfo& theirs) {
+  return membership_ ? membership_->check_sender(peer, theirs) : !theirs.fenced;
 }
 
-Outcome Member::ask_and_wait(int peer, double patience) {
-  const auto result = std::make_shared<std::optional<Outcome>>();
-  ask(peer, {}, patience, [this, result](Outcome outcome) {
+RpcResult Member::ask_and_wait(int peer, double timeout) {
+  const auto result = std::make_shared<std::optional<RpcResult>>();
+  ask(peer, {}, timeout, [this, result](RpcResult outcome) {
     const std::lock_guard lock(mutex_);
     *result = std::move(outcome);
     changed_.notify_all();
   });
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, as_duration(patience + turn_seconds),
+  changed_.wait_for(lock, as_duration(timeout + turn_seconds),
                     [&] { return result->has_value() || failure_; });
-  return std::move(*result).value_or(Outcome());
+  return std::move(*result).value_or(RpcResult());
 }
 
 bool Member::await_failure(double seconds) {
@@ -247,13 +249,13 @@ void Member::catch_up() {
   changed_.wait_for(lock, as_duration(turn_seconds), [&] { return *read; });
 }
 
-std::optional<Report> Member::recall_farewell(int peer) {
+std::optional<Report> Member::find_goodbye(int peer) {
   std::unique_lock lock(mutex_);
-  if (!farewells_.contains(peer)) return std::nullopt;
-  Report farewell = farewells_.at(peer);
+  if (!goodbyes_.contains(peer)) return std::nullopt;
+  Report goodbye = goodbyes_.at(peer);
   lock.unlock();
-  absorb(peer, farewell);
-  return farewell;
+  absorb(peer, goodbye);
+  return goodbye;
 }
 
 void Member::begin_leaving() {
@@ -263,19 +265,19 @@ void Member::begin_leaving() {
 }
 
 void Member::say_goodbye() {
-  const std::set<int> peers = switchboard_.linked_peers();
+  const std::set<int> peers = connector_.linked_peers();
   {
     const std::lock_guard lock(mutex_);
     unparted_ = peers;
   }
   for (const int peer : peers) {
-    if (recall_farewell(peer)) continue;
+    if (find_goodbye(peer)) continue;
     ask(peer, {}, std::min(settings_.silence, settings_.timeout),
-        [this, peer](const Outcome&) { part_from(peer); });
+        [this, peer](const RpcResult&) { part_from(peer); });
   }
   for (bool over = false; !over; over = over || settings_.interrupt.requested()) {
     std::unique_lock lock(mutex_);
-    over = changed_.wait_for(lock, as_duration(nap_seconds),
+    over = changed_.wait_for(lock, as_duration(max_sleep_seconds),
                              [&] { return unparted_.empty() || failed(); });
   }
 }
@@ -283,7 +285,7 @@ void Member::say_goodbye() {
 void Member::close() {
   const bool has_gone_on = shrinks_ > 0 || (membership_ && membership_->epoch() > 0);
   service_.close(
-      *this, has_gone_on ? std::make_shared<ClosedMember>(service_, roster(), shrinks_, standing())
+      *this, has_gone_on ? std::make_shared<ClosedEndpoint>(service_, roster(), shrinks_, sender())
                          : nullptr);
 }
 
@@ -293,21 +295,21 @@ void Member::part_from(int peer) {
   changed_.notify_all();
 }
 
-void Member::serve(const Request& request, Channel channel, const Key& session_key) {
+void Member::serve(const Request& request, FrameStream frames, const Key& session_key) {
   if (request.purpose == Purpose::join) {
     if (!membership_) return;
-    return service_.answer(*this, std::move(channel), Frame(session_key, encode(welcome())));
+    return service_.answer(*this, std::move(frames), Frame(session_key, encode(welcome())));
   }
   const bool from_peer =
       request.from >= 0 && request.from < roster().size() && request.from != roster().rank;
-  const bool from_member = from_peer && heed(request.from, request.standing);
+  const bool from_member = from_peer && check_sender(request.from, request.sender);
   if (request.purpose == Purpose::link) {
-    if (from_member) switchboard_.serve(request, std::move(channel), session_key);
+    if (from_member) connector_.serve(request, std::move(frames), session_key);
     return;
   }
   if (request.purpose == Purpose::lifeline) {
     if (from_peer && membership_) {
-      membership_->serve_lifeline(request, std::move(channel), session_key);
+      membership_->serve_lifeline(request, std::move(frames), session_key);
     }
     return;
   }
@@ -316,14 +318,14 @@ void Member::serve(const Request& request, Channel channel, const Key& session_k
     shrinks_ = request.report.shrinks;
     fence("the other ranks have shrunk the communicator without it");
   }
-  Vote vote;
+  PaxosReply vote;
   if (from_member) absorb(request.from, request.report);
   if (from_member && membership_) vote = membership_->answer(request.motion);
-  const Reply reply{true, report(request.from), standing(), std::move(vote)};
-  service_.answer(*this, std::move(channel), Frame(session_key, encode(reply)));
+  const Reply reply{true, report(request.from), sender(), std::move(vote)};
+  service_.answer(*this, std::move(frames), Frame(session_key, encode(reply)));
 }
 
-Welcome Member::welcome() const {
+JoinReply Member::welcome() const {
   const Report mine = report(-1);
   FlatRoster flat = FlatRoster::from(roster());
   flat.key.clear();
@@ -354,7 +356,7 @@ void Member::absorb(int peer, const Report& theirs) {
   if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
   if (theirs.leaving) {
     const std::lock_guard lock(mutex_);
-    farewells_[peer] = theirs;
+    goodbyes_[peer] = theirs;
   }
   if (const auto difference = find_difference(roster().rank, history_.past(), peer, theirs.past)) {
     const std::string of = roster().name.empty() ? "" : fmt::format("in \"{}\", ", roster().name);

@@ -11,23 +11,23 @@
 #include <mutex>
 #include <optional>
 
-#include "lib/membership/membership.hpp"
-#include "lib/control/reachability.hpp"
 #include "lib/control/connector.hpp"
+#include "lib/control/reachability.hpp"
+#include "lib/membership/membership.hpp"
 
 namespace tutti {
 
-class Member final : public Desk {
+class Member final : public Handler {
  public:
   using FailureCallback = std::function<void(const Failure&)>;
 
   // The service must outlive every use of the member but its destruction.
-  // Only a replacement has a `standing` to begin with.
-  Member(Service& service, Roster roster, Settings settings, const Standing& standing = {});
+  // Only a replacement has a `sender` to begin with.
+  Member(Service& service, Roster roster, Settings settings, const SenderInfo& sender = {});
 
   // The result stays valid, but a later call may give the cards of replacements.
   [[nodiscard]] const Roster& roster() const override { return *roster_; }
-  [[nodiscard]] Standing standing() const override;
+  [[nodiscard]] SenderInfo sender() const override;
   void on_open() override { reachability_.watch_for_stops(); }
   void on_silence_elsewhere() override { reachability_.on_silence_elsewhere(); }
   // Null unless the communicator survives.
@@ -35,7 +35,7 @@ class Member final : public Desk {
   [[nodiscard]] Cluster cluster_of(std::span<const int> ranks) const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   History& history() { return history_; }
-  Switchboard& switchboard() { return switchboard_; }
+  Connector& connector() { return connector_; }
   Reachability& reachability() { return reachability_; }
   // All ranks count a communicator's splits and shrinks alike, replacements too.
   [[nodiscard]] uint32_t splits() const { return splits_; }
@@ -64,7 +64,7 @@ class Member final : public Desk {
   void refuse_if_fenced() const;
   // The cause is named before the peers find this rank silent. Descriptors in flight do not make it
   // silent, and wait for processes that may be slow to get a CPU.
-  [[nodiscard]] double patience_with(const SystemFailure& shortage) const override {
+  [[nodiscard]] double shortage_timeout(const SystemFailure& shortage) const override {
     return std::min(shortage.in_flight() ? 120 : settings_.silence, settings_.timeout) / 2;
   }
   [[nodiscard]] bool failed() const { return failed_.load(std::memory_order_acquire); }
@@ -75,16 +75,16 @@ class Member final : public Desk {
   void on_failure(FailureCallback callback);
 
   // Exchanges reports with a peer. `then` runs on the service thread.
-  void ask(int peer, Request request, double patience, Courier::Callback then);
+  void ask(int peer, Request request, double timeout, RpcClient::Callback then);
   // Gives up early, as if the peer were silent, if the communicator fails.
-  Outcome ask_and_wait(int peer, double patience);
+  RpcResult ask_and_wait(int peer, double timeout);
   // Returns when the service has read the requests that have reached this process.
   void catch_up();
   // Returns whether the communicator has failed, given the notices that come within `seconds`.
   bool await_failure(double seconds);
   // What the peer said if it left in good order. Its calls are compared once more, since this rank
   // may not have made them all by then.
-  std::optional<Report> recall_farewell(int peer);
+  std::optional<Report> find_goodbye(int peer);
   // From now on this rank makes no call and receives nothing, and its reports say so.
   void begin_leaving();
   // Compares calls with the peers that this rank has exchanged data with, and tells them it leaves.
@@ -94,14 +94,14 @@ class Member final : public Desk {
 
   // These are the service thread's.
 
-  void serve(const Request& request, Channel channel, const Key& session_key) override;
+  void serve(const Request& request, FrameStream frames, const Key& session_key) override;
   // A new epoch begins, in which the ranks `changed` have come or gone.
   void renew(const View& view, std::span<const int> changed);
 
  private:
   [[nodiscard]] Report report(int reader) const;
-  [[nodiscard]] Welcome welcome() const;
-  bool heed(int peer, const Standing& theirs);
+  [[nodiscard]] JoinReply welcome() const;
+  bool check_sender(int peer, const SenderInfo& theirs);
   void absorb(int peer, const Report& theirs);
   void withdraw(const Failure& failure);
   void spread();
@@ -113,8 +113,8 @@ class Member final : public Desk {
   const Settings settings_;
   std::atomic<bool> failed_ = false;
   History history_;
-  Courier courier_;
-  Switchboard switchboard_;
+  RpcClient rpc_client_;
+  Connector connector_;
   Reachability reachability_;
   std::unique_ptr<Membership> membership_;
   std::atomic<uint32_t> splits_ = 0;
@@ -137,7 +137,7 @@ class Member final : public Desk {
   std::vector<Wait> waits_;
   double waits_set_at_ = 0;
   std::optional<std::map<int, int64_t>> envelopes_;
-  std::map<int, Report> farewells_;
+  std::map<int, Report> goodbyes_;
 };
 
 }  // namespace tutti

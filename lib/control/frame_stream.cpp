@@ -24,10 +24,10 @@ void keyed_hash(std::span<char> digest, std::span<const std::byte> text, const K
                      reinterpret_cast<const uint8_t*>(key.data()), key.size());
 }
 
-Seal seal_of(const Key& key, const Bytes& body) {
-  Seal seal;
-  keyed_hash(seal, body, key);
-  return seal;
+Mac mac_of(const Key& key, const Bytes& body) {
+  Mac mac;
+  keyed_hash(mac, body, key);
+  return mac;
 }
 
 }  // namespace
@@ -49,25 +49,22 @@ std::string random_text() {
   return fmt::format("{:016x}{:016x}", random_number(), random_number());
 }
 
-Frame::Frame(const Key& key, Bytes content)
-    : seal(seal_of(key, content)), body(std::move(content)) {}
+Frame::Frame(const Key& key, Bytes content) : mac(mac_of(key, content)), body(std::move(content)) {}
 
-bool Frame::sealed_with(const Key& key) const {
-  return sodium_memcmp(seal_of(key, body).data(), seal.data(), seal.size()) == 0;
+bool Frame::verify(const Key& key) const {
+  return sodium_memcmp(mac_of(key, body).data(), mac.data(), mac.size()) == 0;
 }
 
-Key Frame::session_key(const Key& key) const {
-  return derive_key({key, {seal.data(), seal.size()}});
-}
+Key Frame::session_key(const Key& key) const { return derive_key({key, {mac.data(), mac.size()}}); }
 
-void Channel::send(const Frame& frame) {
-  const Prefix prefix{frame_magic, static_cast<uint32_t>(frame.body.size()), frame.seal};
+void FrameStream::send(const Frame& frame) {
+  const Prefix prefix{frame_magic, static_cast<uint32_t>(frame.body.size()), frame.mac};
   std::ranges::copy(std::as_bytes(std::span(&prefix, 1)), std::back_inserter(outgoing_));
   outgoing_.insert(outgoing_.end(), frame.body.begin(), frame.body.end());
   flush();
 }
 
-bool Channel::flush() {
+bool FrameStream::flush() {
   if (outgoing_.empty()) return true;
   if (ended()) return false;
   written_ += moved(stream_.write(std::span(outgoing_).subspan(written_)));
@@ -78,7 +75,7 @@ bool Channel::flush() {
   return true;
 }
 
-std::optional<Frame> Channel::receive(size_t limit) {
+std::optional<Frame> FrameStream::receive(size_t limit) {
   if (prefix_read_ < sizeof prefix_) {
     const auto rest = std::as_writable_bytes(std::span(&prefix_, 1)).subspan(prefix_read_);
     prefix_read_ += moved(stream_.read(rest));
@@ -96,15 +93,15 @@ std::optional<Frame> Channel::receive(size_t limit) {
     if (body_.size() == before) return std::nullopt;
   }
   Frame frame;
-  frame.seal = prefix_.seal;
+  frame.mac = prefix_.mac;
   frame.body.swap(body_);
   prefix_read_ = 0;
   return frame;
 }
 
-pollfd Channel::entry() const { return stream_.entry(outgoing_.empty() ? POLLIN : POLLOUT); }
+pollfd FrameStream::entry() const { return stream_.entry(outgoing_.empty() ? POLLIN : POLLOUT); }
 
-size_t Channel::moved(std::optional<size_t> result) {
+size_t FrameStream::moved(std::optional<size_t> result) {
   if (!result && !ended()) error_ = errno;
   return result.value_or(0);
 }

@@ -15,7 +15,7 @@ namespace tutti {
 
 // Keys are secret bytes. The empty key seals what anyone may say.
 using Key = std::string;
-using Seal = std::array<char, 16>;
+using Mac = std::array<char, 16>;
 
 Key derive_key(std::initializer_list<std::string_view> parts);
 uint64_t random_number();
@@ -26,17 +26,17 @@ struct Frame {
   Frame() = default;
   Frame(const Key& key, Bytes content);
 
-  [[nodiscard]] bool sealed_with(const Key& key) const;
+  [[nodiscard]] bool verify(const Key& key) const;
   // The key for what follows this frame on its connection. It ties an answer to its request.
   [[nodiscard]] Key session_key(const Key& key) const;
 
-  Seal seal{};
+  Mac mac{};
   Bytes body;
 };
 
-class Channel {
+class FrameStream {
  public:
-  explicit Channel(Stream stream) : stream_(std::move(stream)) {}
+  explicit FrameStream(ByteStream stream) : stream_(std::move(stream)) {}
 
   void send(const Frame& frame);
   // Returns whether all has been written.
@@ -50,7 +50,7 @@ class Channel {
   // The errno that ended it, or 0.
   [[nodiscard]] int error() const { return error_.value_or(0); }
   [[nodiscard]] pollfd entry() const;
-  Stream& stream() { return stream_; }
+  ByteStream& stream() { return stream_; }
   // Empty within a process.
   [[nodiscard]] const Descriptor& socket() const { return stream_.socket(); }
 
@@ -58,12 +58,12 @@ class Channel {
   struct Prefix {
     uint32_t magic;
     uint32_t length;
-    Seal seal;
+    Mac mac;
   };
 
   size_t moved(std::optional<size_t> result);
 
-  Stream stream_;
+  ByteStream stream_;
   Bytes outgoing_;
   size_t written_ = 0;
   bool has_written_ = false;

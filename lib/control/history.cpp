@@ -31,27 +31,27 @@ std::string describe(const Call& call, std::string_view label) {
                      fmt::join(arguments, ", "));
 }
 
-const Streak* Past::at(uint64_t number) const {
-  const auto found = std::find_if(streaks.rbegin(), streaks.rend(),
-                                  [&](const Streak& streak) { return streak.first <= number; });
-  return found == streaks.rend() || number > calls ? nullptr : &*found;
+const CallRun* HistorySnapshot::at(uint64_t number) const {
+  const auto found = std::find_if(runs.rbegin(), runs.rend(),
+                                  [&](const CallRun& run) { return run.first <= number; });
+  return found == runs.rend() || number > calls ? nullptr : &*found;
 }
 
-std::string Past::last_call() const {
-  const Streak* streak = at(calls);
-  if (streak == nullptr) return "init";
-  return fmt::format("call {}, {}", calls, describe(streak->call, streak->label));
+std::string HistorySnapshot::last_call() const {
+  const CallRun* run = at(calls);
+  if (run == nullptr) return "init";
+  return fmt::format("call {}, {}", calls, describe(run->call, run->label));
 }
 
-std::optional<std::string> find_difference(int rank, const Past& past, int other_rank,
-                                           const Past& other) {
+std::optional<std::string> find_difference(int rank, const HistorySnapshot& past, int other_rank,
+                                           const HistorySnapshot& other) {
   if (other_rank < rank) return find_difference(other_rank, other, rank, past);
   std::set<uint64_t> turning_points;
-  for (const Streak& streak : past.streaks) turning_points.insert(streak.first);
-  for (const Streak& streak : other.streaks) turning_points.insert(streak.first);
+  for (const CallRun& run : past.runs) turning_points.insert(run.first);
+  for (const CallRun& run : other.runs) turning_points.insert(run.first);
   for (const uint64_t number : turning_points) {
-    const Streak* one = past.at(number);
-    const Streak* two = other.at(number);
+    const CallRun* one = past.at(number);
+    const CallRun* two = other.at(number);
     if (one == nullptr || two == nullptr || one->chain == two->chain) continue;
     if (one->call == two->call) {
       return fmt::format("rank {} and rank {} differed in a call before call {}", rank, other_rank,
@@ -67,29 +67,29 @@ std::optional<std::string> find_difference(int rank, const Past& past, int other
 
 void History::resume(uint64_t calls, uint64_t chain, const Call& call, std::string_view label) {
   calls_ = calls - 1;
-  start_streak(call, label, chain);
+  start_run(call, label, chain);
   calls_ = calls;
   end();
 }
 
-void History::start_streak(const Call& call, std::string_view label, uint64_t chain) {
+void History::start_run(const Call& call, std::string_view label, uint64_t chain) {
   latest_ = call;
   chain_ = chain;
   const std::lock_guard lock(mutex_);
-  Entry& entry = entries_[streaks_++ % entries_.size()];
+  Entry& entry = entries_[runs_++ % entries_.size()];
   entry.first = calls_ + 1;
   entry.chain = chain_;
   entry.call = call;
   entry.label_size = label.copy(entry.label.data(), entry.label.size());
 }
 
-Past History::past() const {
+HistorySnapshot History::past() const {
   const std::lock_guard lock(mutex_);
   const uint64_t progress = progress_.load(std::memory_order_relaxed);
-  Past past{(progress + 1) / 2, progress % 2 == 1};
-  for (uint64_t index = streaks_ - std::min(streaks_, entries_.size()); index < streaks_; ++index) {
+  HistorySnapshot past{(progress + 1) / 2, progress % 2 == 1};
+  for (uint64_t index = runs_ - std::min(runs_, entries_.size()); index < runs_; ++index) {
     const Entry& entry = entries_[index % entries_.size()];
-    past.streaks.push_back(
+    past.runs.push_back(
         {entry.first, entry.chain, entry.call, {entry.label.data(), entry.label_size}});
   }
   return past;

@@ -54,7 +54,7 @@ struct Call {
 std::string describe(const Call& call, std::string_view label);
 
 // A run of equal calls. Calls are numbered from 1.
-struct Streak {
+struct CallRun {
   uint64_t first = 0;
   uint64_t chain = 0;  // A hash of this streak and of all before it.
   Call call;
@@ -64,21 +64,21 @@ struct Streak {
 };
 
 // A copy of a rank's history.
-struct Past {
+struct HistorySnapshot {
   uint64_t calls = 0;
   bool in_call = false;
-  std::vector<Streak> streaks;
+  std::vector<CallRun> runs;
 
   // Null if the call is forgotten or yet to come.
-  [[nodiscard]] const Streak* at(uint64_t number) const;
+  [[nodiscard]] const CallRun* at(uint64_t number) const;
   // Such as "call 17, allreduce(1024 x float32, sum)".
   [[nodiscard]] std::string last_call() const;
-  auto fields() { return std::tie(calls, in_call, streaks); }
+  auto fields() { return std::tie(calls, in_call, runs); }
 };
 
 // Spells out the first call that both ranks have made and that differs.
-std::optional<std::string> find_difference(int rank, const Past& past, int other_rank,
-                                           const Past& other);
+std::optional<std::string> find_difference(int rank, const HistorySnapshot& past, int other_rank,
+                                           const HistorySnapshot& other);
 
 // One thread at a time makes calls, and any may read.
 class History {
@@ -87,7 +87,7 @@ class History {
   // A repeated call takes no lock.
   uint64_t begin(const Call& call, std::string_view label) {
     if (call != latest_ || calls_ == 0) [[unlikely]] {
-      start_streak(call, label, mix(chain_ + calls_, call.hash()));
+      start_run(call, label, mix(chain_ + calls_, call.hash()));
     }
     progress_.store(2 * ++calls_ - 1, std::memory_order_relaxed);
     return chain_ + calls_ * 0x9e3779b97f4a7c15;
@@ -98,7 +98,7 @@ class History {
   // For a rank that joins when the others have made `calls` calls, of which `call` was the last.
   void resume(uint64_t calls, uint64_t chain, const Call& call, std::string_view label);
 
-  [[nodiscard]] Past past() const;
+  [[nodiscard]] HistorySnapshot past() const;
 
  private:
   struct Entry {
@@ -109,7 +109,7 @@ class History {
     std::array<char, TUTTI_LABEL_MAX> label;
   };
 
-  void start_streak(const Call& call, std::string_view label, uint64_t chain);
+  void start_run(const Call& call, std::string_view label, uint64_t chain);
 
   Call latest_;
   uint64_t chain_ = 0;
@@ -117,7 +117,7 @@ class History {
   // Counts beginnings and ends. It is read under the mutex, so never runs ahead of the entries.
   std::atomic<uint64_t> progress_ = 0;
   mutable std::mutex mutex_;
-  uint64_t streaks_ = 0;
+  uint64_t runs_ = 0;
   std::array<Entry, 128> entries_{};
 };
 

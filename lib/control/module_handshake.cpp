@@ -32,16 +32,14 @@ Failure peer_lost() { return {TUTTI_PEER_LOST, "the peer left while a link was b
 
 }  // namespace
 
-Negotiation::Negotiation(int socket, Opener open, double patience, std::string who)
-    : socket_(socket),
-      open_(std::move(open)),
-      patience_(patience),
-      who_(std::move(who)),
-      events_([] { return epoll_create1(EPOLL_CLOEXEC); }) {
+ModuleHandshake::ModuleHandshake(int socket, Opener open, double timeout, std::string who)
+    : socket_(socket), open_(std::move(open)), timeout_(timeout), who_(std::move(who)), events_([] {
+        return epoll_create1(EPOLL_CLOEXEC);
+      }) {
   if (!events_) throw system_failure("create an epoll");
 }
 
-bool Negotiation::advance(double time) {
+bool ModuleHandshake::advance(double time) {
   std::vector<pollfd> entries;
   for (;;) {
     // The link is driven until both ends are done with the test, since either may need the other.
@@ -72,7 +70,7 @@ bool Negotiation::advance(double time) {
     peer_address_ = std::move(theirs_->text);
     mine_ = theirs_ = std::nullopt;
     round_ = Round(int(round_) + 1);
-    deadline_ = time + patience_;
+    deadline_ = time + timeout_;
   }
   if (armed_ && link_->closed()) entries.clear();  // A broken link may have closed them.
   const int events = (theirs_ ? 0 : POLLIN) | (unwritten_.empty() ? 0 : POLLOUT);
@@ -81,7 +79,7 @@ bool Negotiation::advance(double time) {
   return false;
 }
 
-std::optional<Negotiation::Note> Negotiation::take_own_turn(double time) {
+std::optional<ModuleHandshake::Note> ModuleHandshake::take_own_turn(double time) {
   try {
     if (round_ == Round::address) {
       link_ = open_();
@@ -94,13 +92,13 @@ std::optional<Negotiation::Note> Negotiation::take_own_turn(double time) {
     if (theirs_ && !theirs_->good) return Note{true};
     if (test_path()) return Note{true};
     if (time < deadline_) return std::nullopt;
-    throw std::runtime_error(fmt::format("a test message did not pass within {} s", patience_));
+    throw std::runtime_error(fmt::format("a test message did not pass within {} s", timeout_));
   } catch (const std::exception& error) {
     return Note{false, fmt::format("{}: {}", who_, error.what())};
   }
 }
 
-bool Negotiation::test_path() {
+bool ModuleHandshake::test_path() {
   while (samples_sent_ < sample_sizes.size() && link_->has_room(sample_sizes[samples_sent_])) {
     link_->send(samples_sent_, sample(samples_sent_), Lending::copy);
     ++samples_sent_;
@@ -120,13 +118,13 @@ bool Negotiation::test_path() {
   return std::min(samples_sent_, samples_received_) == sample_sizes.size() && !link_->busy();
 }
 
-void Negotiation::write(const Note& note) {
+void ModuleHandshake::write(const Note& note) {
   const NoteHeader header{note.good, static_cast<uint32_t>(note.text.size())};
   unwritten_.assign(reinterpret_cast<const char*>(&header), sizeof header).append(note.text);
 }
 
 // Reads no byte beyond the note, since what follows may belong to another transport.
-std::optional<Negotiation::Note> Negotiation::read() {
+std::optional<ModuleHandshake::Note> ModuleHandshake::read() {
   for (;;) {
     NoteHeader header{};
     const size_t have = partly_read_.size();
@@ -147,7 +145,7 @@ std::optional<Negotiation::Note> Negotiation::read() {
 }
 
 // A later entry for a descriptor replaces an earlier one. Epoll's bits are the same as poll's.
-void Negotiation::wait_for(std::span<const pollfd> entries) {
+void ModuleHandshake::wait_for(std::span<const pollfd> entries) {
   for (const int number : std::exchange(watched_, {})) {
     epoll_ctl(events_.get(), EPOLL_CTL_DEL, number, nullptr);
   }

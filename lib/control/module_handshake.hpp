@@ -9,12 +9,12 @@
 
 namespace tutti {
 
-class Negotiation {
+class ModuleHandshake {
  public:
   using Opener = std::function<std::unique_ptr<ModuleLink>()>;
 
-  // The test of the path may take `patience` seconds. `who` names this end to both.
-  Negotiation(int socket, Opener open, double patience, std::string who);
+  // The test of the path may take `timeout` seconds. `who` names this end to both.
+  ModuleHandshake(int socket, Opener open, double timeout, std::string who);
 
   [[nodiscard]] pollfd entry() const { return {events_.get(), POLLIN, 0}; }
   // Call at first, when the entry fires, and every so often. Returns true when there is a verdict.
@@ -42,7 +42,7 @@ class Negotiation {
 
   int socket_;
   Opener open_;
-  double patience_;
+  double timeout_;
   std::string who_;
   Descriptor events_;  // An epoll, which makes one entry of the socket and the link's entries.
   std::vector<int> watched_;

@@ -4,11 +4,11 @@
 
 #include <string>
 
-#include "lib/membership/agreement.hpp"
 #include "lib/control/history.hpp"
 #include "lib/control/roster.hpp"
 #include "lib/control/waits.hpp"
 #include "lib/control/wire.hpp"
+#include "lib/membership/agreement.hpp"
 
 namespace tutti {
 
@@ -30,7 +30,7 @@ enum class Purpose : uint8_t {
 
 // What a rank says of itself.
 struct Report {
-  Past past;
+  HistorySnapshot past;
   std::vector<Wait> waits;  // That of its collective call, if it has one, comes first.
   // In destroy, once it has no more to send: the envelopes that it has sent to the reader in all.
   int64_t envelopes = -1;
@@ -61,27 +61,27 @@ struct Request {
   uint8_t rail = 0;
   uint32_t generation = 0;  // Of a link: how many this pair of ranks has had before it.
   Report report;
-  Standing standing;
-  Motion motion;
+  SenderInfo sender;
+  PaxosRequest motion;
   Bytes card;  // With an applicant's lifeline.
 
   auto fields() {
     return std::tie(purpose, communicator, to, from, nonce, traffic, rail, generation, report,
-                    standing, motion, card);
+                    sender, motion, card);
   }
 };
 
 struct Reply {
   bool accepted = false;  // For a link. If both ends dial at once, one of them is declined.
   Report report;
-  Standing standing;
-  Vote vote;
+  SenderInfo sender;
+  PaxosReply vote;
 
-  auto fields() { return std::tie(accepted, report, standing, vote); }
+  auto fields() { return std::tie(accepted, report, sender, vote); }
 };
 
 // The reply to `rosters`.
-struct Listing {
+struct RosterList {
   std::vector<FlatRoster> rosters;
   std::vector<std::string> inits;
 
@@ -89,7 +89,7 @@ struct Listing {
 };
 
 // The reply to `join`.
-struct Welcome {
+struct JoinReply {
   uint32_t version = wire_version;  // It comes first in every version.
   tutti_status status = TUTTI_OK;
   std::string failure;

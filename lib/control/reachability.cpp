@@ -8,7 +8,7 @@ namespace tutti {
 
 // Peers give a rank up only after `silence`, so a gap of half of that is noticed with time to
 // spare.
-class Reachability::StopDetector final : public Errand {
+class Reachability::StopDetector final : public Task {
  public:
   StopDetector(Reachability& owner, double silence) : owner_(owner), silence_(silence) {}
 
@@ -122,10 +122,10 @@ void Reachability::probe_next(uint64_t round) {
   to_probe_.pop_front();
   lock.unlock();
   member_.ask(peer, {}, member_.settings().silence / 2,
-              [this, peer, round](const Outcome& outcome) {
+              [this, peer, round](const RpcResult& outcome) {
                 if (const std::lock_guard ended(mutex_); round == round_) {
-                  if (outcome.kind == Outcome::Kind::silent) to_probe_.push_back(peer);
-                  if (outcome.kind == Outcome::Kind::answered &&
+                  if (outcome.kind == RpcResult::Kind::silent) to_probe_.push_back(peer);
+                  if (outcome.kind == RpcResult::Kind::answered &&
                       outcome.reply.report.shrinks <= member_.shrinks()) {
                     unanswered_.erase(peer);
                   }

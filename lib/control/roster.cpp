@@ -5,8 +5,8 @@
 #include <map>
 #include <numeric>
 
-#include "lib/os/log.hpp"
 #include "lib/modules/loader.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -52,7 +52,7 @@ void price_module(Costs& costs, bool between_hosts) {
 }
 
 // Ranks for each processor on the most crowded host of the job.
-double crowding_of(const std::vector<Card>& cards) {
+double oversubscription_of(const std::vector<Card>& cards) {
   struct Load {
     int ranks = 0;
     std::vector<uint64_t> cpus;
@@ -64,13 +64,13 @@ double crowding_of(const std::vector<Card>& cards) {
     load.cpus.resize(std::max(load.cpus.size(), card.cpus.size()));
     for (size_t word = 0; word < card.cpus.size(); ++word) load.cpus[word] |= card.cpus[word];
   }
-  double crowding = 1;
+  double oversubscription = 1;
   for (const auto& [host, load] : hosts) {
     double cpus = 0;
     for (const uint64_t word : load.cpus) cpus += std::popcount(word);
-    if (cpus > 0) crowding = std::max(crowding, load.ranks / cpus);
+    if (cpus > 0) oversubscription = std::max(oversubscription, load.ranks / cpus);
   }
-  return crowding;
+  return oversubscription;
 }
 
 }  // namespace
@@ -98,15 +98,15 @@ Route control_route_between(const Card& from, const Card& to) {
   return route;
 }
 
-Door Door::of(const std::string& secret, const Settings& settings) {
+JoinKey JoinKey::of(const std::string& secret, const Settings& settings) {
   return {secret, derive_key({secret + settings.secret, settings.name})};
 }
 
-Key Door::key_of_job(uint64_t id) const { return derive_key({key, "job", std::to_string(id)}); }
+Key JoinKey::key_of_job(uint64_t id) const { return derive_key({key, "job", std::to_string(id)}); }
 
 Roster Roster::only(std::span<const int> ranks) const {
   Roster part = *this;
-  part.door = {};
+  part.join_key = {};
   part.card_of_rank.clear();
   for (const int peer : ranks) {
     if (peer == rank) part.rank = part.size();
@@ -138,7 +138,7 @@ Cluster Roster::cluster() const {
       price_module(cluster.costs, first == of);
     }
   }
-  cluster.crowding = crowding_of(*cards);
+  cluster.oversubscription = oversubscription_of(*cards);
   return cluster;
 }
 

@@ -46,8 +46,8 @@ Route control_route_between(const Card& from, const Card& to);
 struct Listener;
 
 // What it takes to enter a job: a secret that its tickets carry, the user's own, and its name.
-struct Door {
-  static Door of(const std::string& secret, const Settings& settings);
+struct JoinKey {
+  static JoinKey of(const std::string& secret, const Settings& settings);
   [[nodiscard]] Key key_of_job(uint64_t id) const;
 
   std::string secret;
@@ -64,7 +64,7 @@ struct Roster {
   std::vector<int> card_of_rank;
   // Those on this rank's card. They stay open for as long as a roster holds them.
   std::vector<std::shared_ptr<const Listener>> listeners;
-  Door door;  // Empty unless replacements may come.
+  JoinKey join_key;  // Empty unless replacements may come.
 
   [[nodiscard]] int size() const { return static_cast<int>(card_of_rank.size()); }
   [[nodiscard]] const Card& card(int peer) const { return (*cards)[card_of_rank[peer]]; }

@@ -6,12 +6,12 @@
 
 namespace tutti {
 
-class Courier::Question final : public Errand {
+class RpcClient::Rpc final : public Task {
  public:
-  Question(Courier& courier, Request request, double patience, Callback then)
-      : courier_(courier),
+  Rpc(RpcClient& rpc_client, Request request, double timeout, Callback then)
+      : rpc_client_(rpc_client),
         request_(std::move(request)),
-        patience_(patience),
+        timeout_(timeout),
         then_(std::move(then)) {}
 
   [[nodiscard]] pollfd entry() const override { return dial_->entry(); }
@@ -19,24 +19,25 @@ class Courier::Question final : public Errand {
   bool advance(double time) override {
     if (!dial_) {
       start();
-      deadline_ = time + patience_;
-      last_try_ = time + 0.9 * patience_;
+      deadline_ = time + timeout_;
+      last_try_ = time + 0.9 * timeout_;
     }
     Dial::State state{};
     try {
       state = pursue(time);
     } catch (const SystemFailure& failure) {
-      if (!shortage_.endure(failure, time, courier_.desk_.patience_with(failure))) throw;
+      if (!shortage_.should_retry(failure, time, rpc_client_.handler_.shortage_timeout(failure)))
+        throw;
       return false;
     }
     if (state == Dial::State::pending && time < deadline_) return false;
     if (state == Dial::State::answered) {
-      if (request_.rail == 0) courier_.proven_[request_.to] = dial_->address();
-      then_({Outcome::Kind::answered, "", decode<Reply>(dial_->answer()),
-             std::move(dial_->channel().stream())});
+      if (request_.rail == 0) rpc_client_.proven_[request_.to] = dial_->address();
+      then_({RpcResult::Kind::answered, "", decode<Reply>(dial_->answer()),
+             std::move(dial_->frames().stream())});
     } else {
       const bool silent = state == Dial::State::pending;
-      then_({silent ? Outcome::Kind::silent : Outcome::Kind::gone, dial_->attempts()});
+      then_({silent ? RpcResult::Kind::silent : RpcResult::Kind::gone, dial_->attempts()});
     }
     return true;
   }
@@ -59,40 +60,41 @@ class Courier::Question final : public Errand {
 
   void start() {
     Bytes bytes = encode(request_);
-    invariant(bytes.size() <= Reception::max_frame_bytes, "a request fits in a frame");
+    invariant(bytes.size() <= Acceptor::max_frame_bytes, "a request fits in a frame");
     Route way = route();
     if (needs_no_socket(way)) {
       way.addresses.resize(1);
-      way.in_process = [&service = courier_.service_] { return service.connect_in_process(); };
+      way.in_process = [&service = rpc_client_.service_] { return service.connect_in_process(); };
     }
-    dial_.emplace(std::move(way), courier_.desk_.roster().key, std::move(bytes), max_reply_bytes);
+    dial_.emplace(std::move(way), rpc_client_.handler_.roster().key, std::move(bytes),
+                  max_reply_bytes);
   }
 
   // Within a process, only a link of another transport than shm needs one.
   [[nodiscard]] bool needs_no_socket(const Route& way) const {
-    const Roster& roster = courier_.desk_.roster();
+    const Roster& roster = rpc_client_.handler_.roster();
     const auto [lower, higher] = std::minmax(roster.rank, request_.to);
     return !way.addresses.empty() && way.addresses.front().family == Address::Family::local &&
-           courier_.service_.serves(roster.card(request_.to)) &&
+           rpc_client_.service_.serves(roster.card(request_.to)) &&
            (request_.purpose != Purpose::link ||
             prefer_shm(roster.card(lower), roster.card(higher)));
   }
 
   [[nodiscard]] Route route() const {
-    const Roster& roster = courier_.desk_.roster();
+    const Roster& roster = rpc_client_.handler_.roster();
     if (request_.purpose == Purpose::link) return roster.link_route(request_.to, request_.rail);
     Route route = roster.control_route(request_.to);
-    const auto known = courier_.proven_.find(request_.to);
-    if (known == courier_.proven_.end()) return route;
+    const auto known = rpc_client_.proven_.find(request_.to);
+    if (known == rpc_client_.proven_.end()) return route;
     const auto address = std::ranges::find(route.addresses, known->second);
     route.proven = address != route.addresses.end();
     if (route.proven) std::rotate(route.addresses.begin(), address, std::next(address));
     return route;
   }
 
-  Courier& courier_;
+  RpcClient& rpc_client_;
   Request request_;
-  double patience_;
+  double timeout_;
   Callback then_;
   std::optional<Dial> dial_;
   Shortage shortage_;
@@ -100,14 +102,14 @@ class Courier::Question final : public Errand {
   double deadline_ = 0;
 };
 
-void Courier::send(int peer, Request request, double patience, Callback then) {
-  request.communicator = desk_.roster().id;
-  request.from = desk_.roster().rank;
+void RpcClient::send(int peer, Request request, double timeout, Callback then) {
+  request.communicator = handler_.roster().id;
+  request.from = handler_.roster().rank;
   request.to = peer;
-  request.standing = desk_.standing();
+  request.sender = handler_.sender();
   request.nonce = random_number();
-  service_.post(desk_,
-                std::make_unique<Question>(*this, std::move(request), patience, std::move(then)));
+  service_.post(handler_,
+                std::make_unique<Rpc>(*this, std::move(request), timeout, std::move(then)));
 }
 
 }  // namespace tutti

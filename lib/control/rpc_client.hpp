@@ -11,9 +11,9 @@ namespace tutti {
 
 // Beside as much as a request holds, the longest reply has a vote with an obituary and the card of
 // an applicant for each of 1024 ranks. A frame takes memory only as its bytes come.
-inline constexpr size_t max_reply_bytes = Reception::max_frame_bytes + size_t{1024} * (5 << 10);
+inline constexpr size_t max_reply_bytes = Acceptor::max_frame_bytes + size_t{1024} * (5 << 10);
 
-struct Outcome {
+struct RpcResult {
   enum class Kind {
     answered,
     gone,    // Its host says that it is not there, or it no longer counts as a member.
@@ -23,23 +23,23 @@ struct Outcome {
   Kind kind = Kind::silent;
   std::string attempts;
   Reply reply;
-  Stream socket;
+  ByteStream socket;
 };
 
-class Courier {
+class RpcClient {
  public:
-  using Callback = std::function<void(Outcome)>;
+  using Callback = std::function<void(RpcResult)>;
 
-  Courier(Service& service, const Desk& desk) : service_(service), desk_(desk) {}
+  RpcClient(Service& service, const Handler& handler) : service_(service), handler_(handler) {}
 
-  // Fills in who the request is from. `then` runs on the service thread, within `patience` seconds.
-  void send(int peer, Request request, double patience, Callback then);
+  // Fills in who the request is from. `then` runs on the service thread, within `timeout` seconds.
+  void send(int peer, Request request, double timeout, Callback then);
 
  private:
-  class Question;
+  class Rpc;
 
   Service& service_;
-  const Desk& desk_;
+  const Handler& handler_;
   std::map<int, Address> proven_;  // The service thread's: where each peer last answered.
 };
 

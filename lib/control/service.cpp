@@ -5,20 +5,20 @@
 #include <cerrno>
 #include <future>
 
+#include "lib/os/invariant.hpp"
 #include "lib/os/log.hpp"
 #include "lib/os/thread.hpp"
-#include "lib/os/invariant.hpp"
 
 namespace tutti {
 namespace {
 
-constexpr double tick_seconds = Errand::tick_seconds;
+constexpr double tick_seconds = Task::tick_seconds;
 // What the service does for no desk.
-constexpr std::pair<uint64_t, int> no_desk{0, -1};
+constexpr std::pair<uint64_t, int> no_handler{0, -1};
 
-class Task final : public Errand {
+class OneShot final : public Task {
  public:
-  explicit Task(std::function<void()> body) : body_(std::move(body)) {}
+  explicit OneShot(std::function<void()> body) : body_(std::move(body)) {}
   [[nodiscard]] pollfd entry() const override { return {-1, 0, 0}; }
   bool advance(double /*time*/) override {
     body_();
@@ -29,26 +29,26 @@ class Task final : public Errand {
   std::function<void()> body_;
 };
 
-class Answer final : public Errand {
+class Answer final : public Task {
  public:
-  Answer(Channel channel, const Frame& frame, std::function<void(Stream)> then)
-      : channel_(std::move(channel)), then_(std::move(then)) {
-    channel_.send(frame);
+  Answer(FrameStream frames, const Frame& frame, std::function<void(ByteStream)> then)
+      : frames_(std::move(frames)), then_(std::move(then)) {
+    frames_.send(frame);
   }
 
-  [[nodiscard]] pollfd entry() const override { return channel_.entry(); }
+  [[nodiscard]] pollfd entry() const override { return frames_.entry(); }
 
   bool advance(double time) override {
     deadline_ = std::min(deadline_, time + 10);
-    const bool written = channel_.flush();
-    if (!written && !channel_.ended() && time < deadline_) return false;
-    if (then_) then_(written ? std::move(channel_.stream()) : Stream());
+    const bool written = frames_.flush();
+    if (!written && !frames_.ended() && time < deadline_) return false;
+    if (then_) then_(written ? std::move(frames_.stream()) : ByteStream());
     return true;
   }
 
  private:
-  Channel channel_;
-  std::function<void(Stream)> then_;
+  FrameStream frames_;
+  std::function<void(ByteStream)> then_;
   double deadline_ = forever;
 };
 
@@ -118,63 +118,63 @@ std::shared_ptr<const Listener> Service::listen(const Address& host, std::span<c
   return listener;
 }
 
-Stream Service::connect_in_process() {
+ByteStream Service::connect_in_process() {
   invariant(is_current_thread(), "only the service thread connects within the process");
-  auto [near, far] = Stream::pair_in_process();
+  auto [near, far] = ByteStream::pair_in_process();
   callers_in_process_.emplace_back(std::move(far));
   return std::move(near);
 }
 
-void Service::open(const std::shared_ptr<Desk>& desk) {
+void Service::open(const std::shared_ptr<Handler>& handler) {
   std::unique_lock lock(mutex_);
-  desks_[key_of(*desk)] = desk;
+  handlers_[key_of(*handler)] = handler;
   lock.unlock();
-  desk->on_open();
+  handler->on_open();
 }
 
-void Service::close(const Desk& desk, const std::shared_ptr<Desk>& successor) {
+void Service::close(const Handler& handler, const std::shared_ptr<Handler>& successor) {
   auto closed = std::make_shared<std::promise<void>>();
   const std::future<void> done = closed->get_future();
-  enqueue(nullptr, std::make_unique<Task>([this, key = key_of(desk), successor, closed] {
-            jobs_.remove_if([&](const Job& job) { return job.desk == key; });
+  enqueue(nullptr, std::make_unique<OneShot>([this, key = key_of(handler), successor, closed] {
+            jobs_.remove_if([&](const Job& job) { return job.handler == key; });
             const std::lock_guard lock(mutex_);
-            desks_.erase(key);
-            if (successor) desks_[key] = successor;
+            handlers_.erase(key);
+            if (successor) handlers_[key] = successor;
             closed->set_value();
           }));
   done.wait();
 }
 
-void Service::report_silence(const Desk& witness) {
-  for (const auto& desk : all_desks()) {
-    if (desk.get() != &witness) desk->on_silence_elsewhere();
+void Service::report_silence(const Handler& witness) {
+  for (const auto& handler : all_handlers()) {
+    if (handler.get() != &witness) handler->on_silence_elsewhere();
   }
 }
 
-void Service::post(const Desk& desk, std::function<void()> task) {
-  post(desk, std::make_unique<Task>(std::move(task)));
+void Service::post(const Handler& handler, std::function<void()> task) {
+  post(handler, std::make_unique<OneShot>(std::move(task)));
 }
 
-void Service::post(const Desk& desk, std::unique_ptr<Errand> errand) {
-  enqueue(&desk, std::move(errand));
+void Service::post(const Handler& handler, std::unique_ptr<Task> task) {
+  enqueue(&handler, std::move(task));
 }
 
 // What one turn posts runs in the next, and the listeners are read between the two.
-void Service::post_after_callers(const Desk& desk, std::function<void()> task) {
-  post(desk, [this, &desk, task = std::move(task)] { post(desk, task); });
+void Service::post_after_callers(const Handler& handler, std::function<void()> task) {
+  post(handler, [this, &handler, task = std::move(task)] { post(handler, task); });
 }
 
-void Service::answer(const Desk& desk, Channel channel, const Frame& frame,
-                     std::function<void(Stream)> then) {
-  post(desk, std::make_unique<Answer>(std::move(channel), frame, std::move(then)));
+void Service::answer(const Handler& handler, FrameStream frames, const Frame& frame,
+                     std::function<void(ByteStream)> then) {
+  post(handler, std::make_unique<Answer>(std::move(frames), frame, std::move(then)));
 }
 
 bool Service::is_current_thread() const { return std::this_thread::get_id() == thread_.get_id(); }
 
-void Service::enqueue(const Desk* desk, std::unique_ptr<Errand> errand) {
+void Service::enqueue(const Handler* handler, std::unique_ptr<Task> task) {
   const std::lock_guard lock(mutex_);
   if (posted_.empty()) doorbell_.ring();
-  posted_.push_back({desk != nullptr ? key_of(*desk) : no_desk, desk, std::move(errand)});
+  posted_.push_back({handler != nullptr ? key_of(*handler) : no_handler, handler, std::move(task)});
 }
 
 void Service::run() {
@@ -184,7 +184,7 @@ void Service::run() {
     } catch (const std::exception&) {
       // Memory has run out, and callers would find this process silent.
       const Failure failure = current_failure();
-      for (const auto& desk : all_desks()) desk->fail_here(failure);
+      for (const auto& handler : all_handlers()) handler->fail_here(failure);
       poll_for({}, tick_seconds);
     }
     const std::lock_guard lock(mutex_);
@@ -209,17 +209,17 @@ void Service::take_turn() {
   const bool tick = time >= last_tick_ + tick_seconds;
   if (tick) last_tick_ = time;
   for (auto job = jobs_.begin(); job != jobs_.end();) {
-    const bool due = job->due || (tick && job->errand->wants_tick(time));
+    const bool due = job->due || (tick && job->task->wants_tick(time));
     job = due && advance(*job, time) ? jobs_.erase(job) : std::next(job);
   }
 
   wait(listeners);
-  for (Channel& caller : std::exchange(callers_in_process_, {})) {
-    if (std::optional<Frame> frame = caller.receive(Reception::max_frame_bytes)) {
+  for (FrameStream& caller : std::exchange(callers_in_process_, {})) {
+    if (std::optional<Frame> frame = caller.receive(Acceptor::max_frame_bytes)) {
       receive({std::move(caller), std::move(*frame)});
     }
   }
-  for (Visit& visit : reception_.collect(clock_.read())) receive(std::move(visit));
+  for (Incoming& visit : acceptor_.collect(clock_.read())) receive(std::move(visit));
 }
 
 // Marks the jobs that are due, and accepts callers.
@@ -227,22 +227,22 @@ void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
   // A listener whose caller could not be accepted would fire again at once.
   const bool accepts = clock_.read() >= accept_again_at_;
   if (!accepts) listeners = {};
-  double seconds = accepts && reception_.empty() ? forever : tick_seconds;
+  double seconds = accepts && acceptor_.empty() ? forever : tick_seconds;
   if (!callers_in_process_.empty()) seconds = 0;
 
   // poll refuses more entries than `ulimit -n`, even such as have no descriptor.
   std::vector<pollfd> entries;
   std::vector<Job*> polled;
   for (Job& job : jobs_) {
-    const pollfd entry = job.errand->entry();
+    const pollfd entry = job.task->entry();
     job.due = entry.revents != 0;
-    seconds = std::min(seconds, job.due ? 0 : job.errand->longest_sleep());
+    seconds = std::min(seconds, job.due ? 0 : job.task->longest_sleep());
     if (entry.fd < 0) continue;
     entries.push_back(entry);
     polled.push_back(&job);
   }
   for (const auto& listener : listeners) entries.push_back({listener->socket.get(), POLLIN, 0});
-  reception_.add_entries(entries);
+  acceptor_.add_entries(entries);
   entries.push_back(doorbell_.entry());
   poll_for(entries, seconds);
 
@@ -258,76 +258,76 @@ void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
 void Service::admit(const Listener& listener) {
   const double time = clock_.read();
   try {
-    reception_.admit(listener.socket, time);
+    acceptor_.admit(listener.socket, time);
   } catch (const SystemFailure& failure) {
     accept_again_at_ = time + tick_seconds;
-    for (const auto& desk : all_desks()) {
-      if (!accept_shortage_.endure(failure, time, desk->patience_with(failure))) {
-        desk->fail_here(failure);
+    for (const auto& handler : all_handlers()) {
+      if (!accept_shortage_.should_retry(failure, time, handler->shortage_timeout(failure))) {
+        handler->fail_here(failure);
       }
     }
   }
 }
 
 bool Service::advance(Job& job, double time) {
-  if (job.owner == nullptr) return job.errand->advance(time);
-  const std::shared_ptr<Desk> desk = find(job.desk);
-  if (desk.get() != job.owner) return true;
+  if (job.owner == nullptr) return job.task->advance(time);
+  const std::shared_ptr<Handler> handler = find(job.handler);
+  if (handler.get() != job.owner) return true;
   try {
-    return job.errand->advance(time);
+    return job.task->advance(time);
   } catch (const std::exception&) {
-    desk->fail_here(current_failure());
+    handler->fail_here(current_failure());
     return true;
   }
 }
 
-void Service::receive(Visit visit) {
+void Service::receive(Incoming visit) {
   Request request;
   try {
     request = decode<Request>(visit.frame.body);
   } catch (const Malformed&) {
-    return visit.turn_away();
+    return visit.reject();
   }
   if (request.purpose == Purpose::rosters) return list_rosters(std::move(visit));
   if (request.purpose == Purpose::join) return show_in(request, std::move(visit));
-  const std::shared_ptr<Desk> desk = find({request.communicator, request.to});
-  if (!desk || !visit.frame.sealed_with(desk->roster().key)) return visit.turn_away();
-  desk->serve(request, std::move(visit.channel), visit.frame.session_key(desk->roster().key));
+  const std::shared_ptr<Handler> handler = find({request.communicator, request.to});
+  if (!handler || !visit.frame.verify(handler->roster().key)) return visit.reject();
+  handler->serve(request, std::move(visit.frames), visit.frame.session_key(handler->roster().key));
 }
 
-void Service::show_in(const Request& request, Visit visit) {
-  for (const auto& desk : all_desks()) {
-    const Key& key = desk->roster().door.key;
-    if (key.empty() || !visit.frame.sealed_with(key) || desk->standing().retired) continue;
-    return desk->serve(request, std::move(visit.channel), visit.frame.session_key(key));
+void Service::show_in(const Request& request, Incoming visit) {
+  for (const auto& handler : all_handlers()) {
+    const Key& key = handler->roster().join_key.key;
+    if (key.empty() || !visit.frame.verify(key) || handler->sender().fenced) continue;
+    return handler->serve(request, std::move(visit.frames), visit.frame.session_key(key));
   }
-  visit.turn_away();
+  visit.reject();
 }
 
 // A roster holds its job's key, so only this process's own user, or root, may have it.
-void Service::list_rosters(Visit visit) {
-  const Descriptor& socket = visit.channel.socket();
+void Service::list_rosters(Incoming visit) {
+  const Descriptor& socket = visit.frames.socket();
   const uid_t user = credentials_of(socket.get()).uid;
-  if (local_address(socket) || (user != geteuid() && user != 0)) return visit.turn_away();
+  if (local_address(socket) || (user != geteuid() && user != 0)) return visit.reject();
   std::vector<FlatRoster> rosters;
-  for (const auto& desk : all_desks()) rosters.push_back(FlatRoster::from(desk->roster()));
+  for (const auto& handler : all_handlers()) rosters.push_back(FlatRoster::from(handler->roster()));
   const Frame frame(visit.frame.session_key({}),
-                    encode(Listing{std::move(rosters), ListedInit::all()}));
-  enqueue(nullptr, std::make_unique<Answer>(std::move(visit.channel), frame, nullptr));
+                    encode(RosterList{std::move(rosters), ListedInit::all()}));
+  enqueue(nullptr, std::make_unique<Answer>(std::move(visit.frames), frame, nullptr));
 }
 
-std::shared_ptr<Desk> Service::find(DeskKey key) {
+std::shared_ptr<Handler> Service::find(HandlerKey key) {
   const std::lock_guard lock(mutex_);
-  const auto found = desks_.find(key);
-  return found == desks_.end() ? nullptr : found->second;
+  const auto found = handlers_.find(key);
+  return found == handlers_.end() ? nullptr : found->second;
 }
 
-std::vector<std::shared_ptr<Desk>> Service::all_desks() {
+std::vector<std::shared_ptr<Handler>> Service::all_handlers() {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Desk>> desks;
-  desks.reserve(desks_.size());
-  for (const auto& [key, desk] : desks_) desks.push_back(desk);
-  return desks;
+  std::vector<std::shared_ptr<Handler>> handlers;
+  handlers.reserve(handlers_.size());
+  for (const auto& [key, handler] : handlers_) handlers.push_back(handler);
+  return handlers;
 }
 
 }  // namespace tutti

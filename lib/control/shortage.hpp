@@ -11,10 +11,10 @@ namespace tutti {
 
 class Shortage {
  public:
-  // Returns whether to try again: the failure is a shortage, and has lasted less than `patience`.
-  [[nodiscard]] bool endure(const SystemFailure& failure, double time, double patience) {
+  // Returns whether to try again: the failure is a shortage, and has lasted less than `timeout`.
+  [[nodiscard]] bool should_retry(const SystemFailure& failure, double time, double timeout) {
     if (!since_) since_ = time;
-    return failure.is_shortage() && time - *since_ < patience;
+    return failure.is_shortage() && time - *since_ < timeout;
   }
   // An attempt has got through. Returns for how long none did.
   double end(double time) { return time - std::exchange(since_, std::nullopt).value_or(time); }

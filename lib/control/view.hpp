@@ -11,20 +11,21 @@
 namespace tutti {
 
 // A process in the role of a rank.
-struct Seat {
+struct MemberId {
   int32_t rank = 0;
-  uint64_t token = 0;  // Tells a replacement from those before it, and is 0 for the first holder.
+  uint64_t incarnation =
+      0;  // Tells a replacement from those before it, and is 0 for the first holder.
 
-  bool operator==(const Seat&) const = default;
-  auto fields() { return std::tie(rank, token); }
+  bool operator==(const MemberId&) const = default;
+  auto fields() { return std::tie(rank, incarnation); }
 };
 
-struct Newcomer {
-  Seat seat;
+struct Replacement {
+  MemberId id;
   std::vector<std::byte> card;
 
-  bool operator==(const Newcomer&) const = default;
-  auto fields() { return std::tie(seat, card); }
+  bool operator==(const Replacement&) const = default;
+  auto fields() { return std::tie(id, card); }
 };
 
 // How far a rank's collective calls have come.
@@ -42,9 +43,9 @@ struct Progress {
 
 struct View {
   uint32_t epoch = 0;
-  std::vector<Seat> members;  // By rank.
-  Progress start;             // The epoch begins with the call after this one.
-  std::vector<Newcomer> newcomers;
+  std::vector<MemberId> members;  // By rank.
+  Progress start;                 // The epoch begins with the call after this one.
+  std::vector<Replacement> replacements;
   uint32_t admissions = 0;  // How many views have had newcomers, this one included.
 
   static View first(int size) {
@@ -54,20 +55,20 @@ struct View {
   }
 
   // Null if the rank is lost.
-  [[nodiscard]] const Seat* find(int rank) const {
-    const auto found = std::ranges::lower_bound(members, rank, {}, &Seat::rank);
+  [[nodiscard]] const MemberId* find(int rank) const {
+    const auto found = std::ranges::lower_bound(members, rank, {}, &MemberId::rank);
     return found != members.end() && found->rank == rank ? &*found : nullptr;
   }
-  [[nodiscard]] bool has(const Seat& seat) const {
-    return find(seat.rank) != nullptr && *find(seat.rank) == seat;
+  [[nodiscard]] bool has(const MemberId& id) const {
+    return find(id.rank) != nullptr && *find(id.rank) == id;
   }
   [[nodiscard]] std::vector<int> ranks() const {
     std::vector<int> ranks(members.size());
-    std::ranges::transform(members, ranks.begin(), &Seat::rank);
+    std::ranges::transform(members, ranks.begin(), &MemberId::rank);
     return ranks;
   }
   bool operator==(const View&) const = default;
-  auto fields() { return std::tie(epoch, members, start, newcomers, admissions); }
+  auto fields() { return std::tie(epoch, members, start, replacements, admissions); }
 };
 
 }  // namespace tutti

@@ -15,7 +15,7 @@
 namespace tutti {
 
 // In these, `during` is what this rank is doing, such as "call 17, barrier()".
-class Watch {
+class Watchdog {
  public:
   struct Loss {
     std::string how;
@@ -23,7 +23,7 @@ class Watch {
     bool is_silent;
   };
 
-  explicit Watch(Member& member) : member_(member) {}
+  explicit Watchdog(Member& member) : member_(member) {}
 
   // Never waits. It keeps asking a peer that has sent nothing since `since`, and tells how it was
   // lost once it knows. If `linked`, a dead peer's data may still be on the way.
@@ -49,17 +49,17 @@ class Watch {
   std::string find_silent(std::span<const int> peers);
 
  private:
-  struct Inquiry {
+  struct Ping {
     double asked_at = 0;
     std::atomic<bool> over = false;  // Set after the outcome.
-    Outcome outcome;
+    RpcResult outcome;
   };
 
   void seek_cause(int peer);
 
   Member& member_;
-  std::map<int, std::shared_ptr<Inquiry>> inquiries_;
-  std::map<int, std::shared_ptr<Inquiry>> answered_;
+  std::map<int, std::shared_ptr<Ping>> pings_;
+  std::map<int, std::shared_ptr<Ping>> answered_;
 };
 
 }  // namespace tutti

@@ -30,7 +30,7 @@ size_t count_members(std::span<const Operation> operations) {
 
 }  // namespace
 
-const Operation& Fusion::begin(std::span<const Operation> operations) {
+const Operation& Coalescer::begin(std::span<const Operation> operations) {
   members_ = operations.first(count_members(operations));
   if (members_.size() == 1) return members_.front();
 
@@ -63,7 +63,7 @@ const Operation& Fusion::begin(std::span<const Operation> operations) {
                    .label = label_};
 }
 
-size_t Fusion::end() {
+size_t Coalescer::end() {
   if (members_.size() == 1) return 1;
   const std::byte* next = buffer_.data();
   for (const Operation& member : members_) {

@@ -9,7 +9,7 @@
 
 namespace tutti {
 
-class Fusion {
+class Coalescer {
  public:
   // The operation that stands for the first of `operations`, and for any that fuse with it.
   const Operation& begin(std::span<const Operation> operations);

@@ -5,15 +5,15 @@
 namespace tutti {
 
 CollectiveLane::CollectiveLane(Member& member, const Cluster& cluster)
-    : Lane(member, Traffic::collective, cluster.crowding > 1),
-      repertoire_(cluster, member.roster().rank, member.settings()),
+    : Lane(member, Traffic::collective, cluster.oversubscription > 1),
+      plan_cache_(cluster, member.roster().rank, member.settings()),
       executor_(links_) {
   if (member.membership() == nullptr) return;
-  survival_ = std::make_unique<Survival>(member, links_, repertoire_, executor_);
+  commit_loop_ = std::make_unique<CommitLoop>(member, links_, plan_cache_, executor_);
 }
 
 CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
-  if (!take_wheel_if_idle()) return Result::not_begun;
+  if (!try_drive_if_idle()) return Result::not_begun;
   bool done = false;
   try {
     invariant(std::exchange(current_, &operation) == nullptr, "an idle lane has no operation");
@@ -28,12 +28,12 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
 }
 
 inline CollectiveLane::Result CollectiveLane::leave_with(Result result) {
-  if (survival_ && result == Result::done && survival_->failure()) [[unlikely]] {
-    const Failure failure = *survival_->failure();
-    leave_wheel();
+  if (commit_loop_ && result == Result::done && commit_loop_->failure()) [[unlikely]] {
+    const Failure failure = *commit_loop_->failure();
+    stop_driving();
     throw Failure(failure);
   }
-  leave_wheel();
+  stop_driving();
   return result;
 }
 
@@ -45,7 +45,7 @@ inline CollectiveLane::Result CollectiveLane::leave_with(Result result) {
   Completion completion;
   completion_ = &completion;
   add_part();
-  leave_wheel();
+  stop_driving();
   ask_interrupt();
   wait_until([&] { return completion.is_done.load(); }, forever);
   if (completion.failure) throw Failure(*completion.failure);
@@ -55,7 +55,7 @@ inline CollectiveLane::Result CollectiveLane::leave_with(Result result) {
 void CollectiveLane::complete(bool discarded) {
   if (completion_ == nullptr) return;
   completion_->discarded = discarded;
-  if (survival_ && !discarded) completion_->failure = survival_->failure();
+  if (commit_loop_ && !discarded) completion_->failure = commit_loop_->failure();
   std::exchange(completion_, nullptr)->is_done = true;
   remove_part();
 }
@@ -77,10 +77,10 @@ bool CollectiveLane::advance() {
       }
       remaining_ = work_->operations();
     }
-    if (current_ == nullptr) begin(fusion_.begin(remaining_));
+    if (current_ == nullptr) begin(coalescer_.begin(remaining_));
     if (!execute(nullptr)) return advanced || moved();
-    if (survival_) work_->record(survival_->active(), survival_->failure());
-    remaining_ = remaining_.subspan(fusion_.end());
+    if (commit_loop_) work_->record(commit_loop_->active(), commit_loop_->failure());
+    remaining_ = remaining_.subspan(coalescer_.end());
     if (!remaining_.empty()) continue;
     // Whoever waits for this work should not be kept for the next.
     finish_part(*std::exchange(work_, nullptr), nullptr);
@@ -101,19 +101,19 @@ inline void CollectiveLane::begin(const Operation& operation) {
   current_ = &operation;
   if (trace_) trace_->begin_call(operation.call, operation.label);
   const uint64_t signature = member_.history().begin(operation.call, operation.label);
-  if (survival_) return survival_->start(operation, signature);
-  executor_.start(operation, repertoire_.find(operation.call), signature);
+  if (commit_loop_) return commit_loop_->start(operation, signature);
+  executor_.start(operation, plan_cache_.find(operation.call), signature);
 }
 
 // Returns whether the current operation is done.
 [[gnu::always_inline]] inline bool CollectiveLane::execute(Backoff* backoff) {
   try {
-    if (survival_ ? survival_->advance(backoff) : executor_.advance(backoff)) {
+    if (commit_loop_ ? commit_loop_->advance(backoff) : executor_.advance(backoff)) {
       end();
       return true;
     }
     if (moved()) stall_.reset();
-    if (trace_ && !is_recovering()) trace_->note_progress(moved(), executor_.culprit());
+    if (trace_ && !is_recovering()) trace_->note_progress(moved(), executor_.awaited_peer());
   } catch (const BadMessage& bad) {
     bad.kind == BadMessage::Kind::withdrawn ? lose(bad.peer) : member_.fail(explain(bad));
   }
@@ -135,38 +135,39 @@ bool CollectiveLane::awaits_message(int peer) const {
   return current_ != nullptr && executor_.need() == Need{Need::Kind::message, peer};
 }
 
-void CollectiveLane::examine() {
+void CollectiveLane::check_stall() {
   if (current_ == nullptr) return;
   if (!stall_) stall_ = Stall{now()};
   has_waited_ = true;
-  if (survival_ && member_.membership()->interrupted()) return examine_recovery();
+  if (commit_loop_ && member_.membership()->interrupted()) return examine_recovery();
   if (const std::optional<int> lost = executor_.find_lost_peer()) {
     return lose(*lost, {links_[*lost]->why_closed(), false});
   }
-  const int peer = executor_.culprit();
+  const int peer = executor_.awaited_peer();
   const bool linked = links_[peer] != nullptr;
-  if (survival_ && !linked && member_.membership()->is_dead(peer)) return lose(peer);
+  if (commit_loop_ && !linked && member_.membership()->is_dead(peer)) return lose(peer);
   member_.set_awaited(peer, stall_->since, work_ == nullptr || work_->is_awaited() || is_draining_);
-  if (std::optional<Watch::Loss> loss = watch_.check(peer, stall_->since, linked)) {
+  if (std::optional<Watchdog::Loss> loss = watchdog_.check(peer, stall_->since, linked)) {
     return lose(peer, std::move(*loss));
   }
 
-  if (!linked && stall_->stopwatch.read() >= nap_seconds) links_.request(peer);
-  judge_wait([&] { return ": " + watch_.find_straggler(peer) + watch_.find_deadlock(); });
+  if (!linked && stall_->stopwatch.read() >= max_sleep_seconds) links_.request(peer);
+  judge_wait([&] { return ": " + watchdog_.find_straggler(peer) + watchdog_.find_deadlock(); });
 }
 
-void CollectiveLane::lose(int peer, Watch::Loss loss) {
-  if (survival_) return survival_->give_up(loss.is_silent ? std::optional(peer) : std::nullopt);
+void CollectiveLane::lose(int peer, Watchdog::Loss loss) {
+  if (commit_loop_)
+    return commit_loop_->give_up(loss.is_silent ? std::optional(peer) : std::nullopt);
   links_.stop_reading();
   if (loss.is_silent) member_.give_up_on(peer);
-  member_.fail(watch_.lost(peer, current_call(), std::move(loss.how)));
+  member_.fail(watchdog_.lost(peer, current_call(), std::move(loss.how)));
 }
 
 // An agreement ends by itself, unless it has to wait for a silent rank beyond the call's timeout.
 void CollectiveLane::examine_recovery() {
   judge_wait([&] {
     return ", as the ranks agreed on who is lost: " +
-           watch_.find_silent(member_.membership()->view()->ranks());
+           watchdog_.find_silent(member_.membership()->view()->ranks());
   });
 }
 
@@ -195,7 +196,7 @@ Failure CollectiveLane::explain(const BadMessage& bad) {
             fmt::format("{} differs: rank {} sends {} elements to rank {}, which expects {}", call,
                         bad.peer, bad.sent_count, rank, bad.expected_count)};
   }
-  return watch_.differs(
+  return watchdog_.differs(
       bad.peer, fmt::format("rank {} is in {}, but rank {} has sent it data of another call", rank,
                             call, bad.peer));
 }

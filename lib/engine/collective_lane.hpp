@@ -2,10 +2,10 @@
 // one of them stands still.
 #pragma once
 
-#include "lib/host/host_executor.hpp"
 #include "lib/engine/coalescer.hpp"
-#include "lib/engine/lane.hpp"
 #include "lib/engine/commit_loop.hpp"
+#include "lib/engine/lane.hpp"
+#include "lib/host/host_executor.hpp"
 
 namespace tutti {
 
@@ -18,7 +18,7 @@ class CollectiveLane final : public Lane {
   // failure that leaves the communicator usable.
   Result run(const Operation& operation);
   // Of the last collective; null unless the communicator survives.
-  [[nodiscard]] Mask active() const { return survival_ ? survival_->active() : nullptr; }
+  [[nodiscard]] Mask active() const { return commit_loop_ ? commit_loop_->active() : nullptr; }
 
  private:
   // A wait in which nothing has moved.
@@ -35,7 +35,7 @@ class CollectiveLane final : public Lane {
   };
 
   bool advance() override;
-  void examine() override;
+  void check_stall() override;
   [[nodiscard]] bool awaits_message(int peer) const override;
   void discard(const Failure& cause) override;
 
@@ -46,17 +46,19 @@ class CollectiveLane final : public Lane {
   Result see_through(const Operation& operation);
   Result leave_with(Result result);
   void complete(bool discarded);
-  [[nodiscard]] bool moved() const { return survival_ ? survival_->moved() : executor_.moved(); }
-  [[nodiscard]] bool is_recovering() const { return survival_ && survival_->is_recovering(); }
-  void lose(int peer, Watch::Loss loss = {});
+  [[nodiscard]] bool moved() const {
+    return commit_loop_ ? commit_loop_->moved() : executor_.moved();
+  }
+  [[nodiscard]] bool is_recovering() const { return commit_loop_ && commit_loop_->is_recovering(); }
+  void lose(int peer, Watchdog::Loss loss = {});
   void examine_recovery();
   void judge_wait(const std::function<std::string()>& cause);
   Failure explain(const BadMessage& bad);
   [[nodiscard]] std::string current_call() const;
 
-  Repertoire repertoire_;
+  PlanCache plan_cache_;
   Executor executor_;
-  std::unique_ptr<Survival> survival_;
+  std::unique_ptr<CommitLoop> commit_loop_;
   const Operation* current_ = nullptr;
   bool discarded_ = false;
   Completion* completion_ = nullptr;
@@ -64,7 +66,7 @@ class CollectiveLane final : public Lane {
   // Unless the current operation is a blocking caller's own: its work, and what remains of that.
   Work* work_ = nullptr;
   std::span<const Operation> remaining_;
-  Fusion fusion_;
+  Coalescer coalescer_;
 
   std::optional<Stall> stall_;
   bool has_waited_ = false;

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
-#include "lib/reduce/types.hpp"
-#include "lib/os/invariant.hpp"
 #include "lib/os/heap.hpp"
+#include "lib/os/invariant.hpp"
+#include "lib/reduce/types.hpp"
 
 namespace tutti {
 namespace {
@@ -16,19 +16,19 @@ constexpr int max_vain_epochs = 8;
 
 Mask mask_of(const View& view, int size) {
   std::vector<int32_t> mask(size);
-  for (const Seat& seat : view.members) mask[seat.rank] = 1;
+  for (const MemberId& id : view.members) mask[id.rank] = 1;
   return std::make_shared<const std::vector<int32_t>>(std::move(mask));
 }
 
 }  // namespace
 
-void Survival::FreeKept::operator()(std::byte* memory) const { per_process<Heap>().free(memory); }
+void CommitLoop::FreeKept::operator()(std::byte* memory) const { per_process<Heap>().free(memory); }
 
-Survival::Survival(Member& member, Links& links, Repertoire& repertoire, Executor& executor)
+CommitLoop::CommitLoop(Member& member, Links& links, PlanCache& plan_cache, Executor& executor)
     : member_(member),
       membership_(*member.membership()),
       links_(links),
-      repertoire_(repertoire),
+      plan_cache_(plan_cache),
       executor_(executor) {
   enter(membership_.resume(0));
   active_ = mask_;
@@ -39,7 +39,7 @@ Survival::Survival(Member& member, Links& links, Repertoire& repertoire, Executo
   }
 }
 
-void Survival::enter(Membership::SharedView view) {
+void CommitLoop::enter(Membership::SharedView view) {
   view_ = std::move(view);
   mask_ = mask_of(*view_, member_.roster().size());
   lost_.clear();
@@ -47,15 +47,15 @@ void Survival::enter(Membership::SharedView view) {
     if (is_lost(rank)) lost_.push_back(rank);
   }
   links_.enter(view_->epoch);
-  repertoire_.regroup(member_.cluster_of(view_->ranks()), view_->ranks());
+  plan_cache_.regroup(member_.cluster_of(view_->ranks()), view_->ranks());
 }
 
-Mask Survival::active() const {
+Mask CommitLoop::active() const {
   const std::lock_guard lock(mutex_);
   return active_;
 }
 
-void Survival::start(const Operation& operation, uint64_t signature) {
+void CommitLoop::start(const Operation& operation, uint64_t signature) {
   operation_ = operation;
   signature_ = signature;
   phase_ = Phase::starting;
@@ -66,7 +66,7 @@ void Survival::start(const Operation& operation, uint64_t signature) {
   if (operation.in_place && (reduces(kind) || kind == alltoall)) keep_input();
 }
 
-void Survival::keep_input() {
+void CommitLoop::keep_input() {
   const Call& call = operation_.call;
   const size_t each = types[call.dtype].size;
   const Block whole{operation_.in,
@@ -91,7 +91,7 @@ void Survival::keep_input() {
   operation_.in_place = false;
 }
 
-bool Survival::advance(Backoff* backoff) {
+bool CommitLoop::advance(Backoff* backoff) {
   const uint64_t call = member_.history().calls();
   for (moved_ = false;; moved_ = true) {
     if (membership_.interrupted()) [[unlikely]] {
@@ -118,7 +118,7 @@ bool Survival::advance(Backoff* backoff) {
 }
 
 // A call that has no data to move is still committed, which keeps all ranks within one call.
-void Survival::attempt() {
+void CommitLoop::attempt() {
   const Call& call = operation_.call;
   if (is_rooted(call.collective) && is_lost(call.root)) {
     failure_.emplace(TUTTI_PEER_LOST, fmt::format("{} is lost, and is the root of {}",
@@ -126,13 +126,13 @@ void Survival::attempt() {
                                                   member_.history().past().last_call()));
   }
   if (failure_ || call.collective == barrier) return start_barrier();
-  if (call == admission_call) *operation_.in = std::byte(membership_.has_applicants());
+  if (call == admission_call) *operation_.in = std::byte(membership_.has_candidates());
   if (!lost_.empty()) clear_lost_blocks();
-  executor_.start(operation_, repertoire_.find(call), signature_);
+  executor_.start(operation_, plan_cache_.find(call), signature_);
   phase_ = Phase::moving;
 }
 
-void Survival::clear_lost_blocks() const {
+void CommitLoop::clear_lost_blocks() const {
   const Call& call = operation_.call;
   const bool gathers = call.collective == gather && call.root == member_.roster().rank;
   if (!gathers && call.collective != allgather && call.collective != alltoall) return;
@@ -144,13 +144,13 @@ void Survival::clear_lost_blocks() const {
   }
 }
 
-void Survival::start_barrier() {
-  executor_.start(barrier_, repertoire_.barrier(), ~signature_);
+void CommitLoop::start_barrier() {
+  executor_.start(barrier_, plan_cache_.barrier(), ~signature_);
   phase_ = Phase::committing;
 }
 
 // Returns whether the call is done, or nothing if it is to be repeated now.
-std::optional<bool> Survival::recover() {
+std::optional<bool> CommitLoop::recover() {
   // No peer reads the caller's buffers after this, and nothing of this epoch arrives.
   links_.close();
   moved_ |= std::exchange(phase_, Phase::recovering) != Phase::recovering;
@@ -177,7 +177,7 @@ std::optional<bool> Survival::recover() {
   return done ? std::optional(true) : std::nullopt;
 }
 
-void Survival::conclude(const Mask& mask) {
+void CommitLoop::conclude(const Mask& mask) {
   if (active_ == mask) return;
   const std::lock_guard lock(mutex_);
   active_ = mask;

@@ -4,10 +4,10 @@
 #pragma once
 
 #include "lib/control/endpoint.hpp"
-#include "lib/host/host_executor.hpp"
 #include "lib/engine/links.hpp"
-#include "lib/host/plan_cache.hpp"
 #include "lib/engine/work.hpp"
+#include "lib/host/host_executor.hpp"
+#include "lib/host/plan_cache.hpp"
 
 namespace tutti {
 
@@ -16,10 +16,10 @@ inline constexpr Call admission_call{
     .collective = Collective::allreduce, .op = TUTTI_MAX, .count = 1, .detail = ~uint64_t{0}};
 inline constexpr std::string_view admission_label = "admit";
 
-class Survival {
+class CommitLoop {
  public:
   // It takes over the lane's links, repertoire and executor, and renews them in each epoch.
-  Survival(Member& member, Links& links, Repertoire& repertoire, Executor& executor);
+  CommitLoop(Member& member, Links& links, PlanCache& plan_cache, Executor& executor);
 
   // As an executor's.
   void start(const Operation& operation, uint64_t signature);
@@ -30,7 +30,7 @@ class Survival {
   [[nodiscard]] bool is_recovering() const { return phase_ == Phase::recovering; }
   // Ends the epoch.
   void give_up(std::optional<int> silent = {}) {
-    membership_.call_for_change(view_->epoch, silent);
+    membership_.request_view_change(view_->epoch, silent);
   }
 
   // Of the last call. The failure leaves the communicator usable.
@@ -57,7 +57,7 @@ class Survival {
   Member& member_;
   Membership& membership_;
   Links& links_;
-  Repertoire& repertoire_;
+  PlanCache& plan_cache_;
   Executor& executor_;
 
   // Of the epoch.

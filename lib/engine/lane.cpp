@@ -22,13 +22,13 @@ Failure failed_earlier(const Failure& cause) {
   return {cause.status(), fmt::format("failed earlier: {}", cause.what())};
 }
 
-Lane::Lane(Member& member, Traffic traffic, bool crowded)
+Lane::Lane(Member& member, Traffic traffic, bool oversubscribed)
     : member_(member),
-      links_(member.switchboard(), traffic, member.roster().size()),
-      watch_(member),
-      callers_backoff_(member.settings().spin.value_or(callers_seconds), crowded),
+      links_(member.connector(), traffic, member.roster().size()),
+      watchdog_(member),
+      callers_backoff_(member.settings().spin.value_or(callers_seconds), oversubscribed),
       traffic_(traffic),
-      progress_backoff_(member.settings().spin.value_or(progress_seconds), crowded) {
+      progress_backoff_(member.settings().spin.value_or(progress_seconds), oversubscribed) {
   if (!member.settings().trace.empty()) trace_.emplace(member, traffic);
 }
 
@@ -86,9 +86,9 @@ void Lane::start_ticking() {
 }
 
 bool Lane::poll() {
-  if (!take_wheel()) return false;
+  if (!try_drive()) return false;
   turn();
-  leave_wheel();
+  stop_driving();
   return true;
 }
 
@@ -104,14 +104,14 @@ void Lane::wait(const Work& work, double deadline) {
 
 void Lane::wait_until(const std::function<bool()>& done, double deadline) {
   while (!done()) {
-    if (take_wheel()) {
+    if (try_drive()) {
       drive(done, callers_backoff_, deadline);
-      leave_wheel();
+      stop_driving();
     } else if (now() < deadline) {
       std::unique_lock lock(mutex_);
       ++waiters_;
       if (asleep_) links_.wake();
-      changed_.wait_for(lock, as_duration(std::min(nap_seconds, deadline - now())),
+      changed_.wait_for(lock, as_duration(std::min(max_sleep_seconds, deadline - now())),
                         [&] { return done() || (state_ & driven) == 0; });
       --waiters_;
     }
@@ -164,11 +164,11 @@ bool Lane::rest(const std::function<bool()>& done, double seconds) {
     asleep_ = true;
     links_.arm([this](int peer) { return awaits_message(peer); });
     const bool moved = turn();
-    if (!member_.failed()) examine();
+    if (!member_.failed()) check_stall();
     if (!moved && !member_.failed() && !done()) links_.sleep(seconds);
     asleep_ = false;
     // A job that hangs is likely to be killed.
-    if (trace_ && now() - began >= nap_seconds) trace_->flush();
+    if (trace_ && now() - began >= max_sleep_seconds) trace_->flush();
     links_.disarm();
     return moved;
   } catch (const std::exception&) {
@@ -179,7 +179,7 @@ bool Lane::rest(const std::function<bool()>& done, double seconds) {
 
 bool Lane::is_interrupt_due() const {
   return member_.settings().interrupt.callback != nullptr && !member_.failed() &&
-         now() - interrupt_asked_at_ >= nap_seconds / 2 && !CallbackScope::is_active();
+         now() - interrupt_asked_at_ >= max_sleep_seconds / 2 && !CallbackScope::is_active();
 }
 
 void Lane::ask_interrupt() {
@@ -199,12 +199,12 @@ void Lane::progress() {
     // A driver that leaves work behind starts the ticks again.
     if (state < has_chores || (state & driven) != 0) {
       --ticks_left_;
-    } else if (waiters_ == 0 && take_wheel()) {
+    } else if (waiters_ == 0 && try_drive()) {
       lock.unlock();
       progress_drives_ = true;
       drive([&] { return !needs_driver() || waiters_ > 0 || stopping_; }, progress_backoff_);
       progress_drives_ = false;
-      leave_wheel();
+      stop_driving();
       lock.lock();
     }
   }
@@ -224,7 +224,7 @@ void Lane::stop() {
   if (asleep_) links_.wake();
   if (thread_.joinable()) thread_.join();
   // Another thread may be on its way out of a wait for a handle.
-  while (!take_wheel()) sched_yield();
+  while (!try_drive()) sched_yield();
 }
 
 void Lane::close() {

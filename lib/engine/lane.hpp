@@ -16,10 +16,10 @@
 #include <utility>
 
 #include "lib/control/watchdog.hpp"
-#include "lib/os/backoff.hpp"
 #include "lib/engine/links.hpp"
 #include "lib/engine/trace.hpp"
 #include "lib/engine/work.hpp"
+#include "lib/os/backoff.hpp"
 #include "lib/os/invariant.hpp"
 
 namespace tutti {
@@ -29,7 +29,7 @@ Failure failed_earlier(const Failure& cause);
 
 class Lane {
  public:
-  Lane(Member& member, Traffic traffic, bool crowded);
+  Lane(Member& member, Traffic traffic, bool oversubscribed);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
   virtual ~Lane() = default;
@@ -66,7 +66,7 @@ class Lane {
   // Does all that needs no waiting, and returns whether anything changed.
   virtual bool advance() = 0;
   // Follows an `advance`, at least once in each nap: looks for lost peers and deadlines.
-  virtual void examine() = 0;
+  virtual void check_stall() = 0;
   [[nodiscard]] virtual bool awaits_message(int peer) const = 0;
   // The communicator has failed and the links are closed: finishes everything.
   virtual void discard(const Failure& cause) = 0;
@@ -86,11 +86,11 @@ class Lane {
   }
 
   // A blocking call in an idle lane needs no Work: it takes the wheel, and drives until `done`.
-  bool take_wheel_if_idle() {
+  bool try_drive_if_idle() {
     uint64_t idle = 0;
     return state_.compare_exchange_strong(idle, driven);
   }
-  void leave_wheel() {
+  void stop_driving() {
     if (state_.fetch_sub(driven) != driven || waiters_ > 0) [[unlikely]] {
       hand_over();
     }
@@ -104,7 +104,7 @@ class Lane {
 
   Member& member_;
   Links links_;
-  Watch watch_;
+  Watchdog watchdog_;
   Backoff callers_backoff_;
   std::optional<Trace> trace_;
   std::atomic<bool> is_draining_ = false;  // Destroy waits for all of the lane's work.
@@ -117,7 +117,7 @@ class Lane {
   // A driver that never has to sleep still looks up from its work this often.
   static constexpr uint32_t turns_between_rests = 8192;
 
-  bool take_wheel() { return (state_.fetch_or(driven) & driven) == 0; }
+  bool try_drive() { return (state_.fetch_or(driven) & driven) == 0; }
   void hand_over();
   Work* pop_posted();
   bool turn();
@@ -161,7 +161,7 @@ void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
     const bool sleeps = !moved && !backoff.pause();
     if (sleeps || (++turns_ % turns_between_rests == 0 && !done())) {
       const bool changed =
-          rest(std::cref(done), sleeps ? std::min(nap_seconds, deadline - now()) : 0);
+          rest(std::cref(done), sleeps ? std::min(max_sleep_seconds, deadline - now()) : 0);
       if (!changed && !progress_drives_ && is_interrupt_due()) break;
       moved |= changed;
     }

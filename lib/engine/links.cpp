@@ -2,55 +2,55 @@
 
 #include <algorithm>
 
-#include "lib/os/thread.hpp"
 #include "lib/os/invariant.hpp"
+#include "lib/os/thread.hpp"
 
 namespace tutti {
 
-Links::Links(Switchboard& switchboard, Traffic traffic, int size)
-    : switchboard_(switchboard), traffic_(traffic), by_peer_(size) {}
+Links::Links(Connector& connector, Traffic traffic, int size)
+    : connector_(connector), traffic_(traffic), by_peer_(size) {}
 
 int Links::peer_of(const Link& link) const {
-  const auto owns = [&](const Connection& connection) { return connection.link.get() == &link; };
-  return std::ranges::find_if(connections_, owns)->peer;
+  const auto owns = [&](const ReadyLink& ready) { return ready.link.get() == &link; };
+  return std::ranges::find_if(links_, owns)->peer;
 }
 
 void Links::enter(uint32_t epoch) {
   invariant(epoch >= epoch_, "a lane enters epochs in their order");
-  invariant(traffic_ == Traffic::point_to_point || connections_.empty(),
+  invariant(traffic_ == Traffic::point_to_point || links_.empty(),
             "no link for collectives outlives its epoch");
   epoch_ = epoch;
 }
 
-bool Links::take_arrivals() {
-  std::list<Connection> arrivals = switchboard_.take_arrivals(traffic_, epoch_);
+bool Links::take_ready() {
+  std::list<ReadyLink> arrivals = connector_.take_ready(traffic_, epoch_);
   if (arrivals.empty()) return false;
   while (!arrivals.empty()) {
-    const Connection& connection = arrivals.front();
-    if (on_arrival) on_arrival(connection);
-    if (!connection.link) {
+    const ReadyLink& ready = arrivals.front();
+    if (on_ready) on_ready(ready);
+    if (!ready.link) {
       arrivals.pop_front();
       continue;
     }
-    invariant(by_peer_[connection.peer] == nullptr, "a lane has one link to each peer");
-    by_peer_[connection.peer] = connection.link.get();
-    connections_.splice(connections_.end(), arrivals, arrivals.begin());
+    invariant(by_peer_[ready.peer] == nullptr, "a lane has one link to each peer");
+    by_peer_[ready.peer] = ready.link.get();
+    links_.splice(links_.end(), arrivals, arrivals.begin());
   }
   // The first sleep may come in any later call, which must not allocate.
   size_t sockets = 0;
-  for (const Connection& connection : connections_) sockets += connection.sockets.size();
+  for (const ReadyLink& ready : links_) sockets += ready.sockets.size();
   entries_.reserve(1 + 2 * sockets);
-  armed_.reserve(connections_.size());
+  armed_.reserve(links_.size());
   return true;
 }
 
 void Links::arm(const std::function<bool(int peer)>& is_awaited) {
-  entries_.assign(1, switchboard_.doorbell(traffic_).entry());
+  entries_.assign(1, connector_.doorbell(traffic_).entry());
   armed_.clear();
-  for (const Connection& connection : connections_) {
-    if (connection.link->closed()) continue;
-    connection.link->arm(is_awaited(connection.peer), entries_);
-    armed_.push_back({connection.peer, entries_.size()});
+  for (const ReadyLink& ready : links_) {
+    if (ready.link->closed()) continue;
+    ready.link->arm(is_awaited(ready.peer), entries_);
+    armed_.push_back({ready.peer, entries_.size()});
   }
   // Shared memory counts on a system call between arming and the last look.
   sleep(0);
@@ -59,7 +59,7 @@ void Links::arm(const std::function<bool(int peer)>& is_awaited) {
 void Links::sleep(double seconds) { poll_for(entries_, seconds); }
 
 void Links::disarm() {
-  if (entries_.front().revents != 0) switchboard_.doorbell(traffic_).clear();
+  if (entries_.front().revents != 0) connector_.doorbell(traffic_).clear();
   size_t begin = 1;
   for (const auto [peer, end] : armed_) {
     const std::span its = std::span(entries_).subspan(begin, end - begin);
@@ -72,36 +72,36 @@ void Links::disarm() {
 std::optional<int> Links::find_undelivered(const std::set<int>& but) {
   std::optional<int> found;
   // Every link is asked, since that also flushes it.
-  for (const Connection& connection : connections_) {
-    if (but.contains(connection.peer) || connection.link->closed()) continue;
-    if (!connection.link->delivered() && !found) found = connection.peer;
+  for (const ReadyLink& ready : links_) {
+    if (but.contains(ready.peer) || ready.link->closed()) continue;
+    if (!ready.link->delivered() && !found) found = ready.peer;
   }
   return found;
 }
 
 void Links::stop_reading() {
-  for (const Connection& connection : connections_) connection.link->stop_reading();
+  for (const ReadyLink& ready : links_) ready.link->stop_reading();
 }
 
 void Links::replace(int peer) {
-  const auto found = std::ranges::find(connections_, peer, &Connection::peer);
-  if (found == connections_.end()) return;
-  switchboard_.replace(peer, found->serial);
+  const auto found = std::ranges::find(links_, peer, &ReadyLink::peer);
+  if (found == links_.end()) return;
+  connector_.replace(peer, found->serial);
   close(peer);
 }
 
 void Links::close(int peer) {
-  const auto found = std::ranges::find(connections_, peer, &Connection::peer);
-  if (found == connections_.end()) return;
+  const auto found = std::ranges::find(links_, peer, &ReadyLink::peer);
+  if (found == links_.end()) return;
   found->link->stop_reading();
-  connections_.erase(found);
+  links_.erase(found);
   by_peer_[peer] = nullptr;
 }
 
 void Links::close() {
   stop_reading();
-  for (const Connection& connection : connections_) by_peer_[connection.peer] = nullptr;
-  connections_.clear();
+  for (const ReadyLink& ready : links_) by_peer_[ready.peer] = nullptr;
+  links_.clear();
 }
 
 }  // namespace tutti

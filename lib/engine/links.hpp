@@ -10,16 +10,16 @@ namespace tutti {
 
 class Links final : public PeerLinks {
  public:
-  Links(Switchboard& switchboard, Traffic traffic, int size);
+  Links(Connector& connector, Traffic traffic, int size);
   ~Links() override { close(); }
 
   Link* operator[](int peer) const override { return by_peer_[peer]; }
   [[nodiscard]] int peer_of(const Link& link) const override;
-  void request(int peer) override { switchboard_.request(traffic_, peer); }
-  bool collect() override { return switchboard_.has_arrivals(traffic_) && take_arrivals(); }
+  void request(int peer) override { connector_.request(traffic_, peer); }
+  bool collect() override { return connector_.has_ready(traffic_) && take_ready(); }
 
   // Called in `collect` before a link is taken up, and has to close any that it replaces.
-  std::function<void(const Connection&)> on_arrival;
+  std::function<void(const ReadyLink&)> on_ready;
 
   // Links that are begun in `epoch` can be collected from now on.
   void enter(uint32_t epoch);
@@ -30,7 +30,7 @@ class Links final : public PeerLinks {
   void sleep(double seconds);
   void disarm();
   // On any thread.
-  void wake() const { switchboard_.doorbell(traffic_).ring(); }
+  void wake() const { connector_.doorbell(traffic_).ring(); }
 
   // A peer, other than those, that would miss something if this process ended now.
   std::optional<int> find_undelivered(const std::set<int>& but);
@@ -46,13 +46,13 @@ class Links final : public PeerLinks {
     size_t end;  // Of its poll entries, which follow those of the one before.
   };
 
-  bool take_arrivals();
+  bool take_ready();
 
-  Switchboard& switchboard_;
+  Connector& connector_;
   Traffic traffic_;
   uint32_t epoch_ = 0;
   std::vector<Link*> by_peer_;
-  std::list<Connection> connections_;
+  std::list<ReadyLink> links_;
   std::vector<Armed> armed_;
   std::vector<pollfd> entries_;
 };

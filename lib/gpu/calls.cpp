@@ -10,7 +10,7 @@ constexpr double answer_seconds = 2;
 }  // namespace
 
 Calls::Calls(Communicator& comm, cuda::Gpu& gpu, const std::function<void()>& wake)
-    : comm_(comm), member_(comm.member()), circle_(comm, gpu), loans_(circle_), watch_(member_) {
+    : comm_(comm), member_(comm.member()), circle_(comm, gpu), loans_(circle_), watchdog_(member_) {
   if (circle_.size() < comm.size()) relay_.emplace(comm, circle_, wake);
 }
 
@@ -143,16 +143,16 @@ void Calls::explain_verdict() {
                      call.text, peer, seat.found_count, comm_.rank(), call.expected_count)});
   } else if (seat.verdict == cuda::Verdict::other_call) {
     member_.fail(
-        watch_.differs(peer, fmt::format("rank {} is in {}, but rank {} is in another call",
-                                         comm_.rank(), call.text, peer)));
+        watchdog_.differs(peer, fmt::format("rank {} is in {}, but rank {} is in another call",
+                                            comm_.rank(), call.text, peer)));
   } else {
     // The peer's kernel has given up. Its steward is about to say why, unless it has died.
     const double since = now();
-    std::optional<Watch::Loss> loss;
-    while (!loss && !member_.await_failure(nap_seconds / 10)) {
-      loss = watch_.check(peer, since, false);
+    std::optional<Watchdog::Loss> loss;
+    while (!loss && !member_.await_failure(max_sleep_seconds / 10)) {
+      loss = watchdog_.check(peer, since, false);
     }
-    if (loss) member_.fail(watch_.lost(peer, call.text, std::move(loss->how)));
+    if (loss) member_.fail(watchdog_.lost(peer, call.text, std::move(loss->how)));
   }
 }
 
@@ -163,7 +163,7 @@ void Calls::examine() {
   const uint64_t progress = finished + word(seat.staged) + word(seat.delivered);
   if (!stall_ || stall_->progress != progress) stall_ = Stall{progress};
   const double waited = stall_->stopwatch.read();
-  if (waited < nap_seconds / 10) return;
+  if (waited < max_sleep_seconds / 10) return;
   const std::optional<Oldest> call = find(0);
   if (!call || call->ticket <= finished) return;
 
@@ -172,14 +172,14 @@ void Calls::examine() {
     const auto owes = [&] { return word(seats[index].finished) < call->ticket; };
     if (index == circle_.index() || !owes()) continue;
     const int peer = circle_.fellow(index).rank;
-    if (auto loss = watch_.check(peer, stall_->since, false); loss && owes()) {
-      return member_.fail(watch_.lost(peer, call->text, std::move(loss->how)));
+    if (auto loss = watchdog_.check(peer, stall_->since, false); loss && owes()) {
+      return member_.fail(watchdog_.lost(peer, call->text, std::move(loss->how)));
     }
   }
   // Ranks in different calls may wait on different parts. Some two neighbours then differ.
-  if (relay_ && now() - stall_->compared_at >= 2 * nap_seconds) {
+  if (relay_ && now() - stall_->compared_at >= 2 * max_sleep_seconds) {
     stall_->compared_at = now();
-    member_.ask((comm_.rank() + 1) % comm_.size(), {}, answer_seconds, [](const Outcome&) {});
+    member_.ask((comm_.rank() + 1) % comm_.size(), {}, answer_seconds, [](const RpcResult&) {});
   }
 
   const auto report = [&](std::string_view verb, double seconds) {
@@ -197,9 +197,9 @@ std::string Calls::find_straggler(const Oldest& call) {
   const Roster& roster = member_.roster();
   for (int peer = 0; peer < roster.size() && !member_.failed(); ++peer) {
     if (peer == roster.rank) continue;
-    const Outcome outcome = member_.ask_and_wait(peer, answer_seconds);
-    const Past& past = outcome.reply.report.past;
-    if (outcome.kind != Outcome::Kind::answered) {
+    const RpcResult outcome = member_.ask_and_wait(peer, answer_seconds);
+    const HistorySnapshot& past = outcome.reply.report.past;
+    if (outcome.kind != RpcResult::Kind::answered) {
       return fmt::format("{} does not answer; tried {}", roster.describe(peer), outcome.attempts);
     }
     if (past.calls < call.number) {
@@ -219,7 +219,7 @@ std::string Calls::find_straggler(const Oldest& call) {
 void Calls::keep() {
   Board& board = *circle_.board();
   const uint32_t seen = board.news;
-  board.await_news(seen, loans_.tend() ? nap_seconds : nap_seconds / 100);
+  board.await_news(seen, loans_.tend() ? max_sleep_seconds : max_sleep_seconds / 100);
 }
 
 }  // namespace tutti::device

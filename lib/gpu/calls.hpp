@@ -85,7 +85,7 @@ class Calls {
   std::atomic<size_t> unfinished_ = 0;  // Those, and the ones whose callbacks are running.
   std::atomic<uint64_t> abandoned_through_ = 0;
 
-  Watch watch_;
+  Watchdog watchdog_;
   std::optional<Stall> stall_;
 };
 

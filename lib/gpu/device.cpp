@@ -2,11 +2,11 @@
 
 #include <shared_mutex>
 
-#include "lib/os/log.hpp"
-#include "lib/os/thread.hpp"
 #include "lib/gpu/calls.hpp"
 #include "lib/gpu/parcels.hpp"
 #include "lib/modules/loader.hpp"
+#include "lib/os/log.hpp"
+#include "lib/os/thread.hpp"
 
 namespace tutti::device {
 namespace {
@@ -51,7 +51,7 @@ std::optional<int> owner_of(const Work& work) {
 }
 
 // A communicator's use of one GPU. calls.hpp says why it has two threads.
-class Engine final : public Annex {
+class Engine final : public GpuEngine {
  public:
   Engine(Communicator& comm, cuda::Gpu& gpu)
       : comm_(comm), member_(comm.member()), gpu_(gpu), parcels_(comm, gpu, [this] { wake(); }) {
@@ -110,7 +110,7 @@ class Engine final : public Annex {
   void settle() override {
     const Calls* calls = calls_;
     if (calls == nullptr || std::this_thread::get_id() == steward_.get_id()) return;
-    while (calls->has_given_up() && !member_.failed()) member_.await_failure(nap_seconds);
+    while (calls->has_given_up() && !member_.failed()) member_.await_failure(max_sleep_seconds);
   }
 
   void close() override {
@@ -173,7 +173,7 @@ class Engine final : public Annex {
             as_duration(std::min({(time - began) / 16, longest_pause, deadline - time})));
       }
       if (time >= deadline) return;
-      if (time - asked_at < nap_seconds || member_.failed()) continue;
+      if (time - asked_at < max_sleep_seconds || member_.failed()) continue;
       asked_at = time;
       if (member_.settings().interrupt.requested()) {
         member_.fail_here({TUTTI_ABORTED, "its interrupt callback ended a wait"});
@@ -222,13 +222,13 @@ class Engine final : public Annex {
   void keep() {
     for (double checked_at = now();;) {
       std::unique_lock lock(mutex_);
-      keeper_roused_.wait_for(lock, as_duration(nap_seconds),
+      keeper_roused_.wait_for(lock, as_duration(max_sleep_seconds),
                               [&] { return stopping_ || calls_ != nullptr; });
       if (stopping_) return;
       lock.unlock();
       Calls* calls = calls_;
       if (calls != nullptr) calls->keep();
-      if (now() - checked_at < nap_seconds || is_empty()) continue;
+      if (now() - checked_at < max_sleep_seconds || is_empty()) continue;
       checked_at = now();
       try {
         gpu_.check();
@@ -286,7 +286,7 @@ void submit(Work& work, void* stream, bool has_handle) {
   }
   cuda::Driver& driver = load_cuda();
   const std::optional<int> owner = owner_of(work);
-  auto& engine = static_cast<Engine&>(comm.annex([&] {
+  auto& engine = static_cast<Engine&>(comm.gpu_engine([&] {
     cuda::Gpu& gpu = driver.gpu(owner ? *owner : driver.device_of(stream));
     gpu.inspect(stream);
     return std::make_unique<Engine>(comm, gpu);

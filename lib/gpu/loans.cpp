@@ -21,7 +21,7 @@ void withdraw(Board& board, int owner, std::span<Offer> offers) {
   };
   for (uint32_t seen = board.news; std::ranges::any_of(offers, is_pending) && now() < deadline;
        seen = board.news) {
-    board.await_news(seen, nap_seconds);
+    board.await_news(seen, max_sleep_seconds);
   }
 }
 

@@ -10,15 +10,15 @@
 
 namespace tutti {
 
-struct Port {
+struct StepPeer {
   Link* link;
   int peer;
   int term;  // For a source, its place among the terms.
 };
 
-struct Action {
-  std::vector<Port> inlets;
-  std::vector<Port> outlets;  // Once bound, those of one window are next to each other.
+struct BoundStep {
+  std::vector<StepPeer> receives;
+  std::vector<StepPeer> sends;  // Once bound, those of one window are next to each other.
   // One for each source. While the step runs, they point at its current piece.
   std::vector<Term> terms;
   // The local source and the local destination, or Place::peer where there is none.
@@ -31,18 +31,18 @@ struct Action {
   std::span<const int> blocks;
 };
 
-class Routine {
+class BoundPlan {
  public:
-  explicit Routine(Plan built);
-  Routine(const Routine&) = delete;
-  Routine& operator=(const Routine&) = delete;
+  explicit BoundPlan(Plan built);
+  BoundPlan(const BoundPlan&) = delete;
+  BoundPlan& operator=(const BoundPlan&) = delete;
 
   // Takes up the links. Returns a peer to whom there is none yet, having requested all if asked to.
   std::optional<int> bind(PeerLinks& links, bool request);
 
   const Plan plan;
-  std::vector<Action> actions;
-  std::vector<Port> receivers;  // Each once.
+  std::vector<BoundStep> actions;
+  std::vector<StepPeer> receivers;  // Each once.
   bool bound = false;
 };
 

@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "lib/os/backoff.hpp"
 #include "lib/host/prepared_call.hpp"
+#include "lib/os/backoff.hpp"
 
 namespace tutti {
 
@@ -37,17 +37,17 @@ class Executor {
   explicit Executor(PeerLinks& links) : links_(links) {}
 
   // The operation and the recipe must stay until the executor is done.
-  void start(const Operation& operation, const Recipe& recipe, uint64_t signature) {
+  void start(const Operation& operation, const PreparedCall& prepared, uint64_t signature) {
     operation_ = &operation;
-    recipe_ = &recipe;
+    prepared_ = &prepared;
     call_signature_ = signature_ = signature;
     bases_[size_t(Place::input)] = reinterpret_cast<uintptr_t>(operation.in);
     bases_[size_t(Place::output)] = reinterpret_cast<uintptr_t>(operation.out);
     step_ = 0;
     need_ = {};
-    is_brief_ = recipe.is_brief && !operation.factor;
-    lending_ = recipe.brief_lending;
-    if (!is_brief_ || recipe.routine->plan.scratch_slots > 0) lay_out();
+    is_single_tile_ = prepared.is_single_tile && !operation.factor;
+    lending_ = prepared.brief_lending;
+    if (!is_single_tile_ || prepared.bound_plan->plan.scratch_slots > 0) lay_out();
   }
 
   // Returns true when it is done, and no peer needs the caller's buffers any more. With a
@@ -60,7 +60,7 @@ class Executor {
   [[nodiscard]] bool moved() const { return moved_; }
   [[nodiscard]] Need need() const { return need_; }
   // The peer that is awaited.
-  [[nodiscard]] int culprit() const;
+  [[nodiscard]] int awaited_peer() const;
   // A peer that is gone, and without which the current step cannot be done.
   std::optional<int> find_lost_peer();
 
@@ -70,29 +70,29 @@ class Executor {
   bool run_cues();
   bool run_tiles();
   bool stall(Need need);
-  const Port* flush();
+  const StepPeer* flush();
 
   // A brief call has one piece in each step and no factor, and its code is compiled for that.
   template <size_t Extent>
-  bool perform(Action& action, std::span<const Piece, Extent> pieces, size_t count);
+  bool perform(BoundStep& action, std::span<const Segment, Extent> segments, size_t count);
   template <size_t Extent>
-  void produce(std::byte* out, const Piece& piece, Action& action);
+  void produce(std::byte* out, const Segment& segment, BoundStep& action);
   [[noreturn]] void reject(const Message& arrived, int peer) const;
-  bool fetch(Action& action, std::byte* target);
-  void send(std::span<const Port> outlets, std::span<const std::byte> bytes, Place from);
+  bool fetch(BoundStep& action, std::byte* target);
+  void send(std::span<const StepPeer> sends, std::span<const std::byte> bytes, Place from);
 
-  [[nodiscard]] std::byte* address(const Piece& piece, Place place) const {
-    return reinterpret_cast<std::byte*>(bases_[size_t(place)] + piece.offsets[size_t(place)]);
+  [[nodiscard]] std::byte* address(const Segment& segment, Place place) const {
+    return reinterpret_cast<std::byte*>(bases_[size_t(place)] + segment.offsets[size_t(place)]);
   }
 
   PeerLinks& links_;
 
   // Of the call.
   const Operation* operation_ = nullptr;
-  const Recipe* recipe_ = nullptr;
+  const PreparedCall* prepared_ = nullptr;
   std::array<uintptr_t, 3> bases_{};  // By Place.
   uint64_t call_signature_ = 0;
-  bool is_brief_ = false;
+  bool is_single_tile_ = false;
   Lending lending_ = Lending::copy;
   Tiling tiling_;
 
@@ -106,7 +106,7 @@ class Executor {
   // Of the current step.
   uint64_t signature_ = 0;
   bool is_cut_ = false;
-  std::vector<Piece> pieces_;
+  std::vector<Segment> segments_;
   size_t count_ = 0;
 
   std::vector<std::byte> scratch_;

@@ -10,45 +10,45 @@
 
 namespace tutti {
 
-class Repertoire {
+class PlanCache {
  public:
-  Repertoire(Cluster cluster, int rank, const Settings& settings);
+  PlanCache(Cluster cluster, int rank, const Settings& settings);
 
   // From now on only `ranks` take part, and `cluster` describes them.
   void regroup(Cluster cluster, std::vector<int> ranks);
 
   // The result lasts until the next call.
-  const Recipe& find(const Call& call) {
+  const PreparedCall& find(const Call& call) {
     if (!suits(*latest_, call)) [[unlikely]] {
       look_up(call);
     }
     return *latest_;
   }
   // Likewise, but a repeated call before and after it is still found at once.
-  const Recipe& barrier() {
-    if (barrier_.routine == nullptr) prepare(barrier_, {});
+  const PreparedCall& barrier() {
+    if (barrier_.bound_plan == nullptr) prepare(barrier_, {});
     return barrier_;
   }
 
  private:
-  static bool suits(const Recipe& recipe, const Call& call) {
-    return recipe.routine != nullptr && recipe.call == call;
+  static bool suits(const PreparedCall& prepared, const Call& call) {
+    return prepared.bound_plan != nullptr && prepared.call == call;
   }
 
   void look_up(const Call& call);
-  void prepare(Recipe& recipe, const Call& call);
+  void prepare(PreparedCall& prepared, const Call& call);
   void forget();
-  Routine& routine_for(const Algorithm& algorithm, const Call& call);
+  BoundPlan& bound_plan_for(const Algorithm& algorithm, const Call& call);
 
   const int size_;
   const int rank_;
   const Settings& settings_;
   std::vector<int> ranks_;
   Planner planner_;
-  std::map<std::pair<const Algorithm*, int>, Routine> routines_;
-  std::array<Recipe, 256> recipes_{};  // By the call's hash.
-  Recipe* latest_ = recipes_.data();
-  Recipe barrier_;
+  std::map<std::pair<const Algorithm*, int>, BoundPlan> bound_plans_;
+  std::array<PreparedCall, 256> prepared_calls_{};  // By the call's hash.
+  PreparedCall* latest_ = prepared_calls_.data();
+  PreparedCall barrier_;
 };
 
 }  // namespace tutti

@@ -21,10 +21,10 @@ size_t divide_up(size_t value, size_t by) { return value / by + (value % by != 0
 
 }  // namespace
 
-void Recipe::prepare(const Call& for_call, Routine& with, int among, bool wide_partials) {
+void PreparedCall::prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials) {
   const auto dtype = static_cast<tutti_dtype>(for_call.dtype);
   call = for_call;
-  routine = &with;
+  bound_plan = &with;
   ranks = among;
   element_size = types[dtype].size;
   const bool has_partials = with.plan.shape.has_partials;
@@ -36,28 +36,28 @@ void Recipe::prepare(const Call& for_call, Routine& with, int among, bool wide_p
   list_cues();
 }
 
-void Recipe::list_cues() {
+void PreparedCall::list_cues() {
   cues.clear();
-  is_brief = false;
+  is_single_tile = false;
   if (call.uneven) return;
   const Operation operation{call};
   const Tiling tiles = tiling_of(operation);
   if (tiles.tiles > 1) return;
-  thread_local std::vector<Piece> pieces;
-  for (int stage = 0; stage < routine->plan.stages; ++stage) {
-    for (Action& action : routine->actions) {
+  thread_local std::vector<Segment> segments;
+  for (int stage = 0; stage < bound_plan->plan.stages; ++stage) {
+    for (BoundStep& action : bound_plan->actions) {
       if (action.stage != stage) continue;
-      cut(operation, tiles, action, 0, pieces);
-      if (pieces.size() > 1) return;
-      cues.push_back({&action, pieces.front()});
+      cut(operation, tiles, action, 0, segments);
+      if (segments.size() > 1) return;
+      cues.push_back({&action, segments.front()});
     }
   }
-  is_brief = true;
+  is_single_tile = true;
   brief_lending = tiles.lending;
 }
 
-Tiling Recipe::tiling_of(const Operation& operation) const {
-  const Shape& shape = routine->plan.shape;
+Tiling PreparedCall::tiling_of(const Operation& operation) const {
+  const Shape& shape = bound_plan->plan.shape;
   size_t longest = call.count;
   if (call.uneven) {
     longest = std::max(std::ranges::max(operation.ins, {}, &Block::count).count,
@@ -88,13 +88,13 @@ Tiling Recipe::tiling_of(const Operation& operation) const {
       tiles, slice, blocks * slice, shared ? slice : 0, lending, !fits_last_cache && !overwrites};
 }
 
-size_t Recipe::scratch_bytes(const Tiling& tiles) const {
-  const Plan& plan = routine->plan;
+size_t PreparedCall::scratch_bytes(const Tiling& tiles) const {
+  const Plan& plan = bound_plan->plan;
   return tiles.slice * reduction.partial_size * plan.scratch_slots * plan.scratch_tiles;
 }
 
-Piece Recipe::piece_of(const Operation& operation, const Tiling& tiles, int block, size_t tile,
-                       bool receives) const {
+Segment PreparedCall::segment_of(const Operation& operation, const Tiling& tiles, int block,
+                                 size_t tile, bool receives) const {
   const size_t begin = tile * tiles.tile_stride + block * tiles.block_stride;
   const size_t end =
       call.uneven ? (receives ? operation.outs : operation.ins)[block].count : call.count;
@@ -110,7 +110,7 @@ Piece Recipe::piece_of(const Operation& operation, const Tiling& tiles, int bloc
     if (call.collective != allgather && call.collective != gather) in += before;
     if (call.collective != reduce_scatter && call.collective != scatter) out += before;
   }
-  const Plan& plan = routine->plan;
+  const Plan& plan = bound_plan->plan;
   const size_t copy = plan.scratch_tiles == 1 ? 0 : tile % plan.scratch_tiles;
   const size_t slot = copy * plan.scratch_slots + std::max(0, plan.scratch_slot[block]);
   return {{in, out, slot * tiles.slice * reduction.partial_size},
@@ -118,27 +118,27 @@ Piece Recipe::piece_of(const Operation& operation, const Tiling& tiles, int bloc
 }
 
 // Blocks that lie side by side become one piece, which can be sent from where it is.
-size_t Recipe::cut(const Operation& operation, const Tiling& tiles, const Action& action,
-                   size_t tile, std::vector<Piece>& pieces) const {
+size_t PreparedCall::cut(const Operation& operation, const Tiling& tiles, const BoundStep& action,
+                         size_t tile, std::vector<Segment>& segments) const {
   size_t count = 0;
-  pieces.assign(1, {});
+  segments.assign(1, {});
   for (const int block : action.blocks) {
-    const Piece piece = piece_of(operation, tiles, block, tile, action.from == Place::peer);
-    if (piece.count == 0) continue;
-    Piece& last = pieces.back();
+    const Segment segment = segment_of(operation, tiles, block, tile, action.from == Place::peer);
+    if (segment.count == 0) continue;
+    Segment& last = segments.back();
     const auto follows = [&](Place place, bool partial) {
-      return place == Place::peer || piece.offsets[size_t(place)] ==
+      return place == Place::peer || segment.offsets[size_t(place)] ==
                                          last.offsets[size_t(place)] + last.count * width(partial);
     };
     if (count == 0) {
-      last = piece;
+      last = segment;
     } else if (follows(action.from, action.terms[action.own_term].partial) &&
                follows(action.to, action.partial)) {
-      last.count += piece.count;
+      last.count += segment.count;
     } else {
-      pieces.push_back(piece);
+      segments.push_back(segment);
     }
-    count += piece.count;
+    count += segment.count;
   }
   return count;
 }

@@ -10,7 +10,7 @@
 namespace tutti {
 
 // Some elements of a step that lie side by side wherever it reads or writes them.
-struct Piece {
+struct Segment {
   // By Place, in bytes from the start of the buffer. The uneven forms have none, so from address 0.
   std::array<uintptr_t, 3> offsets;
   size_t count;
@@ -26,39 +26,39 @@ struct Tiling {
   bool streams = false;             // The output is too large to stay in any cache.
 };
 
-struct Cue {
-  Action* action;
-  Piece piece;
+struct PreparedStep {
+  BoundStep* action;
+  Segment segment;
 };
 
-class Recipe {
+class PreparedCall {
  public:
-  void prepare(const Call& for_call, Routine& with, int among, bool wide_partials);
+  void prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials);
 
   [[nodiscard]] Tiling tiling_of(const Operation& operation) const;
   // Finds a step's pieces in a tile, and returns their elements. There is always at least one
   // piece.
-  size_t cut(const Operation& operation, const Tiling& tiles, const Action& action, size_t tile,
-             std::vector<Piece>& pieces) const;
+  size_t cut(const Operation& operation, const Tiling& tiles, const BoundStep& action, size_t tile,
+             std::vector<Segment>& segments) const;
   [[nodiscard]] size_t width(bool partial) const {
     return partial ? reduction.partial_size : element_size;
   }
   [[nodiscard]] size_t scratch_bytes(const Tiling& tiles) const;
 
   Call call;
-  Routine* routine = nullptr;
+  BoundPlan* bound_plan = nullptr;
   Reduction reduction{};
   size_t element_size = 0;
   int ranks = 0;  // That take part.
   // Most small calls are one tile, with one piece in each step. Those are then listed here in
   // order.
-  bool is_brief = false;
+  bool is_single_tile = false;
   Lending brief_lending = Lending::copy;
-  std::vector<Cue> cues;
+  std::vector<PreparedStep> cues;
 
  private:
-  [[nodiscard]] Piece piece_of(const Operation& operation, const Tiling& tiles, int block,
-                               size_t tile, bool receives) const;
+  [[nodiscard]] Segment segment_of(const Operation& operation, const Tiling& tiles, int block,
+                                   size_t tile, bool receives) const;
   void list_cues();
 };
 

@@ -3,14 +3,14 @@
 namespace tutti {
 namespace {
 
-using enum Motion::Kind;
+using enum PaxosRequest::Kind;
 
 // A member that only a voter has found silent gets this long, in case the fault was the voter's.
 constexpr int ticks_of_grace = 3;
 // A refusal may be a moment ahead of the news of a death, so the votes are gathered again.
 constexpr int max_doubts = 4;
 // A view, with their cards, has to fit in a message.
-constexpr size_t max_newcomers = 8;
+constexpr size_t max_replacements = 8;
 
 }  // namespace
 
@@ -29,13 +29,13 @@ struct Agreement::Count {
   }
 };
 
-bool Agreement::heed(int from, const Standing& theirs) {
-  if (theirs.view.epoch > view_.epoch && !retired_) adopt(theirs.view);
-  return view_.has({from, theirs.token}) && !theirs.retired;
+bool Agreement::check_sender(int from, const SenderInfo& theirs) {
+  if (theirs.view.epoch > view_.epoch && !fenced_) adopt(theirs.view);
+  return view_.has({from, theirs.incarnation}) && !theirs.fenced;
 }
 
 void Agreement::adopt(const View& view) {
-  if (view_.has(own_) && !view.has(own_)) return retire(Retirement::left_out);
+  if (view_.has(own_) && !view.has(own_)) return fence(FenceCause::left_out);
   view_ = view;
   were_silent_ = std::move(state_.silent);
   state_ = {};
@@ -43,34 +43,34 @@ void Agreement::adopt(const View& view) {
 }
 
 void Agreement::withdraw() {
-  retired_ = true;
+  fenced_ = true;
   state_ = {};
 }
 
-void Agreement::retire(Retirement why, const std::vector<int>& absent) {
+void Agreement::fence(FenceCause why, const std::vector<int>& absent) {
   withdraw();
-  world_.retire(why, absent);
+  world_.fence(why, absent);
 }
 
-bool Agreement::is_current(const Motion& motion) const {
-  return motion.epoch == view_.epoch && view_.has(own_) && !retired_;
+bool Agreement::is_current(const PaxosRequest& motion) const {
+  return motion.epoch == view_.epoch && view_.has(own_) && !fenced_;
 }
 
-void Agreement::call_for_change(std::optional<int> silent) {
-  if (!view_.has(own_) || retired_) return;
+void Agreement::request_view_change(std::optional<int> silent) {
+  if (!view_.has(own_) || fenced_) return;
   if (silent) state_.silent.insert(*silent);
   if (state_.role == Role::idle) lead();
 }
 
 // The voter's side.
 
-Vote Agreement::answer(const Motion& motion) {
-  if (!is_current(motion) || motion.kind == greet || motion.ballot < state_.promised) {
+PaxosReply Agreement::answer(const PaxosRequest& motion) {
+  if (!is_current(motion) || motion.kind == ping || motion.ballot < state_.promised) {
     return {.promised = state_.promised};
   }
   follow(motion.ballot);
-  if (motion.kind == dissolve) {
-    retire(Retirement::outnumbered);
+  if (motion.kind == no_quorum) {
+    fence(FenceCause::outnumbered);
   } else if (motion.kind == accept) {
     if (motion.contested) world_.contest(view_.epoch);
     state_.accepted = motion.ballot;
@@ -79,7 +79,7 @@ Vote Agreement::answer(const Motion& motion) {
     return {state_.promised,
             state_.accepted,
             state_.proposal,
-            world_.testify(),
+            world_.freeze(),
             {state_.silent.begin(), state_.silent.end()}};
   }
   return {.promised = state_.promised};
@@ -94,7 +94,7 @@ void Agreement::follow(Ballot ballot) {
 
 void Agreement::tick() {
   if (state_.role == Role::following && !std::exchange(state_.watching, true)) {
-    world_.send(state_.promised.leader, {greet, view_.epoch, state_.promised});
+    world_.send(state_.promised.leader, {ping, view_.epoch, state_.promised});
   } else if (state_.role == Role::gathering) {
     const Count now = count();
     if (now.awaits_others) return;
@@ -113,18 +113,18 @@ void Agreement::lead() {
   state_.votes.clear();
   state_.absent.clear();
   state_.ticks = 0;
-  const Motion motion{prepare, view_.epoch, state_.promised};
+  const PaxosRequest motion{prepare, view_.epoch, state_.promised};
   for (const int rank : view_.ranks()) {
     if (rank != own_.rank) world_.send(rank, motion);
   }
-  hear(own_.rank, motion, answer(motion));
+  on_reply(own_.rank, motion, answer(motion));
 }
 
-void Agreement::hear(int from, const Motion& motion, const Vote& vote) {
+void Agreement::on_reply(int from, const PaxosRequest& motion, const PaxosReply& vote) {
   if (!is_current(motion) || state_.role == Role::idle) return;
   follow(vote.promised);
   if (motion.ballot != state_.promised) return;
-  if (motion.kind == greet) {
+  if (motion.kind == ping) {
     state_.watching = false;
   } else if (motion.kind == prepare && state_.role == Role::gathering) {
     state_.votes[from] = vote;
@@ -135,7 +135,7 @@ void Agreement::hear(int from, const Motion& motion, const Vote& vote) {
   }
 }
 
-void Agreement::miss(int from, const Motion& motion, Absence absence) {
+void Agreement::on_no_reply(int from, const PaxosRequest& motion, Absence absence) {
   if (!is_current(motion) || state_.role == Role::idle) return;
   if (absence == Absence::silent) state_.silent.insert(from);
   if (motion.ballot != state_.promised) return;
@@ -144,26 +144,26 @@ void Agreement::miss(int from, const Motion& motion, Absence absence) {
   if (state_.role == Role::gathering) tally();
 }
 
-void Agreement::mourn() {
+void Agreement::on_death() {
   if (state_.role != Role::gathering) return;
-  state_.votes[own_.rank].testimony = world_.testify();
+  state_.votes[own_.rank].voter = world_.freeze();
   tally();
 }
 
 Agreement::Count Agreement::count() const {
   Count count{.progress = {view_.start.committed}};
-  std::map<int, Obituary> dead;
+  std::map<int, DeathRecord> dead;
   std::set<int> silent = state_.silent;
   for (const auto& [rank, vote] : state_.votes) {
-    count.progress = std::max(count.progress, vote.testimony.progress);
-    for (const Obituary& obituary : vote.testimony.dead) dead[obituary.rank] = obituary;
+    count.progress = std::max(count.progress, vote.voter.progress);
+    for (const DeathRecord& death : vote.voter.dead) dead[death.rank] = death;
     silent.insert(vote.silent.begin(), vote.silent.end());
   }
   dead.erase(own_.rank);
   for (const int rank : view_.ranks()) {
-    if (const auto obituary = dead.find(rank); obituary != dead.end()) {
-      count.progress = std::max(count.progress, Progress{obituary->second.committed});
-      if (obituary->second.contested > view_.epoch) count.against.push_back(rank);
+    if (const auto death = dead.find(rank); death != dead.end()) {
+      count.progress = std::max(count.progress, Progress{death->second.committed});
+      if (death->second.contested > view_.epoch) count.against.push_back(rank);
     } else if (state_.votes.contains(rank)) {
       count.voters.push_back(rank);
     } else {
@@ -188,24 +188,24 @@ void Agreement::tally() {
   if (now.awaits_silent && (state_.ticks < ticks_of_grace || !now.carries())) return;
   if (now.carries()) return propose(now);
   for (const int rank : now.voters) {
-    if (rank != own_.rank) world_.send(rank, {dissolve, view_.epoch, state_.promised});
+    if (rank != own_.rank) world_.send(rank, {no_quorum, view_.epoch, state_.promised});
   }
-  retire(Retirement::outnumbered, now.against);
+  fence(FenceCause::outnumbered, now.against);
 }
 
 // A proposal that a voter has accepted may have been decided, so the latest of those stands.
 void Agreement::propose(const Count& count) {
   const auto accepted = [](const auto& entry) { return entry.second.accepted; };
-  const Vote& latest = std::ranges::max_element(state_.votes, {}, accepted)->second;
-  const Motion motion{accept, view_.epoch, state_.promised,
-                      latest.accepted.round > 0 ? latest.proposal : next_view(count),
-                      count.contested};
+  const PaxosReply& latest = std::ranges::max_element(state_.votes, {}, accepted)->second;
+  const PaxosRequest motion{accept, view_.epoch, state_.promised,
+                            latest.accepted.round > 0 ? latest.proposal : next_view(count),
+                            count.contested};
   state_.role = Role::proposing;
   state_.unconfirmed = {count.voters.begin(), count.voters.end()};
   for (const int rank : count.voters) {
     if (rank != own_.rank) world_.send(rank, motion);
   }
-  hear(own_.rank, motion, answer(motion));
+  on_reply(own_.rank, motion, answer(motion));
 }
 
 View Agreement::next_view(const Count& count) const {
@@ -213,16 +213,16 @@ View Agreement::next_view(const Count& count) const {
   for (const int rank : count.voters) next.members.push_back(*view_.find(rank));
   if (!next.start.admits) return next;
   for (const auto& [rank, vote] : state_.votes) {
-    for (const Newcomer& applicant : vote.testimony.applicants) {
-      const int wanted = applicant.seat.rank;
+    for (const Replacement& candidate : vote.voter.candidates) {
+      const int wanted = candidate.id.rank;
       if (view_.find(wanted) != nullptr || next.find(wanted) != nullptr) continue;
-      if (next.newcomers.size() == max_newcomers) break;
-      next.newcomers.push_back(applicant);
-      next.members.insert(std::ranges::upper_bound(next.members, wanted, {}, &Seat::rank),
-                          applicant.seat);
+      if (next.replacements.size() == max_replacements) break;
+      next.replacements.push_back(candidate);
+      next.members.insert(std::ranges::upper_bound(next.members, wanted, {}, &MemberId::rank),
+                          candidate.id);
     }
   }
-  if (!next.newcomers.empty()) ++next.admissions;
+  if (!next.replacements.empty()) ++next.admissions;
   return next;
 }
 
@@ -230,11 +230,11 @@ View Agreement::next_view(const Count& count) const {
 void Agreement::decide() {
   const View decided = state_.proposal;
   std::set<int> told;
-  for (const Seat& seat : view_.members) told.insert(seat.rank);
-  for (const Seat& seat : decided.members) told.insert(seat.rank);
+  for (const MemberId& id : view_.members) told.insert(id.rank);
+  for (const MemberId& id : decided.members) told.insert(id.rank);
   told.erase(own_.rank);
   adopt(decided);
-  for (const int rank : told) world_.send(rank, {greet, decided.epoch - 1});
+  for (const int rank : told) world_.send(rank, {ping, decided.epoch - 1});
 }
 
 }  // namespace tutti

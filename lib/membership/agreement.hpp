@@ -31,7 +31,7 @@ struct Ballot {
 };
 
 // The last words of a member that has certainly ended.
-struct Obituary {
+struct DeathRecord {
   int32_t rank = 0;
   uint32_t contested = 0;  // One more than the last epoch that it contested.
   uint64_t committed = 0;  // If it left in good order.
@@ -39,32 +39,32 @@ struct Obituary {
   auto fields() { return std::tie(rank, contested, committed); }
 };
 
-struct Testimony {
+struct VoterState {
   Progress progress;
-  std::vector<Obituary> dead;
-  std::vector<Newcomer> applicants;
+  std::vector<DeathRecord> dead;
+  std::vector<Replacement> candidates;
 
-  auto fields() { return std::tie(progress, dead, applicants); }
+  auto fields() { return std::tie(progress, dead, candidates); }
 };
 
 // What every message says of its sender.
-struct Standing {
+struct SenderInfo {
   View view;
-  uint64_t token = 0;
-  bool retired = false;
+  uint64_t incarnation = 0;
+  bool fenced = false;
 
-  auto fields() { return std::tie(view, token, retired); }
+  auto fields() { return std::tie(view, incarnation, fenced); }
 };
 
-struct Motion {
+struct PaxosRequest {
   enum class Kind : uint8_t {
-    greet,     // Only to exchange standings.
-    prepare,   // Vote.
-    accept,    // Keep `proposal`.
-    dissolve,  // The voters are too few.
+    ping,       // Only to exchange standings.
+    prepare,    // Vote.
+    accept,     // Keep `proposal`.
+    no_quorum,  // The voters are too few.
   };
 
-  Kind kind = Kind::greet;
+  Kind kind = Kind::ping;
   uint32_t epoch = 0;
   Ballot ballot;
   View proposal;
@@ -73,52 +73,53 @@ struct Motion {
   auto fields() { return std::tie(kind, epoch, ballot, proposal, contested); }
 };
 
-struct Vote {
+struct PaxosReply {
   Ballot promised;  // The motion's own, if it was heeded.
   Ballot accepted;
   View proposal;
-  Testimony testimony;
+  VoterState voter;
   std::vector<int32_t> silent;  // Those for whom the voter has waited long enough.
 
-  auto fields() { return std::tie(promised, accepted, proposal, testimony, silent); }
+  auto fields() { return std::tie(promised, accepted, proposal, voter, silent); }
 };
 
 class Agreement {
  public:
   enum class Absence : uint8_t { refused, silent };
-  enum class Retirement : uint8_t { left_out, outnumbered };
+  enum class FenceCause : uint8_t { left_out, outnumbered };
 
   // None of these calls back into the agreement.
   class World {
    public:
     virtual ~World() = default;
-    // Ends in one call of `hear` or `miss`.
-    virtual void send(int to, const Motion& motion) = 0;
+    // Ends in one call of `on_reply` or `on_no_reply`.
+    virtual void send(int to, const PaxosRequest& motion) = 0;
     // From now until the next view, this rank commits nothing.
-    virtual Testimony testify() = 0;
+    virtual VoterState freeze() = 0;
     virtual void contest(uint32_t epoch) = 0;
     virtual void install(const View& view) = 0;
     // This rank takes no more part. `absent` are those by whom it was outnumbered, if it knows.
-    virtual void retire(Retirement why, const std::vector<int>& absent) = 0;
+    virtual void fence(FenceCause why, const std::vector<int>& absent) = 0;
   };
 
   // If `own` is not in the view, this rank waits to be admitted.
-  Agreement(World& world, Seat own, View view) : world_(world), own_(own), view_(std::move(view)) {}
+  Agreement(World& world, MemberId own, View view)
+      : world_(world), own_(own), view_(std::move(view)) {}
 
   [[nodiscard]] const View& view() const { return view_; }
-  [[nodiscard]] Standing standing() const { return {view_, own_.token, retired_}; }
+  [[nodiscard]] SenderInfo sender() const { return {view_, own_.incarnation, fenced_}; }
 
   // Comes first for every message. Returns whether the sender is a member that still counts.
-  bool heed(int from, const Standing& theirs);
+  bool check_sender(int from, const SenderInfo& theirs);
   // The epoch has to end, perhaps because this rank has found a peer silent.
-  void call_for_change(std::optional<int> silent = {});
-  Vote answer(const Motion& motion);
-  void hear(int from, const Motion& motion, const Vote& vote);
-  void miss(int from, const Motion& motion, Absence absence);
+  void request_view_change(std::optional<int> silent = {});
+  PaxosReply answer(const PaxosRequest& motion);
+  void on_reply(int from, const PaxosRequest& motion, const PaxosReply& vote);
+  void on_no_reply(int from, const PaxosRequest& motion, Absence absence);
   // This rank takes no more part, which to the others is the same as its death.
   void withdraw();
   // This rank's testimony has a new obituary.
-  void mourn();
+  void on_death();
   // To be called at a steady pace, some tens of milliseconds apart.
   void tick();
   // Whether this rank found that one silent in the epoch before the current one.
@@ -138,7 +139,7 @@ class Agreement {
     int doubts = 0;
 
     // Of the ballot that this rank leads.
-    std::map<int, Vote> votes;
+    std::map<int, PaxosReply> votes;
     std::map<int, Absence> absent;
     std::set<int> unconfirmed;  // Voters who have yet to accept.
     int ticks = 0;
@@ -146,9 +147,9 @@ class Agreement {
 
   struct Count;
 
-  [[nodiscard]] bool is_current(const Motion& motion) const;
+  [[nodiscard]] bool is_current(const PaxosRequest& motion) const;
   void adopt(const View& view);
-  void retire(Retirement why, const std::vector<int>& absent = {});
+  void fence(FenceCause why, const std::vector<int>& absent = {});
   void follow(Ballot ballot);
   void lead();
   [[nodiscard]] Count count() const;
@@ -158,9 +159,9 @@ class Agreement {
   void decide();
 
   World& world_;
-  const Seat own_;
+  const MemberId own_;
   View view_;
-  bool retired_ = false;
+  bool fenced_ = false;
   State state_;
   std::set<int> were_silent_;
 };

@@ -4,26 +4,27 @@
 
 namespace tutti {
 
-struct Lifelines::Cord {
-  Seat peer;
-  Stream socket;
+struct Lifelines::Lifeline {
+  MemberId peer;
+  ByteStream socket;
   bool was_reset = false;
 };
 
 // Reads a lifeline to its end.
-class Lifelines::Vigil final : public Errand {
+class Lifelines::Reader final : public Task {
  public:
-  Vigil(Lifelines& owner, std::shared_ptr<Cord> cord) : owner_(owner), cord_(std::move(cord)) {}
+  Reader(Lifelines& owner, std::shared_ptr<Lifeline> lifeline)
+      : owner_(owner), lifeline_(std::move(lifeline)) {}
 
-  [[nodiscard]] pollfd entry() const override { return cord_->socket.entry(POLLIN); }
+  [[nodiscard]] pollfd entry() const override { return lifeline_->socket.entry(POLLIN); }
 
   bool advance(double /*time*/) override {
-    while (cord_->socket) {
-      const auto size = cord_->socket.read(std::span(arriving_).subspan(arrived_));
+    while (lifeline_->socket) {
+      const auto size = lifeline_->socket.read(std::span(arriving_).subspan(arrived_));
       if (!size) return end();
       if (*size == 0) return false;
       arrived_ = (arrived_ + *size) % arriving_.size();
-      if (arrived_ == 0) last_words_ = decode<Obituary>(arriving_);
+      if (arrived_ == 0) record_ = decode<DeathRecord>(arriving_);
     }
     return true;
   }
@@ -31,78 +32,78 @@ class Lifelines::Vigil final : public Errand {
  private:
   // Over TCP only an orderly close shows that the peer has ended, and that nothing is missing.
   bool end() {
-    const bool is_orderly = errno == 0 && !cord_->was_reset;
-    const bool has_ended = is_orderly || !local_address(cord_->socket.socket());
-    cord_->socket = {};
-    has_ended ? owner_.bury(cord_->peer, last_words_) : owner_.broken_();
+    const bool is_orderly = errno == 0 && !lifeline_->was_reset;
+    const bool has_ended = is_orderly || !local_address(lifeline_->socket.socket());
+    lifeline_->socket = {};
+    has_ended ? owner_.mark_dead(lifeline_->peer, record_) : owner_.broken_();
     return true;
   }
 
   Lifelines& owner_;
-  std::shared_ptr<Cord> cord_;
-  Bytes arriving_ = encode(Obituary());
+  std::shared_ptr<Lifeline> lifeline_;
+  Bytes arriving_ = encode(DeathRecord());
   size_t arrived_ = 0;
-  Obituary last_words_;
+  DeathRecord record_;
 };
 
-void Lifelines::hold(Seat peer, Stream socket) {
+void Lifelines::hold(MemberId peer, ByteStream socket) {
   if (!socket) return;
-  auto cord = std::make_shared<Cord>(Cord{peer, std::move(socket)});
-  if (own_.contested > 0 || own_.committed > 0) say(*cord);
-  if (has_let_go_) return;
-  cords_.remove_if([](const auto& held) { return held.expired(); });
-  cords_.push_back(cord);
-  service_.post(desk_, std::make_unique<Vigil>(*this, std::move(cord)));
+  auto lifeline = std::make_shared<Lifeline>(Lifeline{peer, std::move(socket)});
+  if (own_.contested > 0 || own_.committed > 0) say(*lifeline);
+  if (is_closed_) return;
+  lifelines_.remove_if([](const auto& held) { return held.expired(); });
+  lifelines_.push_back(lifeline);
+  service_.post(handler_, std::make_unique<Reader>(*this, std::move(lifeline)));
 }
 
-bool Lifelines::lacks(Seat peer) const {
-  return !dead_.contains({peer.rank, peer.token}) &&
-         std::ranges::none_of(cords_, [&](const auto& held) {
-           const std::shared_ptr<Cord> cord = held.lock();
-           return cord && cord->socket && cord->peer == peer;
+bool Lifelines::lacks(MemberId peer) const {
+  return !dead_.contains({peer.rank, peer.incarnation}) &&
+         std::ranges::none_of(lifelines_, [&](const auto& held) {
+           const std::shared_ptr<Lifeline> lifeline = held.lock();
+           return lifeline && lifeline->socket && lifeline->peer == peer;
          });
 }
 
-void Lifelines::bury(Seat peer, const Obituary& obituary) {
-  const auto [entry, is_new] = dead_.try_emplace({peer.rank, peer.token}, obituary);
+void Lifelines::mark_dead(MemberId peer, const DeathRecord& death) {
+  const auto [entry, is_new] = dead_.try_emplace({peer.rank, peer.incarnation}, death);
   entry->second.rank = peer.rank;
   if (is_new) ended_(peer, entry->second);
 }
 
-std::vector<Obituary> Lifelines::obituaries(const View& view) const {
-  std::vector<Obituary> found;
-  for (const auto& [seat, obituary] : dead_) {
-    if (view.has({seat.first, seat.second})) found.push_back(obituary);
+std::vector<DeathRecord> Lifelines::deaths(const View& view) const {
+  std::vector<DeathRecord> found;
+  for (const auto& [id, death] : dead_) {
+    if (view.has({id.first, id.second})) found.push_back(death);
   }
   return found;
 }
 
-void Lifelines::say_contested(uint32_t epoch) {
+void Lifelines::publish_contested(uint32_t epoch) {
   if (std::exchange(own_.contested, epoch + 1) <= epoch) say();
 }
 
-void Lifelines::say_committed(uint64_t committed) {
+void Lifelines::publish_committed(uint64_t committed) {
   own_.committed = committed;
   say();
 }
 
 void Lifelines::say() {
-  for (const auto& held : cords_) {
-    const std::shared_ptr<Cord> cord = held.lock();
-    if (cord && cord->socket) say(*cord);
+  for (const auto& held : lifelines_) {
+    const std::shared_ptr<Lifeline> lifeline = held.lock();
+    if (lifeline && lifeline->socket) say(*lifeline);
   }
 }
 
 // A few bytes in an epoch never fill a socket. The kernel reports a reset once, and a read that
 // follows this write would take it for an orderly close. EPIPE means that the close came first.
-void Lifelines::say(Cord& cord) const {
-  if (!cord.socket.write(encode(own_)) && errno != EPIPE) cord.was_reset = true;
+void Lifelines::say(Lifeline& lifeline) const {
+  if (!lifeline.socket.write(encode(own_)) && errno != EPIPE) lifeline.was_reset = true;
 }
 
-void Lifelines::let_go() {
-  has_let_go_ = true;
-  for (const auto& held : cords_) {
-    if (const std::shared_ptr<Cord> cord = held.lock()) cord->socket = {};
+void Lifelines::close_all() {
+  is_closed_ = true;
+  for (const auto& held : lifelines_) {
+    if (const std::shared_ptr<Lifeline> lifeline = held.lock()) lifeline->socket = {};
   }
 }
 

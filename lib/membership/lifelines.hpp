@@ -8,48 +8,51 @@
 #include <map>
 #include <memory>
 
-#include "lib/membership/agreement.hpp"
 #include "lib/control/service.hpp"
+#include "lib/membership/agreement.hpp"
 
 namespace tutti {
 
 class Lifelines {
  public:
-  using Ended = std::function<void(Seat, const Obituary&)>;
+  using Ended = std::function<void(MemberId, const DeathRecord&)>;
 
   // `ended` is called with a peer once it has an obituary, and `broken` when a lifeline was reset.
-  Lifelines(Service& service, const Desk& desk, Ended ended, std::function<void()> broken)
-      : service_(service), desk_(desk), ended_(std::move(ended)), broken_(std::move(broken)) {}
+  Lifelines(Service& service, const Handler& handler, Ended ended, std::function<void()> broken)
+      : service_(service),
+        handler_(handler),
+        ended_(std::move(ended)),
+        broken_(std::move(broken)) {}
 
-  void hold(Seat peer, Stream socket);
+  void hold(MemberId peer, ByteStream socket);
   // Whether the peer is neither held nor known to have ended.
-  [[nodiscard]] bool lacks(Seat peer) const;
+  [[nodiscard]] bool lacks(MemberId peer) const;
   // For a peer that the caller knows to have ended.
-  void bury(Seat peer, const Obituary& obituary);
+  void mark_dead(MemberId peer, const DeathRecord& death);
   // Those of the view's members.
-  [[nodiscard]] std::vector<Obituary> obituaries(const View& view) const;
+  [[nodiscard]] std::vector<DeathRecord> deaths(const View& view) const;
 
   // This rank's own last words, as they stand.
-  void say_contested(uint32_t epoch);
-  void say_committed(uint64_t committed);
+  void publish_contested(uint32_t epoch);
+  void publish_committed(uint64_t committed);
   // From now on this rank counts as ended.
-  void let_go();
+  void close_all();
 
  private:
-  struct Cord;
-  class Vigil;
+  struct Lifeline;
+  class Reader;
 
   void say();
-  void say(Cord& cord) const;
+  void say(Lifeline& lifeline) const;
 
   Service& service_;
-  const Desk& desk_;
+  const Handler& handler_;
   Ended ended_;
   std::function<void()> broken_;
-  std::list<std::weak_ptr<Cord>> cords_;  // The service owns them, and so closes them.
-  std::map<std::pair<int, uint64_t>, Obituary> dead_;
-  Obituary own_;
-  bool has_let_go_ = false;
+  std::list<std::weak_ptr<Lifeline>> lifelines_;  // The service owns them, and so closes them.
+  std::map<std::pair<int, uint64_t>, DeathRecord> dead_;
+  DeathRecord own_;
+  bool is_closed_ = false;
 };
 
 }  // namespace tutti

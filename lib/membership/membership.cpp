@@ -4,10 +4,10 @@
 
 #include <future>
 
-#include "lib/os/log.hpp"
-#include "lib/membership/launcher_reports.hpp"
 #include "lib/control/endpoint.hpp"
+#include "lib/membership/launcher_reports.hpp"
 #include "lib/os/invariant.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -21,15 +21,15 @@ constexpr double retying_seconds = 1;
 // The ranks whose seats in `one` are not in `other`.
 std::vector<int> ranks_only_in(const View& one, const View& other) {
   std::vector<int> ranks;
-  for (const Seat& seat : one.members) {
-    if (!other.has(seat)) ranks.push_back(seat.rank);
+  for (const MemberId& id : one.members) {
+    if (!other.has(id)) ranks.push_back(id.rank);
   }
   return ranks;
 }
 
 }  // namespace
 
-class Membership::Ticker final : public Errand {
+class Membership::Ticker final : public Task {
  public:
   explicit Ticker(Membership& membership) : membership_(membership) {}
   [[nodiscard]] pollfd entry() const override { return {-1, 0, 0}; }
@@ -42,32 +42,33 @@ class Membership::Ticker final : public Errand {
   Membership& membership_;
 };
 
-Membership::Membership(Service& service, Member& member, const Standing& standing)
+Membership::Membership(Service& service, Member& member, const SenderInfo& sender)
     : service_(service),
       member_(member),
-      own_{member.roster().rank, standing.token},
-      epoch_(standing.view.epoch),
-      view_(std::make_shared<View>(standing.view)),
+      own_{member.roster().rank, sender.incarnation},
+      epoch_(sender.view.epoch),
+      view_(std::make_shared<View>(sender.view)),
       lifelines_(
           service, member,
-          [this](Seat peer, const Obituary& obituary) { note_end(peer, obituary); },
-          [this] { tie_lifelines(); }),
-      agreement_(*this, own_, standing.view) {
-  check(standing.view);
+          [this](MemberId peer, const DeathRecord& death) { note_end(peer, death); },
+          [this] { connect_lifelines(); }),
+      agreement_(*this, own_, sender.view) {
+  check(sender.view);
 }
 
 void Membership::connect() {
   // Its future is ready when the last dial has let go of it.
   auto until_tied = std::make_shared<std::promise<void>>();
   const std::future<void> tied = until_tied->get_future();
-  service_.post(member_, [this, until_tied = std::move(until_tied)] { tie_lifelines(until_tied); });
+  service_.post(member_,
+                [this, until_tied = std::move(until_tied)] { connect_lifelines(until_tied); });
   service_.post(member_, std::make_unique<Ticker>(*this));
   tied.wait_for(as_duration(tying_seconds));
 }
 
-Standing Membership::standing() const {
+SenderInfo Membership::sender() const {
   const std::lock_guard lock(mutex_);
-  return {*view_, own_.token};
+  return {*view_, own_.incarnation};
 }
 
 Membership::SharedView Membership::view() const {
@@ -96,38 +97,38 @@ bool Membership::is_dead(int rank) const { return died_contesting(rank).has_valu
 
 std::optional<bool> Membership::died_contesting(int rank) const {
   const std::lock_guard lock(mutex_);
-  for (const auto& [seat, obituary] : dead_) {
-    if (seat.rank == rank) return obituary.contested > view_->epoch;
+  for (const auto& [id, death] : dead_) {
+    if (id.rank == rank) return death.contested > view_->epoch;
   }
   return std::nullopt;
 }
 
-bool Membership::has_applicants() const {
+bool Membership::has_candidates() const {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(
-      applicants_, [&](const Newcomer& one) { return view_->find(one.seat.rank) == nullptr; });
+      candidates_, [&](const Replacement& one) { return view_->find(one.id.rank) == nullptr; });
 }
 
 void Membership::presume_dead(int rank) {
-  service_.post(member_, [this, rank] { lifelines_.bury({rank}, {}); });
+  service_.post(member_, [this, rank] { lifelines_.mark_dead({rank}, {}); });
 }
 
-void Membership::call_for_change(uint32_t epoch, std::optional<int> silent) {
+void Membership::request_view_change(uint32_t epoch, std::optional<int> silent) {
   calls_ |= frozen;
   service_.post(member_, [=, this] {
-    if (epoch == epoch_) agreement_.call_for_change(silent);
+    if (epoch == epoch_) agreement_.request_view_change(silent);
   });
 }
 
 void Membership::leave() {
-  service_.post(member_, [this] { lifelines_.say_committed(calls_ / one_call); });
+  service_.post(member_, [this] { lifelines_.publish_committed(calls_ / one_call); });
 }
 
 void Membership::withdraw() {
   leave();
   service_.post(member_, [this] {
     agreement_.withdraw();
-    lifelines_.let_go();
+    lifelines_.close_all();
   });
 }
 
@@ -140,7 +141,7 @@ void Membership::commit_and_admit(uint32_t epoch, const Progress& admitting) {
     calls_ = admitting.committed * one_call + frozen;
     admitting_ = admitting;
   }
-  call_for_change(epoch);
+  request_view_change(epoch);
 }
 
 Membership::SharedView Membership::resume(uint32_t epoch) {
@@ -150,39 +151,39 @@ Membership::SharedView Membership::resume(uint32_t epoch) {
   return view_;
 }
 
-bool Membership::heed(int peer, const Standing& theirs) {
+bool Membership::check_sender(int peer, const SenderInfo& theirs) {
   check(theirs.view);
-  return agreement_.heed(peer, theirs);
+  return agreement_.check_sender(peer, theirs);
 }
 
-Vote Membership::answer(const Motion& motion) {
+PaxosReply Membership::answer(const PaxosRequest& motion) {
   check(motion.proposal);
   return agreement_.answer(motion);
 }
 
-void Membership::send(int to, const Motion& motion) {
+void Membership::send(int to, const PaxosRequest& motion) {
   member_.ask(to, {.motion = motion}, member_.settings().silence,
-              [this, to, motion](const Outcome& outcome) {
-                const Vote& vote = outcome.reply.vote;
+              [this, to, motion](const RpcResult& outcome) {
+                const PaxosReply& vote = outcome.reply.vote;
                 check(vote.proposal);
-                check(vote.testimony.applicants);
-                if (outcome.kind == Outcome::Kind::answered) {
-                  return agreement_.hear(to, motion, vote);
+                check(vote.voter.candidates);
+                if (outcome.kind == RpcResult::Kind::answered) {
+                  return agreement_.on_reply(to, motion, vote);
                 }
-                const bool silent = outcome.kind == Outcome::Kind::silent;
-                agreement_.miss(to, motion,
-                                silent ? Agreement::Absence::silent : Agreement::Absence::refused);
+                const bool silent = outcome.kind == RpcResult::Kind::silent;
+                agreement_.on_no_reply(
+                    to, motion, silent ? Agreement::Absence::silent : Agreement::Absence::refused);
               });
 }
 
-Testimony Membership::testify() {
+VoterState Membership::freeze() {
   const std::lock_guard lock(mutex_);
   has_voted_ = true;
   const Progress own{calls_.fetch_or(frozen) / one_call};
-  member_.switchboard().doorbell(Traffic::collective).ring();
+  member_.connector().doorbell(Traffic::collective).ring();
   // The lane may still be in an earlier epoch, and then its count is behind the view's.
   const bool admits = admitting_.committed > view_->start.committed;
-  return {admits ? admitting_ : own, lifelines_.obituaries(*view_), applicants_};
+  return {admits ? admitting_ : own, lifelines_.deaths(*view_), candidates_};
 }
 
 void Membership::install(const View& view) {
@@ -198,14 +199,14 @@ void Membership::install(const View& view) {
     view_ = std::make_shared<View>(view);
     if (view.start.admits) admission_ = view_;
     // An applicant knows the cards as they were, so after an admission it has to apply afresh.
-    if (view.admissions != before->admissions) applicants_.clear();
+    if (view.admissions != before->admissions) candidates_.clear();
     std::erase_if(dead_, [&](const auto& dead) { return !view.has(dead.first); });
     has_voted_ = false;
     calls_ |= frozen;
     epoch_ = view.epoch;
   }
   member_.wake_lanes();
-  tie_lifelines();
+  connect_lifelines();
 }
 
 // One rank warns for all.
@@ -219,16 +220,16 @@ void Membership::announce(const View& before, const View& after) const {
         fmt::format("{} is lost after call {}, and {} of {} ranks go on", roster.describe(rank),
                     after.start.committed, after.members.size(), roster.size()));
   }
-  for (const Newcomer& newcomer : after.newcomers) {
+  for (const Replacement& replacement : after.replacements) {
     log(verbosity, TUTTI_LOG_INFO,
-        fmt::format("rank {} is back after call {}", newcomer.seat.rank, after.start.committed));
+        fmt::format("rank {} is back after call {}", replacement.id.rank, after.start.committed));
   }
 }
 
-void Membership::retire(Agreement::Retirement why, const std::vector<int>& absent) {
-  lifelines_.let_go();
+void Membership::fence(Agreement::FenceCause why, const std::vector<int>& absent) {
+  lifelines_.close_all();
   std::string cause = "the other ranks have declared it lost, and have gone on without it";
-  if (why == Agreement::Retirement::outnumbered) {
+  if (why == Agreement::FenceCause::outnumbered) {
     cause = "it cannot reach a majority of the ranks, so it must not go on";
   }
   if (!absent.empty()) {
@@ -241,65 +242,67 @@ void Membership::tick(double time) {
   agreement_.tick();
   if (time < tied_at_ + retying_seconds) return;
   tied_at_ = time;
-  tie_lifelines();
+  connect_lifelines();
 }
 
 // An applicant's lifelines carry its card, and its application lasts as long as they do.
-void Membership::tie_lifelines(const std::shared_ptr<void>& until_tied) {
+void Membership::connect_lifelines(const std::shared_ptr<void>& until_tied) {
   if (member_.failed()) return;
   const SharedView now = view();
   Request request{.purpose = Purpose::lifeline};
   if (!now->has(own_)) request.card = encode(member_.roster().card(own_.rank));
   for (const int rank : neighbours()) {
-    const Seat peer = *now->find(rank);
-    if (!lifelines_.lacks(peer) || !dialling_.emplace(rank, peer.token).second) continue;
-    member_.ask(rank, request, forever, [this, peer, until_tied](Outcome outcome) {
-      dialling_.erase({peer.rank, peer.token});
+    const MemberId peer = *now->find(rank);
+    if (!lifelines_.lacks(peer) || !dialling_.emplace(rank, peer.incarnation).second) continue;
+    member_.ask(rank, request, forever, [this, peer, until_tied](RpcResult outcome) {
+      dialling_.erase({peer.rank, peer.incarnation});
       if (!outcome.reply.accepted) return;
-      lifelines_.hold({peer.rank, outcome.reply.standing.token}, std::move(outcome.socket));
+      lifelines_.hold({peer.rank, outcome.reply.sender.incarnation}, std::move(outcome.socket));
     });
   }
 }
 
 // Both ends hold a lifeline that was accepted, since to drop it would be to feign death.
-void Membership::serve_lifeline(const Request& request, Channel channel, const Key& session_key) {
+void Membership::serve_lifeline(const Request& request, FrameStream frames,
+                                const Key& session_key) {
   // A caller that hung up while this process was stopped has left no last words here, and may have
   // gone on without this rank.
-  if (pollfd hung_up{channel.socket().get(), POLLRDHUP, 0}; poll(&hung_up, 1, 0) == 1) return;
-  const Seat peer{request.from, request.standing.token};
+  if (pollfd hung_up{frames.socket().get(), POLLRDHUP, 0}; poll(&hung_up, 1, 0) == 1) return;
+  const MemberId peer{request.from, request.sender.incarnation};
   if (const std::lock_guard lock(mutex_);
-      !request.card.empty() && request.standing.view.admissions == view_->admissions) {
-    std::erase_if(applicants_, [&](const Newcomer& one) { return one.seat.rank == peer.rank; });
-    applicants_.push_back({peer, request.card});
+      !request.card.empty() && request.sender.view.admissions == view_->admissions) {
+    std::erase_if(candidates_, [&](const Replacement& one) { return one.id.rank == peer.rank; });
+    candidates_.push_back({peer, request.card});
   }
-  const Frame frame(session_key, encode(Reply{.accepted = true, .standing = member_.standing()}));
-  service_.answer(member_, std::move(channel), frame,
-                  [this, peer](Stream socket) { lifelines_.hold(peer, std::move(socket)); });
+  const Frame frame(session_key, encode(Reply{.accepted = true, .sender = member_.sender()}));
+  service_.answer(member_, std::move(frames), frame,
+                  [this, peer](ByteStream socket) { lifelines_.hold(peer, std::move(socket)); });
 }
 
-void Membership::note_end(Seat peer, const Obituary& obituary) {
+void Membership::note_end(MemberId peer, const DeathRecord& death) {
   {
     const std::lock_guard lock(mutex_);
-    std::erase_if(applicants_, [&](const Newcomer& one) { return one.seat == peer; });
-    if (view_->has(peer)) dead_.emplace_back(peer, obituary);
+    std::erase_if(candidates_, [&](const Replacement& one) { return one.id == peer; });
+    if (view_->has(peer)) dead_.emplace_back(peer, death);
   }
   member_.wake_lanes();
-  agreement_.mourn();
+  agreement_.on_death();
 }
 
 void Membership::check(const View& view) const {
   int next = 0;
-  for (const Seat& seat : view.members) {
-    if (seat.rank < next || seat.rank >= member_.roster().size()) throw Malformed();
-    next = seat.rank + 1;
+  for (const MemberId& id : view.members) {
+    if (id.rank < next || id.rank >= member_.roster().size()) throw Malformed();
+    next = id.rank + 1;
   }
   if (view.epoch > 0 && view.members.empty()) throw Malformed();
-  check(view.newcomers);
+  check(view.replacements);
 }
 
-void Membership::check(std::span<const Newcomer> newcomers) const {
-  for (const Newcomer& newcomer : newcomers) {
-    if (newcomer.seat.rank < 0 || newcomer.seat.rank >= member_.roster().size()) throw Malformed();
+void Membership::check(std::span<const Replacement> replacements) const {
+  for (const Replacement& replacement : replacements) {
+    if (replacement.id.rank < 0 || replacement.id.rank >= member_.roster().size())
+      throw Malformed();
   }
 }
 

@@ -21,13 +21,13 @@ class Membership final : Agreement::World {
   using SharedView = std::shared_ptr<const View>;
 
   // If the standing's token is not in its view, this rank applies to be admitted.
-  Membership(Service& service, Member& member, const Standing& standing);
+  Membership(Service& service, Member& member, const SenderInfo& sender);
 
   // These may be called on any thread.
 
   // Waits a moment for the lifelines, so that a death straight after init is known for one.
   void connect();
-  [[nodiscard]] Standing standing() const;
+  [[nodiscard]] SenderInfo sender() const;
   [[nodiscard]] uint32_t epoch() const { return epoch_; }
   [[nodiscard]] SharedView view() const;
   // The latest view that a call for newcomers has ended in, or null.
@@ -37,10 +37,10 @@ class Membership final : Agreement::World {
   [[nodiscard]] bool is_dead(int rank) const;
   // Empty unless the rank is known to be dead; else whether it may have gone on without this one.
   [[nodiscard]] std::optional<bool> died_contesting(int rank) const;
-  [[nodiscard]] bool has_applicants() const;
+  [[nodiscard]] bool has_candidates() const;
   void presume_dead(int rank);
   // Has no effect once `epoch` is over.
-  void call_for_change(uint32_t epoch, std::optional<int> silent = {});
+  void request_view_change(uint32_t epoch, std::optional<int> silent = {});
   // Leaves the last committed call to the neighbours.
   void leave();
   // Ends this rank's part as its death would, so that the others go on without it.
@@ -65,9 +65,9 @@ class Membership final : Agreement::World {
   // These are the service thread's.
 
   // Comes first for every message. Returns whether the sender is a member that still counts.
-  bool heed(int peer, const Standing& theirs);
-  Vote answer(const Motion& motion);
-  void serve_lifeline(const Request& request, Channel channel, const Key& session_key);
+  bool check_sender(int peer, const SenderInfo& theirs);
+  PaxosReply answer(const PaxosRequest& motion);
+  void serve_lifeline(const Request& request, FrameStream frames, const Key& session_key);
 
  private:
   class Ticker;
@@ -76,22 +76,22 @@ class Membership final : Agreement::World {
   static constexpr uint64_t frozen = 1;
   static constexpr uint64_t one_call = 2;
 
-  void send(int to, const Motion& motion) override;
-  Testimony testify() override;
-  void contest(uint32_t epoch) override { lifelines_.say_contested(epoch); }
+  void send(int to, const PaxosRequest& motion) override;
+  VoterState freeze() override;
+  void contest(uint32_t epoch) override { lifelines_.publish_contested(epoch); }
   void install(const View& view) override;
-  void retire(Agreement::Retirement why, const std::vector<int>& absent) override;
+  void fence(Agreement::FenceCause why, const std::vector<int>& absent) override;
 
-  void tie_lifelines(const std::shared_ptr<void>& until_tied = {});
+  void connect_lifelines(const std::shared_ptr<void>& until_tied = {});
   void tick(double time);
-  void note_end(Seat peer, const Obituary& obituary);
+  void note_end(MemberId peer, const DeathRecord& death);
   void announce(const View& before, const View& after) const;
   void check(const View& view) const;
-  void check(std::span<const Newcomer> newcomers) const;
+  void check(std::span<const Replacement> replacements) const;
 
   Service& service_;
   Member& member_;
-  const Seat own_;
+  const MemberId own_;
   std::atomic<uint64_t> calls_ = 0;
   std::atomic<uint32_t> epoch_;
 
@@ -100,8 +100,8 @@ class Membership final : Agreement::World {
   SharedView admission_;
   bool has_voted_ = false;  // In the epoch of `view_`.
   Progress admitting_;
-  std::vector<Newcomer> applicants_;
-  std::vector<std::pair<Seat, Obituary>> dead_;
+  std::vector<Replacement> candidates_;
+  std::vector<std::pair<MemberId, DeathRecord>> dead_;
 
   // The service thread's.
   std::set<std::pair<int, uint64_t>> dialling_;  // The seats to which a lifeline is being tied.

@@ -13,16 +13,17 @@ namespace tutti {
 class Backoff {
  public:
   // `awake_seconds` is how long a wait lasts before the thread sleeps.
-  Backoff(double awake_seconds, bool crowded) : awake_seconds_(awake_seconds), crowded_(crowded) {}
+  Backoff(double awake_seconds, bool oversubscribed)
+      : awake_seconds_(awake_seconds), oversubscribed_(oversubscribed) {}
 
   // The start of a wait for a small message, which is all that most need. It stays clear of other
   // code and of the clock, because after a switch of process every page is slow to reach.
-  const Message* linger(Link& link) {
+  const Message* spin_peek(Link& link) {
     if (awake_seconds_ == 0) return link.peek();
-    if (!crowded_) return link.linger();
+    if (!oversubscribed_) return link.spin_peek();
     for (int yields = 0;; ++yields) {
       const Message* message = link.peek();
-      if (message != nullptr || yields == lingering_yields) return message;
+      if (message != nullptr || yields == spin_yields) return message;
       if (suspicion_ == 0 && ++untimed_ % yields_for_each_timed != 0) {
         sched_yield();
       } else if (!timed_yield(now())) {
@@ -42,19 +43,19 @@ class Backoff {
     const double moment = now();
     if (began_ == 0) began_ = moment;
     const double waited = moment - began_;
-    if (!crowded_) {
+    if (!oversubscribed_) {
       if (waited >= awake_seconds_) return false;
       return waited < spin_seconds || timed_yield(moment) || awake_seconds_ == forever;
     }
     // Time passes cheaply while other ranks run, and their turns at a large call may be long.
-    const bool tired = waited >= awake_seconds_ && ++yields_ > crowded_yields;
+    const bool tired = waited >= awake_seconds_ && ++yields_ > oversubscribed_yields;
     return !tired && awake_seconds_ > 0 && moment >= no_yield_before_ && sched_yield() == 0;
   }
 
  private:
   static constexpr double spin_seconds = 20e-6;
-  static constexpr int lingering_yields = 4;
-  static constexpr int crowded_yields = 16;
+  static constexpr int spin_yields = 4;
+  static constexpr int oversubscribed_yields = 16;
   static constexpr unsigned yields_for_each_timed = 16;
   static constexpr double time_slice_seconds = 700e-6;
   static constexpr int enough_suspicion = 12;
@@ -69,14 +70,14 @@ class Backoff {
     suspicion_ = std::clamp(suspicion_ + (slow ? 4 : -1), 0, enough_suspicion);
     if (suspicion_ == 0) refusal_seconds_ = time_slice_seconds;
     if (suspicion_ == enough_suspicion) {
-      refusal_seconds_ = std::min(2 * refusal_seconds_, nap_seconds);
+      refusal_seconds_ = std::min(2 * refusal_seconds_, max_sleep_seconds);
       no_yield_before_ = now() + refusal_seconds_;
     }
     return true;
   }
 
   double awake_seconds_;
-  bool crowded_;
+  bool oversubscribed_;
   unsigned untimed_ = 0;
   int suspicion_ = 0;
   double no_yield_before_ = 0;

@@ -11,7 +11,7 @@
 namespace tutti {
 
 // One direction.
-struct Stream::Queue {
+struct ByteStream::Queue {
   std::mutex mutex;
   std::vector<std::byte> bytes;
   size_t taken = 0;
@@ -19,12 +19,12 @@ struct Stream::Queue {
   bool closed = false;  // By either end.
 };
 
-struct Stream::End {
+struct ByteStream::End {
   std::shared_ptr<Queue> incoming;
   std::shared_ptr<Queue> outgoing;
 };
 
-void Stream::Close::operator()(End* end) const {
+void ByteStream::Close::operator()(End* end) const {
   for (Queue* queue : {end->incoming.get(), end->outgoing.get()}) {
     const std::lock_guard lock(queue->mutex);
     queue->closed = true;
@@ -32,16 +32,16 @@ void Stream::Close::operator()(End* end) const {
   delete end;
 }
 
-std::array<Stream, 2> Stream::pair_in_process() {
+std::array<ByteStream, 2> ByteStream::pair_in_process() {
   const auto forth = std::make_shared<Queue>();
   const auto back = std::make_shared<Queue>();
-  std::array<Stream, 2> ends;
+  std::array<ByteStream, 2> ends;
   ends[0].end_.reset(new End{back, forth});
   ends[1].end_.reset(new End{forth, back});
   return ends;
 }
 
-std::optional<size_t> Stream::write(std::span<const std::byte> bytes) {
+std::optional<size_t> ByteStream::write(std::span<const std::byte> bytes) {
   if (!end_) return write_some(socket_.get(), bytes);
   Queue& queue = *end_->outgoing;
   const std::lock_guard lock(queue.mutex);
@@ -53,7 +53,7 @@ std::optional<size_t> Stream::write(std::span<const std::byte> bytes) {
   return bytes.size();
 }
 
-std::optional<size_t> Stream::read(std::span<std::byte> bytes) {
+std::optional<size_t> ByteStream::read(std::span<std::byte> bytes) {
   if (!end_) return read_some(socket_.get(), bytes);
   Queue& queue = *end_->incoming;
   const std::lock_guard lock(queue.mutex);
@@ -71,7 +71,7 @@ std::optional<size_t> Stream::read(std::span<std::byte> bytes) {
   return size;
 }
 
-pollfd Stream::entry(short events) const {
+pollfd ByteStream::entry(short events) const {
   if (!end_) return {socket_.get(), events, 0};
   Queue& queue = *end_->incoming;
   const std::lock_guard lock(queue.mutex);
@@ -79,13 +79,13 @@ pollfd Stream::entry(short events) const {
   return {-1, events, static_cast<short>(events & (POLLOUT | (readable ? POLLIN : 0)))};
 }
 
-void Stream::send_object(std::shared_ptr<void> object) {
+void ByteStream::send_object(std::shared_ptr<void> object) {
   invariant(is_in_process(), "an object is sent only within a process");
   const std::lock_guard lock(end_->outgoing->mutex);
   end_->outgoing->object = std::move(object);
 }
 
-std::shared_ptr<void> Stream::receive_object() {
+std::shared_ptr<void> ByteStream::receive_object() {
   invariant(is_in_process(), "an object is received only within a process");
   Queue& queue = *end_->incoming;
   const std::lock_guard lock(queue.mutex);

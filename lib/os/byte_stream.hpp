@@ -9,12 +9,12 @@
 
 namespace tutti {
 
-class Stream {
+class ByteStream {
  public:
-  Stream() = default;
-  Stream(Descriptor socket) : socket_(std::move(socket)) {}
+  ByteStream() = default;
+  ByteStream(Descriptor socket) : socket_(std::move(socket)) {}
   // Nothing wakes the reader of these, so one thread drives both ends. Any thread may close one.
-  static std::array<Stream, 2> pair_in_process();
+  static std::array<ByteStream, 2> pair_in_process();
 
   explicit operator bool() const { return socket_ || end_; }
   [[nodiscard]] bool is_in_process() const { return end_ != nullptr; }

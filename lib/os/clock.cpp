@@ -4,12 +4,12 @@
 #include <mutex>
 #include <optional>
 
-#include "lib/os/thread.hpp"
 #include "lib/os/descriptor.hpp"
+#include "lib/os/thread.hpp"
 
 namespace tutti {
 
-class TimeKeeper::Thread {
+class ClockThread::Thread {
  public:
   Thread() : thread_(start_thread("tutti-clock", {}, [this] { run(); })) {}
   Thread(const Thread&) = delete;
@@ -25,7 +25,7 @@ class TimeKeeper::Thread {
   void run() {
     std::unique_lock lock(mutex_);
     for (double last = now(); !stopping_;) {
-      roused_.wait_for(lock, as_duration(nap_seconds));
+      roused_.wait_for(lock, as_duration(max_sleep_seconds));
       const double moment = now();
       measured_ += std::min(moment - last, Stopwatch::longest_gap);
       last = moment;
@@ -39,7 +39,7 @@ class TimeKeeper::Thread {
 };
 
 // All keepers share one thread, or the time would count several times over.
-TimeKeeper::TimeKeeper() {
+ClockThread::ClockThread() {
   struct Shared {
     std::mutex mutex;
     std::weak_ptr<Thread> thread;
@@ -56,7 +56,7 @@ TimeKeeper::TimeKeeper() {
 
 bool ask_callback(int (*callback)(void*), void* context) {
   thread_local bool has_blocked = false;
-  std::optional<TimeKeeper> keeper;
+  std::optional<ClockThread> keeper;
   if (has_blocked) keeper.emplace();
   const double began = now();
   const int answer = callback(context);

@@ -11,7 +11,7 @@ namespace tutti {
 
 inline constexpr double forever = std::numeric_limits<double>::infinity();
 // The longest sleep of anyone who has a deadline or an interrupt callback to look at.
-inline constexpr double nap_seconds = 0.1;
+inline constexpr double max_sleep_seconds = 0.1;
 
 inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -23,9 +23,9 @@ inline std::chrono::nanoseconds as_duration(double seconds) {
 
 // While one of these exists, a thread measures the time for which the process runs. Whoever runs a
 // callback of the user's that may block holds one, so that its time counts towards every timeout.
-class TimeKeeper {
+class ClockThread {
  public:
-  TimeKeeper();
+  ClockThread();
   // The sum of all that has been measured.
   static double measured() { return measured_; }
 
@@ -37,15 +37,15 @@ class TimeKeeper {
 };
 
 // Counts the time for which this process was running. Its owner reads it at least once in each nap,
-// or holds a TimeKeeper. So a much longer gap means that the process itself was stopped, which is
+// or holds a ClockThread. So a much longer gap means that the process itself was stopped, which is
 // no peer's fault.
 class Stopwatch {
  public:
-  static constexpr double longest_gap = 5 * nap_seconds;
+  static constexpr double longest_gap = 5 * max_sleep_seconds;
 
   double read() {
     const double moment = now();
-    const double measured = TimeKeeper::measured();
+    const double measured = ClockThread::measured();
     elapsed_ += std::min(moment - last_, longest_gap + measured - last_measured_);
     last_ = moment;
     last_measured_ = measured;
@@ -54,12 +54,12 @@ class Stopwatch {
 
  private:
   double last_ = now();
-  double last_measured_ = TimeKeeper::measured();
+  double last_measured_ = ClockThread::measured();
   double elapsed_ = 0;
 };
 
 // Runs a callback that is normally quick. Once it has blocked on this thread, as Python's does
-// behind a busy thread, its later runs hold a TimeKeeper.
+// behind a busy thread, its later runs hold a ClockThread.
 bool ask_callback(int (*callback)(void*), void* context);
 
 }  // namespace tutti

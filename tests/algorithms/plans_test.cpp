@@ -301,7 +301,7 @@ TEST_CASE("a large allreduce makes each of H hosts send 2(H - 1)/H of the buffer
       CAPTURE(hosts, size);
       Cluster cluster = interleaved(size, hosts);
       // With more ranks on two cores, the processors would be the limit, and not the links.
-      cluster.crowding = size <= 8 ? size / 2.0 : 1;
+      cluster.oversubscription = size <= 8 ? size / 2.0 : 1;
       const Algorithm& chosen = Planner(cluster).choose({allreduce, 32 * mib});
       CAPTURE(chosen.name);
       CHECK(most_sent_by_a_host(cluster, job_of(cluster, chosen)) ==
@@ -347,11 +347,11 @@ TEST_CASE("a price grows with the bytes that wider partial sums add on the wire"
     cluster.costs.network.bandwidth = 1e7;
     const Algorithm& algorithm = named(collective, name);
     for (const int ratio : {1, 2, 4}) {
-      const Demand demand{.collective = collective, .bytes = 256 * mib, .partial_ratio = ratio};
+      const Query query{.collective = collective, .bytes = 256 * mib, .partial_ratio = ratio};
       const double bytes =
           most_sent_by_a_host(cluster, job_of(cluster, algorithm), ratio) * 256 * mib;
       CAPTURE(collective, name, hosts, ratio);
-      CHECK(Planner(cluster).predicted_seconds(algorithm, demand) ==
+      CHECK(Planner(cluster).predicted_seconds(algorithm, query) ==
             Approx(bytes / 1e7).epsilon(0.02));
     }
   }
@@ -359,16 +359,16 @@ TEST_CASE("a price grows with the bytes that wider partial sums add on the wire"
 
 TEST_CASE("wide partial sums turn the choice to a plan that has none") {
   const Planner planner(interleaved(64, 64));
-  Demand demand{allreduce, 256 * kib};
-  CHECK(name_of(planner.choose(demand)) == "butterfly");
-  demand.partial_ratio = 4;
-  CHECK(name_of(planner.choose(demand)) == "two_shot");
+  Query query{allreduce, 256 * kib};
+  CHECK(name_of(planner.choose(query)) == "butterfly");
+  query.partial_ratio = 4;
+  CHECK(name_of(planner.choose(query)) == "two_shot");
 }
 
 TEST_CASE("crowded ranks over TCP meet in a star") {
   Cluster cluster = interleaved(8);
   cluster.shared_memory = false;
-  cluster.crowding = 4;
+  cluster.oversubscription = 4;
   CHECK(name_of(Planner(cluster).choose({allreduce, 8})) == "star");
   CHECK(name_of(Planner(cluster).choose({barrier})) == "star");
 }
@@ -390,16 +390,16 @@ TEST_CASE("the choice is the cheapest candidate that meets the demand") {
     const Planner planner(random_cluster(random, 20));
     const Collective collective = collectives[random() % collectives.size()];
     const bool pairwise = collective >= alltoall && random() % 2 == 0;
-    const Demand demand{collective, pairwise ? 0 : size_t{1} << (random() % 40), pairwise,
-                        reduces(collective) && collective != barrier && random() % 2 == 0,
-                        names[random() % names.size()]};
-    const Algorithm& chosen = planner.choose(demand);
+    const Query query{collective, pairwise ? 0 : size_t{1} << (random() % 40), pairwise,
+                      reduces(collective) && collective != barrier && random() % 2 == 0,
+                      names[random() % names.size()]};
+    const Algorithm& chosen = planner.choose(query);
     REQUIRE(chosen.collective == collective);
-    REQUIRE((!demand.pairwise || chosen.trait == Algorithm::pairwise));
-    REQUIRE((!demand.reproducible || chosen.trait == Algorithm::ordered));
-    const double seconds = planner.predicted_seconds(chosen, demand);
-    for (const Algorithm* other : planner.candidates(demand)) {
-      REQUIRE(seconds <= planner.predicted_seconds(*other, demand) * (1 + 1e-8));
+    REQUIRE((!query.pairwise || chosen.trait == Algorithm::pairwise));
+    REQUIRE((!query.reproducible || chosen.trait == Algorithm::ordered));
+    const double seconds = planner.predicted_seconds(chosen, query);
+    for (const Algorithm* other : planner.candidates(query)) {
+      REQUIRE(seconds <= planner.predicted_seconds(*other, query) * (1 + 1e-8));
     }
   }
 }

@@ -64,7 +64,7 @@ TEST_CASE("the cards make the cluster that plans are built for") {
     CHECK(std::array{site.host, site.numa, site.cache} == std::array{rank % 2, rank / 4, rank / 2});
   }
   CHECK(cluster.shared_memory);
-  CHECK(cluster.crowding == 1.5);
+  CHECK(cluster.oversubscription == 1.5);
 
   cards[4].user = 1;
   CHECK_FALSE(FlatRoster{.cards = cards}.unfold().cluster().shared_memory);

@@ -16,10 +16,10 @@ void fuzz(Input input) {
   member.history().begin({.collective = Collective::allreduce, .count = 3}, "label");
 
   SocketPair pair;
-  member.serve(request, Channel(std::move(pair.near)), "key");
-  member.recall_farewell(request.from);
+  member.serve(request, FrameStream(std::move(pair.near)), "key");
+  member.find_goodbye(request.from);
   std::string text = request.report.past.last_call();
-  if (const std::optional<Frame> frame = Channel(std::move(pair.far)).receive(SIZE_MAX)) {
+  if (const std::optional<Frame> frame = FrameStream(std::move(pair.far)).receive(SIZE_MAX)) {
     const Report mine = decode<Reply>(frame->body).report;
     assert(mine.status >= TUTTI_OK && mine.status <= TUTTI_SYSTEM_ERROR);
     text += mine.failure;

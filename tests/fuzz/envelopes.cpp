@@ -52,22 +52,22 @@ void fuzz(Input input) {
   Work work(pool);
   std::deque<Posted> posted;
   size_t finished = 0;
-  const Conversation::Finish finish = [&](const Transfer&, Work&, const Failure*) { ++finished; };
-  Conversation conversation(0, 1, finish);
+  const MatchQueue::Finish finish = [&](const Transfer&, Work&, const Failure*) { ++finished; };
+  MatchQueue queue(0, 1, finish);
   const Failure failure(TUTTI_TIMEOUT, "too late");
 
   try {
     uint64_t envelopes = 0;
-    for (double time = 0; !input.empty(); conversation.advance(*link)) {
+    for (double time = 0; !input.empty(); queue.advance(*link)) {
       const size_t action = take_byte(input) % 17;
       const size_t choice = take_byte(input);
       if (action > 13) {
         prepare(posted.emplace_back(), choice, take_byte(input));
-        conversation.add(posted.back().transfer, work);
+        queue.add(posted.back().transfer, work);
       } else if (action == 13) {
-        conversation.lose_link(failure);
+        queue.lose_link(failure);
       } else if (action == 12) {
-        conversation.expire(++time, [&](const Transfer&) -> const Failure& { return failure; });
+        queue.expire(++time, [&](const Transfer&) -> const Failure& { return failure; });
       } else if (peer->has_room(0)) {
         const auto packet = static_cast<Packet>(action);
         // An envelope with any other number than the next ends the run at once.
@@ -78,7 +78,7 @@ void fuzz(Input input) {
   } catch (const Failure&) {
     // The communicator would now fail, and discard what is left.
   }
-  conversation.fail_all(failure);
+  queue.fail_all(failure);
   assert(finished == posted.size());
 }
 

@@ -9,9 +9,9 @@ void fuzz(Input input) {
   const Bytes bytes(input.begin(), input.end());
   try {
     if (round == 0) decode_checked<Hello>(input);
-    if (round == 1) encode(read_note<Verdict>(bytes));
-    if (round == 2) encode(read_note<Card>(bytes));
-    if (round == 3) encode(read_note<std::vector<Card>>(bytes));
+    if (round == 1) encode(decode_message<JobInfo>(bytes));
+    if (round == 2) encode(decode_message<Card>(bytes));
+    if (round == 3) encode(decode_message<std::vector<Card>>(bytes));
   } catch (const Failure& failure) {
     assert(failure.status() > TUTTI_OK && failure.status() <= TUTTI_SYSTEM_ERROR);
   }

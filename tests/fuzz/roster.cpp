@@ -8,7 +8,7 @@ namespace tutti::testing {
 void fuzz(Input input) {
   const Roster roster = decode_checked<FlatRoster>(input).unfold();
   const Cluster cluster = roster.cluster();
-  assert(std::ssize(cluster.sites) == roster.size() && cluster.crowding >= 1);
+  assert(std::ssize(cluster.sites) == roster.size() && cluster.oversubscription >= 1);
   for (int peer = 0; peer < roster.size(); ++peer) {
     assert(roster.describe(peer).starts_with("rank "));
     const int rails = roster.rails(peer);

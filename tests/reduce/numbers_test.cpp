@@ -180,12 +180,12 @@ TEST_CASE("only a plan with partial sums pays for their width in its tiles") {
   const auto tiles = [](int size, const char* algorithm, tutti_dtype dtype, tutti_op op) {
     tutti::Settings settings;
     settings.algorithm = algorithm;
-    Repertoire repertoire({.sites = std::vector<Site>(size)}, 0, settings);
+    PlanCache plan_cache({.sites = std::vector<Site>(size)}, 0, settings);
     const tutti::Call call{.collective = Collective::allreduce,
                            .dtype = static_cast<uint8_t>(dtype),
                            .op = static_cast<uint8_t>(op),
                            .count = (48 << 20) / element_size(dtype)};
-    return repertoire.find(call).tiling_of({call}).tiles;
+    return plan_cache.find(call).tiling_of({call}).tiles;
   };
   for (const auto& [size, algorithm] : {std::pair(2, "ring"), std::pair(4, "one_shot"),
                                         std::pair(4, "star"), std::pair(4, "two_shot")}) {

@@ -1,8 +1,8 @@
 // A job of collectives. Each rank drives the real executor as CollectiveLane does. No failure is
 // spread over a control plane: a rank has to find its cause on its own links.
 #include "algorithms/catalogue.hpp"
-#include "lib/host/host_executor.hpp"
 #include "lib/engine/coalescer.hpp"
+#include "lib/host/host_executor.hpp"
 #include "lib/host/plan_cache.hpp"
 #include "tests/simulation/jobs.hpp"
 #include "tests/simulation/network.hpp"
@@ -19,7 +19,7 @@ int random_size(Dice& dice) {
 }
 
 Cluster random_cluster(Dice& dice, int size) {
-  Cluster cluster{.shared_memory = !dice.one_in(4), .crowding = dice.one_in(3) ? 4.0 : 1.0};
+  Cluster cluster{.shared_memory = !dice.one_in(4), .oversubscription = dice.one_in(3) ? 4.0 : 1.0};
   const auto below = [&](int limit) { return static_cast<int>(dice.below(limit)); };
   const int hosts = dice.one_in(3) ? 1 : 1 + below(std::min(size, 6));
   const int order = below(3);
@@ -70,12 +70,12 @@ class CollectiveJob {
 
   struct Rank {
     Rank(const Cluster& cluster, int rank, const Settings& settings, PeerLinks& links)
-        : number(rank), repertoire(cluster, rank, settings), executor(links) {}
+        : number(rank), plan_cache(cluster, rank, settings), executor(links) {}
 
     int number;
-    Repertoire repertoire;
+    PlanCache plan_cache;
     Executor executor;
-    Fusion fusion;
+    Coalescer coalescer;
     std::optional<History> history;
     State state = State::failed;
 
@@ -189,7 +189,7 @@ class CollectiveJob {
     Cluster rest = cluster_;
     rest.sites.clear();
     for (const int member : members) rest.sites.push_back(cluster_.sites[member]);
-    for (const int member : members) ranks_[member].repertoire.regroup(rest, members);
+    for (const int member : members) ranks_[member].plan_cache.regroup(rest, members);
   }
 
   void take_turn(Rank& rank) {
@@ -239,22 +239,22 @@ class CollectiveJob {
       }
     }
     const Operation& operation =
-        rank.fusion.begin(std::span(rank.operations).last(rank.buffers.size()));
+        rank.coalescer.begin(std::span(rank.operations).last(rank.buffers.size()));
     const uint64_t signature = rank.history->begin(operation.call, operation.label);
-    const Recipe& recipe = rank.repertoire.find(operation.call);
-    if (!recipe.is_brief) {
-      const Tiling tiling = recipe.tiling_of(operation);
+    const PreparedCall& prepared = rank.plan_cache.find(operation.call);
+    if (!prepared.is_single_tile) {
+      const Tiling tiling = prepared.tiling_of(operation);
       if (tiling.tiles > 1) world_.coverage.meet("call: several tiles");
       if (tiling.streams) world_.coverage.meet("call: streaming stores");
     }
-    rank.executor.start(operation, recipe, signature);
+    rank.executor.start(operation, prepared, signature);
     rank.is_in_call = true;
   }
 
   void end_call(Rank& rank) {
     require(!network_[rank.number].is_in_use(), "a call ended while a link still needed the rank");
     rank.history->end();
-    const size_t calls = rank.fusion.end();
+    const size_t calls = rank.coalescer.end();
     if (calls > 1) world_.coverage.meet("call: fused");
     for (size_t call = 0; call < calls; ++call, rank.buffers.pop_front()) {
       rank.buffers.front().verify(true);
@@ -281,7 +281,7 @@ class CollectiveJob {
     std::string waits;
     for (Rank& rank : ranks_) {
       if (rank.state != State::running) continue;
-      const int peer = rank.executor.culprit();
+      const int peer = rank.executor.awaited_peer();
       if (mistake_ &&
           find_difference(rank.number, rank.history->past(), peer, ranks_[peer].history->past())) {
         world_.coverage.meet("cause: histories differ");

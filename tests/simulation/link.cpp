@@ -154,7 +154,7 @@ bool SimulatedLink::window_has_room(size_t size) {
   return window_.used + size <= kind_.window_size;
 }
 
-const Link& SimulatedLink::obstacle() const {
+const Link& SimulatedLink::blocked_by() const {
   if (out_.parcels.size() >= kind_.depth || window_.claims.empty()) return *this;
   for (const SimulatedLink* link : window_.links) {
     const auto& parcels = link->out_.parcels;

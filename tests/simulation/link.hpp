@@ -108,7 +108,7 @@ class SimulatedLink final : public Link {
 
   bool handshake() override { return true; }
   bool has_room(size_t size) override;
-  [[nodiscard]] const Link& obstacle() const override;
+  [[nodiscard]] const Link& blocked_by() const override;
   [[nodiscard]] const void* window() const override;
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override;

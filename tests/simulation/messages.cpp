@@ -1,4 +1,4 @@
-// A job of sends, receives and probes. Each rank drives the real conversations as MessageLane does.
+// A job of sends, receives and probes. Each rank drives the real conversations as P2pLane does.
 //
 // The program is safe in MPI's sense: messages are numbered, and a rank waits for one only after it
 // has posted its part in all that come before. So it must finish even if no send is buffered.
@@ -31,7 +31,7 @@ class MessageJob {
     world_.add_ranks(size_);
     for (int number = 0; number < size_; ++number) {
       ranks_.push_back({number});
-      network_[number].on_arrival = [this, number](int peer, bool is_replacement) {
+      network_[number].on_ready = [this, number](int peer, bool is_replacement) {
         take_link(ranks_[number], peer, is_replacement);
       };
     }
@@ -53,10 +53,9 @@ class MessageJob {
 
  private:
   struct Peer {
-    Peer(int rank, int peer, const Conversation::Finish& finish)
-        : conversation(rank, peer, finish) {}
+    Peer(int rank, int peer, const MatchQueue::Finish& finish) : queue(rank, peer, finish) {}
 
-    Conversation conversation;
+    MatchQueue queue;
     bool is_active = false;
     bool is_lost = false;
   };
@@ -178,10 +177,9 @@ class MessageJob {
       std::string waits;
       for (const Rank& rank : ranks_) {
         for (const auto& [number, peer] : rank.peers) {
-          if (peer.conversation.idle()) continue;
+          if (peer.queue.idle()) continue;
           waiting.push_back(rank.number);
-          waits += fmt::format("\n  rank {} is in {}", rank.number,
-                               describe(peer.conversation.oldest()));
+          waits += fmt::format("\n  rank {} is in {}", rank.number, describe(peer.queue.oldest()));
         }
       }
       if (waiting.empty()) return;
@@ -191,8 +189,8 @@ class MessageJob {
       }
       Rank& rank = ranks_[dice_.pick(waiting)];
       guarded(rank, [&] {
-        examine(rank, 0);
-        if (const Transfer* moving = examine(rank, 2 * long_timeout)) {
+        check_stall(rank, 0);
+        if (const Transfer* moving = check_stall(rank, 2 * long_timeout)) {
           throw Violation(describe(*moving) + " could not time out alone");
         }
       });
@@ -246,14 +244,14 @@ class MessageJob {
       if (!peer.is_active) continue;
       moved |= advance(rank, number, peer);
       const bool has_link = links[number] != nullptr && !links[number]->closed();
-      peer.is_active = !peer.conversation.idle() || (peer.conversation.has_chores() && has_link);
+      peer.is_active = !peer.queue.idle() || (peer.queue.has_chores() && has_link);
     }
     if (moved) {
       links.wake_real_peers();
       world_.wake(rank.number, world_.now);
     }
     // A slow peer may make moving data seem to stand still, which is no fault of the protocol's.
-    if (has_timeouts_ && dice_.one_in(8)) examine(rank, 1);
+    if (has_timeouts_ && dice_.one_in(8)) check_stall(rank, 1);
   }
 
   Peer& activate(Rank& rank, int number) {
@@ -266,29 +264,29 @@ class MessageJob {
     ++calls_;
     request.begin(dice_.below(UINT64_MAX));
     if (request.peer != rank.number) network_[rank.number].request(request.peer);
-    activate(rank, request.peer).conversation.add(request, work_);
+    activate(rank, request.peer).queue.add(request, work_);
   }
 
   void take_link(Rank& rank, int number, bool is_replacement) {
     if (!is_replacement) return;
     Peer& peer = activate(rank, number);
-    if (Link* old = network_[rank.number][number]) peer.conversation.drain(*old);
+    if (Link* old = network_[rank.number][number]) peer.queue.drain(*old);
     replace_link(rank, number, peer);
     world_.coverage.meet("link: made again");
   }
 
   void replace_link(Rank& rank, int number, Peer& peer) {
     network_[rank.number].replace(number);
-    peer.conversation.lose_link({TUTTI_PEER_LOST, "the link broke"});
+    peer.queue.lose_link({TUTTI_PEER_LOST, "the link broke"});
   }
 
   bool advance(Rank& rank, int number, Peer& peer) {
     Link* link = network_[rank.number][number];
     if (link != nullptr && !peer.is_lost) {
       try {
-        if (peer.conversation.advance(*link)) return true;
-        if (!link->closed() || peer.conversation.idle()) return false;
-      } catch (const Conversation::Withdrawn&) {
+        if (peer.queue.advance(*link)) return true;
+        if (!link->closed() || peer.queue.idle()) return false;
+      } catch (const MatchQueue::Withdrawn&) {
         world_.coverage.meet("cause: a withdrawal");
       }
       require(network_.has_had_fault(), "a link is called broken, though nothing has failed");
@@ -301,20 +299,20 @@ class MessageJob {
     if (!ranks_[number].has_failed) return false;
     peer.is_lost = true;
     network_[rank.number].replace(number);
-    peer.conversation.fail_all({TUTTI_PEER_LOST, "the peer is lost"});
+    peer.queue.fail_all({TUTTI_PEER_LOST, "the peer is lost"});
     return true;
   }
 
   // Lets time pass. Returns a transfer that has stood still for too long and cannot fail alone.
-  const Transfer* examine(Rank& rank, double seconds) {
+  const Transfer* check_stall(Rank& rank, double seconds) {
     rank.clock += seconds;
     const Transfer* moving = nullptr;
     for (auto& [number, peer] : rank.peers) {
-      if (peer.conversation.idle()) continue;
-      const Transfer* its = peer.conversation.expire(
+      if (peer.queue.idle()) continue;
+      const Transfer* its = peer.queue.expire(
           rank.clock, [](const Transfer&) { return Failure(TUTTI_TIMEOUT, "too late"); });
       if (its != nullptr) moving = its;
-      if (Link* link = network_[rank.number][number]) peer.conversation.write(*link);
+      if (Link* link = network_[rank.number][number]) peer.queue.write(*link);
     }
     network_[rank.number].wake_real_peers();
     return moving;
@@ -345,7 +343,7 @@ class MessageJob {
   void fail(Rank& rank) {
     rank.has_failed = true;
     network_[rank.number].close();
-    for (auto& [number, peer] : rank.peers) peer.conversation.fail_all(InjectedFailure());
+    for (auto& [number, peer] : rank.peers) peer.queue.fail_all(InjectedFailure());
     for (const Rank& other : ranks_) world_.wake(other.number, world_.now);
   }
 
@@ -360,7 +358,7 @@ class MessageJob {
   Network network_;
   WorkPool pool_;
   Work work_{pool_};
-  const Conversation::Finish finish_;
+  const MatchQueue::Finish finish_;
   std::deque<Rank> ranks_;
 };
 

@@ -25,7 +25,7 @@ bool Network::Node::collect() {
     const auto end = next++;
     if (end->arrives_at > network_.world_.now) continue;
     if (end->generation > ends_[end->peer].generation) {
-      if (on_arrival) on_arrival(end->peer, end->generation > 1);
+      if (on_ready) on_ready(end->peer, end->generation > 1);
       require(!ends_[end->peer].link, "a rank has two links to one peer");
       if (end->simulated != nullptr) end->link->disarm(true);
       ends_[end->peer] = std::move(*end);
@@ -141,7 +141,7 @@ void Network::connect(int one, int other) {
 
 // As between two processes, or as between two threads, which also lend their private memory.
 void Network::connect_shared_memory(std::array<Node::End, 2>& ends) {
-  std::array<Stream, 2> streams = Stream::pair_in_process();
+  std::array<ByteStream, 2> streams = ByteStream::pair_in_process();
   std::array<int, 2> sockets{};
   if (world_.dice.one_in(3)) {
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, sockets.data()) == 0,
@@ -153,7 +153,7 @@ void Network::connect_shared_memory(std::array<Node::End, 2>& ends) {
     std::unique_ptr<ShmTransport>& shm = nodes_[ends[1 - side].peer].shm_;
     if (!shm || windows_ == Windows::none) shm = make_shm_transport({});
     Node::End& end = ends[side];
-    end.stream = std::make_unique<Stream>(std::move(streams[side]));
+    end.stream = std::make_unique<ByteStream>(std::move(streams[side]));
     end.link = end.stream->is_in_process() ? shm->connect_thread(*end.stream, doorbell_)
                                            : shm->connect(std::span(&sockets[side], 1));
   }

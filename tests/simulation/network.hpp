@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "lib/engine/peer_links.hpp"
+#include "lib/os/byte_stream.hpp"
 #include "tests/simulation/link.hpp"
 #include "transports/shm/shm.hpp"
-#include "lib/os/byte_stream.hpp"
 
 namespace tutti::simulation {
 
@@ -41,7 +41,7 @@ class Network {
     void close();
 
     // Called before a link is collected. The link that it replaces must then be closed.
-    std::function<void(int peer, bool is_replacement)> on_arrival;
+    std::function<void(int peer, bool is_replacement)> on_ready;
 
    private:
     friend class Network;
@@ -50,7 +50,7 @@ class Network {
       int peer = 0;
       int generation = 0;  // Counts the pair's links, from 1.
       Time arrives_at = 0;
-      std::unique_ptr<Stream> stream;  // Of a real link.
+      std::unique_ptr<ByteStream> stream;  // Of a real link.
       std::unique_ptr<Link> link;
       SimulatedLink* simulated = nullptr;
     };

@@ -25,22 +25,22 @@ class Simulation;
 struct Process final : Agreement::World {
   enum class Phase : uint8_t { outside, moving, holding };
 
-  Process(Simulation& of, Seat as, const View& view)
-      : simulation(of), seat(as), agreement(*this, as, view), lane(view), applied_in(view) {}
+  Process(Simulation& of, MemberId as, const View& view)
+      : simulation(of), id(as), agreement(*this, as, view), lane(view), applied_in(view) {}
 
-  void send(int to, const Motion& motion) override;
-  Testimony testify() override;
+  void send(int to, const PaxosRequest& motion) override;
+  VoterState freeze() override;
   void contest(uint32_t epoch) override;
   void install(const View& view) override;
-  void retire(Agreement::Retirement why, const std::vector<int>& absent) override;
+  void fence(Agreement::FenceCause why, const std::vector<int>& absent) override;
 
-  [[nodiscard]] bool is_member() const { return agreement.view().has(seat); }
-  [[nodiscard]] bool is_running() const { return alive && !retired; }
+  [[nodiscard]] bool is_member() const { return agreement.view().has(id); }
+  [[nodiscard]] bool is_running() const { return alive && !fenced; }
 
   Simulation& simulation;
-  Seat seat;
+  MemberId id;
   Agreement agreement;
-  bool alive = true, paused = false, retired = false, left = false;
+  bool alive = true, paused = false, fenced = false, left = false;
   int side = 0;
 
   View lane;  // The view that the lane is in.
@@ -48,19 +48,19 @@ struct Process final : Agreement::World {
   uint64_t committed = 0;
   bool frozen = false, voted = false;
   Progress admitting;
-  std::map<uint64_t, std::vector<Seat>> results;  // Whose inputs each call's result has.
+  std::map<uint64_t, std::vector<MemberId>> results;  // Whose inputs each call's result has.
 
-  Obituary last_words;
-  std::vector<std::pair<Seat, Obituary>> mourned;
+  DeathRecord last_words;
+  std::vector<std::pair<MemberId, DeathRecord>> mourned;
   View applied_in;
-  std::vector<const Process*> applicants;
+  std::vector<const Process*> candidates;
 };
 
 class Simulation {
  public:
   Simulation(uint64_t seed, Flaw with) : flaw(with), dice_(seed), only_deaths_(seed % 3 == 0) {
     const View first = View::first(2 + static_cast<int>(dice_.below(6)));
-    for (const Seat& seat : first.members) processes_.emplace_back(*this, seat, first);
+    for (const MemberId& id : first.members) processes_.emplace_back(*this, id, first);
     views_[0] = first;
   }
 
@@ -79,11 +79,11 @@ class Simulation {
     compare_results();
   }
 
-  void send(Process& from, int to, const Motion& motion) {
-    const Seat* seat = from.agreement.view().find(to);
-    Process& peer = holder_of(seat != nullptr ? *seat : latest_seat(to, from.agreement.view()));
-    const Standing standing = from.agreement.standing();
-    events_.emplace_back([=, this, &from, &peer] { return deliver(from, peer, standing, motion); });
+  void send(Process& from, int to, const PaxosRequest& motion) {
+    const MemberId* id = from.agreement.view().find(to);
+    Process& peer = holder_of(id != nullptr ? *id : latest_seat(to, from.agreement.view()));
+    const SenderInfo sender = from.agreement.sender();
+    events_.emplace_back([=, this, &from, &peer] { return deliver(from, peer, sender, motion); });
   }
 
   void note_view(const View& view) {
@@ -93,18 +93,18 @@ class Simulation {
   }
 
   // Its lifelines close. Where the network is sound, that is seen before any refusal.
-  void mourn(const Process& gone) {
+  void on_death(const Process& gone) {
     for (Process& witness : processes_) {
       const auto tell = [this, &witness, &gone, words = gone.last_words] {
         if (!witness.is_running()) return true;
         if (witness.paused || witness.side != gone.side) return false;
-        witness.mourned.emplace_back(gone.seat, words);
-        if (!only_deaths_) witness.agreement.mourn();
+        witness.mourned.emplace_back(gone.id, words);
+        if (!only_deaths_) witness.agreement.on_death();
         return true;
       };
       if (only_deaths_) {
         tell();
-        events_.emplace_back([&witness] { return witness.agreement.mourn(), true; });
+        events_.emplace_back([&witness] { return witness.agreement.on_death(), true; });
       } else if (!dice_.one_in(10)) {
         events_.emplace_back(tell);
       }
@@ -125,8 +125,8 @@ class Simulation {
   using enum Agreement::Absence;
   using enum Process::Phase;
 
-  Process& holder_of(Seat seat) { return *std::ranges::find(processes_, seat, &Process::seat); }
-  Seat latest_seat(int rank, const View& up_to) {
+  Process& holder_of(MemberId id) { return *std::ranges::find(processes_, id, &Process::id); }
+  MemberId latest_seat(int rank, const View& up_to) {
     uint32_t epoch = up_to.epoch;
     while (views_.at(epoch).find(rank) == nullptr) --epoch;
     return *views_.at(epoch).find(rank);
@@ -137,40 +137,42 @@ class Simulation {
   // Even a healthy rank may be too slow, or a firewall refuse for it.
   bool misjudges() { return stormy_ && !only_deaths_ && dice_.one_in(200); }
 
-  void miss(Process& from, const Process& peer, const Motion& motion, Agreement::Absence absence) {
-    events_.emplace_back([=, &from, rank = peer.seat.rank] {
-      if (from.alive && !from.paused) from.agreement.miss(rank, motion, absence);
+  void on_no_reply(Process& from, const Process& peer, const PaxosRequest& motion,
+                   Agreement::Absence absence) {
+    events_.emplace_back([=, &from, rank = peer.id.rank] {
+      if (from.alive && !from.paused) from.agreement.on_no_reply(rank, motion, absence);
       return !from.paused || !from.alive;
     });
   }
 
   // A request may still arrive after its sender has died or has given up.
-  bool deliver(Process& from, Process& peer, const Standing& standing, const Motion& motion,
+  bool deliver(Process& from, Process& peer, const SenderInfo& sender, const PaxosRequest& motion,
                bool awaited = true) {
     if (!peer.alive && peer.side == from.side) {
-      if (awaited) miss(from, peer, motion, refused);
+      if (awaited) on_no_reply(from, peer, motion, refused);
       return true;
     }
     if (peer.paused || peer.side != from.side || misjudges()) {
       if (!awaited || !dice_.one_in(4)) return false;
-      miss(from, peer, motion, dice_.one_in(8) ? refused : silent);
+      on_no_reply(from, peer, motion, dice_.one_in(8) ? refused : silent);
       if (dice_.one_in(2)) return true;
       events_.emplace_back(
-          [=, this, &from, &peer] { return deliver(from, peer, standing, motion, false); });
+          [=, this, &from, &peer] { return deliver(from, peer, sender, motion, false); });
       return true;
     }
-    const Vote vote =
-        peer.agreement.heed(from.seat.rank, standing) ? peer.agreement.answer(motion) : Vote();
+    const PaxosReply vote = peer.agreement.check_sender(from.id.rank, sender)
+                                ? peer.agreement.answer(motion)
+                                : PaxosReply();
     if (!awaited) return true;
-    events_.emplace_back([=, this, &from, &peer, theirs = peer.agreement.standing()] {
+    events_.emplace_back([=, this, &from, &peer, theirs = peer.agreement.sender()] {
       if (!from.alive) return true;
       if (from.paused) return false;
       if (from.side != peer.side) {
-        from.agreement.miss(peer.seat.rank, motion, silent);
-      } else if (from.agreement.heed(peer.seat.rank, theirs)) {
-        from.agreement.hear(peer.seat.rank, motion, vote);
+        from.agreement.on_no_reply(peer.id.rank, motion, silent);
+      } else if (from.agreement.check_sender(peer.id.rank, theirs)) {
+        from.agreement.on_reply(peer.id.rank, motion, vote);
       } else {
-        from.agreement.miss(peer.seat.rank, motion, refused);
+        from.agreement.on_no_reply(peer.id.rank, motion, refused);
       }
       return true;
     });
@@ -209,23 +211,23 @@ class Simulation {
 
   void end(Process& process, bool in_good_order) {
     process.alive = process.paused = false;
-    if (process.retired) return;
+    if (process.fenced) return;
     process.left = in_good_order;
     if (in_good_order && flaw != Flaw::leaves_without_a_word) {
       process.last_words.committed = process.committed;
     }
-    mourn(process);
+    on_death(process);
   }
 
   void replace(const Process& lost) {
     Process& contact = anyone();
     if (lost.is_running() || !contact.is_running() || !contact.is_member()) return;
-    const Seat seat{lost.seat.rank, processes_.size()};
-    Process& applicant = processes_.emplace_back(*this, seat, contact.agreement.view());
-    applicant.side = contact.side;
+    const MemberId id{lost.id.rank, processes_.size()};
+    Process& candidate = processes_.emplace_back(*this, id, contact.agreement.view());
+    candidate.side = contact.side;
     // It would not have lifelines to those that ended before it came.
-    if (only_deaths_) applicant.mourned = contact.mourned;
-    contact.applicants.push_back(&applicant);
+    if (only_deaths_) candidate.mourned = contact.mourned;
+    contact.candidates.push_back(&candidate);
   }
 
   // One move of a lane.
@@ -237,14 +239,14 @@ class Simulation {
     std::set<int>& entered = entered_[{process.lane.epoch, call}];
     std::set<int>& holders = holders_[{process.lane.epoch, call}];
     if (process.phase == outside) {
-      entered.insert(process.seat.rank);
+      entered.insert(process.id.rank);
       process.phase = moving;
     } else if (process.phase == moving && has_all(process, entered)) {
       process.phase = holding;
-      if (!asks_for_newcomers(call)) return void(holders.insert(process.seat.rank));
+      if (!asks_for_newcomers(call)) return void(holders.insert(process.id.rank));
       process.admitting = {call, true};
       process.frozen = true;
-      process.agreement.call_for_change();
+      process.agreement.request_view_change();
     } else if (process.phase == holding && has_all(process, holders)) {
       finish(process);
     }
@@ -252,23 +254,23 @@ class Simulation {
 
   // A lane that waits looks at the ranks that it waits for, and may end the epoch.
   bool has_all(Process& process, const std::set<int>& arrived) {
-    const Seat awaited = process.lane.members[dice_.below(process.lane.members.size())];
+    const MemberId awaited = process.lane.members[dice_.below(process.lane.members.size())];
     Process& peer = holder_of(awaited);
     if (!peer.alive || !in_touch(process, peer)) {
       if (dice_.one_in(2))
         give_up(process, peer.alive ? std::optional(awaited.rank) : std::nullopt);
-    } else if (!process.agreement.heed(awaited.rank, peer.agreement.standing())) {
+    } else if (!process.agreement.check_sender(awaited.rank, peer.agreement.sender())) {
       give_up(process, {});
     } else {
-      peer.agreement.heed(process.seat.rank, process.agreement.standing());
+      peer.agreement.check_sender(process.id.rank, process.agreement.sender());
     }
-    return !process.frozen && !process.retired && arrived.size() == process.lane.members.size();
+    return !process.frozen && !process.fenced && arrived.size() == process.lane.members.size();
   }
 
   static void give_up(Process& process, std::optional<int> unheard) {
     process.frozen = true;
     if (process.agreement.view().epoch == process.lane.epoch) {
-      process.agreement.call_for_change(unheard);
+      process.agreement.request_view_change(unheard);
     }
   }
 
@@ -280,7 +282,7 @@ class Simulation {
   void resume(Process& process) {
     const View& view = process.agreement.view();
     if (view.epoch == process.lane.epoch) return;
-    if (!process.lane.has(process.seat)) {
+    if (!process.lane.has(process.id)) {
       process.committed = view.start.committed;
     } else if (view.start.committed > process.committed) {
       insist(view.start.committed == process.committed + 1, "a view skips a call");
@@ -306,9 +308,9 @@ class Simulation {
   // A rank that is fenced, or that dies, may have a last result that the others lack.
   void compare_results() {
     const View& last = views_.rbegin()->second;
-    std::map<uint64_t, std::vector<Seat>> agreed;
+    std::map<uint64_t, std::vector<MemberId>> agreed;
     for (const Process& process : processes_) {
-      const bool is_whole = process.left && (only_deaths_ || last.has(process.seat));
+      const bool is_whole = process.left && (only_deaths_ || last.has(process.id));
       for (const auto& [call, inputs] : process.results) {
         if (!is_whole && call == process.committed) continue;
         insist(agreed.try_emplace(call, inputs).first->second == inputs, "two results differ");
@@ -326,23 +328,23 @@ class Simulation {
   std::map<std::pair<uint32_t, uint64_t>, std::set<int>> entered_, holders_;
 };
 
-void Process::send(int to, const Motion& motion) { simulation.send(*this, to, motion); }
+void Process::send(int to, const PaxosRequest& motion) { simulation.send(*this, to, motion); }
 
-Testimony Process::testify() {
+VoterState Process::freeze() {
   voted = true;
   frozen |= simulation.flaw != Flaw::commits_after_voting;
   const View& view = agreement.view();
-  Testimony testimony{admitting.committed > view.start.committed ? admitting : Progress{committed}};
+  VoterState voter{admitting.committed > view.start.committed ? admitting : Progress{committed}};
   for (auto [dead, words] : mourned) {
     words.rank = dead.rank;
-    if (view.has(dead)) testimony.dead.push_back(words);
+    if (view.has(dead)) voter.dead.push_back(words);
   }
-  for (const Process* applicant : applicants) {
-    if (applicant->alive && applicant->applied_in.admissions == view.admissions) {
-      testimony.applicants.push_back({applicant->seat});
+  for (const Process* candidate : candidates) {
+    if (candidate->alive && candidate->applied_in.admissions == view.admissions) {
+      voter.candidates.push_back({candidate->id});
     }
   }
-  return testimony;
+  return voter;
 }
 
 void Process::contest(uint32_t epoch) {
@@ -355,10 +357,10 @@ void Process::install(const View& view) {
   frozen = true;
 }
 
-void Process::retire(Agreement::Retirement /*why*/, const std::vector<int>& /*absent*/) {
-  retired = true;
+void Process::fence(Agreement::FenceCause /*why*/, const std::vector<int>& /*absent*/) {
+  fenced = true;
   simulation.note_retirement();
-  simulation.mourn(*this);
+  simulation.on_death(*this);
 }
 
 }  // namespace

@@ -15,8 +15,8 @@
 
 #include "lib/modules/loader.hpp"
 #include "lib/modules/regions.hpp"
-#include "tests/transports/ends.hpp"
 #include "lib/os/heap.hpp"
+#include "tests/transports/ends.hpp"
 #include "transports/shm/shm.hpp"
 #include "transports/tcp/tcp.hpp"
 
@@ -29,15 +29,15 @@ std::vector<Subject> subjects() {
   if (const char* name = std::getenv("TRANSPORT_UNDER_TEST")) {
     // It is loaded once, before the forks.
     const auto start = [make = load_module(name).make] {
-      return connector_of(make(module_context({})));
+      return link_maker_of(make(module_context({})));
     };
     return {{name, start}};
   }
   const auto shm = [](const char* name, ShmOptions options) {
-    return Subject{name, [=] { return connector_of(make_shm_transport(options)); }, true, 1,
+    return Subject{name, [=] { return link_maker_of(make_shm_transport(options)); }, true, 1,
                    options};
   };
-  const auto tcp = [] { return connector_of(make_tcp_transport()); };
+  const auto tcp = [] { return link_maker_of(make_tcp_transport()); };
   return {shm("shm", {}),
           shm("shm with single copies, about to wrap", {true, UINT32_MAX - 2}),
           {"tcp", tcp},
@@ -222,7 +222,7 @@ TEST_CASE("a link whose reader lags fills up, names it, and wakes the sender whe
       std::vector<std::byte> bytes = pattern(count, size);
       end.put(0, count, bytes, Way::copy);
     }
-    RANK_CHECK(&end.link().obstacle() == &end.link());
+    RANK_CHECK(&end.link().blocked_by() == &end.link());
     end.me.signal("full", std::to_string(count));
     end.send(count, size);
   });

@@ -11,8 +11,8 @@
 #include <cstring>
 #include <thread>
 
-#include "lib/os/clock.hpp"
 #include "lib/control/module_handshake.hpp"
+#include "lib/os/clock.hpp"
 #include "tests/support/handshake.hpp"
 
 namespace tutti::testing {
@@ -79,7 +79,7 @@ std::vector<std::byte> pattern(uint64_t seed, size_t size) {
   return {bytes.begin(), bytes.end()};
 }
 
-Connector connector_of(std::shared_ptr<Transport> transport) {
+LinkMaker link_maker_of(std::shared_ptr<Transport> transport) {
   return [transport = std::move(transport)](std::span<const int> sockets) {
     std::unique_ptr<Link> link = transport->connect(sockets);
     std::vector<pollfd> entries{{sockets.front(), POLLIN, 0}};
@@ -88,14 +88,14 @@ Connector connector_of(std::shared_ptr<Transport> transport) {
   };
 }
 
-Connector connector_of(std::shared_ptr<Module> module) {
+LinkMaker link_maker_of(std::shared_ptr<Module> module) {
   return [module = std::move(module)](std::span<const int> sockets) {
-    Negotiation negotiation(
+    ModuleHandshake handshake(
         sockets.front(), [&] { return module->open(sockets.front()); }, forever, "an end");
-    std::vector entries{negotiation.entry()};
-    while (!negotiation.advance(now())) sleep_on(entries);
-    std::unique_ptr<Link> link = negotiation.take_link();
-    RANK_CHECK(link && link->handshake(), "{}", negotiation.problem());
+    std::vector entries{handshake.entry()};
+    while (!handshake.advance(now())) sleep_on(entries);
+    std::unique_ptr<Link> link = handshake.take_link();
+    RANK_CHECK(link && link->handshake(), "{}", handshake.problem());
     return link;
   };
 }
@@ -103,7 +103,7 @@ Connector connector_of(std::shared_ptr<Module> module) {
 End::End(Rank& rank, const Subject& subject, Sockets sockets)
     : me(rank), sockets_(std::move(sockets)) {
   // The transport is gone before its links are used, as the interface allows.
-  const Connector connect = subject.start();
+  const LinkMaker connect = subject.start();
   for (const std::vector<Descriptor>& rails : sockets_) {
     std::vector<int> numbers(rails.size());
     std::ranges::transform(rails, numbers.begin(), &Descriptor::get);
@@ -111,10 +111,10 @@ End::End(Rank& rank, const Subject& subject, Sockets sockets)
   }
 }
 
-End::End(Rank& rank, const ShmOptions& options, std::vector<Stream> streams)
+End::End(Rank& rank, const ShmOptions& options, std::vector<ByteStream> streams)
     : me(rank), streams_(std::move(streams)) {
   const auto transport = make_shm_transport(options);
-  for (Stream& stream : streams_) {
+  for (ByteStream& stream : streams_) {
     links_.push_back(transport->connect_thread(stream, doorbell_));
     while (!links_.back()->handshake()) sched_yield();
   }
@@ -211,9 +211,9 @@ void End::finish_sending() const {
 std::unique_ptr<Job> start_ends(const Scene& scene, const std::function<void(End&)>& body) {
   // Each process closes the sockets that are not its own, or no end would ever see the other close.
   std::array<Sockets, 2> sockets = make_sockets(scene);
-  std::array<std::vector<Stream>, 2> streams;
+  std::array<std::vector<ByteStream>, 2> streams;
   for (int link = 0; link < scene.links; ++link) {
-    auto pair = Stream::pair_in_process();
+    auto pair = ByteStream::pair_in_process();
     for (const int end : {0, 1}) streams[end].push_back(std::move(pair[end]));
   }
   const auto play = [&](Rank me) {

@@ -12,20 +12,20 @@
 namespace tutti::testing {
 
 // Gives a link that is ready for use.
-using Connector = std::function<std::unique_ptr<Link>(std::span<const int> sockets)>;
+using LinkMaker = std::function<std::unique_ptr<Link>(std::span<const int> sockets)>;
 
 // A transport in one of its configurations.
 struct Subject {
   std::string name;
-  std::function<Connector()> start;
+  std::function<LinkMaker()> start;
   bool unix_sockets = false;
   int rails = 1;
   // If set, threads are linked through shared memory with no socket, as the library links them.
   std::optional<ShmOptions> shm;
 };
 
-Connector connector_of(std::shared_ptr<Transport> transport);
-Connector connector_of(std::shared_ptr<Module> module);
+LinkMaker link_maker_of(std::shared_ptr<Transport> transport);
+LinkMaker link_maker_of(std::shared_ptr<Module> module);
 
 // The kinds of Lending, and one more.
 enum class Way : uint8_t { copy, lend, lend_cached, reserve };
@@ -38,7 +38,7 @@ class End {
   // Connects a link over each set of sockets, all from one transport.
   End(Rank& rank, const Subject& subject, std::vector<std::vector<Descriptor>> sockets);
   // The same over streams within this process.
-  End(Rank& rank, const ShmOptions& options, std::vector<Stream> streams);
+  End(Rank& rank, const ShmOptions& options, std::vector<ByteStream> streams);
 
   [[nodiscard]] bool first() const { return me.rank == 0; }
   [[nodiscard]] Link& link(size_t index = 0) const { return *links_.at(index); }
@@ -63,7 +63,7 @@ class End {
 
  private:
   std::vector<std::vector<Descriptor>> sockets_;
-  std::vector<Stream> streams_;
+  std::vector<ByteStream> streams_;
   std::shared_ptr<const Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::vector<std::unique_ptr<Link>> links_;
 };

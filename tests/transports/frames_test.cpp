@@ -10,7 +10,7 @@ namespace tutti {
 namespace {
 
 constexpr size_t longest_card_bytes = 4 << 10;
-constexpr size_t most_newcomers = 8;
+constexpr size_t most_replacements = 8;
 
 Report longest_report() {
   History history;
@@ -22,27 +22,27 @@ Report longest_report() {
 
 View longest_view() {
   View view = View::first(max_surviving_ranks);
-  view.newcomers.assign(most_newcomers, {.card = Bytes(longest_card_bytes)});
+  view.replacements.assign(most_replacements, {.card = Bytes(longest_card_bytes)});
   return view;
 }
 
 Reply longest_reply() {
   Reply reply{true, longest_report(), {longest_view()}, {.proposal = longest_view()}};
-  reply.vote.testimony.dead.resize(max_surviving_ranks);
-  reply.vote.testimony.applicants.assign(max_surviving_ranks, {.card = Bytes(longest_card_bytes)});
+  reply.vote.voter.dead.resize(max_surviving_ranks);
+  reply.vote.voter.candidates.assign(max_surviving_ranks, {.card = Bytes(longest_card_bytes)});
   reply.vote.silent.resize(max_surviving_ranks);
   return reply;
 }
 
-class WordyDesk final : public Desk {
+class WordyHandler final : public Handler {
  public:
-  WordyDesk(Service& service, int rank, const Card& card)
+  WordyHandler(Service& service, int rank, const Card& card)
       : service_(service), roster_(FlatRoster{1, "key", "", rank, {card, card}}.unfold()) {}
 
   [[nodiscard]] const Roster& roster() const override { return roster_; }
-  [[nodiscard]] Standing standing() const override { return {longest_view()}; }
-  void serve(const Request& /*request*/, Channel channel, const Key& session_key) override {
-    service_.answer(*this, std::move(channel), Frame(session_key, encode(longest_reply())));
+  [[nodiscard]] SenderInfo sender() const override { return {longest_view()}; }
+  void serve(const Request& /*request*/, FrameStream frames, const Key& session_key) override {
+    service_.answer(*this, std::move(frames), Frame(session_key, encode(longest_reply())));
   }
   void fail_here(const Failure& failure) override { RANK_CHECK(false, "{}", failure.what()); }
 
@@ -56,19 +56,19 @@ TEST_CASE("the longest request gets the longest reply") {
     Service service({});
     const auto listener = service.listen(Address::loopback(0), {});
     const Card card{.addresses = {listener->address}};
-    const auto asker = std::make_shared<WordyDesk>(service, 0, card);
-    const auto asked = std::make_shared<WordyDesk>(service, 1, card);
+    const auto asker = std::make_shared<WordyHandler>(service, 0, card);
+    const auto asked = std::make_shared<WordyHandler>(service, 1, card);
     service.open(asker);
     service.open(asked);
-    Courier courier(service, *asker);
-    std::promise<Outcome> outcome;
+    RpcClient rpc_client(service, *asker);
+    std::promise<RpcResult> outcome;
     const Request request{.report = longest_report(),
                           .motion = {.proposal = longest_view()},
                           .card = Bytes(longest_card_bytes)};
-    courier.send(1, request, 60, [&](Outcome its) { outcome.set_value(std::move(its)); });
-    const Outcome got = outcome.get_future().get();
-    RANK_CHECK(got.kind == Outcome::Kind::answered, "{}", got.attempts);
-    RANK_CHECK(got.reply.vote.testimony.applicants.size() == max_surviving_ranks);
+    rpc_client.send(1, request, 60, [&](RpcResult its) { outcome.set_value(std::move(its)); });
+    const RpcResult got = outcome.get_future().get();
+    RANK_CHECK(got.kind == RpcResult::Kind::answered, "{}", got.attempts);
+    RANK_CHECK(got.reply.vote.voter.candidates.size() == max_surviving_ranks);
     RANK_CHECK(got.reply.vote.silent.size() == max_surviving_ranks);
     service.close(*asker);
     service.close(*asked);

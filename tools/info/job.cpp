@@ -9,12 +9,12 @@
 #include <map>
 #include <set>
 
+#include "lib/control/acceptor.hpp"
+#include "lib/control/protocol.hpp"
+#include "lib/control/roster.hpp"
 #include "lib/os/clock.hpp"
 #include "lib/os/log.hpp"
 #include "lib/os/thread.hpp"
-#include "lib/control/protocol.hpp"
-#include "lib/control/acceptor.hpp"
-#include "lib/control/roster.hpp"
 #include "tools/info/table.hpp"
 
 namespace tutti::info {
@@ -24,26 +24,26 @@ constexpr size_t max_open_questions = 256;
 constexpr size_t max_roster_bytes = size_t{1} << 30;
 
 // Puts questions 0 to count - 1, many at a time, and hands over each when it has ended.
-void ask_all(size_t count, double patience, const std::function<Dial(size_t)>& dial,
+void ask_all(size_t count, double timeout, const std::function<Dial(size_t)>& dial,
              const std::function<void(size_t, Dial::State, Dial&)>& hear) {
-  struct Question {
+  struct Rpc {
     size_t index;
     Dial dial;
     double deadline;
   };
-  std::list<Question> open;
+  std::list<Rpc> open;
   for (size_t next = 0; next < count || !open.empty();) {
     for (; next < count && open.size() < max_open_questions; ++next) {
-      open.push_back({next, dial(next), now() + patience});
+      open.push_back({next, dial(next), now() + timeout});
     }
     std::vector<pollfd> entries;
-    open.remove_if([&](Question& question) {
-      const Dial::State state = question.dial.advance(now());
-      if (state == Dial::State::pending && now() < question.deadline) {
-        entries.push_back(question.dial.entry());
+    open.remove_if([&](Rpc& rpc) {
+      const Dial::State state = rpc.dial.advance(now());
+      if (state == Dial::State::pending && now() < rpc.deadline) {
+        entries.push_back(rpc.dial.entry());
         return false;
       }
-      hear(question.index, state, question.dial);
+      hear(rpc.index, state, rpc.dial);
       return true;
     });
     if (!entries.empty()) poll_for(entries, 0.02);
@@ -68,7 +68,7 @@ struct Found {
 };
 
 // Anyone may take such a name, so only this user's processes are believed, unless it is root.
-Found find_jobs(std::optional<int> process, double patience) {
+Found find_jobs(std::optional<int> process, double timeout) {
   const std::vector<std::string> names = find_services(process);
   Found found;
   bool silent = false;
@@ -76,11 +76,11 @@ Found find_jobs(std::optional<int> process, double patience) {
     return Dial({{{Address::Family::local, names[index]}}}, {},
                 encode(Request{.purpose = Purpose::rosters}), max_roster_bytes);
   };
-  ask_all(names.size(), patience, dial, [&](size_t, Dial::State state, Dial& asked) {
+  ask_all(names.size(), timeout, dial, [&](size_t, Dial::State state, Dial& asked) {
     silent = silent || state == Dial::State::pending;
     if (state != Dial::State::answered) return;
-    if (geteuid() != 0 && credentials_of(asked.channel().socket().get()).uid != geteuid()) return;
-    auto listing = decode<Listing>(asked.answer());
+    if (geteuid() != 0 && credentials_of(asked.frames().socket().get()).uid != geteuid()) return;
+    auto listing = decode<RosterList>(asked.answer());
     std::ranges::move(listing.inits, std::back_inserter(found.inits));
     for (FlatRoster& flat : listing.rosters) {
       // A rank that is still in init, or has destroyed the communicator, has no cards.
@@ -101,18 +101,19 @@ struct Answer {
   std::string trouble;  // If there is none.
 
   [[nodiscard]] bool waits() const {
-    return report && report->collective_wait() && report->collective_wait()->seconds >= nap_seconds;
+    return report && report->collective_wait() &&
+           report->collective_wait()->seconds >= max_sleep_seconds;
   }
 };
 
-std::vector<Answer> ask_ranks(const Roster& roster, double patience) {
+std::vector<Answer> ask_ranks(const Roster& roster, double timeout) {
   std::vector<Answer> answers(roster.size());
   const auto dial = [&](size_t rank) {
     const Request request{.communicator = roster.id, .to = int(rank), .nonce = random_number()};
     return Dial(roster.control_route(int(rank)), roster.key, encode(request),
-                Reception::max_frame_bytes);
+                Acceptor::max_frame_bytes);
   };
-  ask_all(answers.size(), patience, dial, [&](size_t rank, Dial::State state, Dial& asked) {
+  ask_all(answers.size(), timeout, dial, [&](size_t rank, Dial::State state, Dial& asked) {
     if (state == Dial::State::answered) answers[rank].report = decode<Reply>(asked.answer()).report;
     answers[rank].trouble = state == Dial::State::pending ? "silent: stopped or out of reach"
                                                           : "gone: it has left or died";
@@ -130,16 +131,16 @@ std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
     common_call = std::min(common_call, answer.report->past.calls);
     if (answer.waits()) awaited_call = std::max(awaited_call, answer.report->past.calls);
   }
-  const auto streak_of = [&](const Answer& answer) {
+  const auto run_of = [&](const Answer& answer) {
     return answer.report ? answer.report->past.at(common_call) : nullptr;
   };
   std::map<uint64_t, int> votes;
   for (const Answer& answer : answers) {
-    if (const Streak* streak = streak_of(answer)) ++votes[streak->chain];
+    if (const CallRun* run = run_of(answer)) ++votes[run->chain];
   }
-  const auto is_outvoted = [&](const Streak& streak) {
+  const auto is_outvoted = [&](const CallRun& run) {
     return std::ranges::any_of(votes, [&](const auto& other) {
-      return other.first != streak.chain && other.second >= votes.at(streak.chain);
+      return other.first != run.chain && other.second >= votes.at(run.chain);
     });
   };
 
@@ -148,8 +149,7 @@ std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
     std::string& mark = marks.emplace_back();
     if (!answer.report) {
       mark = answer.trouble;
-    } else if (const Streak* streak = streak_of(answer);
-               streak != nullptr && is_outvoted(*streak)) {
+    } else if (const CallRun* run = run_of(answer); run != nullptr && is_outvoted(*run)) {
       mark = "its calls differ";
     } else if (!answer.waits() && answer.report->past.calls < awaited_call) {
       mark = fmt::format("has not reached call {}", awaited_call);
@@ -181,8 +181,8 @@ std::set<std::string> find_deadlocks(const std::vector<Answer>& answers) {
   return deadlocks;
 }
 
-void print_job(const Roster& roster, double patience) {
-  const std::vector<Answer> answers = ask_ranks(roster, patience);
+void print_job(const Roster& roster, double timeout) {
+  const std::vector<Answer> answers = ask_ranks(roster, timeout);
   const std::vector<std::string> marks = find_odd_ones(answers);
   std::vector<Row> rows{{"rank", "host", "pid", "node/cache", "call", "waiting"}};
   std::set<std::string> failures;
@@ -211,15 +211,15 @@ void print_job(const Roster& roster, double patience) {
 
 }  // namespace
 
-void print_jobs(std::optional<int> process, double patience) {
-  Found found = find_jobs(process, patience);
+void print_jobs(std::optional<int> process, double timeout) {
+  Found found = find_jobs(process, timeout);
   std::ranges::sort(found.inits);
   for (const std::string& init : found.inits) fmt::print("{}\n", printable(init));
   const char* gap = found.inits.empty() ? "" : "\n";
   for (const auto& [id, roster] : found.rosters) {
     fmt::print("{}", gap);
     gap = "\n";
-    print_job(roster, patience);
+    print_job(roster, timeout);
   }
 }
 

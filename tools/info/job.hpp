@@ -6,7 +6,7 @@
 
 namespace tutti::info {
 
-// The communicators of one process, or else of all on this host. Each answer may take `patience`.
-void print_jobs(std::optional<int> process, double patience);
+// The communicators of one process, or else of all on this host. Each answer may take `timeout`.
+void print_jobs(std::optional<int> process, double timeout);
 
 }  // namespace tutti::info

@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "algorithms/planner.hpp"
-#include "lib/os/log.hpp"
 #include "lib/control/history.hpp"
+#include "lib/os/log.hpp"
 #include "lib/reduce/reduce.hpp"
 #include "lib/reduce/types.hpp"
 #include "tools/info/table.hpp"
@@ -54,7 +54,8 @@ Cluster imagine(const PlanQuestion& question, const Settings& settings) {
   cluster.shared_memory =
       std::ranges::find(settings.transports, "shm") < std::ranges::find(settings.transports, "tcp");
   if (question.cores > 0) {
-    cluster.crowding = std::max(1.0, double(std::ranges::max(question.hosts)) / question.cores);
+    cluster.oversubscription =
+        std::max(1.0, double(std::ranges::max(question.hosts)) / question.cores);
   }
   for (const std::string& assignment : question.costs) set_cost(cluster.costs, assignment);
   return cluster;
@@ -93,15 +94,13 @@ void print_plan(const PlanQuestion& question, const Settings& settings) {
     refuse("--op {} has no meaning for {}", op_names[question.op], types[question.dtype].name);
   }
   const int ratio = partial_ratio(question.dtype, question.op, settings.wide_partials());
-  const Demand demand{collective, bytes, false, settings.reproducible, settings.algorithm, ratio};
-  const Algorithm& chosen = planner.choose(demand);
+  const Query query{collective, bytes, false, settings.reproducible, settings.algorithm, ratio};
+  const Algorithm& chosen = planner.choose(query);
 
   fmt::print("{} of {} bytes, {} ranks on {} host{}\n\n", collective_names[size_t(collective)],
              bytes, size, question.hosts.size(), question.hosts.size() == 1 ? "" : "s");
-  const auto seconds = [&](const Algorithm* one) {
-    return planner.predicted_seconds(*one, demand);
-  };
-  std::vector<const Algorithm*> candidates = planner.candidates(demand);
+  const auto seconds = [&](const Algorithm* one) { return planner.predicted_seconds(*one, query); };
+  std::vector<const Algorithm*> candidates = planner.candidates(query);
   std::ranges::stable_sort(candidates, {}, seconds);
   std::vector<Row> rows{{"algorithm", "predicted (us)"}};
   for (const Algorithm* one : candidates) {

@@ -58,7 +58,7 @@ class Arena {
   [[nodiscard]] size_t latest_offset() const { return latest_ - memory_.get(); }
 
   // After `has_room` said no: the link whose peer is furthest behind.
-  [[nodiscard]] const Link& obstacle() const { return *obstacle_; }
+  [[nodiscard]] const Link& blocked_by() const { return *blocked_by_; }
 
   // How many have been made with this arena. The service thread makes them.
   std::atomic<int> links = 0;
@@ -75,7 +75,7 @@ class Arena {
       unread |= its;
       if (std::popcount(its) > most) {
         most = std::popcount(its);
-        obstacle_ = user;
+        blocked_by_ = user;
       }
     }
     const size_t chunk = std::countr_one(unread);
@@ -87,7 +87,7 @@ class Arena {
 
   std::shared_ptr<std::byte> memory_;
   User* first_user_ = nullptr;
-  const User* obstacle_ = nullptr;
+  const User* blocked_by_ = nullptr;
   size_t next_ = 0;
   size_t chunk_end_ = chunk_bytes;
   std::byte* latest_ = nullptr;

@@ -5,9 +5,9 @@
 #include <chrono>
 #include <utility>
 
+#include "lib/os/heap.hpp"
 #include "lib/os/invariant.hpp"
 #include "lib/os/lazy_memory.hpp"
-#include "lib/os/heap.hpp"
 #include "lib/os/socket.hpp"
 
 namespace tutti {
@@ -106,7 +106,7 @@ class ProcessPeer final : public ShmPeer {
 
 class ThreadPeer final : public ShmPeer {
  public:
-  ThreadPeer(Stream& stream, EndRegions own, std::shared_ptr<const Doorbell> doorbell)
+  ThreadPeer(ByteStream& stream, EndRegions own, std::shared_ptr<const Doorbell> doorbell)
       : stream_(stream), own_(std::make_shared<Side>()) {
     is_thread = true;
     own.ring.file = own.arena.file = nullptr;
@@ -145,7 +145,7 @@ class ThreadPeer final : public ShmPeer {
     std::atomic<bool> gone = false;
   };
 
-  Stream& stream_;
+  ByteStream& stream_;
   std::shared_ptr<Side> own_;
   std::shared_ptr<Side> theirs_;
   bool sent_ = false;
@@ -170,7 +170,7 @@ std::unique_ptr<ShmPeer> ShmPeer::process(int socket, EndRegions own, bool singl
   return std::make_unique<ProcessPeer>(socket, std::move(own), single_copy);
 }
 
-std::unique_ptr<ShmPeer> ShmPeer::thread(Stream& stream, EndRegions own,
+std::unique_ptr<ShmPeer> ShmPeer::thread(ByteStream& stream, EndRegions own,
                                          std::shared_ptr<const Doorbell> doorbell) {
   return std::make_unique<ThreadPeer>(stream, std::move(own), std::move(doorbell));
 }

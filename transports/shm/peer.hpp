@@ -6,8 +6,8 @@
 
 #include <optional>
 
-#include "lib/os/mapping.hpp"
 #include "lib/os/byte_stream.hpp"
+#include "lib/os/mapping.hpp"
 
 namespace tutti {
 
@@ -31,7 +31,7 @@ class ShmPeer {
   // Its private memory can be read if `single_copy` is set and the kernel allows it.
   static std::unique_ptr<ShmPeer> process(int socket, EndRegions own, bool single_copy);
   // The peer rings `doorbell` to wake this end.
-  static std::unique_ptr<ShmPeer> thread(Stream& stream, EndRegions own,
+  static std::unique_ptr<ShmPeer> thread(ByteStream& stream, EndRegions own,
                                          std::shared_ptr<const Doorbell> doorbell);
 
   ShmPeer() = default;

@@ -10,9 +10,9 @@
 #include <atomic>
 #include <cstring>
 
+#include "lib/os/heap.hpp"
 #include "lib/os/lazy_memory.hpp"
 #include "transports/shm/arena.hpp"
-#include "lib/os/heap.hpp"
 #include "transports/shm/shuttles.hpp"
 
 namespace tutti {
@@ -23,7 +23,7 @@ constexpr size_t inline_bytes = 112;
 // Below this, a copy costs less than waiting for the reader.
 constexpr size_t min_lent_bytes = 4 << 10;
 
-constexpr int lingering_looks = 100;
+constexpr int spin_looks = 100;
 // Beyond this, the processor's own prefetching has taken over.
 constexpr size_t claimed_bytes = 4 << 10;
 
@@ -128,8 +128,8 @@ class ShmLink final : public Arena::User {
     return size <= inline_bytes || arena_->has_room(size);
   }
 
-  [[nodiscard]] const Link& obstacle() const override {
-    return ring_is_full() ? *this : arena_->obstacle();
+  [[nodiscard]] const Link& blocked_by() const override {
+    return ring_is_full() ? *this : arena_->blocked_by();
   }
 
   [[nodiscard]] const void* window() const override { return arena_.get(); }
@@ -175,10 +175,10 @@ class ShmLink final : public Arena::User {
     return &message_;
   }
 
-  const Message* linger() override {
+  const Message* spin_peek() override {
     const Cell& cell = theirs_->cells[received_ % ring_cells];
     const uint32_t wanted = received_ + 1;
-    for (int looks = lingering_looks; cell.number.load(std::memory_order_relaxed) != wanted;) {
+    for (int looks = spin_looks; cell.number.load(std::memory_order_relaxed) != wanted;) {
       if (--looks == 0) return nullptr;
       relax();
     }
@@ -402,7 +402,7 @@ std::unique_ptr<Link> ShmTransport::connect(std::span<const int> sockets) {
       ring.data.get(), arena_, options_.first_number);
 }
 
-std::unique_ptr<Link> ShmTransport::connect_thread(Stream& stream,
+std::unique_ptr<Link> ShmTransport::connect_thread(ByteStream& stream,
                                                    std::shared_ptr<const Doorbell> doorbell) {
   const SharedRegion ring = SharedRegion::create("tutti-link", sizeof(End), false);
   return std::make_unique<ShmLink>(

@@ -26,7 +26,8 @@ class ShmTransport final : public Transport {
   std::unique_ptr<Link> connect(std::span<const int> sockets) override;
   // Over a stream within this process, which outlives the link. Such a link takes no descriptor and
   // adds no entry in `arm`: its peer rings `doorbell`, for which every sleeper must poll.
-  std::unique_ptr<Link> connect_thread(Stream& stream, std::shared_ptr<const Doorbell> doorbell);
+  std::unique_ptr<Link> connect_thread(ByteStream& stream,
+                                       std::shared_ptr<const Doorbell> doorbell);
 
  private:
   ShmOptions options_;

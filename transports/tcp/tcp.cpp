@@ -32,7 +32,7 @@ class TcpLink final : public Link {
   explicit TcpLink(std::span<const int> sockets) : inbox_(sizeof(Header) + read_ahead_bytes) {
     for (const int socket : sockets) {
       stop_pacing_within_host(socket);
-      rails_.push_back({socket});
+      connections_.push_back({socket});
     }
     for (size_t slot = 0; slot < outbox_.size(); ++slot) {
       outbox_[slot].storage = memory_.data() + (1 + slot) * max_message_bytes;
@@ -65,17 +65,18 @@ class TcpLink final : public Link {
   void commit(uint64_t signature) override { enqueue(signature, next_outgoing(0).bytes); }
 
   void flush() override {
-    for (size_t rail = 0; rail < rails_.size(); ++rail) flush_rail(rail);
+    for (size_t connection = 0; connection < connections_.size(); ++connection)
+      flush_connection(connection);
     set_busy(flushed() != queued_);
   }
 
   // The peer's kernel keeps what it has acknowledged, even if a reset follows.
   bool delivered() override {
     flush();
-    return !busy() && std::ranges::all_of(rails_, [](const Rail& rail) {
-      pollfd ended{rail.socket, 0, 0};
+    return !busy() && std::ranges::all_of(connections_, [](const Connection& connection) {
+      pollfd ended{connection.socket, 0, 0};
       int unacknowledged = 0;
-      ioctl(rail.socket, SIOCOUTQ, &unacknowledged);
+      ioctl(connection.socket, SIOCOUTQ, &unacknowledged);
       return unacknowledged == 0 || poll(&ended, 1, 0) == 1;
     });
   }
@@ -95,7 +96,7 @@ class TcpLink final : public Link {
       message_.data = inbox_.data() + begin_;
       begin_ += header.size;
     }
-    for (Rail& rail : rails_) rail.received = 0;
+    for (Connection& connection : connections_) connection.received = 0;
     return &message_;
   }
 
@@ -103,7 +104,8 @@ class TcpLink final : public Link {
     invariant(has_message_, "a TCP link has a message to fetch");
     if (target == nullptr) target = memory_.data();
     size_t received = 0;
-    for (size_t rail = 0; rail < rails_.size(); ++rail) received += fetch_stripe(rail, target);
+    for (size_t connection = 0; connection < connections_.size(); ++connection)
+      received += fetch_stripe(connection, target);
     if (received == message_.size) message_.data = target;
     return message_.data;
   }
@@ -114,14 +116,14 @@ class TcpLink final : public Link {
   }
 
   void arm(bool receiving, std::vector<pollfd>& entries) override {
-    for (size_t index = 0; index < rails_.size(); ++index) {
-      const Rail& rail = rails_[index];
+    for (size_t index = 0; index < connections_.size(); ++index) {
+      const Connection& connection = connections_[index];
       const bool incomplete = has_message_ && message_.data == nullptr &&
-                              rail.received < stripe(index, message_.size).size;
+                              connection.received < stripe(index, message_.size).size;
       const bool reads = receiving && (has_message_ ? incomplete : index == 0);
-      const bool writes = rail.flushed != queued_;
+      const bool writes = connection.flushed != queued_;
       const auto events = static_cast<short>((reads ? POLLIN : 0) | (writes ? POLLOUT : 0));
-      if (events != 0) entries.push_back({rail.socket, events, 0});
+      if (events != 0) entries.push_back({connection.socket, events, 0});
     }
   }
 
@@ -135,7 +137,7 @@ class TcpLink final : public Link {
     std::byte* storage;
   };
 
-  struct Rail {
+  struct Connection {
     int socket;
     uint64_t flushed = 0;  // Messages whose stripe the kernel has taken.
     size_t written = 0;    // Bytes of the next one.
@@ -147,14 +149,15 @@ class TcpLink final : public Link {
     size_t size;
   };
 
-  [[nodiscard]] Stripe stripe(size_t rail, size_t size) const {
-    if (rails_.size() == 1 || size < min_striped_bytes) return {0, rail == 0 ? size : 0};
-    const size_t offset = size * rail / rails_.size();
-    return {offset, size * (rail + 1) / rails_.size() - offset};
+  [[nodiscard]] Stripe stripe(size_t connection, size_t size) const {
+    if (connections_.size() == 1 || size < min_striped_bytes)
+      return {0, connection == 0 ? size : 0};
+    const size_t offset = size * connection / connections_.size();
+    return {offset, size * (connection + 1) / connections_.size() - offset};
   }
 
   [[nodiscard]] uint64_t flushed() const {
-    return std::ranges::min(rails_, {}, &Rail::flushed).flushed;
+    return std::ranges::min(connections_, {}, &Connection::flushed).flushed;
   }
 
   // An idle link starts again at its first slot, which is warm.
@@ -162,7 +165,7 @@ class TcpLink final : public Link {
     invariant(size <= max_message_bytes, "a message is within the largest size");
     if (!busy()) {
       queued_ = 0;
-      for (Rail& rail : rails_) rail.flushed = 0;
+      for (Connection& connection : connections_) connection.flushed = 0;
     }
     invariant(queued_ - flushed() < link_depth, "a TCP link has room for a message that is sent");
     return outbox_[queued_ % link_depth];
@@ -177,18 +180,18 @@ class TcpLink final : public Link {
     return message;
   }
 
-  void flush_rail(size_t index) {
-    Rail& rail = rails_[index];
-    for (; rail.flushed != queued_; ++rail.flushed, rail.written = 0) {
-      const Outgoing& message = outbox_[rail.flushed % link_depth];
+  void flush_connection(size_t index) {
+    Connection& connection = connections_[index];
+    for (; connection.flushed != queued_; ++connection.flushed, connection.written = 0) {
+      const Outgoing& message = outbox_[connection.flushed % link_depth];
       const auto [offset, size] = stripe(index, message.bytes.size());
       const auto header = std::as_bytes(std::span(&message.header, index == 0 ? 1 : 0));
       const size_t total = header.size() + size;
       if (total == 0) continue;
-      const size_t of_header = std::min(rail.written, header.size());
-      const auto body = message.bytes.subspan(offset, size).subspan(rail.written - of_header);
-      rail.written += moved(write_some(rail.socket, header.subspan(of_header), body));
-      if (rail.written < total) return;
+      const size_t of_header = std::min(connection.written, header.size());
+      const auto body = message.bytes.subspan(offset, size).subspan(connection.written - of_header);
+      connection.written += moved(write_some(connection.socket, header.subspan(of_header), body));
+      if (connection.written < total) return;
     }
   }
 
@@ -197,31 +200,31 @@ class TcpLink final : public Link {
   bool read_header() {
     std::memmove(inbox_.data(), inbox_.data() + begin_, buffered());
     end_ -= std::exchange(begin_, 0);
-    end_ += moved(read_some(rails_[0].socket, std::span(inbox_).subspan(end_)));
+    end_ += moved(read_some(connections_[0].socket, std::span(inbox_).subspan(end_)));
     return end_ >= sizeof(Header);
   }
 
   // Returns how much of the stripe is there.
   size_t fetch_stripe(size_t index, std::byte* target) {
-    Rail& rail = rails_[index];
+    Connection& connection = connections_[index];
     const auto [offset, size] = stripe(index, message_.size);
     if (index == 0) {
-      const size_t early = std::min(buffered(), size - rail.received);
-      std::memcpy(target + rail.received, inbox_.data() + begin_, early);
+      const size_t early = std::min(buffered(), size - connection.received);
+      std::memcpy(target + connection.received, inbox_.data() + begin_, early);
       begin_ += early;
-      rail.received += early;
+      connection.received += early;
     }
-    if (rail.received == size) return size;
-    const std::span missing(target + offset + rail.received, size - rail.received);
+    if (connection.received == size) return size;
+    const std::span missing(target + offset + connection.received, size - connection.received);
     // The same read takes the next header, if it is there.
     const auto ahead = std::span(inbox_).first(index == 0 ? sizeof(Header) : 0);
-    const size_t count = moved(read_some(rail.socket, missing, ahead));
+    const size_t count = moved(read_some(connection.socket, missing, ahead));
     const size_t wanted = std::min(count, missing.size());
     if (index == 0) {
       begin_ = 0;
       end_ = count - wanted;
     }
-    return rail.received += wanted;
+    return connection.received += wanted;
   }
 
   size_t moved(std::optional<size_t> result) {
@@ -231,7 +234,7 @@ class TcpLink final : public Link {
 
   // Room for a message that is fetched with no target, and then for each slot of the outbox.
   LazyMemory memory_{(1 + link_depth) * max_message_bytes};
-  std::vector<Rail> rails_;
+  std::vector<Connection> connections_;
   std::array<Outgoing, link_depth> outbox_{};
   uint64_t queued_ = 0;
 

@@ -10,9 +10,9 @@
 #include <thread>
 #include <utility>
 
-#include "transports/credits.hpp"
 #include "lib/os/invariant.hpp"
 #include "lib/os/lazy_memory.hpp"
+#include "transports/credits.hpp"
 #include "transports/ucx/runtime.hpp"
 
 namespace tutti::ucx {
@@ -32,7 +32,7 @@ constexpr unsigned handler_id = 0;
 constexpr size_t uncredited_bytes = 2 * link_depth * max_message_bytes;
 // Below this, a copy costs less than keeping the caller waiting.
 constexpr size_t min_lent_bytes = 4 << 10;
-constexpr int lingering_looks = 16;
+constexpr int spin_looks = 16;
 constexpr int max_arming_attempts = 16;
 
 // A Unix socket hands its bytes over at once, and another host cannot read this one's memory.
@@ -182,10 +182,10 @@ class UcxLink final : public ModuleLink {
     return oldest().state == State::absent ? nullptr : &oldest().message;
   }
 
-  const Message* linger() override {
+  const Message* spin_peek() override {
     const std::lock_guard lock(worker_.mutex);
     if (worker_.armed) advance();
-    for (int look = 0; look < lingering_looks && oldest().state == State::absent && !worker_.armed;
+    for (int look = 0; look < spin_looks && oldest().state == State::absent && !worker_.armed;
          ++look) {
       ucp_worker_progress(worker_.handle);
     }

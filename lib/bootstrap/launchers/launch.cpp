@@ -1,22 +1,22 @@
 #include "lib/bootstrap/launchers/launch.hpp"
 
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/launchers/launchers.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
 
 void take_way_from(const Settings& settings, Launch& launch) {
   launch = {launch.launcher, launch.rank, launch.size, launch.one_host, settings.ticket};
-  if (settings.store) launch.noticeboard = open_callers_store(*settings.store);
+  if (settings.store) launch.store = open_callers_store(*settings.store);
   launch.address = settings.address;
 }
 
 // The launcher fills in what the settings leave out. Its way serves only the job that it started.
-Launch find_place(const Settings& settings, bool has_way, Patience& patience) {
+Launch find_place(const Settings& settings, bool has_way, InitDeadline& deadline) {
   const bool placed = settings.size && (settings.rank || settings.size == 1);
   if (!placed || (!has_way && settings.size > 1)) {
-    if (std::optional<Launch> launch = ask_launcher(settings, patience)) {
+    if (std::optional<Launch> launch = ask_launcher(settings, deadline)) {
       const int rank = settings.rank.value_or(launch->rank);
       const int size = settings.size.value_or(launch->size);
       if (rank == launch->rank && size == launch->size) return std::move(*launch);
@@ -38,11 +38,11 @@ Launch find_place(const Settings& settings, bool has_way, Patience& patience) {
 
 }  // namespace
 
-Launch find_launch(const Settings& settings, Patience& patience) {
+Launch find_launch(const Settings& settings, InitDeadline& deadline) {
   const bool has_contacts = settings.rejoin && !settings.contacts.empty();
   const bool has_way =
       !settings.ticket.empty() || settings.store || settings.address || has_contacts;
-  Launch launch = find_place(settings, has_way, patience);
+  Launch launch = find_place(settings, has_way, deadline);
   if (has_way) take_way_from(settings, launch);
   if (launch.rank >= launch.size) {
     refuse("rank is {}, but size is {} (from {})", launch.rank, launch.size, launch.launcher);

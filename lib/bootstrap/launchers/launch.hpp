@@ -14,7 +14,7 @@ struct Launch {
 
   // The way to meet is the first of these three that is set.
   std::string ticket;
-  std::unique_ptr<Noticeboard> noticeboard;
+  std::unique_ptr<KeyValueStore> store;
   std::optional<HostAndPort> address;
   // Where nobody has chosen the address's port: those that rank 0 takes if it is busy, and what
   // tells this job from another that has the same ones.
@@ -22,9 +22,9 @@ struct Launch {
   std::string job_name;
   std::string lack;  // Why the launcher offers no way, if it offers none.
 
-  [[nodiscard]] bool has_way() const { return !ticket.empty() || noticeboard || address; }
+  [[nodiscard]] bool has_way() const { return !ticket.empty() || store || address; }
 };
 
-Launch find_launch(const Settings& settings, Patience& patience);
+Launch find_launch(const Settings& settings, InitDeadline& deadline);
 
 }  // namespace tutti

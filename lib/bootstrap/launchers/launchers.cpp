@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "lib/os/hash.hpp"
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/launchers/mlx_hostfile.hpp"
 #include "lib/bootstrap/launchers/variables.hpp"
+#include "lib/os/hash.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -15,18 +15,18 @@ Launch placed_by(const char* launcher, const char* rank, const char* size) {
   return {launcher, whole_variable(rank, 0, max_ranks - 1), whole_variable(size, 1, max_ranks)};
 }
 
-Launch read_plain(const Settings& /*settings*/, Patience& /*patience*/) {
+Launch read_plain(const Settings& /*settings*/, InitDeadline& /*deadline*/) {
   return with_master_address(placed_by("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE"));
 }
 
-Launch read_torchrun(const Settings& /*settings*/, Patience& /*patience*/) {
+Launch read_torchrun(const Settings& /*settings*/, InitDeadline& /*deadline*/) {
   Launch launch = with_master_address(placed_by("torchrun", "RANK", "WORLD_SIZE"));
   launch.one_host = variable("LOCAL_WORLD_SIZE") == variable("WORLD_SIZE");
   if (launch.one_host && launch.address) launch.address->host = "localhost";
   return launch;
 }
 
-Launch read_mlx(const Settings& /*settings*/, Patience& /*patience*/) {
+Launch read_mlx(const Settings& /*settings*/, InitDeadline& /*deadline*/) {
   const std::vector<HostAndPort> ranks = read_mlx_hostfile(variable("MLX_HOSTFILE"));
   return {.launcher = "MLX_RANK and MLX_HOSTFILE",
           .rank = whole_variable("MLX_RANK", 0, max_ranks - 1),
@@ -61,7 +61,7 @@ std::vector<uint16_t> slurm_ports(const Settings& settings, const std::string& s
   return {ports.begin(), ports.end()};
 }
 
-Launch read_srun(const Settings& settings, Patience& /*patience*/) {
+Launch read_srun(const Settings& settings, InitDeadline& /*deadline*/) {
   Launch launch = placed_by("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   launch.one_host = variable("SLURM_STEP_NUM_NODES") == "1";
   launch.job_name = variable("SLURM_JOB_ID") + "." + variable("SLURM_STEP_ID");
@@ -75,45 +75,45 @@ Launch read_srun(const Settings& settings, Patience& /*patience*/) {
 }
 
 // A size from a variable spares PMIx to a job of one, and to a job that has its own way to meet.
-Launch read_pmix(const Settings& settings, Patience& patience) {
+Launch read_pmix(const Settings& settings, InitDeadline& deadline) {
   Launch launch;
   if (variable("PMIX_NAMESPACE").starts_with("slurm.pmix.")) {
-    launch = read_srun(settings, patience);
+    launch = read_srun(settings, deadline);
     if (launch.size == 1 || !pmix_is_installed()) return launch;
     launch.launcher = "srun with PMIx";
   } else if (variable("OMPI_COMM_WORLD_RANK") == variable("PMIX_RANK")) {
     launch = placed_by("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
     launch.one_host = variable("OMPI_COMM_WORLD_LOCAL_SIZE") == variable("OMPI_COMM_WORLD_SIZE");
   } else {
-    launch = {"PMIx", whole_variable("PMIX_RANK", 0, max_ranks - 1), ask_pmix_for_size(patience)};
+    launch = {"PMIx", whole_variable("PMIX_RANK", 0, max_ranks - 1), ask_pmix_for_size(deadline)};
   }
-  launch.noticeboard = open_pmix();
+  launch.store = open_pmix();
   return launch;
 }
 
 // Slurm's own PMI server takes one client for each rank, so it is left to the program's MPI.
-Launch read_pmi(const Settings& settings, Patience& patience) {
+Launch read_pmi(const Settings& settings, InitDeadline& deadline) {
   const std::string local_size = variable("MPI_LOCALNRANKS");
   if (local_size.empty() && variable("SLURM_STEP_NUM_TASKS") == variable("PMI_SIZE")) {
-    return read_srun(settings, patience);
+    return read_srun(settings, deadline);
   }
   Launch launch = placed_by("mpiexec", "PMI_RANK", "PMI_SIZE");
   launch.one_host = local_size == variable("PMI_SIZE");
   launch.lack = "PMI_FD is not set";
   if (!variable("PMI_FD").empty()) {
-    launch.noticeboard = open_pmi(whole_variable("PMI_FD", 0, INT32_MAX));
+    launch.store = open_pmi(whole_variable("PMI_FD", 0, INT32_MAX));
   }
   return launch;
 }
 
 struct Launcher {
   std::vector<const char*> signs;  // The variables that it always sets.
-  Launch (*read)(const Settings& settings, Patience& patience);
+  Launch (*read)(const Settings& settings, InitDeadline& deadline);
 };
 
 }  // namespace
 
-std::optional<Launch> ask_launcher(const Settings& settings, Patience& patience) {
+std::optional<Launch> ask_launcher(const Settings& settings, InitDeadline& deadline) {
   // Among equally near ones the first wins. That is right for the usual nestings where /proc is
   // hidden, and for mpiexec, which carries outer variables to other hosts together with its own.
   std::vector<Launcher> launchers{
@@ -130,7 +130,7 @@ std::optional<Launch> ask_launcher(const Settings& settings, Patience& patience)
   });
   if (launchers.empty()) return std::nullopt;
   const auto distance = [](const Launcher& launcher) { return generations_with(launcher.signs); };
-  return std::ranges::min_element(launchers, {}, distance)->read(settings, patience);
+  return std::ranges::min_element(launchers, {}, distance)->read(settings, deadline);
 }
 
 void refuse_half_a_launcher() {
@@ -165,7 +165,7 @@ Launch with_master_address(Launch launch) {
                                                              : fmt::format("[{}]:{}", host, port));
   launch.lack = fmt::format("MASTER_ADDR={} and MASTER_PORT={} are no host and port", host, port);
   if (launch.address && variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
-    launch.noticeboard = open_torch_store(*launch.address, variable("TORCHELASTIC_RUN_ID"));
+    launch.store = open_torch_store(*launch.address, variable("TORCHELASTIC_RUN_ID"));
   }
   return launch;
 }

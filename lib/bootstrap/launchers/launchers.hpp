@@ -6,7 +6,7 @@
 namespace tutti {
 
 // What the innermost launcher round this process says, if there is one.
-std::optional<Launch> ask_launcher(const Settings& settings, Patience& patience);
+std::optional<Launch> ask_launcher(const Settings& settings, InitDeadline& deadline);
 // Throws if a variable shows that there are other ranks, though no launcher's are complete.
 void refuse_half_a_launcher();
 // Adds the way to meet that MASTER_ADDR and MASTER_PORT give.

@@ -7,7 +7,7 @@
 namespace tutti {
 
 // The socket may be a blocking one, so each transfer follows a poll.
-struct Dialogue {
+struct BlockingSocket {
   void say(std::string_view text) const {
     for (auto rest = std::as_bytes(std::span(text)); !rest.empty();) {
       await(POLLOUT);
@@ -27,12 +27,12 @@ struct Dialogue {
   // An answer that is on its way gets a moment beyond the deadline, or the party would be blamed
   // for a rank that is late.
   void await(short event) const {
-    const double since = patience.time();
+    const double since = deadline.time();
     for (pollfd entry{socket.get(), event, 0}; entry.revents == 0;) {
-      if (patience.exhausted() && patience.time() > since + 2) {
-        throw patience.timeout(party + ", which does not answer");
+      if (deadline.exhausted() && deadline.time() > since + 2) {
+        throw deadline.timeout(party + ", which does not answer");
       }
-      patience.wait(std::span(&entry, 1));
+      deadline.wait(std::span(&entry, 1));
     }
   }
 
@@ -43,7 +43,7 @@ struct Dialogue {
 
   const Descriptor& socket;
   std::string party;
-  Patience& patience;
+  InitDeadline& deadline;
 };
 
 }  // namespace tutti

@@ -5,9 +5,9 @@
 
 #include <mutex>
 
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/stores/blocking_socket.hpp"
 #include "lib/bootstrap/stores/store.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -24,7 +24,7 @@ std::string field(const std::string& line, const std::string& name) {
 
 // The launcher gives a process one connection for its whole life, which MPI may be using too.
 struct Session {
-  void open(int inherited, Patience& patience) {
+  void open(int inherited, InitDeadline& deadline) {
     if (socket) return;
     // Where it was closed, its number may have gone to a file, or to a socket that this process
     // made. The peer's id alone proves nothing, since some sandboxes always give the caller's own;
@@ -37,12 +37,12 @@ struct Session {
     }
     socket = Descriptor([&] { return fcntl(inherited, F_DUPFD_CLOEXEC, 0); });
     if (!socket) throw system_failure("copy PMI_FD");
-    ask("cmd=init pmi_version=1 pmi_subversion=1", patience);
+    ask("cmd=init pmi_version=1 pmi_subversion=1", deadline);
   }
 
   // Reads byte by byte, so as to take nothing that is meant for MPI.
-  std::string ask(const std::string& request, Patience& patience) {
-    const Dialogue launcher{socket, "mpiexec", patience};
+  std::string ask(const std::string& request, InitDeadline& deadline) {
+    const BlockingSocket launcher{socket, "mpiexec", deadline};
     launcher.say(request + "\n");
     std::string line;
     for (++unanswered; unanswered > 0; --unanswered) {
@@ -69,19 +69,19 @@ std::atomic<bool> has_session = false;
   if (!has_session) return;
   auto& session = per_process<Session>();
   const std::unique_lock lock(session.mutex, std::try_to_lock);
-  Patience patience(Settings{});
-  if (lock && session.socket) session.ask("cmd=finalize", patience);
+  InitDeadline deadline(Settings{});
+  if (lock && session.socket) session.ask("cmd=finalize", deadline);
 } catch (const std::exception&) {
   return;  // MPI has taken its leave already.
 }
 
-class Pmi final : public Noticeboard {
+class Pmi final : public KeyValueStore {
  public:
   explicit Pmi(int socket) : socket_(socket) {}
 
-  void post(const std::string& key, const std::string& ticket, Patience& patience) override {
+  void post(const std::string& key, const std::string& ticket, InitDeadline& deadline) override {
     const std::lock_guard lock(session_.mutex);
-    const std::string answer = ask("publish_name", key, " port=" + ticket, patience);
+    const std::string answer = ask("publish_name", key, " port=" + ticket, deadline);
     session_.editions.advance(key);
     if (field(answer, "info") == "ok" || field(answer, "rc") == "0") return;
     throw Failure(TUTTI_SYSTEM_ERROR,
@@ -89,26 +89,26 @@ class Pmi final : public Noticeboard {
                               printable(field(answer, "msg"))));
   }
 
-  std::string await(const std::string& key, Patience& patience) override {
-    for (; !patience.exhausted(); patience.pause()) {
+  std::string await(const std::string& key, InitDeadline& deadline) override {
+    for (; !deadline.exhausted(); deadline.pause()) {
       const std::lock_guard lock(session_.mutex);
-      std::string ticket = field(ask("lookup_name", key, "", patience), "port");
+      std::string ticket = field(ask("lookup_name", key, "", deadline), "port");
       if (ticket.empty()) continue;
       session_.editions.advance(key);
       return ticket;
     }
-    throw patience.timeout("rank 0, which has not called init");
+    throw deadline.timeout("rank 0, which has not called init");
   }
 
  private:
   // A name server may serve many jobs, so a name starts with that of the job's own store.
   std::string ask(const char* command, const std::string& key, const std::string& rest,
-                  Patience& patience) {
+                  InitDeadline& deadline) {
     has_session = true;
-    session_.open(socket_, patience);
-    if (job_.empty()) job_ = field(session_.ask("cmd=get_my_kvsname", patience), "kvsname");
+    session_.open(socket_, deadline);
+    if (job_.empty()) job_ = field(session_.ask("cmd=get_my_kvsname", deadline), "kvsname");
     const std::string service = job_ + "-" + session_.editions.current(key);
-    return session_.ask(fmt::format("cmd={} service={}{}", command, service, rest), patience);
+    return session_.ask(fmt::format("cmd={} service={}{}", command, service, rest), deadline);
   }
 
   int socket_;
@@ -118,6 +118,6 @@ class Pmi final : public Noticeboard {
 
 }  // namespace
 
-std::unique_ptr<Noticeboard> open_pmi(int socket) { return std::make_unique<Pmi>(socket); }
+std::unique_ptr<KeyValueStore> open_pmi(int socket) { return std::make_unique<Pmi>(socket); }
 
 }  // namespace tutti

@@ -7,9 +7,9 @@
 #include <mutex>
 #include <utility>
 
-#include "lib/os/log.hpp"
 #include "lib/bootstrap/background_call.hpp"
 #include "lib/bootstrap/stores/store.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -116,37 +116,37 @@ void renew_if_fetched() {
 }
 
 // Any call of PMIx may block.
-auto patiently(auto function, const char* awaited, Patience& patience) {
-  auto result = run_aside(std::move(function), patience);
-  if (!result) throw patience.timeout(awaited);
+auto patiently(auto function, const char* awaited, InitDeadline& deadline) {
+  auto result = run_aside(std::move(function), deadline);
+  if (!result) throw deadline.timeout(awaited);
   return std::move(*result);
 }
 
-class Pmix final : public Noticeboard {
+class Pmix final : public KeyValueStore {
  public:
-  void post(const std::string& key, const std::string& ticket, Patience& patience) override {
-    const auto put = [name = next_edition(key, patience), ticket] {
+  void post(const std::string& key, const std::string& ticket, InitDeadline& deadline) override {
+    const auto put = [name = next_edition(key, deadline), ticket] {
       Value value{.type = Value::Type::string, .text = ticket.c_str()};
       check(call("PMIx_Put", global_scope, name.c_str(), &value), "put a value");
       check(call("PMIx_Commit"), "commit a value");
       return true;
     };
-    patiently(put, "the launcher's PMIx server", patience);
-    renew(patience);
+    patiently(put, "the launcher's PMIx server", deadline);
+    renew(deadline);
   }
 
-  std::string await(const std::string& key, Patience& patience) override {
+  std::string await(const std::string& key, InitDeadline& deadline) override {
     constexpr const char* root = "rank 0, which has not called init";
-    const auto fetch = [name = next_edition(key, patience)] { return get(0, name); };
-    for (renew(patience); !patience.exhausted(); patience.pause()) {
-      if (std::optional<std::string> ticket = patiently(fetch, root, patience)) return *ticket;
+    const auto fetch = [name = next_edition(key, deadline)] { return get(0, name); };
+    for (renew(deadline); !deadline.exhausted(); deadline.pause()) {
+      if (std::optional<std::string> ticket = patiently(fetch, root, deadline)) return *ticket;
     }
-    throw patience.timeout(root);
+    throw deadline.timeout(root);
   }
 
  private:
-  static std::string next_edition(const std::string& key, Patience& patience) {
-    patiently(start, "the launcher's PMIx server", patience);
+  static std::string next_edition(const std::string& key, InitDeadline& deadline) {
+    patiently(start, "the launcher's PMIx server", deadline);
     auto& session = per_process<PmixSession>();
     const std::lock_guard lock(session.mutex);
     std::string name = session.editions.current(key);
@@ -154,21 +154,21 @@ class Pmix final : public Noticeboard {
     return name;
   }
 
-  static void renew(Patience& patience) {
+  static void renew(InitDeadline& deadline) {
     patiently([] { return renew_if_fetched(), true; },
-              "a rank that has not called init; it is one that does not report this", patience);
+              "a rank that has not called init; it is one that does not report this", deadline);
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Noticeboard> open_pmix() { return std::make_unique<Pmix>(); }
+std::unique_ptr<KeyValueStore> open_pmix() { return std::make_unique<Pmix>(); }
 
 bool pmix_is_installed() { return library() != nullptr; }
 
-int ask_pmix_for_size(Patience& patience) {
+int ask_pmix_for_size(InitDeadline& deadline) {
   const auto size = patiently([] { return get(any_rank, "pmix.job.size"); },
-                              "the launcher's PMIx server", patience);
+                              "the launcher's PMIx server", deadline);
   check(size ? 0 : not_found, "tell the size of the job");
   return std::stoi(size.value_or(""));
 }

@@ -6,33 +6,33 @@
 #include <optional>
 #include <string>
 
-#include "lib/os/hash.hpp"
 #include "lib/bootstrap/init_deadline.hpp"
+#include "lib/os/hash.hpp"
 
 namespace tutti {
 
-class Noticeboard {
+class KeyValueStore {
  public:
-  virtual ~Noticeboard() = default;
+  virtual ~KeyValueStore() = default;
   // Rank 0 calls the first, and every other rank the second.
-  virtual void post(const std::string& key, const std::string& ticket, Patience& patience) = 0;
-  virtual std::string await(const std::string& key, Patience& patience) = 0;
+  virtual void post(const std::string& key, const std::string& ticket, InitDeadline& deadline) = 0;
+  virtual std::string await(const std::string& key, InitDeadline& deadline) = 0;
   // Whether a key may hold the ticket of an earlier init, until rank 0 posts over it.
   [[nodiscard]] virtual bool keeps_old_tickets() const { return false; }
 };
 
 // None of these does anything before it is used.
-std::unique_ptr<Noticeboard> open_callers_store(const tutti_store& store);
-std::unique_ptr<Noticeboard> open_torch_store(const HostAndPort& address, const std::string& run);
-std::unique_ptr<Noticeboard> open_pmi(int socket);
-std::unique_ptr<Noticeboard> open_pmix();
+std::unique_ptr<KeyValueStore> open_callers_store(const tutti_store& store);
+std::unique_ptr<KeyValueStore> open_torch_store(const HostAndPort& address, const std::string& run);
+std::unique_ptr<KeyValueStore> open_pmi(int socket);
+std::unique_ptr<KeyValueStore> open_pmix();
 
 // Each blocks only for as long as the caller's function does.
 void put(const tutti_store& store, const std::string& key, const std::string& ticket);
 std::optional<std::string> look_up(const tutti_store& store, const std::string& key);
 
 bool pmix_is_installed();
-int ask_pmix_for_size(Patience& patience);
+int ask_pmix_for_size(InitDeadline& deadline);
 
 // An MPI launcher takes short, plain keys, and each only once. So every process counts the tickets
 // that have passed under a key.

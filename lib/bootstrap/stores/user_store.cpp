@@ -9,22 +9,24 @@ void check_store(tutti_status status, std::string_view action, const std::string
   throw Failure(status, fmt::format("the store failed to {} the key \"{}\"", action, key));
 }
 
-class CallersStore final : public Noticeboard {
+class CallersStore final : public KeyValueStore {
  public:
   explicit CallersStore(const tutti_store& store) : store_(store) {}
 
-  void post(const std::string& key, const std::string& ticket, Patience& /*patience*/) override {
+  void post(const std::string& key, const std::string& ticket,
+            InitDeadline& /*deadline*/) override {
     put(store_, key, ticket);
   }
 
-  std::string await(const std::string& key, Patience& patience) override {
+  std::string await(const std::string& key, InitDeadline& deadline) override {
     const auto awaited = [&] {
       return fmt::format("rank 0 to set the key \"{}\" in the store", key);
     };
-    for (; !patience.exhausted(awaited); patience.pause()) {
-      if (std::optional<std::string> ticket = look_up(store_, key)) return std::move(*ticket);
+    for (; !deadline.exhausted(awaited); deadline.pause()) {
+      if (std::optional<std::string> ticket = tutti::look_up(store_, key))
+        return std::move(*ticket);
     }
-    throw patience.timeout(awaited());
+    throw deadline.timeout(awaited());
   }
 
  private:
@@ -47,7 +49,7 @@ std::optional<std::string> look_up(const tutti_store& store, const std::string& 
   return ticket.substr(0, size);
 }
 
-std::unique_ptr<Noticeboard> open_callers_store(const tutti_store& store) {
+std::unique_ptr<KeyValueStore> open_callers_store(const tutti_store& store) {
   return std::make_unique<CallersStore>(store);
 }
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "lib/os/invariant.hpp"
 #include "lib/os/log.hpp"
 #include "lib/reduce/types.hpp"
-#include "lib/os/invariant.hpp"
 
 namespace tutti {
 namespace {
@@ -41,7 +41,7 @@ bool take_chunk(Link& link, const Message& message, std::span<std::byte> rest) {
   const std::byte* data = message.data != nullptr ? message.data : link.fetch(rest.data());
   if (data == nullptr) return false;
   if (data != rest.data()) std::copy_n(data, size, rest.data());
-  if (!link.release()) throw Conversation::Withdrawn();
+  if (!link.release()) throw MatchQueue::Withdrawn();
   return true;
 }
 
@@ -56,24 +56,25 @@ std::string describe(const Transfer& transfer) {
                      sends ? "to" : "from", whom);
 }
 
-Conversation::Conversation(int rank, int peer, const Finish& finish)
+MatchQueue::MatchQueue(int rank, int peer, const Finish& finish)
     : rank_(rank), peer_(peer), finish_(finish), pool_({.largest_required_pool_block = 1024}) {}
 
-void Conversation::add(const Transfer& transfer, Work& work) {
+void MatchQueue::add(const Transfer& transfer, Work& work) {
   const bool sends = transfer.kind == Kind::send;
-  const auto task =
-      tasks_.insert(tasks_.end(), {&transfer, &work, sends ? State::queued : State::waiting});
+  const auto pending =
+      pending_.insert(pending_.end(), {&transfer, &work, sends ? State::queued : State::waiting});
   if (!sends) {
-    askers_.emplace(transfer.tag, task);
+    posted_.emplace(transfer.tag, pending);
   } else if (peer_ == rank_) {
-    arrivals_.emplace(transfer.tag, Arrival{.envelope = envelope_of(transfer), .own_send = task});
+    unexpected_.emplace(transfer.tag,
+                        Unexpected{.envelope = envelope_of(transfer), .own_send = pending});
   } else {
-    return queued_.push_back(task);
+    return queued_.push_back(pending);
   }
   match(transfer.tag);
 }
 
-bool Conversation::advance(Link& link) {
+bool MatchQueue::advance(Link& link) {
   // Credit comes only to one who reads.
   bool moved = credit_ < eager_budget / 2 && !queued_.empty() && read(link);
   moved |= write(link);
@@ -84,18 +85,19 @@ bool Conversation::advance(Link& link) {
   return moved;
 }
 
-bool Conversation::write(Link& link) {
+bool MatchQueue::write(Link& link) {
   bool moved = finish_flushed(link);
-  for (; !signals_.empty() && link.has_room(0); signals_.pop_front(), moved = true) {
-    link.send(signals_.front(), {}, Lending::copy);
+  for (; !control_packets_.empty() && link.has_room(0);
+       control_packets_.pop_front(), moved = true) {
+    link.send(control_packets_.front(), {}, Lending::copy);
   }
   // A send ends when the link is no longer busy. The peer may stop reading once it has that send's
   // message, so nothing that it can do without must keep the link busy meanwhile.
-  for (; flushing_.empty() && signals_.empty() && announce_next(link); moved = true) {
+  for (; flushing_.empty() && control_packets_.empty() && announce_next(link); moved = true) {
     finish_flushed(link);
   }
   for (int sent = 0; !granted_.empty() && sent < packets_per_turn; ++sent, moved = true) {
-    Task& send = *granted_.front();
+    Pending& send = *granted_.front();
     const std::span rest = bytes_of(*send.transfer).subspan(send.moved);
     const std::span chunk = rest.first(std::min(rest.size(), chunk_bytes));
     if (!link.has_room(chunk.size())) break;
@@ -105,11 +107,11 @@ bool Conversation::write(Link& link) {
     if (chunk.size() == rest.size()) flushing_.splice(flushing_.end(), granted_, granted_.begin());
   }
   if (moved) finish_flushed(link);
-  if (must_flush_) must_flush_ = !signals_.empty() || !lost_.empty() || link.busy();
+  if (must_flush_) must_flush_ = !control_packets_.empty() || !lost_.empty() || link.busy();
   return moved;
 }
 
-bool Conversation::finish_flushed(Link& link) {
+bool MatchQueue::finish_flushed(Link& link) {
   if (link.busy()) link.flush();
   if (flushing_.empty() || link.busy() || awaits_resume_) return false;
   for (; !flushing_.empty(); flushing_.pop_front()) finish(flushing_.front());
@@ -117,7 +119,7 @@ bool Conversation::finish_flushed(Link& link) {
 }
 
 // Returns credit, or else sends the next envelope.
-bool Conversation::announce_next(Link& link) {
+bool MatchQueue::announce_next(Link& link) {
   if (eager_freed_ >= eager_budget / 4) {
     if (!link.has_room(0)) return false;
     link.send(signature_of(Packet::credit, eager_freed_), {}, Lending::copy);
@@ -132,7 +134,7 @@ bool Conversation::announce_next(Link& link) {
   }
   if (queued_.empty()) return false;
 
-  const TaskRef send = queued_.front();
+  const PendingRef send = queued_.front();
   Envelope envelope = envelope_of(*send->transfer);
   const bool eager =
       envelope.data.size() <= max_eager_bytes && eager_cost(envelope.size()) <= credit_;
@@ -149,7 +151,7 @@ bool Conversation::announce_next(Link& link) {
   return true;
 }
 
-bool Conversation::announce(Link& link, Packet packet, const Envelope& envelope) {
+bool MatchQueue::announce(Link& link, Packet packet, const Envelope& envelope) {
   const size_t cost = packet == Packet::offer ? 0 : eager_cost(envelope.size());
   if (cost > credit_ || !link.has_room(envelope.size())) return false;
   envelope.write(link.reserve(envelope.size()));
@@ -161,7 +163,7 @@ bool Conversation::announce(Link& link, Packet packet, const Envelope& envelope)
   return true;
 }
 
-bool Conversation::read(Link& link, bool even_if_idle) {
+bool MatchQueue::read(Link& link, bool even_if_idle) {
   int packets = 0;
   for (; packets < packets_per_turn && (!idle() || has_chores() || even_if_idle); ++packets) {
     const Message* message = link.peek();
@@ -180,7 +182,7 @@ bool Conversation::read(Link& link, bool even_if_idle) {
   return packets > 0;
 }
 
-void Conversation::take_packet(Packet packet, uint64_t number, std::span<const std::byte> bytes) {
+void MatchQueue::take_packet(Packet packet, uint64_t number, std::span<const std::byte> bytes) {
   if (packet == Packet::credit && number <= eager_budget - credit_) {
     credit_ += number;
   } else if (packet == Packet::resume) {
@@ -199,10 +201,10 @@ void Conversation::take_packet(Packet packet, uint64_t number, std::span<const s
   }
 }
 
-bool Conversation::read_chunk(Link& link, const Message& message) {
+bool MatchQueue::read_chunk(Link& link, const Message& message) {
   const auto found = receiving_.find(message.signature >> 8);
   if (found == receiving_.end()) return keep_chunk(link, message);
-  const TaskRef receive = found->second;
+  const PendingRef receive = found->second;
   const uint64_t tag = receive->transfer->tag;
   const std::span rest = bytes_of(*receive->transfer).subspan(receive->moved);
   const size_t size = message.size;
@@ -213,8 +215,8 @@ bool Conversation::read_chunk(Link& link, const Message& message) {
   receive->moved += size;
   flowed_ = true;
   if (first) {
-    consume(head(arrivals_, tag));
-    askers_.erase(head(askers_, tag));
+    consume(head(unexpected_, tag));
+    posted_.erase(head(posted_, tag));
   }
   if (size == rest.size()) {
     receiving_.erase(found);
@@ -225,24 +227,25 @@ bool Conversation::read_chunk(Link& link, const Message& message) {
 }
 
 // The size can be trusted, since it was that of one of this rank's own receives.
-bool Conversation::keep_chunk(Link& link, const Message& message) {
+bool MatchQueue::keep_chunk(Link& link, const Message& message) {
   const auto offer = open_offers_.find(message.signature >> 8);
   if (offer == open_offers_.end()) throw malformed_packet();
-  Arrival& arrival = offer->second->second;
-  if (arrival.stage != Stage::unclaimed) throw malformed_packet();
-  arrival.kept.resize(arrival.envelope.count * types[arrival.envelope.dtype].size);
+  Unexpected& unexpected = offer->second->second;
+  if (unexpected.stage != Stage::unclaimed) throw malformed_packet();
+  unexpected.kept.resize(unexpected.envelope.count * types[unexpected.envelope.dtype].size);
   const size_t size = message.size;
-  if (!take_chunk(link, message, std::span(arrival.kept).subspan(arrival.moved))) return false;
+  if (!take_chunk(link, message, std::span(unexpected.kept).subspan(unexpected.moved)))
+    return false;
   flowed_ = true;
-  arrival.moved += size;
-  if (arrival.moved < arrival.kept.size()) return true;
-  arrival.envelope.data = arrival.kept;
-  close_offer(arrival, Stage::whole);
-  match(arrival.envelope.tag);
+  unexpected.moved += size;
+  if (unexpected.moved < unexpected.kept.size()) return true;
+  unexpected.envelope.data = unexpected.kept;
+  close_offer(unexpected, Stage::whole);
+  match(unexpected.envelope.tag);
   return true;
 }
 
-void Conversation::arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes) {
+void MatchQueue::arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes) {
   const Envelope envelope = Envelope::read(packet, bytes);
   const uint64_t tag = envelope.tag;
   const size_t cost = packet == Packet::offer ? 0 : eager_cost(bytes.size());
@@ -253,22 +256,22 @@ void Conversation::arrive(Packet packet, uint64_t number, std::span<const std::b
   const Stage stage = packet == Packet::eager   ? Stage::whole
                       : packet == Packet::offer ? Stage::offered
                                                 : Stage::lost;
-  const auto arrival = arrivals_.emplace(
-      tag, Arrival{envelope, stage, number, cost, {}, decltype(Arrival::storage)(&pool_)});
-  if (packet == Packet::offer) open_offers_.emplace(number, arrival);
+  const auto unexpected = unexpected_.emplace(
+      tag, Unexpected{envelope, stage, number, cost, {}, decltype(Unexpected::storage)(&pool_)});
+  if (packet == Packet::offer) open_offers_.emplace(number, unexpected);
   match(tag);
   // If it is still there, it is the last of its tag, and has to outlast the link's message.
-  if (head(arrivals_, tag) == arrivals_.end()) return;
-  arrival->second.storage.assign(bytes.begin(), bytes.end());
-  arrival->second.envelope = Envelope::read(packet, arrival->second.storage);
+  if (head(unexpected_, tag) == unexpected_.end()) return;
+  unexpected->second.storage.assign(bytes.begin(), bytes.end());
+  unexpected->second.envelope = Envelope::read(packet, unexpected->second.storage);
 }
 
 // The answer may have crossed a cancellation.
-void Conversation::answered(Packet packet, uint64_t number) {
+void MatchQueue::answered(Packet packet, uint64_t number) {
   const auto offer = offered_.find(number);
   if (offer == offered_.end()) return;
-  if (packet == Packet::query) return tell(Packet::confirm, number);
-  const TaskRef send = offer->second;
+  if (packet == Packet::query) return send_control(Packet::confirm, number);
+  const PendingRef send = offer->second;
   offered_.erase(offer);
   if (packet == Packet::drop) return finish(send);
   send->state = State::moving;
@@ -277,7 +280,7 @@ void Conversation::answered(Packet packet, uint64_t number) {
 }
 
 // A confirmation serves only those who are asking now.
-void Conversation::confirmed(uint64_t number) {
+void MatchQueue::confirmed(uint64_t number) {
   const auto change_stage = [&](Stage from, Stage to) {
     const auto offer = open_offers_.find(number);
     const bool changes = offer != open_offers_.end() && offer->second->second.stage == from;
@@ -289,7 +292,7 @@ void Conversation::confirmed(uint64_t number) {
   change_stage(Stage::confirmed, Stage::offered);
 }
 
-void Conversation::cancelled(uint64_t number) {
+void MatchQueue::cancelled(uint64_t number) {
   const auto offer = open_offers_.find(number);
   if (offer == open_offers_.end()) return;
   const uint64_t tag = offer->second->first;
@@ -298,16 +301,17 @@ void Conversation::cancelled(uint64_t number) {
   match(tag);
 }
 
-void Conversation::match(uint64_t tag) {
+void MatchQueue::match(uint64_t tag) {
   while (true) {
-    const auto asker = head(askers_, tag);
-    const auto arrival = head(arrivals_, tag);
-    if (asker == askers_.end() || arrival == arrivals_.end()) return;
-    const TaskRef task = asker->second;
-    const Transfer& transfer = *task->transfer;
-    Arrival& message = arrival->second;
+    const auto posted = head(posted_, tag);
+    const auto unexpected = head(unexpected_, tag);
+    if (posted == posted_.end() || unexpected == unexpected_.end()) return;
+    const PendingRef pending = posted->second;
+    const Transfer& transfer = *pending->transfer;
+    Unexpected& message = unexpected->second;
     if (message.stage >= Stage::granted) return;
-    invariant(task->state == State::waiting, "only a granted offer has a receive that has begun");
+    invariant(pending->state == State::waiting,
+              "only a granted offer has a receive that has begun");
 
     const bool probes = transfer.kind == Kind::probe;
     const std::optional<Failure> failure = message.stage == Stage::lost ? why_lost_
@@ -315,47 +319,47 @@ void Conversation::match(uint64_t tag) {
                                                     : compare(transfer, message.envelope);
     const bool is_offer = message.stage >= Stage::offered;
     if (is_offer && !probes && !failure) {
-      task->state = State::granted;
-      task->still_since.reset();
+      pending->state = State::granted;
+      pending->still_since.reset();
       message.stage = Stage::granted;
-      receiving_.emplace(message.number, task);
-      return tell(Packet::grant, message.number);
+      receiving_.emplace(message.number, pending);
+      return send_control(Packet::grant, message.number);
     }
     // A probe or a mismatch cannot be taken back, and the send may have timed out long ago.
     if (is_offer && message.stage != Stage::confirmed) {
       if (std::exchange(message.stage, Stage::queried) == Stage::offered) {
-        tell(Packet::query, message.number);
+        send_control(Packet::query, message.number);
       }
       return;
     }
 
-    askers_.erase(asker);
+    posted_.erase(posted);
     if (probes && !failure) {
       *transfer.probed_count = message.envelope.count;
       *transfer.probed_dtype = message.envelope.dtype;
     } else {
-      if (is_offer) tell(Packet::drop, message.number);
+      if (is_offer) send_control(Packet::drop, message.number);
       if (!failure) std::ranges::copy(message.envelope.data, transfer.block.data);
-      consume(arrival);
+      consume(unexpected);
     }
-    finish(task, failure ? &*failure : nullptr);
+    finish(pending, failure ? &*failure : nullptr);
   }
 }
 
-void Conversation::consume(ArrivalRef arrival) {
-  Arrival& message = arrival->second;
+void MatchQueue::consume(UnexpectedRef unexpected) {
+  Unexpected& message = unexpected->second;
   if (message.stage >= Stage::offered) close_offer(message, Stage::lost);
   if (message.own_send) finish(*message.own_send);
   eager_freed_ += message.cost;
-  arrivals_.erase(arrival);
+  unexpected_.erase(unexpected);
 }
 
-void Conversation::close_offer(Arrival& arrival, Stage stage) {
-  open_offers_.erase(arrival.number);
-  if (std::exchange(arrival.stage, stage) == Stage::unclaimed) --unclaimed_;
+void MatchQueue::close_offer(Unexpected& unexpected, Stage stage) {
+  open_offers_.erase(unexpected.number);
+  if (std::exchange(unexpected.stage, stage) == Stage::unclaimed) --unclaimed_;
 }
 
-std::optional<Failure> Conversation::compare(const Transfer& receive, const Envelope& sent) const {
+std::optional<Failure> MatchQueue::compare(const Transfer& receive, const Envelope& sent) const {
   if (receive.block.count == sent.count && receive.dtype == sent.dtype &&
       receive.label == sent.label) {
     return std::nullopt;
@@ -366,72 +370,75 @@ std::optional<Failure> Conversation::compare(const Transfer& receive, const Enve
                   describe(receive), peer_, describe_contents(sent.count, sent.dtype, sent.label)));
 }
 
-const Transfer* Conversation::expire(double time,
-                                     const std::function<Failure(const Transfer&)>& timeout) {
+const Transfer* MatchQueue::expire(double time,
+                                   const std::function<Failure(const Transfer&)>& timeout) {
   // Data that is on its way may be behind that of other transfers, so any chunk counts for all.
   const bool flowed = std::exchange(flowed_, false);
   std::vector<uint64_t> tags;
-  for (auto next = tasks_.begin(); next != tasks_.end();) {
-    const TaskRef task = next++;
-    if (!task->still_since || (flowed && task->state >= State::granted)) task->still_since = time;
-    if (time - *task->still_since < task->transfer->timeout) continue;
-    if (task->state == State::moving) return task->transfer;
-    tags.push_back(task->transfer->tag);
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    const PendingRef pending = next++;
+    if (!pending->still_since || (flowed && pending->state >= State::granted))
+      pending->still_since = time;
+    if (time - *pending->still_since < pending->transfer->timeout) continue;
+    if (pending->state == State::moving) return pending->transfer;
+    tags.push_back(pending->transfer->tag);
     // An eager message cannot be taken back, and needs nothing more of its caller's.
-    const std::optional failure =
-        task->state == State::flushing ? std::nullopt : std::optional(timeout(*task->transfer));
-    withdraw(task);
-    finish(task, failure ? &*failure : nullptr);
+    const std::optional failure = pending->state == State::flushing
+                                      ? std::nullopt
+                                      : std::optional(timeout(*pending->transfer));
+    withdraw(pending);
+    finish(pending, failure ? &*failure : nullptr);
   }
   for (const uint64_t tag : tags) match(tag);
   return nullptr;
 }
 
-std::optional<Conversation::Stall> Conversation::find_stall() const {
+std::optional<MatchQueue::Stall> MatchQueue::find_stall() const {
   std::optional<Stall> found;
-  for (const Task& task : tasks_) {
-    if (!task.still_since || (found && !task.work->is_awaited())) continue;
-    found = {task.transfer, *task.still_since, task.work->is_awaited()};
+  for (const Pending& pending : pending_) {
+    if (!pending.still_since || (found && !pending.work->is_awaited())) continue;
+    found = {pending.transfer, *pending.still_since, pending.work->is_awaited()};
     if (found->blocks) break;
   }
   return found;
 }
 
-void Conversation::withdraw(TaskRef task) {
-  const uint64_t tag = task->transfer->tag;
+void MatchQueue::withdraw(PendingRef pending) {
+  const uint64_t tag = pending->transfer->tag;
   const auto erase_one = [tag](auto& queues, auto is_it) {
     queues.erase(std::find_if(queues.lower_bound(tag), queues.end(), is_it));
   };
-  if (task->state == State::granted) {
-    Arrival& offer = head(arrivals_, tag)->second;
+  if (pending->state == State::granted) {
+    Unexpected& offer = head(unexpected_, tag)->second;
     offer.stage = Stage::unclaimed;
     ++unclaimed_;
     receiving_.erase(offer.number);
   }
-  if (task->state >= State::waiting) {
-    erase_one(askers_, [&](const auto& asker) { return asker.second == task; });
-  } else if (task->state == State::offered) {
-    offered_.erase(task->number);
-    tell(Packet::cancel, task->number);
-  } else if (task->state == State::flushing) {
-    flushing_.remove(task);
+  if (pending->state >= State::waiting) {
+    erase_one(posted_, [&](const auto& posted) { return posted.second == pending; });
+  } else if (pending->state == State::offered) {
+    offered_.erase(pending->number);
+    send_control(Packet::cancel, pending->number);
+  } else if (pending->state == State::flushing) {
+    flushing_.remove(pending);
     must_flush_ = true;
   } else if (peer_ == rank_) {
-    erase_one(arrivals_, [&](const auto& arrival) { return arrival.second.own_send == task; });
+    erase_one(unexpected_,
+              [&](const auto& unexpected) { return unexpected.second.own_send == pending; });
   } else {
-    queued_.erase(std::ranges::find(queued_, task));
+    queued_.erase(std::ranges::find(queued_, pending));
   }
 }
 
 // The other packets are sent for a task, which stays until they have been answered.
-void Conversation::tell(Packet packet, uint64_t number) {
-  signals_.push_back(signature_of(packet, number));
+void MatchQueue::send_control(Packet packet, uint64_t number) {
+  control_packets_.push_back(signature_of(packet, number));
   must_flush_ |= packet == Packet::cancel || packet == Packet::drop || packet == Packet::resume;
 }
 
-void Conversation::finish(TaskRef task, const Failure* failure) {
-  const Task ended = *task;
-  tasks_.erase(task);
+void MatchQueue::finish(PendingRef pending, const Failure* failure) {
+  const Pending ended = *pending;
+  pending_.erase(pending);
   finish_(*ended.transfer, *ended.work, failure);
 }
 

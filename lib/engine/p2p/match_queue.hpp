@@ -19,7 +19,7 @@ namespace tutti {
 // Such as "send(16 x float32, to rank 2, tag 7)".
 std::string describe(const Transfer& transfer);
 
-class Conversation {
+class MatchQueue {
  public:
   using Finish = std::function<void(const Transfer&, Work&, const Failure*)>;
 
@@ -34,7 +34,7 @@ class Conversation {
   };
 
   // `finish` is called once for each transfer. It must outlive this.
-  Conversation(int rank, int peer, const Finish& finish);
+  MatchQueue(int rank, int peer, const Finish& finish);
 
   void add(const Transfer& transfer, Work& work);
   // Does all that needs no waiting, and returns whether the peer or its link did anything.
@@ -42,10 +42,10 @@ class Conversation {
   // The half of that which sends.
   bool write(Link& link);
 
-  [[nodiscard]] bool idle() const { return tasks_.empty(); }
+  [[nodiscard]] bool idle() const { return pending_.empty(); }
   // Whether the peer needs further calls of `advance`, even if this is idle.
   [[nodiscard]] bool has_chores() const { return must_flush_ || awaits_resume_ || unclaimed_ > 0; }
-  [[nodiscard]] const Transfer& oldest() const { return *tasks_.front().transfer; }
+  [[nodiscard]] const Transfer& oldest() const { return *pending_.front().transfer; }
   // The envelopes sent in all, or -1 while there are more to send.
   [[nodiscard]] int64_t envelopes_sent() const {
     return queued_.empty() && lost_.empty() && !awaits_resume_ ? int64_t(announced_) : -1;
@@ -80,7 +80,7 @@ class Conversation {
     moving,    // A link is using its buffer.
   };
 
-  struct Task {
+  struct Pending {
     const Transfer* transfer;
     Work* work;
     State state;
@@ -88,7 +88,7 @@ class Conversation {
     size_t moved = 0;              // Bytes.
     std::optional<double> still_since;
   };
-  using TaskRef = std::pmr::list<Task>::iterator;
+  using PendingRef = std::pmr::list<Pending>::iterator;
 
   enum class Stage : uint8_t {
     whole,  // The envelope has the data.
@@ -100,17 +100,17 @@ class Conversation {
     unclaimed,  // Granted to a receive that then timed out, so its data is kept for the next.
   };
 
-  struct Arrival {
+  struct Unexpected {
     Envelope envelope;
     Stage stage = Stage::whole;
     uint64_t number = 0;
-    size_t cost = 0;                  // What it holds of the eager budget.
-    std::optional<TaskRef> own_send;  // If the peer is this rank.
+    size_t cost = 0;                     // What it holds of the eager budget.
+    std::optional<PendingRef> own_send;  // If the peer is this rank.
     std::pmr::vector<std::byte> storage;
     std::vector<std::byte> kept;  // The data of an unclaimed offer,
     size_t moved = 0;             // of which this much has come.
   };
-  using ArrivalRef = std::pmr::multimap<uint64_t, Arrival>::iterator;
+  using UnexpectedRef = std::pmr::multimap<uint64_t, Unexpected>::iterator;
 
   // An envelope that has taken from the eager budget.
   struct Sent {
@@ -132,12 +132,12 @@ class Conversation {
   void confirmed(uint64_t number);
   void cancelled(uint64_t number);
   void match(uint64_t tag);
-  void consume(ArrivalRef arrival);
-  void close_offer(Arrival& arrival, Stage stage);
+  void consume(UnexpectedRef unexpected);
+  void close_offer(Unexpected& unexpected, Stage stage);
   [[nodiscard]] std::optional<Failure> compare(const Transfer& receive, const Envelope& sent) const;
-  void withdraw(TaskRef task);
-  void tell(Packet packet, uint64_t number);
-  void finish(TaskRef task, const Failure* failure = nullptr);
+  void withdraw(PendingRef pending);
+  void send_control(Packet packet, uint64_t number);
+  void finish(PendingRef pending, const Failure* failure = nullptr);
 
   void lose_incoming(const Failure& failure);
   void resume(uint64_t arrived);
@@ -146,25 +146,25 @@ class Conversation {
   const int peer_;
   const Finish& finish_;
   std::pmr::unsynchronized_pool_resource pool_;
-  std::pmr::list<Task> tasks_{&pool_};
-  std::pmr::list<uint64_t> signals_{&pool_};  // The signatures of packets with no payload.
+  std::pmr::list<Pending> pending_{&pool_};
+  std::pmr::list<uint64_t> control_packets_{&pool_};  // The signatures of packets with no payload.
   bool must_flush_ = false;  // The peer needs something on its way, for which no task waits.
   bool flowed_ = false;      // Since the last `expire`.
 
   // A send passes through these, in this order. An eager one skips the two in the middle.
-  std::pmr::list<TaskRef> queued_{&pool_};
-  std::pmr::map<uint64_t, TaskRef> offered_{&pool_};
-  std::pmr::list<TaskRef> granted_{&pool_};
-  std::pmr::list<TaskRef> flushing_{&pool_};
+  std::pmr::list<PendingRef> queued_{&pool_};
+  std::pmr::map<uint64_t, PendingRef> offered_{&pool_};
+  std::pmr::list<PendingRef> granted_{&pool_};
+  std::pmr::list<PendingRef> flushing_{&pool_};
   uint64_t announced_ = 0;
   size_t credit_ = eager_budget;
 
   // By tag, in order. A granted offer and its receive stay at their heads until data comes, since
   // the sender may yet cancel it.
-  std::pmr::multimap<uint64_t, Arrival> arrivals_{&pool_};
-  std::pmr::multimap<uint64_t, TaskRef> askers_{&pool_};
-  std::pmr::map<uint64_t, ArrivalRef> open_offers_{&pool_};  // By number, as is the next.
-  std::pmr::map<uint64_t, TaskRef> receiving_{&pool_};
+  std::pmr::multimap<uint64_t, Unexpected> unexpected_{&pool_};
+  std::pmr::multimap<uint64_t, PendingRef> posted_{&pool_};
+  std::pmr::map<uint64_t, UnexpectedRef> open_offers_{&pool_};  // By number, as is the next.
+  std::pmr::map<uint64_t, PendingRef> receiving_{&pool_};
   size_t unclaimed_ = 0;
   uint64_t arrived_ = 0;   // The number of the last envelope.
   size_t eager_held_ = 0;  // Not yet returned as credit; of that, this much has been received:

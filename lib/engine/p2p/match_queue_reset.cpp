@@ -8,17 +8,17 @@
 
 namespace tutti {
 
-void Conversation::drain(Link& link) {
+void MatchQueue::drain(Link& link) {
   try {
     while (read(link, true)) continue;
   } catch (const Withdrawn&) {  // NOLINT(bugprone-empty-catch): its receive fails with the link.
   }
 }
 
-void Conversation::lose_link(const Failure& failure) {
+void MatchQueue::lose_link(const Failure& failure) {
   lose_incoming(failure);
   for (auto* sends : {&granted_, &flushing_}) {
-    sends->remove_if([&](TaskRef send) {
+    sends->remove_if([&](PendingRef send) {
       if (send->state != State::moving) return false;
       finish(send, &failure);
       return true;
@@ -27,30 +27,30 @@ void Conversation::lose_link(const Failure& failure) {
   credit_ = 0;
   awaits_resume_ = true;
   eager_held_ -= std::exchange(eager_freed_, 0);
-  signals_.clear();
-  tell(Packet::credit, eager_budget - eager_held_);
-  tell(Packet::resume, arrived_);
+  control_packets_.clear();
+  send_control(Packet::credit, eager_budget - eager_held_);
+  send_control(Packet::resume, arrived_);
   std::set<uint64_t> tags;
-  for (const auto& [tag, asker] : askers_) tags.insert(tag);
+  for (const auto& [tag, posted] : posted_) tags.insert(tag);
   for (const uint64_t tag : tags) match(tag);
 }
 
-void Conversation::fail_all(const Failure& failure) {
+void MatchQueue::fail_all(const Failure& failure) {
   lose_incoming(failure);
-  std::erase_if(arrivals_, [](const auto& its) { return its.second.own_send.has_value(); });
+  std::erase_if(unexpected_, [](const auto& its) { return its.second.own_send.has_value(); });
   for (auto* sends : {&queued_, &granted_, &flushing_}) sends->clear();
-  signals_.clear();
+  control_packets_.clear();
   offered_.clear();
-  askers_.clear();
-  while (!idle()) finish(tasks_.begin(), &failure);
+  posted_.clear();
+  while (!idle()) finish(pending_.begin(), &failure);
 }
 
 // An open offer keeps its place, so that no receive gets the message after it instead.
-void Conversation::lose_incoming(const Failure& failure) {
+void MatchQueue::lose_incoming(const Failure& failure) {
   why_lost_ = failure;
   while (!open_offers_.empty()) close_offer(open_offers_.begin()->second->second, Stage::lost);
   for (; !receiving_.empty(); receiving_.erase(receiving_.begin())) {
-    const TaskRef receive = receiving_.begin()->second;
+    const PendingRef receive = receiving_.begin()->second;
     // Until its first chunk, a receive is still at the head of its queue, and so is its offer.
     if (receive->moved == 0) {
       receive->state = State::waiting;
@@ -60,10 +60,10 @@ void Conversation::lose_incoming(const Failure& failure) {
   }
 }
 
-void Conversation::resume(uint64_t arrived) {
+void MatchQueue::resume(uint64_t arrived) {
   if (!std::exchange(awaits_resume_, false) || arrived > announced_) throw malformed_packet();
-  std::map<uint64_t, TaskRef> pending(offered_.begin(), offered_.end());
-  for (const TaskRef send : flushing_) pending.emplace(send->number, send);
+  std::map<uint64_t, PendingRef> pending(offered_.begin(), offered_.end());
+  for (const PendingRef send : flushing_) pending.emplace(send->number, send);
   offered_.clear();
   flushing_.clear();
 

@@ -6,25 +6,25 @@ namespace tutti {
 namespace {
 
 // An examination visits every transfer, and there may be thousands.
-constexpr double examination_interval = nap_seconds / 4;
+constexpr double examination_interval = max_sleep_seconds / 4;
 
 }  // namespace
 
-MessageLane::MessageLane(Member& member, const Cluster& cluster)
-    : Lane(member, Traffic::point_to_point, cluster.crowding > 1),
-      finish_(std::bind_front(&MessageLane::finish, this)) {
-  links_.on_arrival = std::bind_front(&MessageLane::take_link, this);
+P2pLane::P2pLane(Member& member, const Cluster& cluster)
+    : Lane(member, Traffic::point_to_point, cluster.oversubscription > 1),
+      finish_(std::bind_front(&P2pLane::finish, this)) {
+  links_.on_ready = std::bind_front(&P2pLane::take_link, this);
   if (member.membership() != nullptr) {
     view_ = member.membership()->view();
     links_.enter(view_->epoch);
   }
   // The peer waits to hear what has arrived here, even if this rank has no transfer.
-  member.switchboard().on_replacement([this] { add_chore(); });
+  member.connector().on_replacement([this] { add_chore(); });
 }
 
-MessageLane::~MessageLane() { member_.switchboard().on_replacement(nullptr); }
+P2pLane::~P2pLane() { member_.connector().on_replacement(nullptr); }
 
-void MessageLane::finish(const Transfer& transfer, Work& work, const Failure* failure) {
+void P2pLane::finish(const Transfer& transfer, Work& work, const Failure* failure) {
   if (trace_) trace_->end_transfer(&transfer, describe(transfer));
   if (std::ranges::count(reported_, &transfer) > 0) {
     reported_.clear();
@@ -39,27 +39,27 @@ void MessageLane::finish(const Transfer& transfer, Work& work, const Failure* fa
 }
 
 // Ends the conversations with the ranks that have come or gone. Returns whether there were news.
-bool MessageLane::follow_view() {
+bool P2pLane::follow_view() {
   if (!view_ || view_->epoch == member_.membership()->epoch()) return false;
   const Membership::SharedView before = std::exchange(view_, member_.membership()->view());
   for (int rank = 0; rank < member_.roster().size(); ++rank) {
-    if (const Seat* seat = view_->find(rank); seat != nullptr && before->has(*seat)) continue;
+    if (const MemberId* id = view_->find(rank); id != nullptr && before->has(*id)) continue;
     links_.close(rank);
     if (auto peer = peers_.extract(rank)) {
       std::erase(active_, &peer.mapped());
-      peer.mapped().conversation.fail_all(absence_of(peer.mapped()));
+      peer.mapped().queue.fail_all(absence_of(peer.mapped()));
     }
   }
   links_.enter(view_->epoch);
   return true;
 }
 
-Failure MessageLane::absence_of(const Peer& peer) {
+Failure P2pLane::absence_of(const Peer& peer) {
   return {TUTTI_PEER_LOST,
           fmt::format("{} is lost, and the other ranks have gone on without it", peer.name)};
 }
 
-bool MessageLane::advance() {
+bool P2pLane::advance() {
   clear_chores();
   bool moved = follow_view();
   moved |= links_.collect();
@@ -69,19 +69,19 @@ bool MessageLane::advance() {
   }
   for (Peer* peer : active_) moved |= advance(*peer);
   std::erase_if(active_, [&](Peer* peer) { return !(peer->active = is_active(*peer)); });
-  if (std::ranges::any_of(active_, [](Peer* peer) { return peer->conversation.has_chores(); })) {
+  if (std::ranges::any_of(active_, [](Peer* peer) { return peer->queue.has_chores(); })) {
     add_chore();
   }
   return moved;
 }
 
-bool MessageLane::is_active(const Peer& peer) const {
-  if (!peer.conversation.idle()) return true;
+bool P2pLane::is_active(const Peer& peer) const {
+  if (!peer.queue.idle()) return true;
   const Link* link = links_[peer.number];
-  return peer.conversation.has_chores() && link != nullptr && !link->closed();
+  return peer.queue.has_chores() && link != nullptr && !link->closed();
 }
 
-MessageLane::Peer& MessageLane::activate(int number) {
+P2pLane::Peer& P2pLane::activate(int number) {
   const auto [entry, is_new] = peers_.try_emplace(number, member_.roster(), number, finish_);
   Peer& peer = entry->second;
   if (is_new && view_ && view_->find(number) == nullptr) peer.loss = absence_of(peer);
@@ -92,58 +92,58 @@ MessageLane::Peer& MessageLane::activate(int number) {
   return peer;
 }
 
-void MessageLane::add(const Transfer& transfer, Work& work) {
+void P2pLane::add(const Transfer& transfer, Work& work) {
   const bool needs_link = links_[transfer.peer] == nullptr && !peers_.contains(transfer.peer);
   Peer& peer = activate(transfer.peer);
   if (needs_link && !peer.loss && peer.number != member_.roster().rank) links_.request(peer.number);
   if (trace_) trace_->begin_transfer(&transfer, describe(transfer));
-  peer.conversation.add(transfer, work);
+  peer.queue.add(transfer, work);
 }
 
 // The peer may have found the link broken, or given this rank up, before this rank has noticed.
-void MessageLane::take_link(const Connection& connection) {
-  const int number = connection.peer;
+void P2pLane::take_link(const ReadyLink& ready) {
+  const int number = ready.peer;
   if (const auto known = peers_.find(number); known != peers_.end()) known->second.loss.reset();
-  if (connection.serial.generation == 0) return;
+  if (ready.serial.generation == 0) return;
   Peer& peer = activate(number);
-  if (Link* old = links_[number]) peer.conversation.drain(*old);
+  if (Link* old = links_[number]) peer.queue.drain(*old);
   replace_link(peer);
-  if (connection.link) return;
+  if (ready.link) return;
   peer.loss.emplace(
       TUTTI_PEER_LOST,
       fmt::format("{} is lost: the connection to it broke{}, and cannot be made again: {}",
-                  peer.name, peer.why_closed, connection.problem));
+                  peer.name, peer.why_closed, ready.problem));
 }
 
-void MessageLane::replace_link(Peer& peer) {
+void P2pLane::replace_link(Peer& peer) {
   if (const Link* link = links_[peer.number]) {
     peer.why_closed = link->why_closed().empty() ? "" : " (" + link->why_closed() + ")";
   }
   links_.replace(peer.number);
-  peer.conversation.lose_link(
+  peer.queue.lose_link(
       {TUTTI_PEER_LOST,
        fmt::format("the connection between rank {} and {} broke{}, and a message on its way was "
                    "lost; later ones use a new connection",
                    member_.roster().rank, peer.name, peer.why_closed)});
 }
 
-bool MessageLane::advance(Peer& peer) {
+bool P2pLane::advance(Peer& peer) {
   if (peer.loss) {
-    peer.conversation.fail_all(*peer.loss);
+    peer.queue.fail_all(*peer.loss);
     return true;
   }
   Link* link = links_[peer.number];
   if (link == nullptr) return false;
   try {
-    if (peer.conversation.advance(*link)) {
+    if (peer.queue.advance(*link)) {
       peer.quiet_since.reset();
       return true;
     }
-    if (!link->closed() || peer.conversation.idle()) return false;
-  } catch (const Conversation::Withdrawn&) {
+    if (!link->closed() || peer.queue.idle()) return false;
+  } catch (const MatchQueue::Withdrawn&) {
     link->stop_reading();
   }
-  if (!peer.conversation.idle() && watch_.is_gone(peer.number)) {
+  if (!peer.queue.idle() && watchdog_.is_gone(peer.number)) {
     lose(peer, link->why_closed());
   } else if (!member_.failed()) {
     replace_link(peer);
@@ -152,28 +152,27 @@ bool MessageLane::advance(Peer& peer) {
 }
 
 // If the peer left because the communicator failed, that is the better thing to report.
-void MessageLane::lose(Peer& peer, std::string how) {
-  const Failure loss =
-      watch_.lost(peer.number, describe(peer.conversation.oldest()), std::move(how));
+void P2pLane::lose(Peer& peer, std::string how) {
+  const Failure loss = watchdog_.lost(peer.number, describe(peer.queue.oldest()), std::move(how));
   if (member_.failed()) return;
   // A peer that was only silent takes the new link when it comes back.
   links_.replace(peer.number);
   // The watch has asked, and would name, whichever process has the rank now.
   const bool was_replaced = member_.roster().describe(peer.number) != peer.name;
-  peer.conversation.fail_all(peer.loss.emplace(was_replaced ? absence_of(peer) : loss));
+  peer.queue.fail_all(peer.loss.emplace(was_replaced ? absence_of(peer) : loss));
 }
 
-bool MessageLane::awaits_message(int peer) const {
+bool P2pLane::awaits_message(int peer) const {
   const auto found = peers_.find(peer);
   return found != peers_.end() && found->second.active;
 }
 
-void MessageLane::examine() {
+void P2pLane::check_stall() {
   const double time = stopwatch_.read();
   if (time - examined_at_ < examination_interval) return;
   examined_at_ = time;
   for (Peer* peer : active_) {
-    if (!peer->conversation.idle() && !member_.failed()) examine(*peer, time);
+    if (!peer->queue.idle() && !member_.failed()) check_stall(*peer, time);
   }
   if (!member_.failed()) report_stalls(time);
   if (!member_.failed() && is_draining_) end_deadlock_in_destroy(time);
@@ -181,29 +180,29 @@ void MessageLane::examine() {
 
 // A receive cannot be cancelled, so a program may end with some that nothing will match. Ranks in
 // destroy post no more sends, and need not wait for each other until the timeout.
-void MessageLane::end_deadlock_in_destroy(double time) {
-  if (reported_.empty() || time - searched_at_ < 2 * nap_seconds) return;
+void P2pLane::end_deadlock_in_destroy(double time) {
+  if (reported_.empty() || time - searched_at_ < 2 * max_sleep_seconds) return;
   searched_at_ = time;
   std::map<int, int64_t> envelopes;
-  for (const auto& [number, peer] : peers_) envelopes[number] = peer.conversation.envelopes_sent();
+  for (const auto& [number, peer] : peers_) envelopes[number] = peer.queue.envelopes_sent();
   member_.set_envelopes(std::move(envelopes));
-  const std::string deadlock = watch_.find_deadlock(true);
+  const std::string deadlock = watchdog_.find_deadlock(true);
   if (deadlock.empty() || member_.failed()) return;
   Peer& peer = peers_.at(reported_.front()->peer);
   const Failure failure(TUTTI_PEER_LOST,
                         fmt::format("{} is in destroy too, and will not match {}{}", peer.name,
                                     describe(*reported_.front()), deadlock));
   links_.close(peer.number);
-  peer.conversation.fail_all(peer.loss.emplace(failure));
+  peer.queue.fail_all(peer.loss.emplace(failure));
 }
 
 // Tells the member of the longest waits, and logs those that have become long.
-void MessageLane::report_stalls(double time) {
-  using Stall = Conversation::Stall;
+void P2pLane::report_stalls(double time) {
+  using Stall = MatchQueue::Stall;
   std::vector<Stall> stalls;
   for (const Peer* peer : active_) {
-    const std::optional<Stall> stall = peer->conversation.find_stall();
-    if (stall && time - stall->since >= nap_seconds) stalls.push_back(*stall);
+    const std::optional<Stall> stall = peer->queue.find_stall();
+    if (stall && time - stall->since >= max_sleep_seconds) stalls.push_back(*stall);
   }
   if (stalls.empty() && reported_.empty()) return;
   std::ranges::sort(stalls, {}, [](const Stall& one) { return std::pair(!one.blocks, one.since); });
@@ -212,9 +211,9 @@ void MessageLane::report_stalls(double time) {
   reported_.clear();
   for (const auto& [transfer, since, blocks] : stalls) {
     const bool sends = transfer->kind == Transfer::Kind::send;
-    const Report* report = watch_.last_report(transfer->peer, 0);
+    const Report* report = watchdog_.last_report(transfer->peer, 0);
     const bool is_unmatched = is_draining_ && !sends && report != nullptr &&
-                              peers_.at(transfer->peer).conversation.has_all(report->envelopes);
+                              peers_.at(transfer->peer).queue.has_all(report->envelopes);
     waits.push_back({sends ? Wait::Kind::send : Wait::Kind::receive, transfer->peer, transfer->tag,
                      blocks || is_draining_, is_unmatched, time - since,
                      fmt::format("{:.500}", describe(*transfer))});
@@ -229,57 +228,58 @@ void MessageLane::report_stalls(double time) {
     peer.warned_at = time;
     log(member_.settings().verbosity, TUTTI_LOG_WARN,
         describe_wait(*transfer, "has waited", long_wait_seconds) +
-            (blocks || is_draining_ ? watch_.find_deadlock() : ""));
+            (blocks || is_draining_ ? watchdog_.find_deadlock() : ""));
   }
 }
 
-std::string MessageLane::describe_wait(const Transfer& transfer, std::string_view verb,
-                                       double seconds) const {
+std::string P2pLane::describe_wait(const Transfer& transfer, std::string_view verb,
+                                   double seconds) const {
   const Roster& roster = member_.roster();
   std::string text = fmt::format("rank {} {} {} s in {}: {} has not {} it", roster.rank, verb,
                                  seconds, describe(transfer), roster.describe(transfer.peer),
                                  transfer.kind == Transfer::Kind::send ? "received" : "sent");
-  const Report* report = watch_.last_report(transfer.peer, now() - 10 * nap_seconds);
+  const Report* report = watchdog_.last_report(transfer.peer, now() - 10 * max_sleep_seconds);
   const std::optional<Wait> wait = report == nullptr ? std::nullopt : blocking_wait(report->waits);
   if (wait) text += fmt::format(", and waits for rank {} in {}", wait->peer, printable(wait->call));
   return text;
 }
 
-void MessageLane::examine(Peer& peer, double time) {
+void P2pLane::check_stall(Peer& peer, double time) {
   const bool is_self = peer.number == member_.roster().rank;
   Link* link = links_[peer.number];
   if (!is_self) {
     if (!peer.quiet_since) peer.quiet_since = now();
-    if (auto loss = watch_.check(peer.number, *peer.quiet_since, link != nullptr)) {
+    if (auto loss = watchdog_.check(peer.number, *peer.quiet_since, link != nullptr)) {
       // A peer that is silent may come back, so later transfers wait for it afresh.
       lose(peer, std::move(loss->how));
       peer.loss.reset();
       return peer.quiet_since.reset();
     }
-    if (link == nullptr && now() - *peer.quiet_since >= nap_seconds) links_.request(peer.number);
+    if (link == nullptr && now() - *peer.quiet_since >= max_sleep_seconds)
+      links_.request(peer.number);
   }
 
   std::optional<std::string> deadlock;
   const auto timeout = [&](const Transfer& transfer) {
     // The search asks other ranks, so it is made only if the peer is known to be waiting too.
-    const Report* report = watch_.last_report(peer.number, now() - 10 * nap_seconds);
+    const Report* report = watchdog_.last_report(peer.number, now() - 10 * max_sleep_seconds);
     if (!deadlock && report != nullptr && blocking_wait(report->waits)) {
-      deadlock = watch_.find_deadlock();
+      deadlock = watchdog_.find_deadlock();
     }
     return Failure(TUTTI_TIMEOUT, describe_wait(transfer, "timed out after", transfer.timeout) +
                                       deadlock.value_or(""));
   };
-  if (const Transfer* moving = peer.conversation.expire(time, timeout)) {
+  if (const Transfer* moving = peer.queue.expire(time, timeout)) {
     return member_.fail(timeout(*moving));
   }
-  if (link != nullptr) peer.conversation.write(*link);
-  if (peer.conversation.has_chores() && is_active(peer)) add_chore();
+  if (link != nullptr) peer.queue.write(*link);
+  if (peer.queue.has_chores() && is_active(peer)) add_chore();
 }
 
-void MessageLane::discard(const Failure& cause) {
+void P2pLane::discard(const Failure& cause) {
   for (Peer* peer : std::exchange(active_, {})) {
     peer->active = false;
-    peer->conversation.fail_all(cause);
+    peer->queue.fail_all(cause);
   }
   const Failure later = failed_earlier(cause);
   while (Work* work = take_posted()) {

@@ -2,25 +2,25 @@
 // and when a peer is lost only that conversation fails. A link that breaks is made again.
 #pragma once
 
-#include "lib/engine/p2p/match_queue.hpp"
 #include "lib/engine/lane.hpp"
+#include "lib/engine/p2p/match_queue.hpp"
 
 namespace tutti {
 
-class MessageLane final : public Lane {
+class P2pLane final : public Lane {
  public:
-  MessageLane(Member& member, const Cluster& cluster);
-  ~MessageLane() override;
+  P2pLane(Member& member, const Cluster& cluster);
+  ~P2pLane() override;
 
  private:
   struct Peer {
-    Peer(const Roster& roster, int peer, const Conversation::Finish& finish)
-        : number(peer), name(roster.describe(peer)), conversation(roster.rank, peer, finish) {}
+    Peer(const Roster& roster, int peer, const MatchQueue::Finish& finish)
+        : number(peer), name(roster.describe(peer)), queue(roster.rank, peer, finish) {}
 
     int number;
     // For errors. By the time that a loss is noticed, the roster may name a replacement instead.
     std::string name;
-    Conversation conversation;
+    MatchQueue queue;
     bool active = false;
     std::optional<double> quiet_since;
     std::optional<Failure> loss;  // Until a new link shows that the peer is back.
@@ -30,7 +30,7 @@ class MessageLane final : public Lane {
   };
 
   bool advance() override;
-  void examine() override;
+  void check_stall() override;
   [[nodiscard]] bool awaits_message(int peer) const override;
   void discard(const Failure& cause) override;
 
@@ -38,7 +38,7 @@ class MessageLane final : public Lane {
   static Failure absence_of(const Peer& peer);
   Peer& activate(int number);
   [[nodiscard]] bool is_active(const Peer& peer) const;
-  void take_link(const Connection& connection);
+  void take_link(const ReadyLink& ready);
   void replace_link(Peer& peer);
   void finish(const Transfer& transfer, Work& work, const Failure* failure);
   void report_stalls(double time);
@@ -47,10 +47,10 @@ class MessageLane final : public Lane {
                                           double seconds) const;
   void add(const Transfer& transfer, Work& work);
   bool advance(Peer& peer);
-  void examine(Peer& peer, double time);
+  void check_stall(Peer& peer, double time);
   void lose(Peer& peer, std::string how = "");
 
-  const Conversation::Finish finish_;
+  const MatchQueue::Finish finish_;
   Membership::SharedView view_;  // Null unless the communicator survives.
   std::map<int, Peer> peers_;
   std::vector<Peer*> active_;  // Those with unfinished transfers, or with chores.
