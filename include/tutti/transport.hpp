@@ -3,27 +3,16 @@
 #pragma once
 
 #include <poll.h>
-#include <tutti/tutti.h>
+#include <tutti/failure.hpp>
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 namespace tutti {
-
-// Inside the library errors are exceptions, which the C boundary turns into a status.
-class Failure : public std::runtime_error {
- public:
-  Failure(tutti_status status, const std::string& text) : runtime_error(text), status_(status) {}
-  [[nodiscard]] tutti_status status() const { return status_; }
-
- private:
-  tutti_status status_;
-};
 
 // A transport takes at least `link_depth` unreleased messages on each link, so long as those on all
 // the links of one Transport hold at most `window_bytes`. Plans are proved against these bounds.

@@ -118,7 +118,13 @@ typedef void (*tutti_log_callback)(void* context, tutti_log_level level, const c
 TUTTI_API const char* tutti_version(void);
 /* The text of the last failure returned to this thread. */
 TUTTI_API const char* tutti_last_error(void);
-/* For a library built on this one, whose failures are then read in the same way. */
+/* The rank that this failure blames: it was lost, was late, aborted or met the error. Or -1. */
+TUTTI_API int tutti_last_error_rank(void);
+/* 1 if the call was never started, because the communicator had failed before. */
+TUTTI_API int tutti_last_error_is_earlier(void);
+/* For a library built on this one, whose failures are then read through the three above. */
+TUTTI_API tutti_status tutti_set_last_failure(const char* text, int rank, int is_earlier);
+/* The same as tutti_set_last_failure(text, -1, 0). */
 TUTTI_API tutti_status tutti_set_last_error(const char* text);
 /* Sends the process's messages to `callback` instead of stderr; NULL restores stderr. */
 TUTTI_API tutti_status tutti_set_log_callback(tutti_log_callback callback, void* context);
@@ -159,6 +165,9 @@ TUTTI_API tutti_status tutti_comm_admit(tutti_comm* comm, int32_t* admitted);
 TUTTI_API tutti_status tutti_comm_ticket(tutti_comm* comm, char* ticket, size_t capacity);
 TUTTI_API int tutti_comm_rank(const tutti_comm* comm);
 TUTTI_API int tutti_comm_size(const tutti_comm* comm);
+/* Writes a setting's value as text: "0" or "1" for a flag, and "" for one that is not set. */
+TUTTI_API tutti_status tutti_comm_setting(tutti_comm* comm, const char* key, char* value,
+                                          size_t capacity);
 /* Writes 1 if all the ranks reach each other through shared memory. They get the same answer. */
 TUTTI_API tutti_status tutti_comm_shares_memory(tutti_comm* comm, int* shares);
 /* The failure that the communicator has met, without waiting. */

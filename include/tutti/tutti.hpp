@@ -25,15 +25,23 @@ inline namespace v1 {
 
 class Error : public std::runtime_error {
  public:
-  Error(tutti_status status, const std::string& text) : runtime_error(text), status_(status) {}
+  Error(tutti_status status, const std::string& text, int rank = -1, bool is_earlier = false)
+      : runtime_error(text), status_(status), rank_(rank), is_earlier_(is_earlier) {}
   tutti_status status() const { return status_; }
+  // As tutti_last_error_rank and tutti_last_error_is_earlier.
+  int rank() const { return rank_; }
+  bool is_earlier() const { return is_earlier_; }
 
  private:
   tutti_status status_;
+  int rank_;
+  bool is_earlier_;
 };
 
 inline void throw_if_failed(tutti_status status) {
-  if (status != TUTTI_OK) throw Error(status, tutti_last_error());
+  if (status == TUTTI_OK) return;
+  throw Error(status, tutti_last_error(), tutti_last_error_rank(),
+              tutti_last_error_is_earlier() != 0);
 }
 
 namespace detail {
@@ -374,6 +382,12 @@ class Comm : public Operations<Comm> {
     std::array<char, TUTTI_TICKET_SIZE> ticket{};
     throw_if_failed(tutti_comm_ticket(get(), ticket.data(), ticket.size()));
     return ticket.data();
+  }
+
+  std::string setting(const std::string& key) const {
+    std::array<char, 4096> value{};
+    throw_if_failed(tutti_comm_setting(get(), key.c_str(), value.data(), value.size()));
+    return value.data();
   }
 
   // Throws the failure that the communicator has met, if any.

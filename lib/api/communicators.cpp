@@ -74,6 +74,17 @@ int tutti_comm_size(const tutti_comm* comm) {
   return comm == nullptr ? -1 : reinterpret_cast<const Communicator*>(comm)->size();
 }
 
+tutti_status tutti_comm_setting(tutti_comm* comm, const char* key, char* value, size_t capacity) {
+  return guarded([&] {
+    const std::string text =
+        communicator_of(comm).member().settings().text_of(&required(key, "key"));
+    if (text.size() >= capacity) {
+      refuse("capacity is {}, but the value needs {} bytes", capacity, text.size() + 1);
+    }
+    std::copy_n(text.c_str(), text.size() + 1, &required(value, "value"));
+  });
+}
+
 tutti_status tutti_comm_shares_memory(tutti_comm* comm, int* shares) {
   return guarded([&] {
     const Cluster cluster = communicator_of(comm).member().roster().cluster();

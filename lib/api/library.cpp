@@ -4,14 +4,20 @@
 
 #include "lib/api/handles.hpp"
 #include "lib/api/widen.hpp"
-#include "lib/bootstrap/contacts.hpp"
 #include "lib/bootstrap/bootstrap.hpp"
+#include "lib/bootstrap/contacts.hpp"
 
 using namespace tutti;
 
 namespace {
 
-thread_local std::string last_error;
+struct LastError {
+  std::string text;
+  int rank = -1;
+  bool is_earlier = false;
+};
+
+thread_local LastError last_error;
 
 void check_room_for_ticket(char* ticket, size_t capacity) {
   tutti::required(ticket, "ticket");
@@ -26,21 +32,25 @@ void check_room_for_ticket(char* ticket, size_t capacity) {
 tutti_status tutti::remember_failure() noexcept {
   try {
     const Failure failure = current_failure();
-    last_error = failure.what();
+    last_error = {failure.what(), failure.rank(), failure.is_earlier()};
     return failure.status();
   } catch (const std::bad_alloc&) {
-    last_error = "out of memory";  // Short enough to need none.
+    last_error = {"out of memory"};  // This text is short enough to need no allocation.
     return TUTTI_SYSTEM_ERROR;
   }
 }
 
 const char* tutti_version() { return TUTTI_VERSION; }
 
-const char* tutti_last_error() { return last_error.c_str(); }
+const char* tutti_last_error() { return last_error.text.c_str(); }
+int tutti_last_error_rank() { return last_error.rank; }
+int tutti_last_error_is_earlier() { return last_error.is_earlier; }
 
-tutti_status tutti_set_last_error(const char* text) {
-  return guarded([&] { last_error = &required(text, "text"); });
+tutti_status tutti_set_last_failure(const char* text, int rank, int is_earlier) {
+  return guarded([&] { last_error = {&required(text, "text"), rank, is_earlier != 0}; });
 }
+
+tutti_status tutti_set_last_error(const char* text) { return tutti_set_last_failure(text, -1, 0); }
 
 tutti_status tutti_set_log_callback(tutti_log_callback callback, void* context) {
   return guarded([&] { set_log_callback(callback, context); });

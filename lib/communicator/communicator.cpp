@@ -95,8 +95,9 @@ void Communicator::admit() {
 
 void Communicator::abort(std::string_view reason) {
   refuse_if_inherited();
-  member_->fail({TUTTI_ABORTED, fmt::format("{} aborted: {}", member_->roster().describe(rank_),
-                                            printable(reason))});
+  member_->fail(
+      {TUTTI_ABORTED,
+       fmt::format("{} aborted: {}", member_->roster().describe(rank_), printable(reason)), rank_});
   report_failure();
 }
 

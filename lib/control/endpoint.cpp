@@ -126,13 +126,15 @@ void Member::fail(const Failure& failure) {
 
 void Member::fail_here(const Failure& failure) {
   const Failure named(failure.status(),
-                      fmt::format("{}: {}", roster().describe(roster().rank), failure.what()));
+                      fmt::format("{}: {}", roster().describe(roster().rank), failure.what()),
+                      roster().rank);
   membership_ && !failed() ? withdraw(named) : fail(named);
 }
 
 void Member::fence(std::string_view cause) {
-  withdraw(
-      {TUTTI_PEER_LOST, fmt::format("{} is fenced: {}", roster().describe(roster().rank), cause)});
+  withdraw({TUTTI_PEER_LOST,
+            fmt::format("{} is fenced: {}", roster().describe(roster().rank), cause),
+            roster().rank});
 }
 
 // The flag is set before the failure, so that no report carries the failure without it.
@@ -342,6 +344,7 @@ Report Member::report(int reader) const {
   mine.leaving = leaving_;
   if (failure_) {
     mine.status = failure_->status();
+    mine.blamed = failure_->rank();
     mine.failure = std::string_view(failure_->what()).substr(0, max_failure_bytes);
   }
   return mine;
@@ -353,7 +356,8 @@ void Member::absorb(int peer, const Report& theirs) {
     give_up_on(theirs.given_up);
   }
   if (theirs.shrinks <= shrinks_) reachability_.on_report(peer);
-  if (theirs.status != TUTTI_OK) return fail({theirs.status, printable(theirs.failure)});
+  if (theirs.status != TUTTI_OK)
+    return fail({theirs.status, printable(theirs.failure), theirs.blamed});
   if (theirs.leaving) {
     const std::lock_guard lock(mutex_);
     goodbyes_[peer] = theirs;

@@ -37,6 +37,7 @@ struct Report {
   bool leaving = false;
   tutti_status status = TUTTI_OK;
   std::string failure;
+  int32_t blamed = -1;           // Failure::rank.
   int32_t given_up = -1;         // The rank whose silence the failure is due to.
   std::vector<int32_t> doubted;  // The ranks that may lie beyond a cut; see reachability.hpp.
   uint32_t shrinks = 0;
@@ -47,7 +48,8 @@ struct Report {
                                                                           : nullptr;
   }
   auto fields() {
-    return std::tie(past, waits, envelopes, leaving, status, failure, given_up, doubted, shrinks);
+    return std::tie(past, waits, envelopes, leaving, status, failure, blamed, given_up, doubted,
+                    shrinks);
   }
 };
 

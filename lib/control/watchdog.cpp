@@ -76,7 +76,7 @@ Failure Watchdog::lost(int peer, std::string_view during, std::string how) {
     how = fmt::format("it destroyed the communicator after {}", goodbye->past.last_call());
   }
   return {TUTTI_PEER_LOST,
-          fmt::format("{} is lost, in {}: {}", member_.roster().describe(peer), during, how)};
+          fmt::format("{} is lost, in {}: {}", member_.roster().describe(peer), during, how), peer};
 }
 
 Failure Watchdog::differs(int peer, const std::string& suspicion) {

@@ -19,7 +19,7 @@ constexpr double progress_seconds = 20e-6;
 }  // namespace
 
 Failure failed_earlier(const Failure& cause) {
-  return {cause.status(), fmt::format("failed earlier: {}", cause.what())};
+  return {cause.status(), fmt::format("failed earlier: {}", cause.what()), cause.rank(), true};
 }
 
 Lane::Lane(Member& member, Traffic traffic, bool oversubscribed)

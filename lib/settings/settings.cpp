@@ -11,8 +11,8 @@
 #include <numeric>
 
 #include "algorithms/planner.hpp"
-#include "lib/os/callback.hpp"
 #include "lib/modules/loader.hpp"
+#include "lib/os/callback.hpp"
 #include "lib/settings/tuning.hpp"
 
 namespace tutti {
@@ -138,6 +138,11 @@ void set_name(Settings& settings, Text value) {
   settings.name = printable(value);
 }
 
+template <bool Settings::*Field>
+constexpr Setting flag_row(Text key, Text meaning) {
+  return {key, "0", meaning, [](Settings& s, Text v) { s.*Field = flag(v); }, false, true};
+}
+
 constexpr auto table = std::to_array<Setting>({
     {"rank", "", "this process's rank; by default, from the launcher",
      [](Settings& s, Text v) { s.rank = integer(v, 0, max_ranks - 1); }},
@@ -146,8 +151,8 @@ constexpr auto table = std::to_array<Setting>({
     {"address", "", "the host:port or [v6]:port at which rank 0 listens", set_address},
     {"ticket", "", "the text from tutti_ticket_create, in place of an address",
      [](Settings& s, Text v) { s.ticket = trimmed(v); }, true},
-    {"strict", "0", "with no sign of a launcher, fail instead of forming a group of one",
-     [](Settings& s, Text v) { s.strict = flag(v); }},
+    flag_row<&Settings::strict>(
+        "strict", "with no sign of a launcher, fail instead of forming a group of one"),
     {"timeout", "600", "seconds, or inf, to wait for a live rank, in init and in each operation",
      [](Settings& s, Text v) { s.timeout = seconds(v); }},
     {"silence", "20", "seconds, or inf, after which a rank that answers nothing counts as lost",
@@ -158,19 +163,18 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.algorithm = algorithm_names()[choice(v, algorithm_names())]; }},
     {"tuning", "", "a file from tutti-tune, with the costs by which auto picks an algorithm",
      [](Settings& s, Text v) { s.costs = read_tuning(std::string(v)); }},
-    {"reproducible", "0", "add in one fixed order; it overrides algorithm and narrow_partials",
-     [](Settings& s, Text v) { s.reproducible = flag(v); }},
-    {"narrow_partials", "0",
-     "send partial sums of 8- and 16-bit floats in their own type, rounded at each step",
-     [](Settings& s, Text v) { s.narrow_partials = flag(v); }},
-    {"survive", "0", "carry on without lost ranks",
-     [](Settings& s, Text v) { s.survive = flag(v); }},
-    {"rejoin", "0", "in init, take the place of a lost rank in a running job that survives",
-     [](Settings& s, Text v) { s.rejoin = flag(v); }},
+    flag_row<&Settings::reproducible>(
+        "reproducible", "add in one fixed order; it overrides algorithm and narrow_partials"),
+    flag_row<&Settings::narrow_partials>(
+        "narrow_partials",
+        "send partial sums of 8- and 16-bit floats in their own type, rounded at each step"),
+    flag_row<&Settings::survive>("survive", "carry on without lost ranks"),
+    flag_row<&Settings::rejoin>(
+        "rejoin", "in init, take the place of a lost rank in a running job that survives"),
     {"contacts", "", "a file in which a rank that survives leaves its replacement a way to the job",
      [](Settings& s, Text v) { s.contacts = v; }},
-    {"single_copy", "0", "on one host, read peers' private buffers with process_vm_readv",
-     [](Settings& s, Text v) { s.single_copy = flag(v); }},
+    flag_row<&Settings::single_copy>(
+        "single_copy", "on one host, read peers' private buffers with process_vm_readv"),
     {"cuda_buffer", "65536", "KiB of device memory through which a rank's CUDA collectives go",
      [](Settings& s, Text v) { s.cuda_buffer = size_t(integer(v, 4, 1 << 20)) << 10; }},
     {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
@@ -191,7 +195,7 @@ constexpr auto table = std::to_array<Setting>({
     {"verbs_service_level", "0", "the service level of RDMA packets",
      [](Settings& s, Text v) { s.verbs.service_level = integer(v, 0, 15); }},
     {"verbs_pin", "1", "pin an unregistered buffer for each large message; with 0 it is copied",
-     [](Settings& s, Text v) { s.verbs.pin = flag(v); }},
+     [](Settings& s, Text v) { s.verbs.pin = flag(v); }, false, true},
     {"secret", "", "only ranks that know it can join; tutti-run and tickets bring their own",
      [](Settings& s, Text v) { s.secret = v; }, true},
     {"name", "", "the communicator's name in errors and store keys", set_name},
@@ -315,6 +319,15 @@ Settings Settings::overridden_by(const Config* config) const {
   if (config->store) settings.store = config->store;
   if (config->interrupt.callback != nullptr) settings.interrupt = config->interrupt;
   return settings;
+}
+
+std::string Settings::text_of(std::string_view key) const {
+  const Setting& setting = setting_named(key);
+  if (setting.confidential) refuse("the setting {} is confidential", setting.key);
+  if (setting.key == "name") return name;  // A split makes one up.
+  const auto text = texts.find(setting.key);
+  if (text == texts.end()) return "";
+  return setting.is_flag ? std::to_string(int{flag(text->second)}) : text->second;
 }
 
 std::vector<std::string> Settings::shared() const {

@@ -53,6 +53,8 @@ struct Settings {
   [[nodiscard]] Settings overridden_by(const Config* config) const;
   // Those that all ranks must agree on, as "key=value".
   [[nodiscard]] std::vector<std::string> shared() const;
+  // For tutti_comm_setting. Refuses an unknown or confidential key.
+  [[nodiscard]] std::string text_of(std::string_view key) const;
   // Whether the partial sums and products of narrow floats are float32.
   [[nodiscard]] bool wide_partials() const { return reproducible || !narrow_partials; }
 
@@ -96,6 +98,7 @@ struct Setting {
   // Throws what a good value would be.
   void (*apply)(Settings& settings, std::string_view value);
   bool confidential = false;
+  bool is_flag = false;
 };
 
 std::span<const Setting> setting_table();
