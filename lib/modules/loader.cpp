@@ -1,8 +1,5 @@
 #include "lib/modules/loader.hpp"
 
-#include <dlfcn.h>
-#include <link.h>
-
 #include <algorithm>
 #include <array>
 #include <csignal>
@@ -10,8 +7,9 @@
 #include <map>
 #include <mutex>
 
-#include "lib/os/log.hpp"
 #include "lib/os/descriptor.hpp"
+#include "lib/os/log.hpp"
+#include "lib/os/shared_library.hpp"
 
 namespace tutti {
 namespace {
@@ -19,21 +17,15 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path find_module_folder() {
-  Dl_info info{};
-  link_map* own = nullptr;
-  dladdr1(reinterpret_cast<void*>(&find_module_folder), &info, reinterpret_cast<void**>(&own),
-          RTLD_DL_LINKMAP);
-  std::error_code ignored;
-  if (own != nullptr && *own->l_name != 0) {
-    return fs::canonical(own->l_name, ignored).parent_path() / "tutti";
-  }
+  const fs::path folder = library_folder(reinterpret_cast<void*>(&find_module_folder));
+  if (!folder.empty()) return folder / "tutti";
   // This code is part of a program, which lies beside the folder of libraries.
+  std::error_code ignored;
   const fs::path prefix = fs::canonical("/proc/self/exe", ignored).parent_path().parent_path();
   return prefix / TUTTI_LIBDIR / "tutti";
 }
 
-// Found as the library is loaded, since its path may be relative to a directory that is then left.
-// It is never destroyed, since the library's threads may outlive `main`.
+// The path is never destroyed, since the library's threads may outlive `main`.
 const fs::path& module_folder = *new fs::path(find_module_folder());
 
 // Some libraries, UCX among them, install signal handlers and a stack for them as they are loaded.
@@ -62,13 +54,10 @@ class KeptSignals {
 };
 
 const ModuleEntry& open_module(const fs::path& file, tutti_status if_absent) {
-  if (std::error_code ignored; !fs::exists(file, ignored)) {
-    throw Failure(if_absent, printable(file.string()) + " does not exist");
-  }
   const KeptSignals signals;
-  void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) throw Failure(if_absent, printable(dlerror()));
-  const auto* entry = static_cast<const ModuleEntry*>(dlsym(handle, "tutti_module"));
+  const auto* entry = load_symbol<ModuleEntry>(file, "tutti_module", [&](bool, const auto& why) {
+    return Failure(if_absent, printable(why));
+  });
   if (entry == nullptr) refuse("{} is no transport: it lacks tutti_module", file.string());
   if (entry->version != module_interface_version) {
     refuse(
@@ -84,19 +73,11 @@ cuda::Driver& open_cuda() {
     return Failure(TUTTI_UNSUPPORTED,
                    printable(fmt::format("CUDA memory needs {}: {}", what, why)));
   };
-  const fs::path file = module_folder / fmt::format("{}.so", cuda_module);
-  if (std::error_code ignored; !fs::exists(file, ignored)) {
-    throw missing("a tutti that was built with the CUDA Toolkit",
-                  file.string() + " does not exist");
-  }
-  void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) throw missing("the NVIDIA driver", dlerror());
-  const auto* entry = static_cast<const cuda::Entry*>(dlsym(handle, "tutti_cuda"));
-  if (entry == nullptr || entry->version != cuda::Entry::current_version) {
-    throw missing("this tutti's own module", file.string() + " is another's");
-  }
+  const auto& entry = load_own_module<cuda::Entry>(
+      module_folder / fmt::format("{}.so", cuda_module), "tutti_cuda", cuda::Entry::current_version,
+      "the CUDA Toolkit", "the NVIDIA driver", missing);
   try {
-    return entry->driver();
+    return entry.driver();
   } catch (const Failure& failure) {
     throw missing("a usable GPU", failure.what());
   }
