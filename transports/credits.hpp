@@ -14,16 +14,16 @@ inline constexpr uint64_t credit_messages = 64;
 using Credit = uint16_t;
 
 // The sender's side. Messages are thought of as laid end to end.
-class Window {
+class SenderCredits {
  public:
-  explicit Window(size_t bytes) : bytes_(bytes) {}
+  explicit SenderCredits(size_t bytes) : bytes_(bytes) {}
 
   [[nodiscard]] bool fits(size_t size) const {
     return sent_ - credited_ < credit_messages && end_ + size - start_ <= bytes_;
   }
   void add(size_t size) { ends_[sent_++ % credit_messages] = end_ += size; }
 
-  // One that was overtaken by a later one is ignored.
+  // A credit that was overtaken by a later one is ignored.
   void take(Credit credit) {
     const Credit news = credit - credited_;
     if (news == 0 || news > sent_ - credited_) return;
@@ -47,9 +47,9 @@ class Window {
 
 // The reader's side. It holds back less than a quarter of the window, so the other three quarters
 // must take `link_depth` messages.
-class Receipts {
+class ReaderCredits {
  public:
-  explicit Receipts(size_t window) : batch_bytes_(window / 4) {}
+  explicit ReaderCredits(size_t window) : batch_bytes_(window / 4) {}
 
   void add(size_t size, bool urgent) {
     ++count_;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <deque>
@@ -34,13 +35,15 @@ struct Socket {
   int number;
 };
 
-class UnixLink final : public tutti::ModuleLink {
+class UnixLink final : public tutti::TransportLink {
  public:
   // Given no name, the kernel chooses one.
-  explicit UnixLink(int socket) : ModuleLink(socket) {
+  UnixLink(const tutti::LinkRequest& request, int buffer_bytes) : TransportLink(request) {
     const sockaddr unnamed{AF_UNIX, {}};
     checked(bind(listener_.number, &unnamed, sizeof unnamed.sa_family), "cannot bind");
     checked(listen(listener_.number, 1), "cannot listen");
+    checked(setsockopt(out_.number, SOL_SOCKET, SO_SNDBUF, &buffer_bytes, sizeof buffer_bytes),
+            "cannot size a buffer");
   }
 
   [[nodiscard]] std::string address() const override {
@@ -50,10 +53,11 @@ class UnixLink final : public tutti::ModuleLink {
     return {reinterpret_cast<const char*>(&name), size};
   }
 
-  void join(std::string_view peer_address) override {
+  bool join(std::string_view peer_address) override {
     sockaddr_un name{};
     const size_t size = peer_address.copy(reinterpret_cast<char*>(&name), sizeof name);
     checked(connect(out_.number, reinterpret_cast<sockaddr*>(&name), size), "cannot connect");
+    return true;
   }
 
   bool has_room(size_t /*size*/) override {
@@ -61,23 +65,19 @@ class UnixLink final : public tutti::ModuleLink {
     return outbox_.size() < tutti::link_depth;
   }
 
+  std::byte* reserve(size_t size) override {
+    slot_.resize(size);
+    return slot_.data();
+  }
+
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         tutti::Lending /*lending*/) override {
-    std::ranges::copy(bytes, reserve(bytes.size()));
-    commit(signature);
-    return bytes.data();
-  }
-
-  std::byte* reserve(size_t size) override {
-    draft_.resize(sizeof(Header) + size);
-    return draft_.data() + sizeof(Header);
-  }
-
-  void commit(uint64_t signature) override {
-    const Header header{signature, draft_.size() - sizeof header};
-    std::memcpy(draft_.data(), &header, sizeof header);
-    outbox_.push_back(draft_);
+    const Header header{signature, bytes.size()};
+    Bytes& message = outbox_.emplace_back(sizeof header + bytes.size());
+    std::memcpy(message.data(), &header, sizeof header);
+    std::ranges::copy(bytes, message.data() + sizeof header);
     flush();
+    return bytes.data();
   }
 
   void flush() override {
@@ -87,12 +87,6 @@ class UnixLink final : public tutti::ModuleLink {
       if (written_ < outbox_.front().size()) break;
     }
     set_busy(!outbox_.empty());
-  }
-
-  // What a Unix socket has taken is with the peer.
-  bool delivered() override {
-    flush();
-    return !busy();
   }
 
   const tutti::Message* peek() override {
@@ -105,9 +99,6 @@ class UnixLink final : public tutti::ModuleLink {
     return &message_;
   }
 
-  // Every message comes with its bytes.
-  const std::byte* fetch(std::byte* /*target*/) override { return message_.data; }
-
   bool release() override {
     read_ = 0;
     return true;
@@ -116,7 +107,7 @@ class UnixLink final : public tutti::ModuleLink {
   void arm(bool receiving, std::vector<pollfd>& entries) override {
     if (receiving) entries.push_back({in_ ? in_->number : listener_.number, POLLIN, 0});
     if (busy()) entries.push_back({out_.number, POLLOUT, 0});
-    entries.push_back(departure());
+    entries.push_back(hang_up_entry());
   }
 
   void disarm(bool fired) override {
@@ -151,26 +142,37 @@ class UnixLink final : public tutti::ModuleLink {
   Socket out_;
   std::optional<Socket> in_;
 
-  Bytes draft_;
+  Bytes slot_;
   std::deque<Bytes> outbox_;
-  size_t written_ = 0;  // Of the first in the outbox.
+  size_t written_ = 0;  // Bytes of the outbox's first message.
 
   Bytes inbox_;
   size_t read_ = 0;
   tutti::Message message_{};
 };
 
-class UnixModule final : public tutti::Module {
+class UnixTransport final : public tutti::Transport {
  public:
-  std::unique_ptr<tutti::ModuleLink> open(int socket) override {
-    return std::make_unique<UnixLink>(socket);
+  explicit UnixTransport(int buffer_bytes) : buffer_bytes_(buffer_bytes) {}
+
+  std::unique_ptr<tutti::TransportLink> connect(const tutti::LinkRequest& request) override {
+    return std::make_unique<UnixLink>(request, buffer_bytes_);
   }
+
+ private:
+  int buffer_bytes_;
 };
 
-std::unique_ptr<tutti::Module> make(const tutti::ModuleContext& /*context*/) {
-  return std::make_unique<UnixModule>();
+// A user sets this with tutti_config_set, or as TUTTI_UNIX_BUFFER.
+constexpr std::array<std::string_view, 1> settings{"unix_buffer"};
+
+std::unique_ptr<tutti::Transport> make(const tutti::ModuleContext& context) {
+  const auto given = context.settings.find("unix_buffer");
+  const int bytes = given == context.settings.end() ? 256 << 10 : std::atoi(given->second.c_str());
+  if (bytes > 0) return std::make_unique<UnixTransport>(bytes);
+  throw tutti::Failure(TUTTI_INVALID_ARGUMENT, "unix_buffer must be a number of bytes");
 }
 
 }  // namespace
 
-const tutti::ModuleEntry tutti_module{.make = make};
+const tutti::ModuleEntry tutti_module{.make = make, .settings = settings};

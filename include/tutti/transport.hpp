@@ -1,39 +1,47 @@
-// What a transport provides: links, each a bounded, ordered queue of whole messages in both
-// directions between two ranks. This interface may change with any release.
+// What a transport provides: links. A link is a bounded, ordered queue of whole messages in both
+// directions between two ranks. This header is the whole contract, and conformance_test checks it.
+// The interface may change with any release.
 #pragma once
 
 #include <poll.h>
-#include <tutti/failure.hpp>
+#include <sys/socket.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
+#include <string_view>
+#include <tutti/failure.hpp>
 #include <vector>
 
 namespace tutti {
 
-// A transport takes at least `link_depth` unreleased messages on each link, so long as those on all
-// the links of one Transport hold at most `window_bytes`. Plans are proved against these bounds.
+// With no help from its reader, a link takes `link_depth` unreleased messages, so long as those on
+// all the links of its window hold at most `window_bytes`. Plans are checked against these bounds.
 inline constexpr int link_depth = 4;
 inline constexpr size_t window_bytes = size_t{1} << 20;
 inline constexpr size_t max_message_bytes = size_t{256} << 10;
 
 struct Message {
-  uint64_t signature;  // The sender's; it means nothing to the transport.
+  uint64_t signature;  // Chosen by the sender. It means nothing to the transport.
   size_t size;
   const std::byte* data;  // Null if the bytes have to be fetched.
 };
 
-// What a link may do with the bytes that it is asked to send.
 enum class Lending : uint8_t {
-  copy,         // They may change as soon as `send` returns.
-  lend,         // They stay as they are until the link is no longer busy.
-  lend_cached,  // The same, and they are likely to lie in the sender's cache.
+  copy,  // The bytes may change as soon as `send` returns.
+  lend,  // They stay as they are until the link is no longer busy, so it need not copy them.
 };
 
-// No method waits, and one thread at a time calls them. What a peer sent before it closed its end
+// A pool of memory in which several links stage their messages. When `has_room` has said yes on
+// several of them, there is room for one copy in all. So the caller sends on them in a row, and
+// gives each link the pointer that the one before has returned.
+struct Window {
+  std::atomic<int> links = 0;  // How many have been made with it.
+};
+
+// No method blocks, and one thread at a time calls them. What a peer sent before it closed its end
 // can still be received.
 class Link {
  public:
@@ -44,57 +52,57 @@ class Link {
   // cannot succeed with bytes that it reads from there.
   virtual ~Link() = default;
 
-  // Called whenever the first socket may be readable, until it returns true, and before all the
-  // rest.
-  virtual bool handshake() = 0;
+  // Every link implements these eight.
 
-  // Whether a message of `size` bytes can be sent now, in one of the two ways that follow.
+  // Whether one message of `size` bytes can be sent now.
   virtual bool has_room(size_t size) = 0;
-  // After `has_room` said no: the link whose peer has to make the room.
-  [[nodiscard]] virtual const Link& blocked_by() const { return *this; }
-  // The same for links that stage their messages in one pool of memory; null if a link's room is
-  // its own. When `has_room` has said yes on several links of a window, there is room for one copy
-  // in all. So the caller sends on them in a row, and gives each what the one before has returned.
-  [[nodiscard]] virtual const void* window() const { return nullptr; }
-  // Returns where the same bytes may best be read for the next link of the same step: in `bytes`,
-  // or in a block of the link's that stays readable until the next call on a link of its window.
-  // A link takes no room for bytes that lie in its window already.
+  // Gives a slot in which to build that message, so that `send` need not copy it. The slot must be
+  // sent next, and stays readable until the next `has_room`.
+  virtual std::byte* reserve(size_t size) = 0;
+  // Returns where the next link of the same step may best read the bytes: `bytes` itself, or a copy
+  // that stays readable until the next call on a link of this window.
   virtual const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                                 Lending lending) = 0;
-  // Lends a slot to build a message in. It stays readable until the next `has_room`.
-  virtual std::byte* reserve(size_t size) = 0;
-  virtual void commit(uint64_t signature) = 0;
-
-  // Busy: something that was sent still needs this rank's memory or its calls to `flush`. That may
-  // last until the peer has read it, unless it is an empty message.
-  [[nodiscard]] bool busy() const { return busy_; }
+  // Makes progress on what was sent, and updates `busy`.
   virtual void flush() = 0;
-  // Whether all that was sent would reach the peer if this process ended now.
-  virtual bool delivered() = 0;
-
   // The oldest message that has not been released, or null.
   virtual const Message* peek() = 0;
-  // The same, but where looking is cheap it may keep looking for about a microsecond.
-  virtual const Message* spin_peek() { return peek(); }
-  // Gives the bytes of a message that came without, or null while some are missing. They are put at
-  // `target` if they have to be copied, or in the link's own memory if `target` is null. Every call
-  // for one message names the same target.
-  virtual const std::byte* fetch(std::byte* target) = 0;
-  // Returns false if the sender withdrew the bytes, in which case what was read is worthless.
+  // Returns false if the sender has withdrawn the message, so that what was read is worthless.
   [[nodiscard]] virtual bool release() = 0;
-  // Reads no more. A peer's withdrawal may wait for this, so a rank calls it on all its links
-  // before it destroys any.
-  virtual void stop_reading() {}
-
-  // To sleep: `arm` adds what to poll for, the caller looks once more for what it needs, polls,
-  // and calls `disarm`, saying whether any of those entries fired. Room and the end of being busy
-  // always wake it; a message does if `receiving` is set.
+  // To sleep, the caller arms the link, looks once more for what it needs, polls the entries, and
+  // disarms the link. Whatever that last look missed must fire an entry: room, the end of being
+  // busy, the peer's end and, if `receiving`, a message.
   virtual void arm(bool receiving, std::vector<pollfd>& entries) = 0;
   virtual void disarm(bool fired) = 0;
-  // The peer is gone: an attempt that fails from now on will fail for ever.
+
+  // A link overrides these only if it needs to.
+
+  // Gives the bytes of a message that came without them, or null while some are missing. If they
+  // have to be copied they go to `target`, which is the same in every call for one message, or to
+  // the link's own memory if `target` is null.
+  virtual const std::byte* fetch(std::byte* /*target*/) { return nullptr; }
+  // Like `peek`, but may keep looking for about a microsecond.
+  virtual const Message* spin_peek() { return peek(); }
+  // Whether all that was sent would reach the peer if this process ended now.
+  virtual bool delivered() {
+    flush();
+    return !busy();
+  }
+  // Leaves the peer's lent memory for good. The peer's destructor may wait for that, so a rank
+  // calls this on all its links before it destroys any.
+  virtual void stop_reading() {}
+
+  // Whether something that was sent still needs this rank's memory or its calls to `flush`. That
+  // may last until the peer has read the message, unless the message is empty.
+  [[nodiscard]] bool busy() const { return busy_; }
+  // Whether the peer is gone, so that an attempt which fails now will fail for ever.
   [[nodiscard]] bool closed() const { return closed_; }
-  // What went wrong on the way to the peer, if the link knows more than that it is gone.
+  // What went wrong on the way to the peer, if the link knows more than that the peer is gone.
   [[nodiscard]] const std::string& why_closed() const { return why_closed_; }
+  // Null if the link's room is its own.
+  [[nodiscard]] const Window* window() const { return window_; }
+  // After `has_room` said no: the link of this window whose peer has to make the room.
+  [[nodiscard]] const Link& blocked_by() const { return *blocked_by_; }
 
  protected:
   void set_busy(bool busy) { busy_ = busy; }
@@ -102,25 +110,62 @@ class Link {
     if (!closed_) why_closed_ = why;
     closed_ = true;
   }
+  void set_window(const Window* window) { window_ = window; }
+  void set_blocked_by(const Link& link) { blocked_by_ = &link; }
 
  private:
   bool busy_ = false;
   bool closed_ = false;
+  const Window* window_ = nullptr;
+  const Link* blocked_by_ = this;
   std::string why_closed_;
 };
 
-// Makes links that share one window, and that one thread at a time uses.
+struct LinkRequest {
+  // One or more non-blocking streams to a peer that has proved who it is, in the same order at both
+  // ends. They outlive the link.
+  std::span<const int> sockets;
+  // Only links with the same number may share a window, and 0 shares none.
+  uint32_t window = 0;
+  // Only for shm, which links two threads of one process with no socket.
+  const struct InProcess* in_process = nullptr;
+};
+
+// A link with its set-up, which the library runs on its service thread before any other call.
+class TransportLink : public Link {
+ public:
+  explicit TransportLink(const LinkRequest& request) : socket_(request.sockets.front()) {}
+
+  // What a module's other end needs in order to reach this one: any bytes, at most 64 KiB.
+  [[nodiscard]] virtual std::string address() const { return {}; }
+  // Called until it returns true, whenever the socket may be readable. Throws if the ends do not
+  // suit each other.
+  virtual bool join(std::string_view /*peer_address*/) { return true; }
+  // The library talks over a module's socket until the path has passed its test, and calls this
+  // then.
+  void give_socket() { owns_socket_ = true; }
+
+ protected:
+  // For networks that cannot show the peer's end themselves, which the socket can.
+  [[nodiscard]] pollfd hang_up_entry() const { return {socket_, POLLRDHUP, 0}; }
+  [[nodiscard]] bool peer_is_gone() const {
+    pollfd entry = hang_up_entry();
+    return poll(&entry, 1, 0) == 1;
+  }
+  void hang_up() const { shutdown(own_socket(), SHUT_WR); }
+  [[nodiscard]] int own_socket() const { return owns_socket_ ? socket_ : -1; }
+
+ private:
+  int socket_;
+  bool owns_socket_ = false;
+};
+
+// The factory of one rank's links. The service thread calls it while other threads use its earlier
+// links, and a link may outlive it. Links that share no window may be used at the same time.
 class Transport {
  public:
-  Transport() = default;
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
-
-  // The sockets are one or more non-blocking streams to a peer that has proved who it is, in the
-  // same order at both ends, and they outlive the link. This is called on the service thread, while
-  // other links may be in use. A link may outlive its transport.
-  virtual std::unique_ptr<Link> connect(std::span<const int> sockets) = 0;
+  virtual std::unique_ptr<TransportLink> connect(const LinkRequest& request) = 0;
 };
 
 }  // namespace tutti

@@ -95,13 +95,14 @@ typedef struct tutti_options {
   double factor; /* with TUTTI_USE_FACTOR, multiplies this rank's floats before a sum or mean */
 } tutti_options;
 
-/* A key-value store of the caller's, through which ranks meet. Each key is written once. */
+/* A key-value store of the caller's, through which ranks meet. Each key is written once. Values
+ * that earlier inits have left in the store do no harm. */
 typedef struct tutti_store {
   size_t struct_size;
   void* context;
   tutti_status (*set)(void* context, const char* key, const void* value, size_t size);
   /* Copies at most `capacity` bytes, and gives the value's whole size. For a key that is not there
-   * yet it returns TUTTI_TIMEOUT, at once or after a short wait, and is asked again. */
+   * yet it returns TUTTI_TIMEOUT, best at once: every rank may ask for such a key. */
   tutti_status (*get)(void* context, const char* key, void* value, size_t capacity, size_t* size);
 } tutti_store;
 
@@ -170,13 +171,15 @@ TUTTI_API tutti_status tutti_comm_setting(tutti_comm* comm, const char* key, cha
                                           size_t capacity);
 /* Writes 1 if all the ranks reach each other through shared memory. They get the same answer. */
 TUTTI_API tutti_status tutti_comm_shares_memory(tutti_comm* comm, int* shares);
-/* The failure that the communicator has met, without waiting. */
+/* The communicator's failure, or TUTTI_OK. It waits for no operation, but just after a failure it
+ * blocks until the peers have been told, for 5 s at most. */
 TUTTI_API tutti_status tutti_comm_status(tutti_comm* comm);
 /* Writes 1 for each rank that took part in the last collective. */
 TUTTI_API tutti_status tutti_comm_active(tutti_comm* comm, int32_t* mask);
 /* Fails the communicator on every rank, with TUTTI_ABORTED and `reason`. */
 TUTTI_API tutti_status tutti_comm_abort(tutti_comm* comm, const char* reason);
-/* Calls back when the communicator is aborted or fails, or at once if it has. */
+/* Calls back when the communicator is aborted or fails, or at once if it has. Inside the callback,
+ * tutti_last_error_rank gives the blamed rank. */
 TUTTI_API tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback,
                                            void* context);
 /* Finishes posted work, waits for peers to take what was sent, and frees the communicator whatever
@@ -193,6 +196,9 @@ TUTTI_API tutti_status tutti_mem_register(void* memory, size_t bytes, tutti_memo
 TUTTI_API tutti_status tutti_mem_deregister(void* memory);
 
 /* Work handles. Once the work is done, the first three return its status. */
+
+/* Advances the work as far as it can without waiting for a peer. Just after a failure it blocks as
+ * tutti_comm_status does. */
 
 TUTTI_API tutti_status tutti_work_test(tutti_work* work, int* done);
 TUTTI_API tutti_status tutti_work_wait(tutti_work* work);

@@ -8,6 +8,14 @@
 
 namespace tutti {
 
+// What tutti_last_error and its relatives give on this thread.
+struct LastError {
+  std::string text;
+  int rank = -1;
+  bool is_earlier = false;
+};
+inline thread_local LastError last_error;
+
 // Keeps the exception in flight as this thread's last error.
 tutti_status remember_failure() noexcept;
 

@@ -1,10 +1,9 @@
 // The life of a communicator, from init to destroy.
-#include <algorithm>
 
 #include "lib/api/handles.hpp"
 #include "lib/bootstrap/bootstrap.hpp"
 #include "lib/bootstrap/contacts.hpp"
-#include "lib/communicator/shrink.hpp"
+
 #include "lib/communicator/split.hpp"
 
 using namespace tutti;
@@ -23,17 +22,14 @@ tutti_status tutti_comm_init_all(const tutti_config* config, int size, tutti_com
       refuse("size is {}, but must be from 1 to {}", size, max_ranks);
     std::fill_n(&required(comms, "comms"), size, nullptr);
     const Settings settings = Settings::resolve(config);
-    const std::shared_ptr<Service> service = Service::get(settings.cpus);
-    const std::vector<std::shared_ptr<Member>> members = join_threads(settings, size, *service);
+    const std::shared_ptr<Service> service = shared_in_process<Service>(settings.cpus);
+    const auto controls = join_threads(settings, size, *service);
     try {
-      for (int rank = 0; rank < size; ++rank) {
-        comms[rank] = handle_of(Communicator::create(service, members[rank]));
-      }
+      for (int rank = 0; rank < size; ++rank)
+        comms[rank] = handle_of(Communicator::create(service, controls[rank]));
     } catch (const std::exception&) {
-      for (int rank = 0; rank < size; ++rank) {
-        if (comms[rank] == nullptr) service->close(*members[rank]);
+      for (int rank = 0; rank < size; ++rank)
         tutti_comm_destroy(std::exchange(comms[rank], nullptr));
-      }
       throw;
     }
   });
@@ -62,7 +58,7 @@ tutti_status tutti_comm_admit(tutti_comm* comm, int32_t* admitted) {
     std::fill_n(&required(admitted, "admitted"), communicator.size(), 0);
     const std::vector<int> ranks = communicator.admit_replacements();
     for (const int rank : ranks) admitted[rank] = 1;
-    if (!ranks.empty()) save_contacts(communicator.member());
+    if (!ranks.empty()) save_contacts(communicator.control());
   });
 }
 
@@ -77,7 +73,7 @@ int tutti_comm_size(const tutti_comm* comm) {
 tutti_status tutti_comm_setting(tutti_comm* comm, const char* key, char* value, size_t capacity) {
   return guarded([&] {
     const std::string text =
-        communicator_of(comm).member().settings().text_of(&required(key, "key"));
+        communicator_of(comm).control().settings.text_of(&required(key, "key"));
     if (text.size() >= capacity) {
       refuse("capacity is {}, but the value needs {} bytes", capacity, text.size() + 1);
     }
@@ -87,7 +83,7 @@ tutti_status tutti_comm_setting(tutti_comm* comm, const char* key, char* value, 
 
 tutti_status tutti_comm_shares_memory(tutti_comm* comm, int* shares) {
   return guarded([&] {
-    const Cluster cluster = communicator_of(comm).member().roster().cluster();
+    const Cluster cluster = communicator_of(comm).control().roster().cluster();
     const bool one_host = std::ranges::max(cluster.sites, {}, &Site::host).host == 0;
     required(shares, "shares") = one_host && cluster.shared_memory;
   });
@@ -109,9 +105,11 @@ tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback, void
   return guarded([&] {
     required(callback, "callback");
     communicator_of(comm).refuse_if_inherited();
-    communicator_of(comm).member().on_failure([=](const Failure& failure) {
+    communicator_of(comm).control().failure.subscribe([=](const Failure& failure) {
       const CallbackScope scope;
+      LastError before = std::exchange(last_error, {failure.what(), failure.rank()});
       callback(context, failure.status(), failure.what());
+      last_error = std::move(before);
     });
   });
 }

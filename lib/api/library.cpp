@@ -11,14 +11,6 @@ using namespace tutti;
 
 namespace {
 
-struct LastError {
-  std::string text;
-  int rank = -1;
-  bool is_earlier = false;
-};
-
-thread_local LastError last_error;
-
 void check_room_for_ticket(char* ticket, size_t capacity) {
   tutti::required(ticket, "ticket");
   if (capacity < TUTTI_TICKET_SIZE) {
@@ -109,7 +101,7 @@ tutti_status tutti_ticket_create(const tutti_config* config, char* ticket, size_
 tutti_status tutti_comm_ticket(tutti_comm* comm, char* ticket, size_t capacity) {
   return guarded([&] {
     check_room_for_ticket(ticket, capacity);
-    const Roster& roster = communicator_of(comm).member().roster();
+    const Roster& roster = communicator_of(comm).control().roster();
     ticket[contact_of(roster, roster.rank).copy(ticket, capacity - 1)] = '\0';
   });
 }

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "lib/api/widen.hpp"
+#include "lib/reduce/reduce.hpp"
 
 namespace tutti {
 namespace {

@@ -4,146 +4,131 @@
 
 #include "lib/bootstrap/card.hpp"
 #include "lib/bootstrap/contacts.hpp"
-#include "lib/bootstrap/rejoin.hpp"
 #include "lib/bootstrap/ticket.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
 
-RootAddress read_noticeboard(KeyValueStore& board, const std::string& key, int rank,
-                             const Host& host, InitDeadline& deadline) {
-  const std::string ticket = board.await(key, deadline);
-  RootAddress root = root_address_of(ticket, rank, host);
-  if (board.keeps_old_tickets()) {
-    root.opened_first = false;
-    root.superseded = [&, key, ticket] { return board.await(key, deadline) != ticket; };
+// `ticket` is one that has superseded the ticket of the last try, if any has.
+RootAddress find_root_in_store(Init& init, std::optional<std::string>& ticket) {
+  KeyValueStore& store = *init.launch.store;
+  const std::string key = "tutti/ticket/" + init.settings.name;
+  if (init.launch.rank == 0) {
+    Ticket opened = open_ticket(init.settings, init.host, init.launch.one_host);
+    store.publish(key, opened.text);
+    return std::move(opened.root);
   }
+  bool may_be_stale = store.may_hold_stale_values();
+  while (!ticket && !(ticket = store.next(key))) {
+    init.deadline.retry("rank 0, which has not called init: its ticket is not in the store");
+    may_be_stale = false;
+  }
+  RootAddress root = read_ticket(*std::exchange(ticket, std::nullopt), init.host);
+  if (may_be_stale)
+    root.is_superseded = [&, key] { return (ticket = store.latest(key)).has_value(); };
+  root.was_listening = !may_be_stale;
   return root;
 }
 
-RootAddress find_root(const Launch& launch, const Settings& settings, const Host& host,
-                      InitDeadline& deadline) {
-  if (!launch.ticket.empty()) return root_address_of(launch.ticket, launch.rank, host);
-  RootAddress root;
-  const std::string key = "tutti/ticket/" + settings.name;
-  if (!launch.store && launch.address) {
-    root = root_address_at(*launch.address, launch.spare_ports, launch.rank, host, deadline);
-    root.secret = digest_of(launch.job_name);
-  } else if (launch.rank == 0) {
-    Ticket ticket = open_ticket(settings, host, launch.one_host);
-    launch.store->post(key, ticket.text, deadline);
-    root = std::move(ticket.root);
-  } else {
-    root = read_noticeboard(*launch.store, key, launch.rank, host, deadline);
-  }
+RootAddress find_root(Init& init, std::optional<std::string>& newer_ticket) {
+  const Launch& launch = init.launch;
+  if (!launch.ticket.empty()) return root_address_of(launch.ticket, launch.rank, init.host);
+  if (launch.store) return find_root_in_store(init, newer_ticket);
+  RootAddress root =
+      root_address_at(*launch.address, launch.spare_ports, launch.rank, init.host, init.deadline);
+  root.secret = digest_of(launch.job_name);
   return root;
 }
 
-Roster make_roster(uint64_t job, const Key& key, const Settings& settings, int rank,
-                   std::vector<Card> cards, Listeners listeners) {
-  Roster roster = FlatRoster{job, key, settings.name, rank, std::move(cards)}.unfold();
-  roster.listeners = std::move(listeners);
-  check_transports(roster);
-  return roster;
-}
-
-std::shared_ptr<Member> meet(const Launch& launch, const Settings& settings, Service& service,
-                             InitDeadline& deadline) {
-  const Host host = Host::survey();
-  RootAddress root = find_root(launch, settings, host, deadline);
-  // Whoever can read a noticeboard or a contact has a ticket, so the user's secret counts too.
-  const bool ticket_suffices = !launch.ticket.empty() && !settings.survive;
+std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
+  const Settings& settings = init.settings;
+  const int rank = init.launch.rank;
+  // Whoever can read a store or a contact has a ticket, so the user's secret counts there too.
+  const bool ticket_suffices = !init.launch.ticket.empty() && !settings.survive;
   const JoinKey join_key =
       JoinKey::of(root.secret, ticket_suffices ? Settings{.name = settings.name} : settings);
-  const Key& key = join_key.key;
-  const Hello hello{wire_version, launch.rank, launch.size,      settings.shared(), host.key,
-                    host.name,    getpid(),    settings.timeout, random_number()};
+  const Hello hello{wire_version,   rank,     init.launch.size, settings.shared(), init.host.key,
+                    init.host.name, getpid(), settings.timeout, random_number()};
   const std::unique_ptr<Bootstrap> bootstrap =
-      launch.rank == 0 ? make_root(std::move(root.listener), key, hello, deadline)
-                       : make_client(std::move(root), key, hello, deadline);
-  std::shared_ptr<Member> member;
+      rank == 0
+          ? make_root(std::move(root.listener), join_key.key, hello, init.deadline)
+          : make_client(std::move(root), join_key.key, hello, init.deadline, settings.silence);
+  std::shared_ptr<ControlPlane> control;
   try {
     const JobInfo job = bootstrap->gather();
-    Card card = make_card(settings, host, service);
+
+    Card card = make_card(settings, init.host, init.service);
     add_position(card);
-    Listeners listeners = listen_for_peers(card, job, settings, host, service);
-    const Key job_key = join_key.key_of_job(job.job);
-    CardTree tree(service, job.job, job_key, launch.rank);
-    std::vector<Card> cards = bootstrap->exchange(card, tree);
+    Listeners listeners = listen_for_peers(card, job, settings, init.host, init.service);
+    const Key key = join_key.key_of_job(job.id);
+    CardTree tree(init.service, job.id, key, rank);
+    std::vector<Card> cards = bootstrap->exchange_cards(card, tree);
     for (Card& each : cards) prefer_proven_address(each, job);
-    Roster roster = make_roster(job.job, job_key, settings, launch.rank, std::move(cards),
-                                std::move(listeners));
+
+    Roster roster =
+        make_roster({job.id, key, settings.name, rank, std::move(cards)}, std::move(listeners));
     if (settings.survive) roster.join_key = join_key;
-    member = std::make_shared<Member>(service, std::move(roster), settings);
-    service.open(member);
-    bootstrap->conclude(tree);
-    // No init succeeds before all ranks have tied their lifelines, so every later death is known.
+    control = ControlPlane::open(init.service, std::move(roster), settings);
+    bootstrap->barrier(tree);
+    // No init succeeds before all ranks have their lifelines, so every later death is recognised.
     if (settings.survive) {
-      member->membership()->connect();
-      bootstrap->conclude(tree);
+      control->membership->connect();
+      bootstrap->barrier(tree);
     }
-    return member;
+    return control;
   } catch (const std::exception&) {
-    bootstrap->abandon(current_failure());
-    if (member) service.close(*member);
+    bootstrap->abort(current_failure());
     throw;
   }
 }
 
-std::shared_ptr<Member> take_place(const Settings& settings, Service& service) {
-  InitDeadline deadline(settings);
-  const Launch launch = find_launch(settings, deadline);
-  deadline.set_rank(launch.rank);
-  log(settings.verbosity, TUTTI_LOG_DEBUG,
-      fmt::format("init as rank {} of {}, from {}", launch.rank, launch.size, launch.launcher));
-  if (settings.rejoin) return rejoin_job(launch, settings, service, deadline);
-  while (launch.size > 1) {
+std::shared_ptr<ControlPlane> start_job(Init& init) {
+  for (std::optional<std::string> newer_ticket; init.launch.size > 1;) {
     try {
-      return meet(launch, settings, service, deadline);
+      return meet_at(find_root(init, newer_ticket), init);
     } catch (const Superseded&) {
       continue;
     }
   }
-  // Nobody will come, so the ticket's listener can close.
-  if (!launch.ticket.empty()) root_address_of(launch.ticket, 0, Host::survey());
-  return join_threads(settings, 1, service).front();
+  // No other rank will come, so the ticket's listener is taken and closed.
+  if (!init.launch.ticket.empty()) root_address_of(init.launch.ticket, 0, init.host);
+  return join_threads(init.settings, 1, init.service).front();
 }
 
 }  // namespace
 
-std::shared_ptr<Member> join_job(const Settings& settings, Service& service) {
+std::shared_ptr<ControlPlane> join_job(const Settings& settings, Service& service) {
   if (settings.rejoin && !settings.survive) refuse("rejoin is set, but survive is not");
-  std::shared_ptr<Member> member = take_place(settings, service);
-  try {
-    post_contact(*member);
-    save_contacts(*member);
-  } catch (const std::exception&) {
-    service.close(*member);
-    throw;
-  }
-  return member;
+  Init init{settings, service};
+  init.deadline.set_rank(init.launch.rank);
+  log(settings.verbosity, TUTTI_LOG_DEBUG,
+      fmt::format("init as rank {} of {}, from {}", init.launch.rank, init.launch.size,
+                  init.launch.launcher));
+  std::shared_ptr<ControlPlane> control = settings.rejoin ? rejoin_job(init) : start_job(init);
+  if (settings.store && !control->roster().join_key.key.empty())
+    publish_contact(init, control->roster());
+  save_contacts(*control);
+  return control;
 }
 
-std::vector<std::shared_ptr<Member>> join_threads(const Settings& settings, int size,
-                                                  Service& service) {
+std::vector<std::shared_ptr<ControlPlane>> join_threads(const Settings& settings, int size,
+                                                        Service& service) {
   const Host host = Host::survey();
   Card card = make_card(settings, host, service);
   Listeners listeners;
-  if (size > 1 && !prefer_shm(card, card)) {
+  if (size > 1 && !transports_between(card, card).prefers_shm()) {
     listeners = listen_for_peers(card, {}, settings, host, service);
   }
-  Roster roster = make_roster(random_number(), random_text(), settings, 0,
-                              std::vector<Card>(size, card), std::move(listeners));
-  std::vector<std::shared_ptr<Member>> members;
-  for (roster.rank = 0; roster.rank < size; ++roster.rank) {
-    members.push_back(std::make_shared<Member>(service, roster, settings));
+  Roster roster =
+      make_roster({random_number(), random_text(), settings.name, 0, std::vector<Card>(size, card)},
+                  std::move(listeners));
+  std::vector<std::shared_ptr<ControlPlane>> ranks;
+  for (; roster.rank < size; ++roster.rank)
+    ranks.push_back(ControlPlane::open(service, roster, settings));
+  for (const auto& control : ranks) {
+    if (settings.survive) control->membership->connect();
   }
-  for (const auto& member : members) service.open(member);
-  for (const auto& member : members) {
-    if (settings.survive) member->membership()->connect();
-  }
-  return members;
+  return ranks;
 }
 
 std::string create_ticket(const Settings& settings) {

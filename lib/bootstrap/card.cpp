@@ -5,7 +5,7 @@
 
 #include "lib/control/transports.hpp"
 #include "lib/membership/launcher_reports.hpp"
-#include "lib/os/log.hpp"
+#include "lib/modules/loader.hpp"
 #include "lib/topology/topology.hpp"
 
 namespace tutti {
@@ -40,8 +40,8 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
     if (problem.empty()) card.transports.push_back(transport);
     if (!problem.empty()) problems.push_back(problem);
   }
-  // They are wanted only if no transport joins two ranks, which tcp all but rules out.
-  if (std::ranges::count(card.transports, "tcp") == 0) {
+  // The reasons are wanted only if no transport joins two ranks, which tcp all but rules out.
+  if (std::ranges::count(card.transports, tcp_name) == 0) {
     card.passed_over = fmt::format("{:.1000}", fmt::format("{}", fmt::join(problems, "; ")));
   }
   report_own_card(card);
@@ -91,11 +91,13 @@ void prefer_proven_address(Card& card, const JobInfo& job) {
   sort_by_likeness(card.addresses, job.root_address);
 }
 
-void check_transports(const Roster& roster) {
+Roster make_roster(FlatRoster flat, Listeners listeners) {
+  Roster roster = std::move(flat).unfold();
+  roster.listeners = std::move(listeners);
   for (int peer = 0; peer < roster.size(); ++peer) {
+    const TransportChoice choice = roster.transports_to(peer);
+    if (peer == roster.rank || choice.shm || choice.tcp || !choice.modules.empty()) continue;
     const auto [lower, higher] = std::minmax(roster.rank, peer);
-    if (lower == higher || !transports_between(roster.card(lower), roster.card(higher)).empty())
-      continue;
     throw Failure(
         TUTTI_UNSUPPORTED,
         fmt::format("no transport joins {}, which can use {}, and {}, which can use {}; shm needs "
@@ -103,6 +105,7 @@ void check_transports(const Roster& roster) {
                     roster.describe(lower), transports_of(roster.card(lower)),
                     roster.describe(higher), transports_of(roster.card(higher))));
   }
+  return roster;
 }
 
 }  // namespace tutti

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "lib/bootstrap/protocol.hpp"
-#include "lib/control/service.hpp"
 
 namespace tutti {
 
 using Listeners = std::vector<std::shared_ptr<const Listener>>;
 
-// With no addresses yet.
+// The card has no addresses yet.
 Card make_card(const Settings& settings, const Host& host, const Service& service);
 // Adds the NUMA node and the cache that the calling thread is bound to.
 void add_position(Card& card);
@@ -17,7 +16,7 @@ Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& setti
                            const Host& host, Service& service);
 // On a card of rank 0's host, puts first the address by which this rank reached that host.
 void prefer_proven_address(Card& card, const JobInfo& job);
-// Throws if this rank has no way to send data to one of the others.
-void check_transports(const Roster& roster);
+// Throws if this rank has no transport to one of the others.
+Roster make_roster(FlatRoster flat, Listeners listeners);
 
 }  // namespace tutti

@@ -6,7 +6,7 @@
 
 namespace tutti {
 
-// A desk at the process's service for as long as it lives, at which a rank's children ask.
+// While it lives, the process's service answers this rank's children.
 class CardTree {
  public:
   static int parent_of(int rank) { return (rank - 1) / fan_out; }
@@ -16,18 +16,18 @@ class CardTree {
   CardTree& operator=(const CardTree&) = delete;
   ~CardTree();
 
-  // Its answer is what the parent offers, as soon as it does.
+  // The parent answers as soon as it has cards to offer.
   [[nodiscard]] Dial ask_parent(Route route, size_t limit) const;
   void offer(Bytes cards);
-  // Throws if the service could not take a child's call.
+  // Throws if the service could not take a child's connection.
   void check() const;
 
  private:
   static constexpr int fan_out = 8;
-  class Counter;
+  class Parent;
 
   Service& service_;
-  std::shared_ptr<Counter> counter_;
+  std::shared_ptr<Parent> parent_;
 };
 
 }  // namespace tutti

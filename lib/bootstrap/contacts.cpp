@@ -8,7 +8,6 @@
 
 #include "lib/bootstrap/ticket.hpp"
 #include "lib/os/file_lock.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -17,17 +16,8 @@ namespace {
 constexpr int contacts_version = 1;
 constexpr size_t max_contacts_bytes = 1 << 20;
 
-// Each process that holds a rank takes the next edition, since a key is written only once.
-std::string contact_key(const Settings& settings, int rank, int edition) {
-  return fmt::format("tutti/contact/{}/{}/{}", settings.name, rank, edition);
-}
-
-std::vector<std::string> editions_in_store(const Settings& settings, int rank) {
-  std::vector<std::string> editions;
-  while (auto contact = look_up(*settings.store, contact_key(settings, rank, editions.size()))) {
-    editions.push_back(std::move(*contact));
-  }
-  return editions;
+std::string contact_key(const Settings& settings, int rank) {
+  return fmt::format("tutti/contact/{}/{}", settings.name, rank);
 }
 
 class ContactsFile {
@@ -36,13 +26,13 @@ class ContactsFile {
       : path_(printable(settings.contacts)),
         name_(printable(settings.name)),
         file_([&] { return open(settings.contacts.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600); }) {
-    if (!file_) throw trouble("open");
+    if (!file_) throw cannot("open");
     // A rank that is stopped while it holds the lock is the very one to replace, so this goes on
     // without the lock if it must.
     lock_file(file_);
     std::string text(max_contacts_bytes, '\0');
     const ssize_t size = pread(file_.get(), text.data(), text.size(), 0);
-    if (size < 0) throw trouble("read");
+    if (size < 0) throw cannot("read");
     size_ = size;
     text.resize(size_);
     if (text.find_first_not_of(" \t\r\n") == std::string::npos) return;
@@ -69,12 +59,12 @@ class ContactsFile {
         "{:{}}", json.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace) + "\n",
         std::max<size_t>(size_, 1));
     if (pwrite(file_.get(), text.data(), text.size(), 0) != std::ssize(text)) {
-      throw trouble("write");
+      throw cannot("write");
     }
   }
 
  private:
-  [[nodiscard]] Failure trouble(std::string_view verb) const {
+  [[nodiscard]] Failure cannot(std::string_view verb) const {
     return system_failure(fmt::format("{} the contacts file {}", verb, path_));
   }
 
@@ -94,50 +84,48 @@ std::string contact_of(const Roster& roster, int rank) {
   return write_ticket(roster.join_key.secret, roster.card(rank).host, roster.card(rank).addresses);
 }
 
-void post_contact(const Member& member) {
-  const Settings& settings = member.settings();
-  const Roster& roster = member.roster();
-  if (!settings.store || roster.join_key.key.empty()) return;
-  const size_t edition = settings.rejoin ? editions_in_store(settings, roster.rank).size() : 0;
-  put(*settings.store, contact_key(settings, roster.rank, static_cast<int>(edition)),
-      contact_of(roster, roster.rank));
+void publish_contact(Init& init, const Roster& roster) {
+  init.launch.store->publish(contact_key(init.settings, roster.rank),
+                             contact_of(roster, roster.rank));
 }
 
-// Its own contact is there too, for a file that several ranks share.
-void save_contacts(const Member& member) {
-  const Roster& roster = member.roster();
-  if (member.settings().contacts.empty() || roster.join_key.key.empty()) return;
-  ContactsFile file(member.settings());
+// The rank's own contact is there too, for a file that several ranks share.
+void save_contacts(const ControlPlane& control) {
+  const Roster& roster = control.roster();
+  if (control.settings.contacts.empty() || roster.join_key.key.empty()) return;
+  ContactsFile file(control.settings);
   file.contacts() = {contact_of(roster, roster.rank)};
-  for (const int peer : member.membership()->neighbours()) {
+  for (const int peer : control.membership->neighbours()) {
     file.contacts().push_back(contact_of(roster, peer));
   }
   file.save();
 }
 
-std::vector<RootAddress> find_contacts(const Launch& launch, const Settings& settings,
-                                       const Host& host, InitDeadline& deadline) {
+std::vector<RootAddress> find_contacts(Init& init) {
+  const Settings& settings = init.settings;
+  const Launch& launch = init.launch;
+  InitDeadline& deadline = init.deadline;
   std::vector<std::string> tickets;
   if (!settings.contacts.empty()) tickets = ContactsFile(settings).contacts();
   std::istringstream given(settings.ticket);
   for (std::string ticket; given >> ticket;) tickets.push_back(ticket);
-  for (int rank = 0; settings.store && rank < launch.size; ++rank) {
+  // A second try must see the generations that the first has read, so each opens the store anew.
+  const auto store = settings.store ? open_user_store(*settings.store, deadline) : nullptr;
+  for (int rank = 0; store && rank < launch.size; ++rank) {
     if (rank == launch.rank) continue;
-    const std::vector<std::string> editions = editions_in_store(settings, rank);
-    if (!editions.empty()) tickets.push_back(editions.back());
-    deadline.heed_interrupt();
+    if (auto ticket = store->latest(contact_key(settings, rank))) tickets.push_back(*ticket);
+    deadline.wait({}, 0);
     // Each rank costs one key that is not there, for which the store may wait.
-    if (!tickets.empty() && deadline.time() >= settings.timeout / 2) break;
-    if (deadline.exhausted()) throw deadline.timeout("the store to give a running rank's contact");
+    if (!tickets.empty() && deadline.waited() >= settings.timeout / 2) break;
+    if (deadline.expired()) throw deadline.timeout("the store to give a running rank's contact");
   }
-  std::vector<RootAddress> roots;
-  roots.reserve(tickets.size() + 1);
-  for (const std::string& ticket : tickets) roots.push_back(read_ticket(ticket, host));
-  if (roots.empty() && launch.address) {
-    roots.push_back({.secret = digest_of(launch.job_name),
-                     .route = {resolve(*launch.address, host, deadline)}});
+  std::vector<RootAddress> contacts;
+  for (const std::string& ticket : tickets) contacts.push_back(read_ticket(ticket, init.host));
+  if (contacts.empty() && launch.address) {
+    contacts.push_back({.secret = digest_of(launch.job_name),
+                        .route = {resolve(*launch.address, init.host, deadline)}});
   }
-  return roots;
+  return contacts;
 }
 
 }  // namespace tutti

@@ -26,7 +26,7 @@ bool is_link_local(const Address& address) {
 std::vector<Interface> list_interfaces() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) {
-    if (errno == EMFILE || errno == ENFILE) throw system_failure("list the network interfaces");
+    throw_if_shortage("list the network interfaces");
     return {};
   }
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);

@@ -12,7 +12,7 @@ namespace tutti {
 // Some hosts have hundreds of addresses, and a peer may have to try each that it is told.
 inline constexpr size_t max_addresses = 16;
 
-// An interface that is up, and its addresses but the link-local ones.
+// A network interface that is up, with its addresses other than link-local ones.
 struct Interface {
   std::string name;
   std::vector<Address> addresses;

@@ -1,92 +1,55 @@
-// The one deadline of an init. Every wait in it goes through here, so each can be interrupted.
+// The one deadline of an init. Every wait in init goes through it, so each can be interrupted, and
+// tutti-info can show what init is waiting for.
 #pragma once
 
-#include <fmt/core.h>
-
-#include <utility>
-
 #include "lib/control/waits.hpp"
-#include "lib/os/clock.hpp"
-#include "lib/os/descriptor.hpp"
-#include "lib/os/log.hpp"
-#include "lib/os/thread.hpp"
 #include "lib/settings/settings.hpp"
 
 namespace tutti {
 
-class InitDeadline {
+// In all of these, `awaited` completes "waiting for ...".
+class InitDeadline : public Deadline {
  public:
   explicit InitDeadline(const Settings& settings)
-      : timeout_(settings.timeout),
-        silence_(settings.silence),
-        interrupt_(settings.interrupt),
-        verbosity_(settings.verbosity) {
-    if (settings.store || settings.rejoin) keeper_.emplace();
+      : Deadline(settings.timeout, settings.interrupt, settings.verbosity) {
+    // The user's store may block, and so does a replacement's ping to a silent rank.
+    if (settings.store || settings.rejoin) clock_thread_.emplace();
   }
 
-  double time() { return clock_.read(); }
   void set_rank(int rank) { who_ = fmt::format("rank {}", rank); }
-  bool exhausted() { return time() >= timeout_; }
-  // Also notes what is awaited, for the report of a long wait. `awaited` is as for `timeout`.
-  bool exhausted(const std::function<std::string()>& awaited) {
-    if (time() >= noted_at_ + max_sleep_seconds) {
-      noted_at_ = time();
-      awaited_ = awaited();
-    }
-    return exhausted();
-  }
-  // For how long to try a rank that is known to be listening.
-  [[nodiscard]] double silence() const { return silence_; }
+  void set_awaited(std::string awaited) { awaited_ = std::move(awaited); }
 
-  // Throws if the caller wants an end.
-  void heed_interrupt() {
-    if (time() < asked_at_ + max_sleep_seconds / 2) return;
-    asked_at_ = time();
-    report_wait();
-    if (interrupt_.requested()) throw Failure(TUTTI_ABORTED, "init was interrupted");
-  }
-  // Sleeps until an entry fires, for a nap at most.
+  // These sleep until an entry fires, for a moment at most. They throw if init is interrupted.
   void wait(std::span<pollfd> entries, double seconds = max_sleep_seconds) {
-    poll_for(entries, std::min(seconds, max_sleep_seconds));
-    heed_interrupt();
+    poll_for(entries, seconds);
+    const auto describe = [&](std::string_view verb) {
+      return Blame{fmt::format("{} {} in init, for {}", who_, verb, awaited_)};
+    };
+    listed_.describe(describe(fmt::format("has waited {:.0f} s", waited())).text);
+    warn_if_long(describe);
+    if (interrupted()) throw Failure(TUTTI_ABORTED, "init was interrupted");
   }
   void wait(pollfd entry) { wait(std::span(&entry, 1)); }
-  // Between two tries. The pause grows with the time spent, so that it adds little to any wait.
-  void pause(pollfd entry = {-1, 0, 0}) { wait(std::span(&entry, 1), 0.001 + time() / 8); }
-
-  // `awaited` completes "waiting for ...".
-  [[nodiscard]] Failure timeout(std::string_view awaited) const {
-    return timeout(timeout_, awaited);
+  void pause(pollfd entry = {-1, 0, 0}) { wait(std::span(&entry, 1), pause_seconds()); }
+  // Between two tries: pauses, or throws the timeout.
+  void retry(std::string awaited) {
+    if (expired()) throw timeout(awaited);
+    set_awaited(std::move(awaited));
+    pause();
   }
-  static Failure timeout(double seconds, std::string_view awaited) {
-    return {TUTTI_TIMEOUT,
-            fmt::format("init timed out after {} s, waiting for {}", seconds, awaited)};
+
+  // `seconds` is for the timeout of another rank.
+  [[nodiscard]] Failure timeout(std::string_view awaited,
+                                std::optional<double> seconds = {}) const {
+    return {TUTTI_TIMEOUT, fmt::format("init timed out after {} s, waiting for {}",
+                                       seconds.value_or(timeout_), awaited)};
   }
 
  private:
-  void report_wait() {
-    const std::string text =
-        fmt::format("{} has waited {:.0f} s in init, for {}", who_, time(), awaited_);
-    listed_.describe(text);
-    if (time() >= long_wait_seconds && !std::exchange(has_warned_, true)) {
-      log(verbosity_, TUTTI_LOG_WARN, text);
-    }
-  }
-
-  double timeout_;
-  double silence_;
-  Interrupt interrupt_;
-  int verbosity_;
-  // The caller's store may block, and so does a replacement's question to a silent rank.
-  std::optional<ClockThread> keeper_;
-  Stopwatch clock_;
-  double asked_at_ = 0;
-
+  std::optional<ClockThread> clock_thread_;
   ListedInit listed_;
   std::string who_ = "this process";
   std::string awaited_ = "its launcher or rank 0";
-  double noted_at_ = -forever;
-  bool has_warned_ = false;
 };
 
 }  // namespace tutti

@@ -1,20 +1,17 @@
-// A meeting as rank 0 sees it.
+// Rank 0's side of the bootstrap protocol.
 #include <fmt/format.h>
 
 #include <set>
-#include <utility>
 
 #include "lib/bootstrap/protocol.hpp"
-#include "lib/control/acceptor.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
 
-// For how long latecomers are told of a failure, since they would otherwise wait out their timeout.
+// For how long late clients are told of a failure. They would otherwise wait out their timeout.
 constexpr double linger_seconds = 2;
 constexpr size_t max_named_ranks = 8;
-// For its listeners, its shared memory and the relay.
+// For the root's listeners, its shared memory and the card tree.
 constexpr size_t spare_descriptors = 16;
 
 std::optional<std::string> find_difference(const Hello& mine, const Hello& theirs) {
@@ -32,7 +29,7 @@ std::optional<std::string> find_difference(const Hello& mine, const Hello& their
   return both("a setting", *my_setting, printable(*their_setting));
 }
 
-// Of another version's hello, only the start can be read.
+// Only the first two fields of another version's Hello can be read.
 std::optional<Hello> read_hello(std::span<const std::byte> bytes) try {
   Hello hello;
   auto rest = bytes;
@@ -55,186 +52,176 @@ class Root final : public Bootstrap {
         deadline_(deadline) {}
 
   JobInfo gather() override {
-    // Seated guests seldom speak now, and to watch them all at each arrival would be quadratic.
-    for (double heard_at = 0; std::ssize(seats_) + 1 < hello_.size;) {
-      const bool due = deadline_.time() >= heard_at + max_sleep_seconds / 2;
-      if (due) heard_at = deadline_.time();
-      due ? take_turn() : wait();
-      while (std::optional<Seat> newcomer = next_newcomer()) admit(std::move(*newcomer));
+    while (std::ssize(clients_) + 1 < hello_.size) {
+      // Clients that have come seldom send now, and polling them all at each arrival would be
+      // quadratic.
+      deadline_.waited() >= polled_at_ + max_sleep_seconds / 2 ? poll_clients() : void(wait({}));
+      while (std::optional<Peer> client = next_hello()) add(std::move(*client));
     }
-    // Before anyone can finish, so that no guest of the next meeting finds this listener.
+    // The listener closes before any rank can finish, so no client of the next init finds it.
     listener_ = {};
     acceptor_ = {};
 
-    JobInfo job{.job = random_number(), .root_host = hello_.host};
-    for (auto& [rank, seat] : seats_) {
-      if (seat.hello.host == hello_.host || !std::exchange(job.one_host, false)) continue;
-      job.root_address = local_address(seat.frames.socket()).value_or(Address());
-      job.own_address = job.root_address;
+    JobInfo job{.id = random_number(), .root_host = hello_.host};
+    for (auto& [rank, client] : clients_) {
+      if (client.hello.host == hello_.host || !std::exchange(job.one_host, false)) continue;
+      job.own_address = job.root_address = client.root_address();
     }
-    for (auto& [rank, seat] : seats_) seat.say(encode_message(verdict_for(seat, job)));
+    for (auto& [rank, client] : clients_) {
+      // A gateway may have changed the address that the root sees, so a remote client finds its
+      // own.
+      const JobInfo remote{job.id, job.root_host, false, {}, client.root_address()};
+      client.send(encode_message(client.hello.host == hello_.host ? job : remote));
+    }
     return job;
   }
 
-  std::vector<Card> exchange(const Card& mine, CardTree& tree) override {
-    hear_all(tree);
+  std::vector<Card> exchange_cards(const Card& mine, CardTree& tree) override {
     std::vector<Card> cards{mine};
-    for (auto& [rank, seat] : seats_) {
-      cards.push_back(decode_message<Card>(std::exchange(seat.note, {}).value_or(Bytes())));
-    }
+    for (const Bytes& message : receive_all(tree)) cards.push_back(decode_message<Card>(message));
     tree.offer(encode(cards));
-    for (auto& [rank, seat] : seats_) seat.say(encode_message(cards[CardTree::parent_of(rank)]));
+    for (auto& [rank, client] : clients_)
+      client.send(encode_message(cards[CardTree::parent_of(rank)]));
     return cards;
   }
 
-  void conclude(const CardTree& tree) override {
-    hear_all(tree);
-    for (auto& [rank, seat] : seats_) seat.note.reset();
-    tell_all(encode_message(Empty()));
+  void barrier(const CardTree& tree) override {
+    receive_all(tree);
+    send_all(encode_message(Empty()));
   }
 
-  void abandon(const Failure& failure) override {
-    if (guests_know_failure_) return;
-    const std::string text = fmt::format("{}: {}", hello_.describe(), failure.what());
-    tell_all(encode_message(Failure(failure.status(), text)));
+  void abort(const Failure& failure) override {
+    if (clients_know_failure_) return;
+    send_all(encode_message(Failure(failure.status(), hello_.describe() + ": " + failure.what())));
   }
 
  private:
-  struct Seat {
+  // A client, as the root sees it.
+  struct Peer : Incoming {
     Hello hello;
-    FrameStream frames;
-    Key session_key;
-    std::optional<Bytes> note;  // What the guest has said in this round.
+    std::optional<Bytes> message;  // What the client has sent in this round.
 
-    void say(Bytes bytes) { frames.send(Frame(session_key, std::move(bytes))); }
+    [[nodiscard]] Address root_address() const {
+      return local_address(frames.socket()).value_or(Address());
+    }
   };
 
-  // Waits for a moment, and hears the guests who are seated.
-  void take_turn() {
-    if (deadline_.exhausted([&] { return awaited(); })) fail(deadline_.timeout(awaited()));
+  // Sleeps for a moment, and receives from the clients that have come.
+  void poll_clients() {
+    if (deadline_.waited() >= polled_at_ + max_sleep_seconds / 2) {
+      polled_at_ = deadline_.waited();
+      deadline_.set_awaited(awaited());
+    }
+    if (deadline_.expired()) fail(deadline_.timeout(awaited()));
     std::vector<pollfd> entries;
-    for (const auto& [rank, seat] : seats_) entries.push_back(seat.frames.entry());
-    wait(entries);
+    for (const auto& [rank, client] : clients_) entries.push_back(client.frames.entry());
+    entries = wait(std::move(entries));
     auto entry = entries.begin();
-    for (auto& [rank, seat] : seats_) {
-      if ((entry++)->revents != 0) hear(seat);
+    for (auto& [rank, client] : clients_) {
+      if ((entry++)->revents != 0) receive(client);
     }
   }
 
-  void wait() {
-    std::vector<pollfd> entries;
-    wait(entries);
-  }
-
-  void wait(std::vector<pollfd>& entries) {
+  // Sleeps on the entries and the listener, and accepts connections. Returns the polled entries.
+  std::vector<pollfd> wait(std::vector<pollfd> entries) {
     acceptor_.add_entries(entries);
     entries.push_back({listener_.get(), POLLIN, 0});
     deadline_.wait(entries);
     try {
-      if (entries.back().revents != 0) acceptor_.admit(listener_, deadline_.time());
-    } catch (const Failure& failure) {
-      if (guests_know_failure_) throw;
-      linger(with_need(failure));
+      if (entries.back().revents != 0) acceptor_.accept(listener_, deadline_.waited());
+    } catch (const Failure& shortage) {
+      if (clients_know_failure_) throw;
+      linger({shortage.status(),
+              fmt::format("{} needs about {} more descriptors for the init of {} ranks: {}",
+                          hello_.describe(), hello_.size - clients_.size() + spare_descriptors,
+                          hello_.size, shortage.what())});
     }
-    visits_ = acceptor_.collect(deadline_.time());
+    incoming_ = acceptor_.collect(deadline_.waited());
+    return entries;
   }
 
-  std::optional<Seat> next_newcomer() {
-    while (!visits_.empty()) {
-      Incoming visit = std::move(visits_.back());
-      visits_.pop_back();
-      auto hello = visit.frame.verify(key_) ? read_hello(visit.frame.body) : std::nullopt;
-      if (hello) return Seat{*hello, std::move(visit.frames), visit.frame.session_key(key_)};
-      visit.reject();
+  std::optional<Peer> next_hello() {
+    while (!incoming_.empty()) {
+      Incoming incoming = std::move(incoming_.back());
+      incoming_.pop_back();
+      auto hello = incoming.authenticate(key_) ? read_hello(incoming.frame.body) : std::nullopt;
+      if (hello) return Peer{std::move(incoming), *hello};
+      incoming.reject();
       has_rejected_ = true;
     }
     return std::nullopt;
   }
 
-  void admit(Seat newcomer) {
-    const int rank = newcomer.hello.rank;
-    // A guest whose connection was reset dials again, with the same hello.
-    if (seats_.contains(rank) && seats_.at(rank).hello.nonce == newcomer.hello.nonce) {
-      seats_.erase(rank);
-    }
-    std::optional<std::string> difference = find_difference(hello_, newcomer.hello);
-    if (!difference && (rank == 0 || seats_.contains(rank))) {
-      const Hello& other = rank == 0 ? hello_ : seats_.at(rank).hello;
+  void add(Peer client) {
+    const int rank = client.hello.rank;
+    // A client whose connection was reset dials again, with the same Hello.
+    if (clients_.contains(rank) && clients_.at(rank).hello.nonce == client.hello.nonce)
+      clients_.erase(rank);
+    std::optional<std::string> difference = find_difference(hello_, client.hello);
+    if (!difference && (rank == 0 || clients_.contains(rank))) {
+      const Hello& other = rank == 0 ? hello_ : clients_.at(rank).hello;
       difference = fmt::format("two processes claim one rank: {} and {}", other.describe(),
-                               newcomer.hello.describe());
+                               client.hello.describe());
     }
-    if (difference) linger({TUTTI_MISMATCH, *difference}, &newcomer);
-    newcomer.say(encode_message(Empty()));
-    seats_.emplace(rank, std::move(newcomer));
+    if (difference) linger({TUTTI_MISMATCH, *difference}, &client);
+    client.send(encode_message(Empty()));
+    clients_.emplace(rank, std::move(client));
   }
 
-  // A process that comes again has gone on to its next init. It is dropped, and so dials again.
-  [[noreturn]] void linger(const Failure& failure, Seat* odd_one = nullptr) {
+  // Fails round 1, and stays to tell the clients that have yet to come. A process that comes a
+  // second time has gone on to its next init, so it is dropped, and dials again.
+  [[noreturn]] void linger(const Failure& failure, Peer* cause = nullptr) {
     std::set<std::tuple<uint64_t, int, int>> told;
     std::set<int> ranks{0};
     int size = hello_.size;
-    const auto tell = [&](Seat& seat) {
-      if (!told.emplace(seat.hello.host, seat.hello.process, seat.hello.rank).second) return;
-      seat.say(encode_message(failure));
-      ranks.insert(seat.hello.rank);
-      size = std::max(size, seat.hello.size);
+    const auto tell = [&](Peer& client) {
+      const Hello& hello = client.hello;
+      if (!told.emplace(hello.host, hello.process, hello.rank).second && &client != cause) return;
+      client.send(encode_message(failure));
+      ranks.insert(hello.rank);
+      size = std::max(size, hello.size);
     };
-    guests_know_failure_ = true;
-    for (auto& [rank, seat] : seats_) tell(seat);
-    seats_.clear();
-    if (odd_one != nullptr) {
-      told.erase({odd_one->hello.host, odd_one->hello.process, odd_one->hello.rank});
-      tell(*odd_one);
-    }
-    for (const double until = deadline_.time() + linger_seconds;; wait()) {
-      while (std::optional<Seat> newcomer = next_newcomer()) tell(*newcomer);
-      if (std::ssize(ranks) >= size || deadline_.time() >= until) throw Failure(failure);
+    clients_know_failure_ = true;
+    for (auto& [rank, client] : std::exchange(clients_, {})) tell(client);
+    if (cause != nullptr) tell(*cause);
+    for (const double until = deadline_.waited() + linger_seconds;; wait({})) {
+      while (std::optional<Peer> client = next_hello()) tell(*client);
+      if (std::ssize(ranks) >= size || deadline_.waited() >= until) throw Failure(failure);
     }
   }
 
-  [[nodiscard]] Failure with_need(const Failure& shortage) const {
-    return {shortage.status(),
-            fmt::format("{} needs about {} more descriptors for the init of {} ranks: {}",
-                        hello_.describe(), hello_.size - seats_.size() + spare_descriptors,
-                        hello_.size, shortage.what())};
-  }
-
-  JobInfo verdict_for(Seat& seat, JobInfo job) const {
-    if (seat.hello.host == hello_.host) return job;
-    job.own_address = {};  // A gateway may have changed what rank 0 sees, so the guest looks.
-    job.root_address = local_address(seat.frames.socket()).value_or(Address());
-    return job;
-  }
-
-  void hear(Seat& seat) {
-    seat.frames.flush();
-    if (std::optional<Frame> frame = seat.frames.receive(Acceptor::max_frame_bytes)) {
-      if (!frame->verify(seat.session_key)) throw Malformed();
+  void receive(Peer& client) {
+    client.frames.flush();
+    if (std::optional<Frame> frame = client.frames.receive(Acceptor::max_frame_bytes)) {
+      if (!frame->verify(client.session_key)) throw Malformed();
       const auto head = decode<BootstrapMessage<Empty>>(frame->body);
-      if (head.status == TUTTI_TIMEOUT) fail(InitDeadline::timeout(seat.hello.timeout, awaited()));
-      if (head.status != TUTTI_OK) {
-        fail({head.status, fmt::format("{}: {}", seat.hello.describe(), printable(head.failure))});
-      }
-      seat.note = std::move(frame->body);
-    } else if (seat.frames.ended()) {
-      fail({TUTTI_PEER_LOST, seat.hello.describe() + " left during init"});
+      if (head.status == TUTTI_TIMEOUT) fail(deadline_.timeout(awaited(), client.hello.timeout));
+      if (head.status != TUTTI_OK)
+        fail({head.status, client.hello.describe() + ": " + printable(head.failure)});
+      client.message = std::move(frame->body);
+    } else if (client.frames.ended()) {
+      fail({TUTTI_PEER_LOST, client.hello.describe() + " left during init"});
     }
   }
 
-  void hear_all(const CardTree& tree) {
-    while (!std::ranges::all_of(seats_, [](const auto& entry) { return !!entry.second.note; })) {
+  // One message from each client, in the order of their ranks.
+  std::vector<Bytes> receive_all(const CardTree& tree) {
+    while (!std::ranges::all_of(clients_, [](const auto& its) { return !!its.second.message; })) {
       tree.check();
-      take_turn();
+      poll_clients();
     }
+    std::vector<Bytes> messages;
+    for (auto& [rank, client] : clients_) messages.push_back(*std::exchange(client.message, {}));
+    return messages;
   }
 
-  void tell_all(const Bytes& note) {
-    for (auto& [rank, seat] : seats_) seat.say(note);
+  void send_all(const Bytes& message) {
+    for (auto& [rank, client] : clients_) client.send(message);
   }
 
   [[noreturn]] void fail(const Failure& failure) {
-    guests_know_failure_ = true;
-    tell_all(encode_message(failure));
+    clients_know_failure_ = true;
+    send_all(encode_message(failure));
     throw Failure(failure);
   }
 
@@ -242,10 +229,10 @@ class Root final : public Bootstrap {
     std::vector<std::string> names;
     size_t count = 0;
     for (int rank = 1; rank < hello_.size; ++rank) {
-      const auto seat = seats_.find(rank);
-      if (seat != seats_.end() && (listener_ || seat->second.note)) continue;
+      const auto client = clients_.find(rank);
+      if (client != clients_.end() && (listener_ || client->second.message)) continue;
       if (++count > max_named_ranks) continue;
-      names.push_back(listener_ ? fmt::format("rank {}", rank) : seat->second.hello.describe());
+      names.push_back(listener_ ? fmt::format("rank {}", rank) : client->second.hello.describe());
     }
     std::string text = fmt::format("{}", fmt::join(names, ", "));
     if (count > names.size()) text += fmt::format(" and {} more", count - names.size());
@@ -254,23 +241,19 @@ class Root final : public Bootstrap {
     return text + (has_rejected_ ? "; a caller with another secret or name was turned away" : "");
   }
 
-  Descriptor listener_;  // Until all have come.
+  Descriptor listener_;  // Open only in round 1.
   Key key_;
   Hello hello_;
   InitDeadline& deadline_;
   Acceptor acceptor_;
-  std::vector<Incoming> visits_;
-  std::map<int, Seat> seats_;
+  std::vector<Incoming> incoming_;
+  std::map<int, Peer> clients_;
+  double polled_at_ = -forever;
   bool has_rejected_ = false;
-  bool guests_know_failure_ = false;
+  bool clients_know_failure_ = false;
 };
 
 }  // namespace
-
-std::string Hello::describe() const {
-  if (host_name.empty()) return fmt::format("rank {}", rank);
-  return fmt::format("rank {} (host {}, pid {})", rank, printable(host_name), process);
-}
 
 std::unique_ptr<Bootstrap> make_root(Descriptor listener, Key key, Hello hello,
                                      InitDeadline& deadline) {

@@ -3,11 +3,7 @@
 #include <fmt/format.h>
 #include <netdb.h>
 
-#include <algorithm>
-#include <cerrno>
-
 #include "lib/bootstrap/background_call.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -55,23 +51,21 @@ Descriptor listen_for_ranks(const HostAndPort& address, std::span<const uint16_t
 
 }  // namespace
 
-// It keeps trying, since a cluster may register rank 0's name only when rank 0 has started.
+// This keeps trying, since a cluster may register rank 0's name only when rank 0 has started.
 std::vector<Address> resolve(const HostAndPort& address, const Host& host, InitDeadline& deadline) {
   if (const auto numeric = literal(address)) return {*numeric};
   if (host.is_named(address.host)) return {Address::loopback(address.port)};
-  const char* trouble = "the name service does not answer";
-  while (!deadline.exhausted()) {
-    const std::optional<Lookup> lookup =
-        run_aside([address] { return look_up_host(address); }, deadline);
-    if (!lookup) break;
-    if (!lookup->addresses.empty()) return lookup->addresses;
-    trouble = gai_strerror(lookup->error);
-    for (const double until = deadline.time() + lookup_pause_seconds; deadline.time() < until;) {
+  for (const char* problem = "the name service does not answer";;) {
+    const std::string awaited = fmt::format("rank 0, whose host name \"{}\" cannot be resolved: {}",
+                                            printable(address.host), problem);
+    if (deadline.expired()) throw deadline.timeout(awaited);
+    const Lookup lookup =
+        call_in_background([address] { return look_up_host(address); }, awaited, deadline);
+    if (!lookup.addresses.empty()) return lookup.addresses;
+    problem = gai_strerror(lookup.error);
+    for (const double until = deadline.waited() + lookup_pause_seconds; deadline.waited() < until;)
       deadline.pause();
-    }
   }
-  throw deadline.timeout(fmt::format("rank 0, whose host name \"{}\" cannot be resolved: {}",
-                                     printable(address.host), trouble));
 }
 
 RootAddress root_address_at(const HostAndPort& address, std::span<const uint16_t> spare_ports,

@@ -1,7 +1,5 @@
-// Where a meeting takes place: rank 0's listener, and the others' way to it.
+// Where a bootstrap takes place: rank 0's listener, and the other ranks' route to it.
 #pragma once
-
-#include <string>
 
 #include "lib/bootstrap/host.hpp"
 #include "lib/bootstrap/init_deadline.hpp"
@@ -11,15 +9,15 @@ namespace tutti {
 
 struct RootAddress {
   std::string secret;
-  Descriptor listener;  // Rank 0's.
-  Route route;          // The others'.
+  Descriptor listener;  // On rank 0.
+  Route route;          // On the other ranks.
   // Rank 0 listened before anyone knew the route, so a refused connection means that it has gone.
-  bool opened_first = false;
-  // For a route that may be an earlier init's: whether rank 0 has announced another by now.
-  std::function<bool()> superseded;
+  bool was_listening = false;
+  // Set if the route may be an earlier init's: whether rank 0 has published a newer one by now.
+  std::function<bool()> is_superseded;
 };
 
-// The venue of `rank` in a job that was given rank 0's address.
+// For a job that was given rank 0's host and port.
 RootAddress root_address_at(const HostAndPort& address, std::span<const uint16_t> spare_ports,
                             int rank, const Host& host, InitDeadline& deadline);
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <sstream>
 
-#include "lib/control/service.hpp"
+#include "lib/control/acceptor.hpp"
 #include "lib/os/log.hpp"
 
 namespace tutti {
@@ -62,7 +62,7 @@ RootAddress read_ticket(const std::string& ticket, const Host& host) {
   std::ranges::stable_partition(addresses, [&](const Address& address) {
     return same_host ? address.is_loopback() : !host.has(address);
   });
-  return {.secret = fields[1], .route = {addresses}, .opened_first = true};
+  return {.secret = fields[1], .route = {addresses}, .was_listening = true};
 }
 
 Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {

@@ -1,5 +1,5 @@
-// A ticket is a venue as one string: "tutti1,SECRET,HOST,ADDRESS,ADDRESS,...". Its listener is open
-// from the start, and waits in the process that made it for rank 0's init.
+// A ticket is a RootAddress as one string: "tutti1,SECRET,HOST,ADDRESS,ADDRESS,...". Its listener
+// is open from the start, and waits in the process that made it for rank 0's init.
 #pragma once
 
 #include "lib/bootstrap/root_address.hpp"
@@ -8,18 +8,18 @@ namespace tutti {
 
 struct Ticket {
   std::string text;
-  RootAddress root;  // Rank 0's.
+  RootAddress root;  // With the listener.
 };
 
 std::string write_ticket(const std::string& secret, uint64_t host,
                          std::span<const Address> addresses);
 RootAddress read_ticket(const std::string& ticket, const Host& host);
-// Any text, made fit to be the secret of a ticket.
+// Turns any text into one that can be a ticket's secret.
 std::string digest_of(std::string_view secret);
 
 // With `one_host`, it listens on loopback alone.
 Ticket open_ticket(const Settings& settings, const Host& host, bool one_host);
-// Keeps the listener until rank 0 asks for the ticket's venue.
+// Keeps the listener until rank 0 calls `root_address_of`.
 std::string keep_ticket(Ticket ticket);
 RootAddress root_address_of(const std::string& ticket, int rank, const Host& host);
 

@@ -2,39 +2,38 @@
 
 #include "lib/bootstrap/bootstrap.hpp"
 #include "lib/communicator/delivery.hpp"
-#include "lib/os/log.hpp"
-#include "lib/os/thread.hpp"
+#include "lib/engine/commit_loop.hpp"
+#include "lib/host/host_executor.hpp"
 
 namespace tutti {
 
-Communicator* Communicator::create(const std::shared_ptr<Service>& service,
-                                   const std::shared_ptr<Member>& member) {
-  try {
-    const Cluster cluster = member->cluster_of(View::first(member->roster().size()).ranks());
-    const auto made = std::make_shared<Communicator>(service, member, cluster);
-    made->self_ = made;
-    return made.get();
-  } catch (const std::exception&) {
-    service->close(*member);
-    throw;
-  }
+Communicator* Communicator::create(std::shared_ptr<Service> service,
+                                   std::shared_ptr<ControlPlane> control) {
+  const auto made = std::make_shared<Communicator>(std::move(service), std::move(control));
+  made->self_ = made;
+  return made.get();
 }
 
 Communicator* Communicator::join(const Config* config) {
   const Settings settings = Settings::resolve(config);
-  const std::shared_ptr<Service> service = Service::get(settings.cpus);
+  const std::shared_ptr<Service> service = shared_in_process<Service>(settings.cpus);
   return create(service, join_job(settings, *service));
 }
 
-Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,
-                           const Cluster& cluster)
-    : rank_(member->roster().rank),
-      size_(member->roster().size()),
-      timeout_(member->settings().timeout),
+Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<ControlPlane> control)
+    : rank_(control->rank),
+      size_(control->size),
+      timeout_(control->settings.timeout),
       service_(std::move(service)),
-      member_(std::move(member)),
-      collectives_(*member_, cluster),
-      p2p_(*member_, cluster) {}
+      control_(std::move(control)),
+      collectives_(
+          *control_,
+          [this](PeerLinks& links, const std::vector<int>& ranks) {
+            const Participants participants{control_->cluster_of(ranks), ranks, rank_, size_};
+            return std::make_unique<HostExecutor>(links, participants, control_->settings);
+          }),
+      p2p_(*control_),
+      pool_(&control_->failure) {}
 
 void Communicator::destroy() {
   if (is_inherited()) return;
@@ -54,20 +53,21 @@ void Communicator::destroy() {
 
   std::optional<Failure> failure;
   try {
-    member_->begin_leaving();
-    failure = await_delivery(*member_, std::array<Lane*, 2>{&collectives_, &p2p_});
+    if (control_->membership) control_->membership->publish_committed();
+    control_->endpoint.begin_leaving();
+    failure = await_delivery(*control_, std::array<Lane*, 2>{&collectives_, &p2p_});
     // A peer that was just waited for in vain, or an interrupt, would only be waited for again.
-    if (!member_->failed() && !failure) member_->say_goodbye();
+    if (!control_->failure.is_set() && !failure) control_->endpoint.say_goodbye();
   } catch (const std::exception&) {
-    member_->fail_here(current_failure());
+    control_->failure.set_local(current_failure());
   }
-  if (failure) log(member_->settings().verbosity, TUTTI_LOG_ERROR, failure->what());
-  if (member_->failed()) {
-    const Failure cause = member_->announced_failure();
+  if (failure) log(control_->settings.verbosity, TUTTI_LOG_ERROR, failure->what());
+  if (control_->failure.is_set()) {
+    const Failure cause = control_->failure.cause();
     if (!failure_reported_) failure = cause;
   }
   if (!failure) failure = pool_.unseen_failure();
-  member_->close();
+  control_->close();
   collectives_.close();
   p2p_.close();
   if (failure) throw Failure(*failure);
@@ -79,25 +79,26 @@ void Communicator::refuse_if_inherited() const {
 
 Failure Communicator::report_failure() {
   failure_reported_ = true;
-  return member_->announced_failure();
+  return control_->failure.cause();
 }
 
 void Communicator::check() {
   refuse_if_inherited();
-  if (has_gpu_engine_ && !member_->failed()) gpu_engine_->settle();
-  if (member_->failed()) throw report_failure();
+  if (has_gpu_engine_ && !control_->failure.is_set()) gpu_engine_->settle();
+  if (control_->failure.is_set()) throw report_failure();
 }
 
-void Communicator::admit() {
+void Communicator::refuse_if_failed() {
   refuse_if_inherited();
-  if (member_->failed()) throw failed_earlier(report_failure());
+  if (control_->failure.is_set()) throw failed_earlier(report_failure());
 }
 
 void Communicator::abort(std::string_view reason) {
   refuse_if_inherited();
-  member_->fail(
+  control_->failure.set(
       {TUTTI_ABORTED,
-       fmt::format("{} aborted: {}", member_->roster().describe(rank_), printable(reason)), rank_});
+       fmt::format("{} aborted: {}", control_->roster().describe(rank_), printable(reason)),
+       rank_});
   report_failure();
 }
 
@@ -107,10 +108,10 @@ void Communicator::write_active(const Work* work, int32_t* mask) const {
 }
 
 std::vector<int> Communicator::admit_replacements() {
-  const Membership* membership = member_->membership();
+  const Membership* membership = control_->membership.get();
   const bool has_just_come =
-      member_->sender().incarnation != 0 && !has_admitted_.exchange(true) &&
-      member_->history().past().calls == membership->admission()->start.committed;
+      control_->endpoint.sender().incarnation != 0 && !has_admitted_.exchange(true) &&
+      control_->history.snapshot().calls == membership->admission()->start.committed;
   if (!has_just_come) {
     std::byte mine{};
     std::byte any{};
@@ -128,7 +129,7 @@ std::vector<int> Communicator::admit_replacements() {
   return ranks;
 }
 
-void Communicator::run_in_turn(const Operation& operation) {
+void Communicator::run_as_work(const Operation& operation) {
   WorkHandle work = new_work();
   work->add(operation);
   run(std::move(work));
@@ -138,7 +139,7 @@ void Communicator::run(WorkHandle work) {
   refuse_in_callback();
   if (!work->operations().empty()) collectives_.refuse_if_reentered();
   if (!work->transfers().empty()) p2p_.refuse_if_reentered();
-  admit();
+  refuse_if_failed();
   // A caller can drive only one lane at a time.
   if (!work->operations().empty() && !work->transfers().empty()) {
     post(*work);
@@ -172,14 +173,14 @@ void Communicator::enqueue(Work& work) {
 }
 
 void Communicator::post(Work& work) {
-  admit();
+  refuse_if_failed();
   if (!work.operations().empty()) collectives_.start_progress_thread();
   if (!work.transfers().empty() && !work.is_on_device()) p2p_.start_progress_thread();
   enqueue(work);
-  for_lanes_of(work, [&](Lane& lane) { lane.leave_running(work); });
+  for_lanes_of(work, [&](Lane& lane) { lane.start_in_background(work); });
 }
 
-bool Communicator::outcome(Work& work) {
+bool Communicator::finish_if_done(Work& work) {
   if (!work.is_done()) return false;
   if (!work.failure()) return true;
   // A work that failed alone says nothing of a later failure of the communicator.
@@ -190,16 +191,16 @@ bool Communicator::outcome(Work& work) {
 
 bool Communicator::test(Work& work) {
   if (!work.is_done()) refuse_if_inherited();
-  // The thread that drives may need this very core.
+  // The thread that drives may need this very CPU.
   for_lanes_of(work, [](Lane& lane) {
     if (!lane.poll()) sched_yield();
   });
   if (work.is_on_device() && !work.is_done()) gpu_engine_->wait(work, 0);
-  return outcome(work);
+  return finish_if_done(work);
 }
 
 bool Communicator::wait(Work& work, double deadline) {
-  if (work.is_done()) return outcome(work);
+  if (work.is_done()) return finish_if_done(work);
   refuse_if_inherited();
   if (deadline == forever || deadline > now()) {
     refuse_in_callback();
@@ -209,13 +210,13 @@ bool Communicator::wait(Work& work, double deadline) {
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
   if (work.is_on_device() && !work.is_done()) gpu_engine_->wait(work, deadline);
   work.set_awaited(false);
-  return outcome(work);
+  return finish_if_done(work);
 }
 
-// Who asks for a callback is unlikely to come and drive.
+// A caller that asks for a callback is unlikely to come and drive the lane.
 void Communicator::on_done(Work& work, tutti_callback callback, void* context) {
   refuse_if_inherited();
-  for_lanes_of(work, [](Lane& lane) { lane.hurry(); });
+  for_lanes_of(work, [](Lane& lane) { lane.wake_progress_thread(); });
   work.on_done(callback, context);
 }
 

@@ -1,4 +1,4 @@
-// One rank of a group: its place in the failure plane, its two lanes, and their work.
+// What a tutti_comm is: one rank's control plane, its two lanes, and their work.
 #pragma once
 
 #include "lib/communicator/gpu_engine.hpp"
@@ -10,21 +10,20 @@ namespace tutti {
 
 class Communicator {
  public:
-  // The member must be open at the service, with its lifelines tied. The result lives until
-  // `destroy`, and after that for as long as one of its works does.
-  static Communicator* create(const std::shared_ptr<Service>& service,
-                              const std::shared_ptr<Member>& member);
-  // Likewise, for this process's rank of a job, once it has met the others.
+  // The control plane must have connected its lifelines. The result lives until `destroy`, and
+  // after that for as long as one of its works does.
+  static Communicator* create(std::shared_ptr<Service> service,
+                              std::shared_ptr<ControlPlane> control);
+  // Runs the bootstrap, and creates this process's rank of the job.
   static Communicator* join(const Config* config);
-  Communicator(std::shared_ptr<Service> service, std::shared_ptr<Member> member,
-               const Cluster& cluster);
+  Communicator(std::shared_ptr<Service> service, std::shared_ptr<ControlPlane> control);
   // Throws a failure that has not been reported yet, but only once all is freed.
   void destroy();
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] double timeout() const { return timeout_; }
-  [[nodiscard]] Member& member() const { return *member_; }
+  [[nodiscard]] ControlPlane& control() const { return *control_; }
   [[nodiscard]] const std::shared_ptr<Service>& service() const { return service_; }
   // A forked child has none of the threads and connections, and its locks may be held for ever.
   [[nodiscard]] bool is_inherited() const {
@@ -34,43 +33,42 @@ class Communicator {
 
   // Throws the failure that the communicator has met.
   void check();
-  // Returns that failure, which destroy then does not.
+  // Returns that failure, and notes that destroy need not.
   Failure report_failure();
   void abort(std::string_view reason);
 
   // The ranks that took part in the work, or if that has no collective, in the last one.
   void write_active(const Work* work, int32_t* mask) const;
 
-  // These block.
-  // A collective that admits replacements, and returns their ranks.
+  // These three block. The first is a collective, and returns the ranks that it has admitted.
   std::vector<int> admit_replacements();
   void run(const Operation& operation) {
     using enum CollectiveLane::Result;
     refuse_in_callback();
     const auto result =
-        is_inherited() || member_->failed() ? not_begun : collectives_.run(operation);
+        is_inherited() || control_->failure.is_set() ? not_begun : collectives_.run(operation);
     if (result == failed) throw report_failure();
-    if (result == not_begun) run_in_turn(operation);
+    if (result == not_begun) run_as_work(operation);
   }
   void run(WorkHandle work);
 
   WorkHandle new_work();
-  // The work then advances by itself.
+  // The work then advances with no further call.
   void post(Work& work);
-  // Return whether the work is done, and throw its failure if so.
+  // These two return whether the work is done, and throw its failure if so.
   bool test(Work& work);
   bool wait(Work& work, double deadline);
   void on_done(Work& work, tutti_callback callback, void* context);
 
-  // Made when it is first asked for.
+  // The engine is made when it is first asked for.
   GpuEngine& gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make);
   // Throws what a new call gets if the communicator has failed.
-  void admit();
+  void refuse_if_failed();
 
  private:
-  void run_in_turn(const Operation& operation);
+  void run_as_work(const Operation& operation);
   void enqueue(Work& work);
-  bool outcome(Work& work);
+  bool finish_if_done(Work& work);
   // Calls `visit` with each lane in which the work has unfinished parts.
   void for_lanes_of(const Work& work, const auto& visit);
 
@@ -79,7 +77,7 @@ class Communicator {
   const double timeout_;
   const int generation_ = fork_generation;
   const std::shared_ptr<Service> service_;
-  const std::shared_ptr<Member> member_;
+  const std::shared_ptr<ControlPlane> control_;
   CollectiveLane collectives_;
   P2pLane p2p_;
   WorkPool pool_;
@@ -90,5 +88,8 @@ class Communicator {
   std::atomic<bool> failure_reported_ = false;
   std::shared_ptr<Communicator> self_;
 };
+
+// Makes a communicator of the ranks that are left, whether or not the parent has failed.
+Communicator* shrink(Communicator& parent, const Config* config);
 
 }  // namespace tutti

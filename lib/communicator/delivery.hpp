@@ -8,6 +8,6 @@ namespace tutti {
 
 // The lanes must have been stopped. Waits up to `timeout` for a peer that is running, and returns
 // why some peer will miss a message, if one will. A peer that has ended or is leaving wants none.
-std::optional<Failure> await_delivery(Member& member, std::span<Lane* const> lanes);
+std::optional<Failure> await_delivery(ControlPlane& control, std::span<Lane* const> lanes);
 
 }  // namespace tutti

@@ -1,5 +1,5 @@
-// What carries out a communicator's work on a GPU. It lives in the layer `device`, and this is all
-// that the engine knows of it.
+// What carries out a communicator's work on a GPU. lib/gpu implements it, and this is all
+// that the communicator knows of it.
 #pragma once
 
 #include "lib/engine/work.hpp"
@@ -8,9 +8,6 @@ namespace tutti {
 
 class GpuEngine {
  public:
-  GpuEngine() = default;
-  GpuEngine(const GpuEngine&) = delete;
-  GpuEngine& operator=(const GpuEngine&) = delete;
   virtual ~GpuEngine() = default;
 
   // Returns when the work's parts on the device are done, or at the deadline.

@@ -2,22 +2,19 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
-#include "lib/os/log.hpp"
-
 namespace tutti {
 namespace {
 
 constexpr std::string_view split_label = "split";
 
+// What each rank contributes to the allgather of a split.
 struct SplitEntry {
   uint64_t nonce;  // Never 0, which is what a lost rank's block holds.
   int32_t color;
   int32_t key;
   int32_t rank;
   bool survives;
-  std::array<char, 171> settings;  // Those that a part must agree on.
+  std::array<char, 171> settings;  // The settings that a part must agree on.
 
   [[nodiscard]] std::string_view settings_text() const {
     return {settings.data(), strnlen(settings.data(), settings.size())};
@@ -30,7 +27,7 @@ Operation collective(const Communicator& parent, Collective kind, size_t bytes =
           .label = split_label};
 }
 
-// The wishes of the ranks that are left, in the order of the parts.
+// The entries of the ranks that are left, in the order of the parts.
 std::vector<SplitEntry> gather_entries(Communicator& parent, SplitEntry mine) {
   std::vector<SplitEntry> entries(parent.size());
   Operation allgather = collective(parent, Collective::allgather, sizeof mine);
@@ -52,9 +49,9 @@ Roster roster_of_part(const Roster& whole, std::span<const SplitEntry> entries) 
   return part;
 }
 
-// A part that survives knows a death only by a lifeline, and a rank may die before it has tied any.
+// A part that survives knows a death only by a lifeline, and a rank may die before it has any.
 // A rank that misses the first of these barriers cannot pass the second, so it never gets the part,
-// and counts as dead there. Any other has tied its lifelines. `part` is null if this rank's does
+// and counts as dead there. Any other rank has its lifelines. `part` is null if this rank's does
 // not survive.
 void connect_lifelines(Communicator& parent, Membership* part,
                        std::span<const SplitEntry> entries) {
@@ -92,8 +89,8 @@ Settings settings_of_part(const Settings& parent, const Config* config) {
 }
 
 Communicator* split(Communicator& parent, int color, int key, const Config* config) {
-  Settings settings = settings_of_part(parent.member().settings(), config);
-  const uint32_t number = parent.member().count_split();
+  Settings settings = settings_of_part(parent.control().settings, config);
+  const uint32_t number = ++parent.control().splits;
   if (config == nullptr || !config->values.contains("name")) {
     settings.name = fmt::format("{}/part {}.{}", settings.name, number, color);
   }
@@ -105,7 +102,7 @@ Communicator* split(Communicator& parent, int color, int key, Settings settings)
       .nonce = random_number() | 1, .color = color, .key = key, .survives = settings.survive};
   const auto written = fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
                                         fmt::join(settings.shared(), ", "));
-  invariant(written.size <= mine.settings.size(), "a part's settings fit in its wish");
+  invariant(written.size <= mine.settings.size(), "a part's settings fit in its entry");
   std::vector<SplitEntry> entries = gather_entries(parent, mine);
   const bool any_survives = std::ranges::any_of(entries, &SplitEntry::survives);
   std::erase_if(entries, [&](const SplitEntry& entry) { return entry.color != color; });
@@ -113,21 +110,20 @@ Communicator* split(Communicator& parent, int color, int key, Settings settings)
   const auto odd = std::ranges::find_if(
       entries, [&](const SplitEntry& entry) { return entry.settings != first.settings; });
 
-  std::shared_ptr<Member> part;
-  Service& service = *parent.service();
+  std::shared_ptr<ControlPlane> part;
+
   try {
     if (color >= 0 && odd == entries.end()) {
-      Roster roster = roster_of_part(parent.member().roster(), entries);
+      Roster roster = roster_of_part(parent.control().roster(), entries);
       roster.name = settings.name;
-      part = std::make_shared<Member>(service, std::move(roster), std::move(settings));
-      service.open(part);
+      part = ControlPlane::open(*parent.service(), std::move(roster), std::move(settings));
     }
     // After this, every member of a part answers for it.
     parent.run(collective(parent, Collective::barrier));
-    if (any_survives) connect_lifelines(parent, part ? part->membership() : nullptr, entries);
+    if (any_survives) connect_lifelines(parent, part ? part->membership.get() : nullptr, entries);
   } catch (const std::exception&) {
-    parent.member().fail_here(current_failure());
-    if (part) service.close(*part);
+    parent.control().failure.set_local(current_failure());
+
     parent.check();
   }
   if (part) return Communicator::create(parent.service(), part);

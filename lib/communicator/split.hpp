@@ -1,5 +1,5 @@
 // Makes a part of a communicator. The part shares its parent's cards and listeners, so it costs a
-// few small collectives and no rendezvous.
+// few small collectives and no bootstrap.
 #pragma once
 
 #include "lib/communicator/communicator.hpp"

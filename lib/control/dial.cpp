@@ -25,14 +25,14 @@ Dial::State Dial::advance(double time) {
   if (route_.addresses.empty()) return State::absent;
   while (frames_ || current_ > 0 || time >= due_) {
     if (!frames_) start(time);
-    const std::optional<int> error = frames_ ? pursue(time) : errno;
+    const std::optional<int> error = frames_ ? continue_attempt(time) : errno;
     if (!error) break;
     if (*error == 0) return State::answered;
     errors_[current_] = *error;
     frames_.reset();
     const bool busy = is_only_busy(*error);
     if (!busy && ++current_ < errors_.size() && !(route_.proven && first_refused())) continue;
-    // Only the first address can show that the party is gone. The others may lead to other hosts.
+    // Only the first address can show that the peer is gone. The others may lead to other hosts.
     if (!busy && first_refused()) {
       return std::ranges::count(errors_, EKEYREJECTED) > 0 ? State::rejected : State::absent;
     }
@@ -46,7 +46,7 @@ void Dial::start(double time) {
   ByteStream stream =
       current_ == 0 && route_.in_process ? route_.in_process() : start_connecting(address());
   if (!stream) {
-    if (errno == EMFILE || errno == ENFILE) throw system_failure("open a socket");
+    throw_if_shortage("open a socket");
     return;
   }
   frames_.emplace(std::move(stream));
@@ -54,7 +54,7 @@ void Dial::start(double time) {
   due_ = time + connect_seconds * (1 << std::min(round_, 4));
 }
 
-std::optional<int> Dial::pursue(double time) {
+std::optional<int> Dial::continue_attempt(double time) {
   if (frames_->flush()) {
     if (std::optional<Frame> frame = frames_->receive(answer_limit_)) {
       if (frame->verify(session_key_)) {
@@ -66,7 +66,8 @@ std::optional<int> Dial::pursue(double time) {
     }
   }
   if (frames_->ended()) return frames_->error() == 0 ? ECONNRESET : frames_->error();
-  // Once connected it waits on: the kernel accepts for a stopped process, which answers later.
+  // A connected attempt has no timeout: the kernel accepts for a stopped process, which answers
+  // later.
   if (!frames_->has_written() && time >= due_) return ETIMEDOUT;
   return std::nullopt;
 }
@@ -75,8 +76,8 @@ bool Dial::first_refused() const {
   return errors_.front() == ECONNREFUSED || errors_.front() == EKEYREJECTED;
 }
 
-// A Unix listener's backlog is full, or it has dropped a caller to make room. To go on to the next
-// address would give two ranks of one host a TCP link for good.
+// A Unix listener's backlog is full, or it has dropped a connection to make room. To go on to the
+// next address would give two ranks of one host a TCP link for good.
 bool Dial::is_only_busy(int error) const {
   return address().family == Address::Family::local &&
          (error == EAGAIN || error == ECONNRESET || error == EPIPE);
@@ -90,10 +91,10 @@ std::string Dial::attempts() const {
     const bool open = index == current_ && frames_;
     const int error = errors_[index];
     if (error == untried && !open) continue;
-    std::string fate = std::generic_category().message(error == untried ? ETIMEDOUT : error);
-    if (error == EKEYREJECTED) fate = "somebody else listens there";
-    if (open && connected()) fate = "connected, but no answer";
-    lines.push_back(fmt::format("{} ({})", route_.addresses[index].text(), fate));
+    std::string result = std::generic_category().message(error == untried ? ETIMEDOUT : error);
+    if (error == EKEYREJECTED) result = "somebody else listens there";
+    if (open && connected()) result = "connected, but no answer";
+    lines.push_back(fmt::format("{} ({})", route_.addresses[index].text(), result));
   }
   return fmt::format("{}", fmt::join(lines, ", "));
 }

@@ -1,5 +1,5 @@
-// One request to a party that has several addresses. It tries each in turn, round after round,
-// until an answer comes that is sealed with the right key. It never waits.
+// Sends one request to a peer that has several addresses. It tries each address in turn, round
+// after round, until an answer comes that has the right MAC. It never blocks.
 #pragma once
 
 #include <functional>
@@ -24,7 +24,7 @@ class Dial {
     pending,
     answered,
     absent,    // Nobody listens at the first address, and no other one answered.
-    rejected,  // Likewise, but a listener answered that has another key.
+    rejected,  // The same, but some listener answered with another key.
   };
 
   Dial(Route route, const Key& key, Bytes request, size_t answer_limit);
@@ -35,7 +35,7 @@ class Dial {
   [[nodiscard]] pollfd entry() const;
 
   [[nodiscard]] bool connected() const { return frames_ && frames_->has_written(); }
-  // Each address, with what became of it.
+  // Each address, with what happened there.
   [[nodiscard]] std::string attempts() const;
 
   // Once answered:
@@ -49,7 +49,7 @@ class Dial {
 
   void start(double time);
   // Returns the errno that ends the attempt, or 0 for an answer.
-  std::optional<int> pursue(double time);
+  std::optional<int> continue_attempt(double time);
   [[nodiscard]] bool first_refused() const;
   [[nodiscard]] bool is_only_busy(int error) const;
 

@@ -1,142 +1,88 @@
-// One rank's place in the failure plane of one communicator. It keeps the first cause of a failure
-// and spreads it, tells any peer what this rank is doing, and says goodbye.
-//
-// Every exchange carries a report in each direction. Whoever reads one adopts the failure in it, or
-// else compares its calls with their own.
+// One rank's end of the control protocol for one communicator: it serves the peers' requests and
+// sends its own. Both directions of every exchange carry a Report. The reader adopts the failure in
+// the report, or else compares the two call histories. That is how failures spread, and how
+// mismatches are found.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <functional>
-#include <mutex>
-#include <optional>
-
 #include "lib/control/connector.hpp"
+#include "lib/control/failure_state.hpp"
 #include "lib/control/reachability.hpp"
-#include "lib/membership/membership.hpp"
 
 namespace tutti {
 
-class Member final : public Handler {
+// What the endpoint needs from lib/membership, in a communicator that survives.
+class MembershipProtocol {
  public:
-  using FailureCallback = std::function<void(const Failure&)>;
+  virtual ~MembershipProtocol() = default;
+  [[nodiscard]] virtual SenderInfo sender() const = 0;
+  // The ranks that hold this rank's lifelines and hear of its failure.
+  [[nodiscard]] virtual std::vector<int> neighbours() const = 0;
+  // The rest run on the service thread. The first sees every message, and returns whether its
+  // sender is still a member.
+  virtual bool check_sender(int peer, const SenderInfo& theirs) = 0;
+  virtual Bytes answer(const Bytes& payload) = 0;
+  virtual void serve_lifeline(const Request& request, Incoming incoming) = 0;
+};
 
-  // The service must outlive every use of the member but its destruction.
-  // Only a replacement has a `sender` to begin with.
-  Member(Service& service, Roster roster, Settings settings, const SenderInfo& sender = {});
+// An exchange of reports with one peer, for a thread other than the service thread.
+struct Ping {
+  double sent_at = now();
+  std::atomic<bool> is_done = false;  // Set after `result`, and followed by Context::notifier.
+  RpcResult result;
+};
 
-  // The result stays valid, but a later call may give the cards of replacements.
-  [[nodiscard]] const Roster& roster() const override { return *roster_; }
-  [[nodiscard]] SenderInfo sender() const override;
-  void on_open() override { reachability_.watch_for_stops(); }
-  void on_silence_elsewhere() override { reachability_.on_silence_elsewhere(); }
-  // Null unless the communicator survives.
-  [[nodiscard]] Membership* membership() const { return membership_.get(); }
-  [[nodiscard]] Cluster cluster_of(std::span<const int> ranks) const;
-  [[nodiscard]] const Settings& settings() const { return settings_; }
-  History& history() { return history_; }
-  Connector& connector() { return connector_; }
-  Reachability& reachability() { return reachability_; }
-  // All ranks count a communicator's splits and shrinks alike, replacements too.
-  [[nodiscard]] uint32_t splits() const { return splits_; }
-  [[nodiscard]] uint32_t shrinks() const { return shrinks_; }
-  uint32_t count_split() { return ++splits_; }
-  void count_shrink() { ++shrinks_; }
-  // Comes before the failure that a peer's silence causes, and spreads with it.
-  void give_up_on(int peer);
-  // Whether the others have done so with this rank, and may have ended or gone on for that reason.
-  [[nodiscard]] bool was_given_up() const { return given_up_ == roster().rank; }
-  void wake_lanes() const;
-  // For reports: whom the current collective call is asleep for, or -1, and since when.
-  void set_awaited(int peer, double since, bool blocks = false);
-  // Likewise, the sends and receives that stand still; or else a destroy or a shrink.
-  void set_waits(std::vector<Wait> waits);
-  // In destroy: Report::envelopes for each peer. It is 0 for those that are not listed.
-  void set_envelopes(std::map<int, int64_t> envelopes);
-  [[nodiscard]] std::vector<Wait> waits() const;
+class Endpoint final : public Handler {
+ public:
+  Endpoint(Context& its_context, FailureState& its_failure);
 
-  // Fails every rank. Only the first failure counts.
-  void fail(const Failure& failure);
-  // For a trouble of this rank's own. If the communicator survives, the others go on without it.
-  void fail_here(const Failure& failure) override;
-  // The others have gone on, or may have. Nothing that this rank says counts from now on.
-  void fence(std::string_view cause);
-  void refuse_if_fenced() const;
-  // The cause is named before the peers find this rank silent. Descriptors in flight do not make it
-  // silent, and wait for processes that may be slow to get a CPU.
-  [[nodiscard]] double shortage_timeout(const SystemFailure& shortage) const override {
-    return std::min(shortage.in_flight() ? 120 : settings_.silence, settings_.timeout) / 2;
-  }
-  [[nodiscard]] bool failed() const { return failed_.load(std::memory_order_acquire); }
-  // The first cause. It first gives the news a moment to leave: a caller that gets an error is
-  // likely to exit, and a peer that had not heard the cause would then blame this rank.
-  Failure announced_failure();
-  // Calls back when the communicator fails, or at once if it has.
-  void on_failure(FailureCallback callback);
-
-  // Exchanges reports with a peer. `then` runs on the service thread.
-  void ask(int peer, Request request, double timeout, RpcClient::Callback then);
-  // Gives up early, as if the peer were silent, if the communicator fails.
-  RpcResult ask_and_wait(int peer, double timeout);
-  // Returns when the service has read the requests that have reached this process.
+  // Sends a request with this rank's report. `then` runs on the service thread.
+  void call(int peer, Request request, double timeout, RpcClient::Callback then);
+  std::shared_ptr<const Ping> ping(int peer, double timeout, Purpose purpose = Purpose::exchange);
+  // Returns early, as if the peer were silent, if the communicator fails.
+  RpcResult ping_and_wait(int peer, double timeout);
+  // Returns when the service thread has served the requests that have reached this process.
   void catch_up();
-  // Returns whether the communicator has failed, given the notices that come within `seconds`.
+  // Returns whether the communicator has failed, given the reports that come within `seconds`.
   bool await_failure(double seconds);
-  // What the peer said if it left in good order. Its calls are compared once more, since this rank
-  // may not have made them all by then.
-  std::optional<Report> find_goodbye(int peer);
+
   // From now on this rank makes no call and receives nothing, and its reports say so.
-  void begin_leaving();
-  // Compares calls with the peers that this rank has exchanged data with, and tells them it leaves.
+  void begin_leaving() { is_leaving_ = true; }
+  // Exchanges a last report with each peer that this rank has a link to.
   void say_goodbye();
-  // Afterwards the service does nothing more for this member.
-  void close();
+  // The last report of a peer that has destroyed the communicator. The histories are compared
+  // again, since this rank may have made more calls since the report came.
+  std::optional<Report> find_goodbye(int peer);
 
-  // These are the service thread's.
+  // Only on the service thread. In the new epoch, the ranks in `changed` have come or gone.
+  void on_new_epoch(uint32_t epoch, std::span<const int> changed);
 
-  void serve(const Request& request, FrameStream frames, const Key& session_key) override;
-  // A new epoch begins, in which the ranks `changed` have come or gone.
-  void renew(const View& view, std::span<const int> changed);
+  [[nodiscard]] const Roster& roster() const override { return context.roster(); }
+  [[nodiscard]] SenderInfo sender() const override;
+  void serve(const Request& request, Incoming incoming) override;
+  void on_error(const Failure& error) override { failure.set_local(error); }
+  void on_silence_elsewhere() override { reachability.on_silence_elsewhere(); }
+  // A shortage must be reported before the peers find this rank silent. Descriptors in flight do
+  // not make a rank silent, and wait for other processes that may be slow to get a CPU.
+  [[nodiscard]] double shortage_timeout(const SystemFailure& shortage) const override {
+    const Settings& settings = context.settings;
+    return std::min(shortage.in_flight() ? 120 : settings.silence, settings.timeout) / 2;
+  }
+
+  Context& context;
+  FailureState& failure;
+  RpcClient rpc_client{context.service, *this};
+  Connector connector{context, *this, rpc_client};
+  Reachability reachability{context, *this};
+  MembershipProtocol* membership = nullptr;
 
  private:
   [[nodiscard]] Report report(int reader) const;
-  [[nodiscard]] JoinReply welcome() const;
   bool check_sender(int peer, const SenderInfo& theirs);
-  void absorb(int peer, const Report& theirs);
-  void withdraw(const Failure& failure);
-  void spread();
-  void part_from(int peer);
+  void read_report(int peer, const Report& theirs);
+  void announce_failure();
 
-  Service& service_;
-  std::list<Roster> rosters_;
-  std::atomic<const Roster*> roster_;
-  const Settings settings_;
-  std::atomic<bool> failed_ = false;
-  History history_;
-  RpcClient rpc_client_;
-  Connector connector_;
-  Reachability reachability_;
-  std::unique_ptr<Membership> membership_;
-  std::atomic<uint32_t> splits_ = 0;
-  std::atomic<uint32_t> shrinks_ = 0;
-  std::atomic<int> given_up_ = -1;
-  std::atomic<bool> is_fenced_ = false;
-
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::optional<Failure> failure_;
-  std::optional<Failure> why_fenced_;
-  std::vector<FailureCallback> callbacks_;
-  int notices_ = 0;  // Peers that have yet to acknowledge the failure.
-  double spread_until_ = 0;
-  std::set<int> unparted_;  // Peers whose answer to the goodbye is awaited.
-  bool leaving_ = false;
-  int awaited_ = -1;
-  double awaited_since_ = 0;
-  bool awaited_blocks_ = false;
-  std::vector<Wait> waits_;
-  double waits_set_at_ = 0;
-  std::optional<std::map<int, int64_t>> envelopes_;
+  std::atomic<bool> is_leaving_ = false;
+  std::mutex mutex_;
   std::map<int, Report> goodbyes_;
 };
 

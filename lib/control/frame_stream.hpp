@@ -1,5 +1,5 @@
-// Frames on a non-blocking stream, each sealed with a key to prove who sent it. The layout of a
-// frame never changes, so that ranks of different versions can tell each other so.
+// Frames on a non-blocking stream. Each has a message authentication code (MAC), which proves that
+// its sender knows a key. A frame's layout never changes, so ranks can report a version mismatch.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@
 
 namespace tutti {
 
-// Keys are secret bytes. The empty key seals what anyone may say.
+// Keys are secret bytes. The empty key is for frames that anyone may send.
 using Key = std::string;
 using Mac = std::array<char, 16>;
 
@@ -42,16 +42,16 @@ class FrameStream {
   // Returns whether all has been written.
   bool flush();
   // Never reads beyond the frame, since the socket may go on to carry a link. A frame over `limit`,
-  // or anything else than a frame, ends the channel.
+  // or anything else than a frame, ends the stream.
   std::optional<Frame> receive(size_t limit);
 
   [[nodiscard]] bool has_written() const { return has_written_; }
   [[nodiscard]] bool ended() const { return error_.has_value(); }
-  // The errno that ended it, or 0.
+  // The errno that ended the stream, or 0.
   [[nodiscard]] int error() const { return error_.value_or(0); }
   [[nodiscard]] pollfd entry() const;
   ByteStream& stream() { return stream_; }
-  // Empty within a process.
+  // The descriptor is empty within a process.
   [[nodiscard]] const Descriptor& socket() const { return stream_.socket(); }
 
  private:

@@ -43,14 +43,14 @@ std::string HistorySnapshot::last_call() const {
   return fmt::format("call {}, {}", calls, describe(run->call, run->label));
 }
 
-std::optional<std::string> find_difference(int rank, const HistorySnapshot& past, int other_rank,
+std::optional<std::string> find_difference(int rank, const HistorySnapshot& history, int other_rank,
                                            const HistorySnapshot& other) {
-  if (other_rank < rank) return find_difference(other_rank, other, rank, past);
+  if (other_rank < rank) return find_difference(other_rank, other, rank, history);
   std::set<uint64_t> turning_points;
-  for (const CallRun& run : past.runs) turning_points.insert(run.first);
+  for (const CallRun& run : history.runs) turning_points.insert(run.first);
   for (const CallRun& run : other.runs) turning_points.insert(run.first);
   for (const uint64_t number : turning_points) {
-    const CallRun* one = past.at(number);
+    const CallRun* one = history.at(number);
     const CallRun* two = other.at(number);
     if (one == nullptr || two == nullptr || one->chain == two->chain) continue;
     if (one->call == two->call) {
@@ -83,16 +83,16 @@ void History::start_run(const Call& call, std::string_view label, uint64_t chain
   entry.label_size = label.copy(entry.label.data(), entry.label.size());
 }
 
-HistorySnapshot History::past() const {
+HistorySnapshot History::snapshot() const {
   const std::lock_guard lock(mutex_);
   const uint64_t progress = progress_.load(std::memory_order_relaxed);
-  HistorySnapshot past{(progress + 1) / 2, progress % 2 == 1};
+  HistorySnapshot history{(progress + 1) / 2, progress % 2 == 1};
   for (uint64_t index = runs_ - std::min(runs_, entries_.size()); index < runs_; ++index) {
     const Entry& entry = entries_[index % entries_.size()];
-    past.runs.push_back(
+    history.runs.push_back(
         {entry.first, entry.chain, entry.call, {entry.label.data(), entry.label_size}});
   }
-  return past;
+  return history;
 }
 
 }  // namespace tutti

@@ -2,53 +2,17 @@
 // the first call on which they differ.
 #pragma once
 
-#include <tutti/tutti.h>
-
 #include <array>
 #include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <tuple>
+
 #include <vector>
 
-#include "algorithms/plan.hpp"
-#include "lib/os/hash.hpp"
+#include "algorithms/call.hpp"
 
 namespace tutti {
-
-inline constexpr std::array<std::string_view, 9> collective_names{
-    "barrier",   "allreduce", "reduce", "broadcast", "reduce_scatter",
-    "allgather", "alltoall",  "gather", "scatter"};
-
-constexpr bool is_rooted(Collective collective) {
-  return collective == Collective::reduce || collective == Collective::broadcast ||
-         collective == Collective::gather || collective == Collective::scatter;
-}
-
-// All that the ranks must agree on about a call.
-struct Call {
-  Collective collective = Collective::barrier;
-  bool uneven = false;
-  uint8_t dtype = TUTTI_UINT8;
-  uint8_t op = TUTTI_SUM;
-  int32_t root = 0;
-  uint64_t count = 0;   // In an uneven form, the sum of the counts that every rank knows.
-  uint64_t detail = 0;  // A hash of the label, and of those counts.
-
-  // Only the two ends of a block know its count.
-  [[nodiscard]] bool pairwise() const {
-    return uneven && collective != Collective::allgather &&
-           collective != Collective::reduce_scatter;
-  }
-  [[nodiscard]] uint64_t hash() const {
-    const uint64_t kind = uint64_t(collective) | uint64_t(uneven) << 8 | dtype << 16 |
-                          uint64_t(op) << 24 | uint64_t(root) << 32;
-    return mix(mix(detail, kind), count);
-  }
-  bool operator==(const Call&) const = default;
-  auto fields() { return std::tie(collective, uneven, dtype, op, root, count, detail); }
-};
 
 // Such as "allreduce(1024 x float32, sum)".
 std::string describe(const Call& call, std::string_view label);
@@ -56,7 +20,7 @@ std::string describe(const Call& call, std::string_view label);
 // A run of equal calls. Calls are numbered from 1.
 struct CallRun {
   uint64_t first = 0;
-  uint64_t chain = 0;  // A hash of this streak and of all before it.
+  uint64_t chain = 0;  // A hash of this run and of all before it.
   Call call;
   std::string label;
 
@@ -76,11 +40,11 @@ struct HistorySnapshot {
   auto fields() { return std::tie(calls, in_call, runs); }
 };
 
-// Spells out the first call that both ranks have made and that differs.
-std::optional<std::string> find_difference(int rank, const HistorySnapshot& past, int other_rank,
+// Describes the first call that both ranks have made and that differs.
+std::optional<std::string> find_difference(int rank, const HistorySnapshot& history, int other_rank,
                                            const HistorySnapshot& other);
 
-// One thread at a time makes calls, and any may read.
+// One thread at a time enters calls, and any thread may take a snapshot.
 class History {
  public:
   // Returns the call's signature, which differs between two ranks if this or any earlier call did.
@@ -98,7 +62,7 @@ class History {
   // For a rank that joins when the others have made `calls` calls, of which `call` was the last.
   void resume(uint64_t calls, uint64_t chain, const Call& call, std::string_view label);
 
-  [[nodiscard]] HistorySnapshot past() const;
+  [[nodiscard]] HistorySnapshot snapshot() const;
 
  private:
   struct Entry {
@@ -114,7 +78,7 @@ class History {
   Call latest_;
   uint64_t chain_ = 0;
   uint64_t calls_ = 0;
-  // Counts beginnings and ends. It is read under the mutex, so never runs ahead of the entries.
+  // Counts beginnings and ends. It is read under the mutex, so it never runs ahead of the entries.
   std::atomic<uint64_t> progress_ = 0;
   mutable std::mutex mutex_;
   uint64_t runs_ = 0;

@@ -3,22 +3,14 @@
 #include <sys/epoll.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <utility>
 
 #include "lib/os/log.hpp"
-#include "lib/os/socket.hpp"
 
 namespace tutti {
 namespace {
 
-struct NoteHeader {
-  uint32_t good;
-  uint32_t size;
-};
-
-constexpr size_t max_note_bytes = 64 << 10;
+constexpr size_t max_round_bytes = 65 << 10;
 // Small and large messages take different ways, and only full packets show a wrong MTU.
 constexpr std::array<size_t, 2> sample_sizes{8, 32 << 10};
 
@@ -28,15 +20,17 @@ std::vector<std::byte> sample(size_t index) {
   return bytes;
 }
 
-Failure peer_lost() { return {TUTTI_PEER_LOST, "the peer left while a link was being made"}; }
-
 }  // namespace
 
-ModuleHandshake::ModuleHandshake(int socket, Opener open, double timeout, std::string who)
-    : socket_(socket), open_(std::move(open)), timeout_(timeout), who_(std::move(who)), events_([] {
-        return epoll_create1(EPOLL_CLOEXEC);
-      }) {
+ModuleHandshake::ModuleHandshake(ByteStream& socket, Connect connect, double timeout,
+                                 std::string who)
+    : socket_(socket),
+      connect_(std::move(connect)),
+      timeout_(timeout),
+      who_(std::move(who)),
+      events_([] { return epoll_create1(EPOLL_CLOEXEC); }) {
   if (!events_) throw system_failure("create an epoll");
+  frames_.stream() = std::move(socket);
 }
 
 bool ModuleHandshake::advance(double time) {
@@ -46,55 +40,55 @@ bool ModuleHandshake::advance(double time) {
     if (armed_) link_->disarm(true);
     armed_ = round_ == Round::test && !link_->closed();
     if (armed_) link_->arm(!mine_, entries);
-    if (!theirs_) theirs_ = read();
+    if (const auto frame = theirs_ ? std::nullopt : frames_.receive(max_round_bytes)) {
+      theirs_ = decode<RoundResult>(frame->body);
+    }
     if (!mine_) {
-      mine_ = take_own_turn(time);
-      if (mine_) write(*mine_);
+      mine_ = do_round(time);
+      if (mine_) frames_.send(Frame({}, encode(*mine_)));
     }
-    if (!unwritten_.empty()) {
-      const auto written = write_some(socket_, std::as_bytes(std::span(unwritten_)));
-      if (!written) throw peer_lost();
-      unwritten_.erase(0, *written);
+    const bool is_written = frames_.flush();
+    if (frames_.error() == EPROTO) throw Malformed();
+    if (frames_.ended())
+      throw Failure(TUTTI_PEER_LOST, "the peer left while a link was being made");
+    if (!mine_ || !theirs_ || !is_written) {
+      if (armed_ && link_->closed()) entries.clear();  // A broken link may have closed them.
+      const int events = (theirs_ ? 0 : POLLIN) | (is_written ? 0 : POLLOUT);
+      entries.push_back({frames_.socket().get(), static_cast<short>(events), 0});
+      wait_for(entries);
+      return false;
     }
-    if (!mine_ || !theirs_ || !unwritten_.empty()) break;
-
-    if (!mine_->good || !theirs_->good) {
-      problem_ = printable(mine_->good ? theirs_->text : mine_->text);
-      link_.reset();
-      return true;
-    }
-    if (round_ == Round::test) {
-      if (armed_) link_->disarm(true);
-      return true;
-    }
+    if (!mine_->is_good || !theirs_->is_good || round_ == Round::test) break;
     peer_address_ = std::move(theirs_->text);
     mine_ = theirs_ = std::nullopt;
     round_ = Round(int(round_) + 1);
     deadline_ = time + timeout_;
   }
-  if (armed_ && link_->closed()) entries.clear();  // A broken link may have closed them.
-  const int events = (theirs_ ? 0 : POLLIN) | (unwritten_.empty() ? 0 : POLLOUT);
-  entries.push_back({socket_, static_cast<short>(events), 0});
-  wait_for(entries);
-  return false;
+
+  if (mine_->is_good && theirs_->is_good) {
+    if (armed_) link_->disarm(true);
+    link_->give_socket();
+  } else {
+    problem_ = printable(mine_->is_good ? theirs_->text : mine_->text);
+    link_.reset();
+  }
+  socket_ = std::move(frames_.stream());
+  return true;
 }
 
-std::optional<ModuleHandshake::Note> ModuleHandshake::take_own_turn(double time) {
+// Returns nothing while this end's part of the round is still under way.
+std::optional<ModuleHandshake::RoundResult> ModuleHandshake::do_round(double time) {
   try {
     if (round_ == Round::address) {
-      link_ = open_();
-      return Note{true, link_->address()};
+      link_ = connect_();
+      return RoundResult{true, link_->address()};
     }
-    if (round_ == Round::join) {
-      link_->join(peer_address_);
-      return Note{true};
-    }
-    if (theirs_ && !theirs_->good) return Note{true};
-    if (test_path()) return Note{true};
+    if (theirs_ && !theirs_->is_good) return RoundResult{true};
+    if (round_ == Round::join ? link_->join(peer_address_) : test_path()) return RoundResult{true};
     if (time < deadline_) return std::nullopt;
     throw std::runtime_error(fmt::format("a test message did not pass within {} s", timeout_));
   } catch (const std::exception& error) {
-    return Note{false, fmt::format("{}: {}", who_, error.what())};
+    return RoundResult{false, fmt::format("{}: {}", who_, error.what())};
   }
 }
 
@@ -118,39 +112,13 @@ bool ModuleHandshake::test_path() {
   return std::min(samples_sent_, samples_received_) == sample_sizes.size() && !link_->busy();
 }
 
-void ModuleHandshake::write(const Note& note) {
-  const NoteHeader header{note.good, static_cast<uint32_t>(note.text.size())};
-  unwritten_.assign(reinterpret_cast<const char*>(&header), sizeof header).append(note.text);
-}
-
-// Reads no byte beyond the note, since what follows may belong to another transport.
-std::optional<ModuleHandshake::Note> ModuleHandshake::read() {
-  for (;;) {
-    NoteHeader header{};
-    const size_t have = partly_read_.size();
-    if (have >= sizeof header) std::memcpy(&header, partly_read_.data(), sizeof header);
-    if (header.size > max_note_bytes) {
-      throw Failure(TUTTI_SYSTEM_ERROR, "a peer sent a transport's address that is too long");
-    }
-    if (have == sizeof header + header.size) {
-      return Note{header.good != 0, std::exchange(partly_read_, {}).substr(sizeof header)};
-    }
-    partly_read_.resize(sizeof header + header.size);
-    const auto got =
-        read_some(socket_, std::as_writable_bytes(std::span(partly_read_).subspan(have)));
-    if (!got) throw peer_lost();
-    partly_read_.resize(have + *got);
-    if (*got == 0) return std::nullopt;
-  }
-}
-
 // A later entry for a descriptor replaces an earlier one. Epoll's bits are the same as poll's.
 void ModuleHandshake::wait_for(std::span<const pollfd> entries) {
   for (const int number : std::exchange(watched_, {})) {
     epoll_ctl(events_.get(), EPOLL_CTL_DEL, number, nullptr);
   }
   for (const pollfd& entry : entries) {
-    if (entry.fd < 0) continue;  // As in poll.
+    if (entry.fd < 0) continue;  // poll ignores these too.
     const bool known = std::ranges::count(watched_, entry.fd) > 0;
     epoll_event event{static_cast<uint32_t>(entry.events)};
     if (epoll_ctl(events_.get(), known ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, entry.fd, &event) != 0) {

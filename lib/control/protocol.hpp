@@ -1,54 +1,52 @@
-// What the service threads of a job say to each other: one request and one reply on a connection,
-// which then closes or becomes part of a link.
+// The messages between the service threads of a job. A connection carries one request and one
+// reply, and then closes or becomes a link or a lifeline. See docs/internals/control-protocol.md.
 #pragma once
-
-#include <string>
 
 #include "lib/control/history.hpp"
 #include "lib/control/roster.hpp"
+#include "lib/control/view.hpp"
 #include "lib/control/waits.hpp"
-#include "lib/control/wire.hpp"
-#include "lib/membership/agreement.hpp"
 
 namespace tutti {
 
-// Of everything that ranks send each other, on every transport.
+// Covers everything that ranks send each other, on every transport.
 inline constexpr uint32_t wire_version = 2;
 
-// Each kind has links of its own, so that neither waits for the other.
+// Each kind has a lane and links of its own, so that neither waits for the other.
 enum class Traffic : uint8_t { collective, point_to_point };
 
 enum class Purpose : uint8_t {
   link,      // Make this connection part of a link.
-  exchange,  // Take my report, and give me yours and your vote on my motion.
+  exchange,  // Take my report and give me yours. Answer the Paxos request, if I have one.
   rosters,   // From tutti-info: which communicators does this process belong to?
   lifeline,  // Hold this connection for as long as you live.
-  join,      // From a replacement, which knows only the door's key: tell me about the job.
-  shrink,    // An exchange that a closed member answers too.
-  fence,     // The communicator has been shrunk without you.
+  join,      // From a replacement: tell me about the job.
+  shrink,    // An exchange that is answered even after the communicator has been destroyed.
+  fence,     // An exchange that says: the communicator has been shrunk without you.
 };
 
-// What a rank says of itself.
+// The state of the rank that sends it.
 struct Report {
-  HistorySnapshot past;
-  std::vector<Wait> waits;  // That of its collective call, if it has one, comes first.
-  // In destroy, once it has no more to send: the envelopes that it has sent to the reader in all.
+  HistorySnapshot history;
+  std::vector<Wait> waits;  // A collective call's wait comes first.
+  // In destroy, once the sender has no more to send: how many envelopes it has sent to the reader.
   int64_t envelopes = -1;
-  bool leaving = false;
+  bool leaving = false;  // The sender is in destroy, and makes no more calls.
+  // The communicator's failure, if it has one.
   tutti_status status = TUTTI_OK;
   std::string failure;
-  int32_t blamed = -1;           // Failure::rank.
-  int32_t given_up = -1;         // The rank whose silence the failure is due to.
-  std::vector<int32_t> doubted;  // The ranks that may lie beyond a cut; see reachability.hpp.
+  int32_t blamed = -1;
+  // For a later shrink; see reachability.hpp.
+  int32_t given_up = -1;
+  std::vector<int32_t> doubted;
   uint32_t shrinks = 0;
 
-  // Null unless its collective call is asleep.
+  // Null unless the sender is asleep in a collective call.
   [[nodiscard]] const Wait* collective_wait() const {
-    return !waits.empty() && waits.front().kind == Wait::Kind::collective ? &waits.front()
-                                                                          : nullptr;
+    return !waits.empty() && waits[0].kind == Wait::Kind::collective ? waits.data() : nullptr;
   }
   auto fields() {
-    return std::tie(past, waits, envelopes, leaving, status, failure, blamed, given_up, doubted,
+    return std::tie(history, waits, envelopes, leaving, status, failure, blamed, given_up, doubted,
                     shrinks);
   }
 };
@@ -57,29 +55,29 @@ struct Request {
   Purpose purpose = Purpose::exchange;
   uint64_t communicator = 0;
   int32_t to = 0;
-  int32_t from = -1;  // Or -1 for tutti-info.
+  int32_t from = -1;  // -1 is tutti-info or a replacement.
   uint64_t nonce = 0;
+  // Which connection of which link this is to be.
   Traffic traffic = Traffic::collective;
-  uint8_t rail = 0;
-  uint32_t generation = 0;  // Of a link: how many this pair of ranks has had before it.
+  uint8_t connection = 0;
+  uint32_t generation = 0;
   Report report;
   SenderInfo sender;
-  PaxosRequest motion;
-  Bytes card;  // With an applicant's lifeline.
+  Bytes payload;  // For lib/membership: a PaxosRequest, or with a lifeline a candidate's card.
 
   auto fields() {
-    return std::tie(purpose, communicator, to, from, nonce, traffic, rail, generation, report,
-                    sender, motion, card);
+    return std::tie(purpose, communicator, to, from, nonce, traffic, connection, generation, report,
+                    sender, payload);
   }
 };
 
 struct Reply {
-  bool accepted = false;  // For a link. If both ends dial at once, one of them is declined.
+  bool accepted = false;  // If both ends dial a link at once, one of them is declined.
   Report report;
   SenderInfo sender;
-  PaxosReply vote;
+  Bytes payload;  // A PaxosReply, if the request had a PaxosRequest.
 
-  auto fields() { return std::tie(accepted, report, sender, vote); }
+  auto fields() { return std::tie(accepted, report, sender, payload); }
 };
 
 // The reply to `rosters`.
@@ -92,7 +90,7 @@ struct RosterList {
 
 // The reply to `join`.
 struct JoinReply {
-  uint32_t version = wire_version;  // It comes first in every version.
+  uint32_t version = wire_version;  // The first field in every version.
   tutti_status status = TUTTI_OK;
   std::string failure;
   std::vector<std::string> settings;

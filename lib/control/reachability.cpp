@@ -6,61 +6,44 @@
 
 namespace tutti {
 
-// Peers give a rank up only after `silence`, so a gap of half of that is noticed with time to
-// spare.
-class Reachability::StopDetector final : public Task {
- public:
-  StopDetector(Reachability& owner, double silence) : owner_(owner), silence_(silence) {}
-
-  [[nodiscard]] pollfd entry() const override { return {-1, 0, 0}; }
-  [[nodiscard]] double longest_sleep() const override {
-    return std::max(tick_seconds, silence_ / 8);
-  }
-
-  // The service's own clock leaves out the time of a stop.
-  bool advance(double /*time*/) override {
-    const double before = std::exchange(last_run_, now());
-    if (last_run_ - before >= silence_ / 2) owner_.probe_remote_ranks();
-    return false;
-  }
-
- private:
-  Reachability& owner_;
-  const double silence_;
-  double last_run_ = now();
-};
-
+// Peers give a rank up only after `silence`, so a gap of half of that is noticed in good time.
 void Reachability::watch_for_stops() {
-  if (!can_shrink() || remote_ranks().empty()) return;
-  service_.post(member_, std::make_unique<StopDetector>(*this, member_.settings().silence));
+  if (remote_ranks().empty()) return;
+  const double silence = context_.settings.silence;
+  // The service's own clock leaves out the time of a stop, so this reads the real one.
+  context_.service.repeat(endpoint_, silence / 8, [=, this, last = now()](double) mutable {
+    if (now() - std::exchange(last, now()) >= silence / 2) ping_remote_ranks();
+  });
 }
 
-bool Reachability::can_shrink() const { return member_.roster().size() <= max_surviving_ranks; }
-
-bool Reachability::is_remote(int peer) const {
-  const Roster& roster = member_.roster();
-  return roster.card(peer).host != roster.card(roster.rank).host;
-}
-
+// Empty if the communicator is too large to shrink, since doubts then serve nothing.
 std::set<int> Reachability::remote_ranks() const {
   std::set<int> ranks;
-  for (int peer = 0; peer < member_.roster().size(); ++peer) {
-    if (is_remote(peer)) ranks.insert(peer);
+  for (int peer = 0; peer < context_.size && context_.size <= max_surviving_ranks; ++peer) {
+    if (context_.roster().is_remote(peer)) ranks.insert(peer);
   }
   return ranks;
 }
 
+void Reachability::give_up_on(int peer) {
+  if (given_up_ < 0 || peer == context_.rank) given_up_ = peer;
+}
+
 void Reachability::on_silence(int peer, double since) {
-  if (!is_remote(peer)) return;
+  if (!context_.roster().is_remote(peer)) return;
   std::unique_lock lock(mutex_);
   if (unheard_in_shrink_) unheard_in_shrink_->insert(peer);
   const bool is_new = silent_since_.try_emplace(peer, since).second;
   lock.unlock();
-  if (is_new) service_.report_silence(member_);
+  if (is_new) context_.service.report_silence(endpoint_);
 }
 
-void Reachability::on_report(int peer) {
-  if (!is_remote(peer)) return;
+void Reachability::on_report(int peer, const Report& theirs) {
+  if (theirs.given_up >= 0 && theirs.given_up < context_.size) {
+    if (given_up_ < 0) on_silence(theirs.given_up, now() - context_.settings.silence);
+    give_up_on(theirs.given_up);
+  }
+  if (!context_.roster().is_remote(peer) || theirs.shrinks > context_.shrinks) return;
   const std::lock_guard lock(mutex_);
   silent_since_.erase(peer);
   if (unheard_in_shrink_) unheard_in_shrink_->erase(peer);
@@ -71,13 +54,13 @@ void Reachability::on_new_epoch() {
   const std::lock_guard lock(mutex_);
   silent_since_.clear();
   unanswered_.clear();
-  to_probe_.clear();
+  to_ping_.clear();
   ++round_;
 }
 
 void Reachability::on_silence_elsewhere() {
   if (const std::lock_guard lock(mutex_); unheard_in_shrink_) return;
-  probe_remote_ranks();
+  ping_remote_ranks();
 }
 
 void Reachability::set_shrinking(bool shrinking) {
@@ -93,7 +76,7 @@ std::set<int> Reachability::doubted_ranks() const {
 }
 
 std::set<int> Reachability::unheard_since_silence() const {
-  if (silent_since_.empty() || !can_shrink()) return {};
+  if (silent_since_.empty()) return {};
   const double cut_at = std::ranges::max(std::views::values(silent_since_));
   std::set<int> ranks = remote_ranks();
   std::erase_if(ranks,
@@ -101,37 +84,33 @@ std::set<int> Reachability::unheard_since_silence() const {
   return ranks;
 }
 
-// Each is doubted until it answers. A peer's own requests prove nothing, since the kernel may have
-// kept them while this process was stopped.
-void Reachability::probe_remote_ranks() {
-  if (!can_shrink()) return;
+// Each remote rank is doubted until it answers. A peer's own requests prove nothing, since the
+// kernel may have kept them while this process was stopped.
+void Reachability::ping_remote_ranks() {
   std::unique_lock lock(mutex_);
   unanswered_ = remote_ranks();
-  to_probe_.assign(unanswered_.begin(), unanswered_.end());
+  to_ping_.assign(unanswered_.begin(), unanswered_.end());
   const uint64_t round = ++round_;
   lock.unlock();
-  probe_next(round);
+  ping_next(round);
 }
 
-// One probe at a time, since a scheduler may have stopped and resumed all the ranks of a large job.
-// A silent peer is probed again, so that a cut which is mended leaves no doubt behind.
-void Reachability::probe_next(uint64_t round) {
+// One ping at a time, since a scheduler may have stopped and resumed all the ranks of a large job.
+// A silent peer is pinged again, so that a partition which has healed leaves no doubt behind.
+void Reachability::ping_next(uint64_t round) {
   std::unique_lock lock(mutex_);
-  if (round != round_ || to_probe_.empty()) return;
-  const int peer = to_probe_.front();
-  to_probe_.pop_front();
+  if (round != round_ || to_ping_.empty()) return;
+  const int peer = to_ping_.front();
+  to_ping_.pop_front();
   lock.unlock();
-  member_.ask(peer, {}, member_.settings().silence / 2,
-              [this, peer, round](const RpcResult& outcome) {
-                if (const std::lock_guard ended(mutex_); round == round_) {
-                  if (outcome.kind == RpcResult::Kind::silent) to_probe_.push_back(peer);
-                  if (outcome.kind == RpcResult::Kind::answered &&
-                      outcome.reply.report.shrinks <= member_.shrinks()) {
-                    unanswered_.erase(peer);
-                  }
-                }
-                probe_next(round);
-              });
+  endpoint_.call(peer, {}, context_.settings.silence / 2, [=, this](const RpcResult& result) {
+    if (const std::lock_guard ended(mutex_); round == round_) {
+      if (result.is_silent()) to_ping_.push_back(peer);
+      if (result.is_answered() && result.reply.report.shrinks <= context_.shrinks)
+        unanswered_.erase(peer);
+    }
+    ping_next(round);
+  });
 }
 
 }  // namespace tutti

@@ -1,65 +1,62 @@
-// Which ranks on other hosts may have gone on without this rank and failed to tell it so.
+// Tracks which ranks on other hosts may have gone on without this rank and failed to tell it so.
 //
-// Ranks that shrink send a notice to those that they leave out, but a cut network loses it. If they
-// have ended by the time that the network is back, they look like ranks that were killed. So shrink
-// must not take a rank for dead that has not been heard from since a sign of a cut: a remote rank
-// fell silent, to this rank or to a peer, on this communicator or on another of the process; or
-// this process was stopped and could notice nothing.
+// Ranks that shrink send a notice to the ranks that they leave out, but a network partition loses
+// it. If they have ended by the time that the network is back, they look like ranks that were
+// killed. So shrink must not take a rank for dead that is *doubted*: one that has not been heard
+// from since a sign of a partition. There are two such signs. A remote rank fell silent, to this
+// rank or to a peer, on any communicator of the process; or this process was stopped.
 #pragma once
 
 #include <deque>
-#include <map>
-#include <mutex>
-#include <optional>
 #include <set>
 
-#include "lib/control/service.hpp"
+#include "lib/control/context.hpp"
 
 namespace tutti {
 
-class Member;
+class Endpoint;
 
 class Reachability {
  public:
-  Reachability(Service& service, Member& member) : service_(service), member_(member) {}
+  Reachability(Context& context, Endpoint& endpoint) : context_(context), endpoint_(endpoint) {}
 
   // From now on the service thread notices if the process was stopped. It stays asleep for a
   // communicator that lies on one host or is too large to shrink.
   void watch_for_stops();
 
-  // These ignore a peer on this host.
   void on_silence(int peer, double since);
-  void on_report(int peer);
   void on_silence_elsewhere();
-  // A shrink asks all ranks at once. A silence that it finds casts doubt on the silent rank alone,
-  // since the hosts of those that refuse are within reach at that very time.
+  void on_report(int peer, const Report& theirs);
+  // A shrink pings all ranks at once. A silence that it finds casts doubt on the silent rank alone,
+  // since the hosts that refuse its connections are within reach at that very time.
   void set_shrinking(bool shrinking);
-  // The members of a new epoch have agreed on it, so what came before is settled.
+  // The members have agreed on a new epoch, which settles all earlier doubts.
   void on_new_epoch();
+  // Call this before failing the communicator for a peer's silence. It spreads with the failure.
+  void give_up_on(int peer);
 
-  // The remote ranks that may lie beyond a cut.
+  // The rank that the job has given up on, or -1. If that is this rank, the others may have gone
+  // on.
+  [[nodiscard]] int given_up() const { return given_up_; }
   [[nodiscard]] std::set<int> doubted_ranks() const;
-  [[nodiscard]] bool is_remote(int peer) const;
 
  private:
-  class StopDetector;
-
   [[nodiscard]] std::set<int> remote_ranks() const;
-  [[nodiscard]] bool can_shrink() const;
   [[nodiscard]] std::set<int> unheard_since_silence() const;
-  void probe_remote_ranks();
-  void probe_next(uint64_t round);
+  void ping_remote_ranks();
+  void ping_next(uint64_t round);
 
-  Service& service_;
-  Member& member_;
+  Context& context_;
+  Endpoint& endpoint_;
+  std::atomic<int> given_up_ = -1;
 
   mutable std::mutex mutex_;
   std::map<int, double> silent_since_;
   std::map<int, double> heard_at_;
   std::optional<std::set<int>> unheard_in_shrink_;
-  uint64_t round_ = 0;  // Of probes. A new round ends the one before.
+  uint64_t round_ = 0;  // A new round of pings ends the one before.
   std::set<int> unanswered_;
-  std::deque<int> to_probe_;
+  std::deque<int> to_ping_;
 };
 
 }  // namespace tutti

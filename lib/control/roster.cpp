@@ -22,25 +22,20 @@ bool share_unix_sockets(const Card& one, const Card& other) {
 
 // On one host, loopback comes first. From another host, loopback and any address that both hosts
 // have, such as a container bridge's, would lead back here, so they are a last resort.
-std::vector<Address> tcp_addresses(const Card& from, const Card& to, int rail) {
+std::vector<Address> tcp_addresses(const Card& from, const Card& to, int connection) {
   std::vector<Address> addresses = to.addresses;
   if (from.host == to.host) {
     std::ranges::stable_partition(addresses, &Address::is_loopback);
     return addresses;
   }
   if (to.interfaces > 1 && to.interfaces <= addresses.size()) {
-    std::swap(addresses.front(), addresses[rail % to.interfaces]);
+    std::swap(addresses.front(), addresses[connection % to.interfaces]);
   }
   std::ranges::stable_partition(addresses, [&](const Address& address) {
     return !address.is_loopback() &&
            std::ranges::count(from.addresses, address.host, &Address::host) == 0;
   });
   return addresses;
-}
-
-bool prefer_module(const Card& lower, const Card& higher) {
-  const std::vector<std::string> names = transports_between(lower, higher);
-  return !names.empty() && names.front() != "shm" && names.front() != "tcp";
 }
 
 // A module is taken to bypass the kernel. It moves a buffer as it lies, so a sum also pays for the
@@ -51,43 +46,18 @@ void price_module(Costs& costs, bool between_hosts) {
   costs.reduce = 7e9;
 }
 
-// Ranks for each processor on the most crowded host of the job.
-double oversubscription_of(const std::vector<Card>& cards) {
-  struct Load {
-    int ranks = 0;
-    std::vector<uint64_t> cpus;
-  };
-  std::map<uint64_t, Load> hosts;
-  for (const Card& card : cards) {
-    Load& load = hosts[card.host];
-    ++load.ranks;
-    load.cpus.resize(std::max(load.cpus.size(), card.cpus.size()));
-    for (size_t word = 0; word < card.cpus.size(); ++word) load.cpus[word] |= card.cpus[word];
-  }
-  double oversubscription = 1;
-  for (const auto& [host, load] : hosts) {
-    double cpus = 0;
-    for (const uint64_t word : load.cpus) cpus += std::popcount(word);
-    if (cpus > 0) oversubscription = std::max(oversubscription, load.ranks / cpus);
-  }
-  return oversubscription;
-}
-
 }  // namespace
 
-std::vector<std::string> transports_between(const Card& lower, const Card& higher) {
-  std::vector<std::string> names;
+TransportChoice transports_between(const Card& lower, const Card& higher) {
+  TransportChoice choice{.tcp = allows(lower, tcp_name) && allows(higher, tcp_name)};
   for (const std::string& transport : lower.transports) {
     const std::string name = transport_name(transport);
-    if (!allows(higher, name) || (name == "shm" && !share_unix_sockets(lower, higher))) continue;
-    names.push_back(name);
-    if (name == "shm" || name == "tcp") break;
+    if (!allows(higher, name) || (name == shm_name && !share_unix_sockets(lower, higher))) continue;
+    choice.shm = name == shm_name;
+    if (choice.shm || name == tcp_name) break;
+    choice.modules.push_back(name);
   }
-  return names;
-}
-
-bool prefer_shm(const Card& lower, const Card& higher) {
-  return transports_between(lower, higher) == std::vector<std::string>{"shm"};
+  return choice;
 }
 
 Route control_route_between(const Card& from, const Card& to) {
@@ -115,11 +85,13 @@ Roster Roster::only(std::span<const int> ranks) const {
   return part;
 }
 
-std::string Roster::describe(int peer) const {
-  const Card& its = card(peer);
-  const std::string of = name.empty() ? "" : fmt::format(" of \"{}\"", name);
-  return fmt::format("rank {}{} (host {}, pid {})", peer, of, printable(its.host_name),
-                     its.process);
+std::string describe_rank(int rank, std::string_view name, std::string_view host_name,
+                          int process) {
+  const std::string who =
+      fmt::format("rank {}{}", rank, name.empty() ? "" : fmt::format(" of \"{}\"", name));
+  return host_name.empty()
+             ? who
+             : fmt::format("{} (host {}, pid {})", who, printable(host_name), process);
 }
 
 Cluster Roster::cluster() const {
@@ -131,22 +103,41 @@ Cluster Roster::cluster() const {
     const int host = numbers.try_emplace(its.host, numbers.size()).first->second;
     const int first = first_rank_on.try_emplace(its.host, of).first->second;
     cluster.sites.push_back({host, its.numa, its.cache});
-    if (first != of && !prefer_shm(card(first), its)) {
-      cluster.shared_memory = false;
-    }
-    if (of > 0 && prefer_module(card(first == of ? 0 : first), its)) {
-      price_module(cluster.costs, first == of);
-    }
+    if (of == 0) continue;
+    const TransportChoice choice = transports_between(card(first == of ? 0 : first), its);
+    if (first != of && !choice.prefers_shm()) cluster.shared_memory = false;
+    if (!choice.modules.empty()) price_module(cluster.costs, first == of);
   }
-  cluster.oversubscription = oversubscription_of(*cards);
+  cluster.oversubscription = oversubscription();
   return cluster;
+}
+
+double Roster::oversubscription() const {
+  struct Load {
+    int ranks = 0;
+    std::vector<uint64_t> cpus;
+  };
+  std::map<uint64_t, Load> hosts;
+  for (const Card& card : *cards) {
+    Load& load = hosts[card.host];
+    ++load.ranks;
+    load.cpus.resize(std::max(load.cpus.size(), card.cpus.size()));
+    for (size_t word = 0; word < card.cpus.size(); ++word) load.cpus[word] |= card.cpus[word];
+  }
+  double most = 1;
+  for (const auto& [host, load] : hosts) {
+    double cpus = 0;
+    for (const uint64_t word : load.cpus) cpus += std::popcount(word);
+    if (cpus > 0) most = std::max(most, load.ranks / cpus);
+  }
+  return most;
 }
 
 Route Roster::control_route(int peer) const {
   return control_route_between(card(rank), card(peer));
 }
 
-int Roster::rails(int peer) const {
+int Roster::connections_to(int peer) const {
   const Card& mine = card(rank);
   const Card& theirs = card(peer);
   if (mine.host == theirs.host) return 1;
@@ -154,18 +145,11 @@ int Roster::rails(int peer) const {
   return std::clamp(interfaces * std::min(mine.connections, theirs.connections), 1, UINT8_MAX);
 }
 
-// The kind of socket that connects decides between shm and tcp, so shared memory is used only
-// between ranks that have proved that they can pass descriptors.
-Route Roster::link_route(int peer, int rail) const {
-  const Card& lower = card(std::min(rank, peer));
-  const Card& higher = card(std::max(rank, peer));
-  if (std::ranges::count(transports_between(lower, higher), "shm") == 0) {
-    return {tcp_addresses(card(rank), card(peer), rail)};
-  }
+Route Roster::link_route(int peer, int connection) const {
+  const TransportChoice choice = transports_to(peer);
+  if (!choice.shm) return {tcp_addresses(card(rank), card(peer), connection)};
   Route route = control_route(peer);
-  if (!allows(lower, "tcp") || !allows(higher, "tcp")) {
-    route.addresses.resize(1);
-  }
+  if (!choice.tcp) route.addresses.resize(1);
   return route;
 }
 

@@ -1,11 +1,6 @@
 // Who the ranks of a communicator are, and how one of them reaches the others.
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "algorithms/cluster.hpp"
 #include "lib/control/dial.hpp"
 #include "lib/settings/settings.hpp"
@@ -22,11 +17,11 @@ struct Card {
   std::vector<Address> addresses;  // Of its TCP listeners, best first.
   uint8_t interfaces = 1;          // How many of the first addresses share the load.
   uint8_t connections = 1;
-  std::vector<std::string> transports;  // Those that it may and can use, best first.
-  std::string passed_over;              // Why it cannot use the others that it may.
+  std::vector<std::string> transports;  // The allowed ones that it can use, best first.
+  std::string passed_over;              // Why it cannot use the other allowed ones.
   int32_t numa = -1;
   int32_t cache = -1;
-  std::vector<uint64_t> cpus;  // A mask of the processors that it may run on.
+  std::vector<uint64_t> cpus;  // A mask of the CPUs that it may run on.
 
   auto fields() {
     return std::tie(host_name, process, host, user, local_name, addresses, interfaces, connections,
@@ -34,18 +29,28 @@ struct Card {
   }
 };
 
-// The names of the transports that two ranks try in turn: those of `lower`'s that both can use, up
-// to shm or tcp, which need no fallback.
-std::vector<std::string> transports_between(const Card& lower, const Card& higher);
-// Whether shm is the first of them.
-bool prefer_shm(const Card& lower, const Card& higher);
+// The transports that two ranks try for a link: the modules in turn, and then a built-in one.
+struct TransportChoice {
+  std::vector<std::string> modules;
+  bool shm = false;
+  bool tcp = false;  // With `shm`, it serves if the Unix socket cannot be reached.
+
+  [[nodiscard]] bool prefers_shm() const { return shm && modules.empty(); }
+};
+
+// The lower rank's order counts.
+TransportChoice transports_between(const Card& lower, const Card& higher);
+
+// Such as "rank 2 (host node7, pid 4711)". `name` is the communicator's, and may be empty.
+std::string describe_rank(int rank, std::string_view name, std::string_view host_name, int process);
 
 // How one rank's service reaches another's.
 Route control_route_between(const Card& from, const Card& to);
 
 struct Listener;
 
-// What it takes to enter a job: a secret that its tickets carry, the user's own, and its name.
+// The key with which a process enters a job. It follows from the secret in the job's tickets, the
+// user's secret, and the communicator's name.
 struct JoinKey {
   static JoinKey of(const std::string& secret, const Settings& settings);
   [[nodiscard]] Key key_of_job(uint64_t id) const;
@@ -62,25 +67,32 @@ struct Roster {
   // A part shares the cards of the whole job, and lists the ones that are its own.
   std::shared_ptr<const std::vector<Card>> cards;
   std::vector<int> card_of_rank;
-  // Those on this rank's card. They stay open for as long as a roster holds them.
+  // The listeners on this rank's card. They stay open for as long as a roster holds them.
   std::vector<std::shared_ptr<const Listener>> listeners;
   JoinKey join_key;  // Empty unless replacements may come.
 
   [[nodiscard]] int size() const { return static_cast<int>(card_of_rank.size()); }
   [[nodiscard]] const Card& card(int peer) const { return (*cards)[card_of_rank[peer]]; }
-  // Such as "rank 2 (host node7, pid 4711)".
-  [[nodiscard]] std::string describe(int peer) const;
+  [[nodiscard]] std::string describe(int peer) const {
+    return describe_rank(peer, name, card(peer).host_name, card(peer).process);
+  }
+  [[nodiscard]] bool is_remote(int peer) const { return card(peer).host != card(rank).host; }
   [[nodiscard]] Cluster cluster() const;
-  // The roster of `ranks`, renumbered in that order, with no door.
+  // Ranks for each CPU, on the job's fullest host. At least 1.
+  [[nodiscard]] double oversubscription() const;
+  // The roster of `ranks`, renumbered in that order, with no join key.
   [[nodiscard]] Roster only(std::span<const int> ranks) const;
 
   [[nodiscard]] Route control_route(int peer) const;
-  // A link has one connection for each rail.
-  [[nodiscard]] int rails(int peer) const;
-  [[nodiscard]] Route link_route(int peer, int rail) const;
+  [[nodiscard]] TransportChoice transports_to(int peer) const {
+    return transports_between(card(std::min(rank, peer)), card(std::max(rank, peer)));
+  }
+  // How many connections a link to the peer has.
+  [[nodiscard]] int connections_to(int peer) const;
+  [[nodiscard]] Route link_route(int peer, int connection) const;
 };
 
-// A roster as tutti-info receives it.
+// A roster as it travels, to tutti-info or to a replacement.
 struct FlatRoster {
   uint64_t id = 0;
   Key key;

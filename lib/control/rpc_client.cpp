@@ -1,18 +1,13 @@
 #include "lib/control/rpc_client.hpp"
 
-#include <algorithm>
-
 #include "lib/os/invariant.hpp"
 
 namespace tutti {
 
 class RpcClient::Rpc final : public Task {
  public:
-  Rpc(RpcClient& rpc_client, Request request, double timeout, Callback then)
-      : rpc_client_(rpc_client),
-        request_(std::move(request)),
-        timeout_(timeout),
-        then_(std::move(then)) {}
+  Rpc(RpcClient& client, Request request, double timeout, Callback then)
+      : client_(client), request_(std::move(request)), timeout_(timeout), then_(std::move(then)) {}
 
   [[nodiscard]] pollfd entry() const override { return dial_->entry(); }
 
@@ -24,15 +19,14 @@ class RpcClient::Rpc final : public Task {
     }
     Dial::State state{};
     try {
-      state = pursue(time);
+      state = advance_dial(time);
     } catch (const SystemFailure& failure) {
-      if (!shortage_.should_retry(failure, time, rpc_client_.handler_.shortage_timeout(failure)))
-        throw;
+      if (!shortage_.should_retry(failure, time, client_.handler_.shortage_timeout(failure))) throw;
       return false;
     }
     if (state == Dial::State::pending && time < deadline_) return false;
     if (state == Dial::State::answered) {
-      if (request_.rail == 0) rpc_client_.proven_[request_.to] = dial_->address();
+      if (request_.connection == 0) client_.proven_[request_.to] = dial_->address();
       then_({RpcResult::Kind::answered, "", decode<Reply>(dial_->answer()),
              std::move(dial_->frames().stream())});
     } else {
@@ -43,7 +37,7 @@ class RpcClient::Rpc final : public Task {
   }
 
  private:
-  Dial::State pursue(double time) {
+  Dial::State advance_dial(double time) {
     Dial::State state = dial_->advance(time);
     // The time for which this process could not dial is not the peer's silence.
     const double lost = shortage_.end(time);
@@ -64,35 +58,34 @@ class RpcClient::Rpc final : public Task {
     Route way = route();
     if (needs_no_socket(way)) {
       way.addresses.resize(1);
-      way.in_process = [&service = rpc_client_.service_] { return service.connect_in_process(); };
+      way.in_process = [&service = client_.service_] { return service.connect_in_process(); };
     }
-    dial_.emplace(std::move(way), rpc_client_.handler_.roster().key, std::move(bytes),
-                  max_reply_bytes);
+    dial_.emplace(std::move(way), client_.handler_.roster().key, std::move(bytes), max_reply_bytes);
   }
 
-  // Within a process, only a link of another transport than shm needs one.
+  // Within a process, only a link of another transport than shm needs a socket.
   [[nodiscard]] bool needs_no_socket(const Route& way) const {
-    const Roster& roster = rpc_client_.handler_.roster();
-    const auto [lower, higher] = std::minmax(roster.rank, request_.to);
+    const Roster& roster = client_.handler_.roster();
+
     return !way.addresses.empty() && way.addresses.front().family == Address::Family::local &&
-           rpc_client_.service_.serves(roster.card(request_.to)) &&
-           (request_.purpose != Purpose::link ||
-            prefer_shm(roster.card(lower), roster.card(higher)));
+           client_.service_.serves(roster.card(request_.to)) &&
+           (request_.purpose != Purpose::link || roster.transports_to(request_.to).prefers_shm());
   }
 
   [[nodiscard]] Route route() const {
-    const Roster& roster = rpc_client_.handler_.roster();
-    if (request_.purpose == Purpose::link) return roster.link_route(request_.to, request_.rail);
+    const Roster& roster = client_.handler_.roster();
+    if (request_.purpose == Purpose::link)
+      return roster.link_route(request_.to, request_.connection);
     Route route = roster.control_route(request_.to);
-    const auto known = rpc_client_.proven_.find(request_.to);
-    if (known == rpc_client_.proven_.end()) return route;
+    const auto known = client_.proven_.find(request_.to);
+    if (known == client_.proven_.end()) return route;
     const auto address = std::ranges::find(route.addresses, known->second);
     route.proven = address != route.addresses.end();
     if (route.proven) std::rotate(route.addresses.begin(), address, std::next(address));
     return route;
   }
 
-  RpcClient& rpc_client_;
+  RpcClient& client_;
   Request request_;
   double timeout_;
   Callback then_;

@@ -1,29 +1,30 @@
-// Carries one rank's requests to its peers, on the service thread.
+// Sends one rank's requests to its peers, on the service thread.
 #pragma once
-
-#include <functional>
-#include <map>
-#include <string>
 
 #include "lib/control/service.hpp"
 
 namespace tutti {
 
-// Beside as much as a request holds, the longest reply has a vote with an obituary and the card of
-// an applicant for each of 1024 ranks. A frame takes memory only as its bytes come.
-inline constexpr size_t max_reply_bytes = Acceptor::max_frame_bytes + size_t{1024} * (5 << 10);
+// The longest reply is a request's worth, and a PaxosReply with a death record and a candidate's
+// card for each rank. A frame takes memory only as its bytes come.
+inline constexpr size_t max_reply_bytes =
+    Acceptor::max_frame_bytes + size_t{max_surviving_ranks} * (5 << 10);
 
 struct RpcResult {
   enum class Kind {
     answered,
-    gone,    // Its host says that it is not there, or it no longer counts as a member.
+    gone,    // The peer's host refuses connections, or the peer is no longer a member.
     silent,  // No answer came in time.
   };
 
   Kind kind = Kind::silent;
-  std::string attempts;
+  std::string attempts;  // Unless answered: what happened at each address.
   Reply reply;
   ByteStream socket;
+
+  [[nodiscard]] bool is_answered() const { return kind == Kind::answered; }
+  [[nodiscard]] bool is_gone() const { return kind == Kind::gone; }
+  [[nodiscard]] bool is_silent() const { return kind == Kind::silent; }
 };
 
 class RpcClient {
@@ -40,7 +41,7 @@ class RpcClient {
 
   Service& service_;
   const Handler& handler_;
-  std::map<int, Address> proven_;  // The service thread's: where each peer last answered.
+  std::map<int, Address> proven_;  // Where each peer last answered. Only for the service thread.
 };
 
 }  // namespace tutti

@@ -2,84 +2,53 @@
 
 #include <unistd.h>
 
-#include <cerrno>
 #include <future>
 
 #include "lib/os/invariant.hpp"
-#include "lib/os/log.hpp"
-#include "lib/os/thread.hpp"
 
 namespace tutti {
 namespace {
 
 constexpr double tick_seconds = Task::tick_seconds;
-// What the service does for no desk.
-constexpr std::pair<uint64_t, int> no_handler{0, -1};
 
-class OneShot final : public Task {
+class FunctionTask final : public Task {
  public:
-  explicit OneShot(std::function<void()> body) : body_(std::move(body)) {}
-  [[nodiscard]] pollfd entry() const override { return {-1, 0, 0}; }
-  bool advance(double /*time*/) override {
-    body_();
-    return true;
+  FunctionTask(std::function<void(double)> body, bool repeats)
+      : body_(std::move(body)), repeats_(repeats) {}
+  bool advance(double time) override {
+    body_(time);
+    return !repeats_;
   }
 
  private:
-  std::function<void()> body_;
+  std::function<void(double)> body_;
+  bool repeats_;
 };
 
-class Answer final : public Task {
+class ReplyTask final : public Task {
  public:
-  Answer(FrameStream frames, const Frame& frame, std::function<void(ByteStream)> then)
-      : frames_(std::move(frames)), then_(std::move(then)) {
-    frames_.send(frame);
+  ReplyTask(Incoming incoming, Bytes bytes, std::function<void(ByteStream)> then)
+      : incoming_(std::move(incoming)), then_(std::move(then)) {
+    incoming_.send(std::move(bytes));
   }
 
-  [[nodiscard]] pollfd entry() const override { return frames_.entry(); }
+  [[nodiscard]] pollfd entry() const override { return incoming_.frames.entry(); }
 
   bool advance(double time) override {
     deadline_ = std::min(deadline_, time + 10);
-    const bool written = frames_.flush();
-    if (!written && !frames_.ended() && time < deadline_) return false;
-    if (then_) then_(written ? std::move(frames_.stream()) : ByteStream());
+    const bool written = incoming_.frames.flush();
+    if (!written && !incoming_.frames.ended() && time < deadline_) return false;
+    if (then_) then_(written ? std::move(incoming_.frames.stream()) : ByteStream());
     return true;
   }
 
  private:
-  FrameStream frames_;
+  Incoming incoming_;
   std::function<void(ByteStream)> then_;
   double deadline_ = forever;
 };
 
-struct SharedService {
-  std::mutex mutex;
-  std::weak_ptr<Service> service;
-};
-
 }  // namespace
-
-Listener open_listener(const Address& host, std::span<const int> ports) {
-  static constexpr std::array any_port{0};
-  for (const int port : ports.empty() ? any_port : ports) {
-    if (Descriptor socket = listen_at(host.with_port(port))) {
-      const uint16_t bound = local_address(socket).value_or(Address()).port;
-      return {host.with_port(bound), std::move(socket)};
-    }
-    if (errno != EADDRINUSE) throw system_failure("listen at " + host.with_port(port).text());
-  }
-  throw Failure(TUTTI_SYSTEM_ERROR,
-                fmt::format("all {} ports of the setting `ports` are busy; each process needs one",
-                            ports.size()));
-}
-
-std::shared_ptr<Service> Service::get(std::span<const int> cpus) {
-  auto& shared = per_process<SharedService>();
-  const std::lock_guard lock(shared.mutex);
-  std::shared_ptr<Service> service = shared.service.lock();
-  if (!service) shared.service = service = std::make_shared<Service>(cpus);
-  return service;
-}
 
 Service::Service(std::span<const int> cpus) {
   // tutti-info finds a job by these names.
@@ -88,17 +57,14 @@ Service::Service(std::span<const int> cpus) {
   if (Descriptor socket = listen_at(name)) {
     local_ = std::make_shared<Listener>(Listener{name, std::move(socket)});
     listeners_.push_back(local_);
-  } else if (errno == EMFILE || errno == ENFILE) {
-    throw system_failure("open a socket");
+  } else {
+    throw_if_shortage("open a socket");
   }
   thread_ = start_thread("tutti-service", cpus, [this] { run(); });
 }
 
 Service::~Service() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
+  stopping_ = true;
   doorbell_.ring();
   thread_.join();
 }
@@ -107,10 +73,8 @@ std::shared_ptr<const Listener> Service::listen(const Address& host, std::span<c
   const std::lock_guard lock(mutex_);
   for (const auto& held : listeners_) {
     auto listener = held.lock();
-    if (!listener || !(ports.empty() || std::ranges::count(ports, listener->address.port) > 0)) {
-      continue;
-    }
-    if (listener->address.with_port(0) == host) return listener;
+    if (!listener || listener->address.with_port(0) != host) continue;
+    if (ports.empty() || std::ranges::count(ports, listener->address.port) > 0) return listener;
   }
   auto listener = std::make_shared<const Listener>(open_listener(host, ports));
   listeners_.push_back(listener);
@@ -121,27 +85,26 @@ std::shared_ptr<const Listener> Service::listen(const Address& host, std::span<c
 ByteStream Service::connect_in_process() {
   invariant(is_current_thread(), "only the service thread connects within the process");
   auto [near, far] = ByteStream::pair_in_process();
-  callers_in_process_.emplace_back(std::move(far));
+  incoming_in_process_.emplace_back(std::move(far));
   return std::move(near);
 }
 
 void Service::open(const std::shared_ptr<Handler>& handler) {
-  std::unique_lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   handlers_[key_of(*handler)] = handler;
-  lock.unlock();
-  handler->on_open();
 }
 
 void Service::close(const Handler& handler, const std::shared_ptr<Handler>& successor) {
-  auto closed = std::make_shared<std::promise<void>>();
+  const auto closed = std::make_shared<std::promise<void>>();
   const std::future<void> done = closed->get_future();
-  enqueue(nullptr, std::make_unique<OneShot>([this, key = key_of(handler), successor, closed] {
-            jobs_.remove_if([&](const Job& job) { return job.handler == key; });
-            const std::lock_guard lock(mutex_);
-            handlers_.erase(key);
-            if (successor) handlers_[key] = successor;
-            closed->set_value();
-          }));
+  const auto drop = [this, key = key_of(handler), successor, closed](double /*time*/) {
+    tasks_.remove_if([&](const Scheduled& one) { return one.owner != nullptr && one.key == key; });
+    const std::lock_guard lock(mutex_);
+    handlers_.erase(key);
+    if (successor) handlers_[key] = successor;
+    closed->set_value();
+  };
+  enqueue(nullptr, std::make_unique<FunctionTask>(drop, false));
   done.wait();
 }
 
@@ -151,54 +114,56 @@ void Service::report_silence(const Handler& witness) {
   }
 }
 
-void Service::post(const Handler& handler, std::function<void()> task) {
-  post(handler, std::make_unique<OneShot>(std::move(task)));
-}
-
 void Service::post(const Handler& handler, std::unique_ptr<Task> task) {
   enqueue(&handler, std::move(task));
 }
 
-// What one turn posts runs in the next, and the listeners are read between the two.
-void Service::post_after_callers(const Handler& handler, std::function<void()> task) {
-  post(handler, [this, &handler, task = std::move(task)] { post(handler, task); });
+void Service::post(const Handler& handler, std::function<void()> body) {
+  post(handler,
+       std::make_unique<FunctionTask>([body = std::move(body)](double) { body(); }, false));
 }
 
-void Service::answer(const Handler& handler, FrameStream frames, const Frame& frame,
-                     std::function<void(ByteStream)> then) {
-  post(handler, std::make_unique<Answer>(std::move(frames), frame, std::move(then)));
+void Service::repeat(const Handler& handler, double longest_sleep,
+                     std::function<void(double)> body) {
+  auto task = std::make_unique<FunctionTask>(std::move(body), true);
+  task->longest_sleep = std::max(tick_seconds, longest_sleep);
+  post(handler, std::move(task));
 }
 
-bool Service::is_current_thread() const { return std::this_thread::get_id() == thread_.get_id(); }
+void Service::reply(const Handler& handler, Incoming incoming, Bytes bytes,
+                    std::function<void(ByteStream)> then) {
+  post(handler,
+       std::make_unique<ReplyTask>(std::move(incoming), std::move(bytes), std::move(then)));
+}
 
 void Service::enqueue(const Handler* handler, std::unique_ptr<Task> task) {
   const std::lock_guard lock(mutex_);
   if (posted_.empty()) doorbell_.ring();
-  posted_.push_back({handler != nullptr ? key_of(*handler) : no_handler, handler, std::move(task)});
+  posted_.push_back(
+      {handler != nullptr ? key_of(*handler) : HandlerKey(), handler, std::move(task)});
 }
 
 void Service::run() {
-  for (;;) {
+  while (!stopping_) {
     try {
       take_turn();
     } catch (const std::exception&) {
-      // Memory has run out, and callers would find this process silent.
+      // Memory has run out, and peers would find this process silent.
       const Failure failure = current_failure();
-      for (const auto& handler : all_handlers()) handler->fail_here(failure);
+      for (const auto& handler : all_handlers()) handler->on_error(failure);
       poll_for({}, tick_seconds);
     }
-    const std::lock_guard lock(mutex_);
-    if (stopping_) return;
   }
 }
 
+// One turn: run the tasks that are due, sleep, and dispatch the requests that have come.
 void Service::take_turn() {
   std::vector<std::shared_ptr<const Listener>> listeners;
   {
     const std::lock_guard lock(mutex_);
     doorbell_.clear();
     if (stopping_) return;
-    jobs_.splice(jobs_.end(), posted_);
+    tasks_.splice(tasks_.end(), posted_);
     std::erase_if(listeners_, [](const auto& held) { return held.expired(); });
     for (const auto& held : listeners_) {
       if (auto listener = held.lock()) listeners.push_back(std::move(listener));
@@ -208,38 +173,38 @@ void Service::take_turn() {
   const double time = clock_.read();
   const bool tick = time >= last_tick_ + tick_seconds;
   if (tick) last_tick_ = time;
-  for (auto job = jobs_.begin(); job != jobs_.end();) {
-    const bool due = job->due || (tick && job->task->wants_tick(time));
-    job = due && advance(*job, time) ? jobs_.erase(job) : std::next(job);
+  for (auto next = tasks_.begin(); next != tasks_.end();) {
+    const bool due = next->due || (tick && next->task->wants_tick(time));
+    next = due && advance(*next, time) ? tasks_.erase(next) : std::next(next);
   }
 
   wait(listeners);
-  for (FrameStream& caller : std::exchange(callers_in_process_, {})) {
-    if (std::optional<Frame> frame = caller.receive(Acceptor::max_frame_bytes)) {
-      receive({std::move(caller), std::move(*frame)});
+  for (FrameStream& frames : std::exchange(incoming_in_process_, {})) {
+    if (std::optional<Frame> frame = frames.receive(Acceptor::max_frame_bytes)) {
+      dispatch({std::move(frames), std::move(*frame)});
     }
   }
-  for (Incoming& visit : acceptor_.collect(clock_.read())) receive(std::move(visit));
+  for (Incoming& incoming : acceptor_.collect(clock_.read())) dispatch(std::move(incoming));
 }
 
-// Marks the jobs that are due, and accepts callers.
+// Sleeps in poll, marks the tasks whose entries have fired, and accepts connections.
 void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
-  // A listener whose caller could not be accepted would fire again at once.
+  // A listener whose connection could not be accepted would fire again at once.
   const bool accepts = clock_.read() >= accept_again_at_;
   if (!accepts) listeners = {};
   double seconds = accepts && acceptor_.empty() ? forever : tick_seconds;
-  if (!callers_in_process_.empty()) seconds = 0;
+  if (!incoming_in_process_.empty()) seconds = 0;
 
-  // poll refuses more entries than `ulimit -n`, even such as have no descriptor.
+  // poll refuses more entries than `ulimit -n`, even entries that have no descriptor.
   std::vector<pollfd> entries;
-  std::vector<Job*> polled;
-  for (Job& job : jobs_) {
-    const pollfd entry = job.task->entry();
-    job.due = entry.revents != 0;
-    seconds = std::min(seconds, job.due ? 0 : job.task->longest_sleep());
+  std::vector<Scheduled*> polled;
+  for (Scheduled& scheduled : tasks_) {
+    const pollfd entry = scheduled.task->entry();
+    scheduled.due = entry.revents != 0;
+    seconds = std::min(seconds, scheduled.due ? 0 : scheduled.task->longest_sleep);
     if (entry.fd < 0) continue;
     entries.push_back(entry);
-    polled.push_back(&job);
+    polled.push_back(&scheduled);
   }
   for (const auto& listener : listeners) entries.push_back({listener->socket.get(), POLLIN, 0});
   acceptor_.add_entries(entries);
@@ -247,73 +212,71 @@ void Service::wait(std::span<const std::shared_ptr<const Listener>> listeners) {
   poll_for(entries, seconds);
 
   auto entry = entries.begin();
-  for (Job* job : polled) job->due = (entry++)->revents != 0;
+  for (Scheduled* scheduled : polled) scheduled->due = (entry++)->revents != 0;
   const double paused_until = accept_again_at_;
   for (const auto& listener : listeners) {
-    if ((entry++)->revents != 0) admit(*listener);
+    if ((entry++)->revents != 0) accept(*listener);
   }
   if (accepts && accept_again_at_ == paused_until) accept_shortage_.end(clock_.read());
 }
 
-void Service::admit(const Listener& listener) {
+void Service::accept(const Listener& listener) {
   const double time = clock_.read();
   try {
-    acceptor_.admit(listener.socket, time);
+    acceptor_.accept(listener.socket, time);
   } catch (const SystemFailure& failure) {
     accept_again_at_ = time + tick_seconds;
     for (const auto& handler : all_handlers()) {
-      if (!accept_shortage_.should_retry(failure, time, handler->shortage_timeout(failure))) {
-        handler->fail_here(failure);
-      }
+      const double timeout = handler->shortage_timeout(failure);
+      if (!accept_shortage_.should_retry(failure, time, timeout)) handler->on_error(failure);
     }
   }
 }
 
-bool Service::advance(Job& job, double time) {
-  if (job.owner == nullptr) return job.task->advance(time);
-  const std::shared_ptr<Handler> handler = find(job.handler);
-  if (handler.get() != job.owner) return true;
+bool Service::advance(Scheduled& scheduled, double time) {
+  if (scheduled.owner == nullptr) return scheduled.task->advance(time);
+  const std::shared_ptr<Handler> handler = find(scheduled.key);
+  if (handler.get() != scheduled.owner) return true;
   try {
-    return job.task->advance(time);
+    return scheduled.task->advance(time);
   } catch (const std::exception&) {
-    handler->fail_here(current_failure());
+    handler->on_error(current_failure());
     return true;
   }
 }
 
-void Service::receive(Incoming visit) {
+void Service::dispatch(Incoming incoming) {
   Request request;
   try {
-    request = decode<Request>(visit.frame.body);
+    request = decode<Request>(incoming.frame.body);
   } catch (const Malformed&) {
-    return visit.reject();
+    return incoming.reject();
   }
-  if (request.purpose == Purpose::rosters) return list_rosters(std::move(visit));
-  if (request.purpose == Purpose::join) return show_in(request, std::move(visit));
-  const std::shared_ptr<Handler> handler = find({request.communicator, request.to});
-  if (!handler || !visit.frame.verify(handler->roster().key)) return visit.reject();
-  handler->serve(request, std::move(visit.frames), visit.frame.session_key(handler->roster().key));
-}
-
-void Service::show_in(const Request& request, Incoming visit) {
-  for (const auto& handler : all_handlers()) {
-    const Key& key = handler->roster().join_key.key;
-    if (key.empty() || !visit.frame.verify(key) || handler->sender().fenced) continue;
-    return handler->serve(request, std::move(visit.frames), visit.frame.session_key(key));
+  if (request.purpose == Purpose::rosters) return list_rosters(std::move(incoming));
+  if (request.purpose == Purpose::join) {
+    // A replacement knows neither the communicator's id nor its key, but only the join key.
+    for (const auto& handler : all_handlers()) {
+      const Key& key = handler->roster().join_key.key;
+      if (key.empty() || !incoming.authenticate(key) || handler->sender().fenced) continue;
+      return handler->serve({.purpose = Purpose::join}, std::move(incoming));
+    }
+  } else if (const std::shared_ptr<Handler> handler = find({request.communicator, request.to});
+             handler && incoming.authenticate(handler->roster().key)) {
+    return handler->serve(request, std::move(incoming));
   }
-  visit.reject();
+  incoming.reject();
 }
 
 // A roster holds its job's key, so only this process's own user, or root, may have it.
-void Service::list_rosters(Incoming visit) {
-  const Descriptor& socket = visit.frames.socket();
+void Service::list_rosters(Incoming incoming) {
+  const Descriptor& socket = incoming.frames.socket();
   const uid_t user = credentials_of(socket.get()).uid;
-  if (local_address(socket) || (user != geteuid() && user != 0)) return visit.reject();
-  std::vector<FlatRoster> rosters;
-  for (const auto& handler : all_handlers()) rosters.push_back(FlatRoster::from(handler->roster()));
-  const Frame frame(visit.frame.session_key({}),
-                    encode(RosterList{std::move(rosters), ListedInit::all()}));
-  enqueue(nullptr, std::make_unique<Answer>(std::move(visit.frames), frame, nullptr));
+  if (local_address(socket) || (user != geteuid() && user != 0) || !incoming.authenticate({})) {
+    return incoming.reject();
+  }
+  RosterList list{.inits = ListedInit::all()};
+  for (const auto& one : all_handlers()) list.rosters.push_back(FlatRoster::from(one->roster()));
+  enqueue(nullptr, std::make_unique<ReplyTask>(std::move(incoming), encode(list), nullptr));
 }
 
 std::shared_ptr<Handler> Service::find(HandlerKey key) {
@@ -325,7 +288,6 @@ std::shared_ptr<Handler> Service::find(HandlerKey key) {
 std::vector<std::shared_ptr<Handler>> Service::all_handlers() {
   const std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<Handler>> handlers;
-  handlers.reserve(handlers_.size());
   for (const auto& [key, handler] : handlers_) handlers.push_back(handler);
   return handlers;
 }

@@ -1,68 +1,67 @@
-// The process's service thread. It owns the listeners, and does all the talking outside the data
-// path, so that links are made and questions are answered while the caller computes. It sleeps when
-// there is nothing to do, and lives for as long as a communicator does.
+// The process's service thread. It owns the listeners and does all communication outside the data
+// path, so links are made and requests are answered while the caller computes. It sleeps when it
+// has nothing to do, and lives for as long as any communicator does.
 #pragma once
 
-#include <functional>
 #include <list>
 #include <map>
-#include <memory>
-#include <mutex>
-#include <thread>
 
 #include "lib/control/acceptor.hpp"
 #include "lib/control/protocol.hpp"
-#include "lib/control/roster.hpp"
-#include "lib/control/shortage.hpp"
-#include "lib/os/clock.hpp"
 
 namespace tutti {
 
-// Where the service delivers the requests for one rank of one communicator.
+// Takes the requests for one rank of one communicator, which its roster names.
 class Handler {
  public:
   virtual ~Handler() = default;
   [[nodiscard]] virtual const Roster& roster() const = 0;
-  // Empty unless the communicator survives.
+  // What each message of this handler's says about its sender.
   [[nodiscard]] virtual SenderInfo sender() const { return {}; }
-  // Called by `Service::open`. From then on the desk may post errands.
-  virtual void on_open() {}
+  // The request has been authenticated.
+  virtual void serve(const Request& request, Incoming incoming) = 0;
+  // One of this handler's tasks has thrown, or the service itself is out of memory or descriptors.
+  virtual void on_error(const Failure& error) = 0;
+  // For how many seconds a shortage of descriptors may last before it is such an error.
+  [[nodiscard]] virtual double shortage_timeout(const SystemFailure&) const { return 1; }
   // Another communicator of this process has found a rank on another host silent.
   virtual void on_silence_elsewhere() {}
-  // The request has been proved to come from the job. The reply is sealed with `session_key`.
-  virtual void serve(const Request& request, FrameStream frames, const Key& session_key) = 0;
-  // Something went wrong in this process while the service worked for this desk.
-  virtual void fail_here(const Failure& failure) = 0;
-  // For how many seconds a shortage of descriptors may last before it is such a failure.
-  [[nodiscard]] virtual double shortage_timeout(const SystemFailure& /*shortage*/) const {
-    return 1;
-  }
 };
 
-// Something that takes the service thread several turns.
+// A non-blocking job that takes the service thread several turns.
 class Task {
  public:
   static constexpr double tick_seconds = 0.05;
 
   virtual ~Task() = default;
-  // It has fired already if its `revents` are set, as those of a stream within the process may be.
-  [[nodiscard]] virtual pollfd entry() const = 0;
-  // Called at first, when the entry fires, and every so often. Returns true when it is over.
+  // What to poll for. An entry whose `revents` are set has fired already.
+  [[nodiscard]] virtual pollfd entry() const { return {-1, 0, 0}; }
+  // Called at first, when the entry fires, and at each tick. Returns true when the task is over.
   virtual bool advance(double time) = 0;
-  // False skips one of the calls that come every so often.
   [[nodiscard]] virtual bool wants_tick(double /*time*/) const { return true; }
-  // The most seconds that the service may sleep between two of those calls.
-  [[nodiscard]] virtual double longest_sleep() const { return tick_seconds; }
+
+  double longest_sleep = tick_seconds;  // An idle service ticks no more often than a task needs.
 };
 
-struct Listener {
-  Address address;
-  Descriptor socket;
+// Tracks a shortage of descriptors, which the application's own code or the user's other processes
+// may cause for a moment. The service tries again at each tick.
+class Shortage {
+ public:
+  // Whether the failure is a shortage that has lasted less than `timeout`.
+  [[nodiscard]] bool should_retry(const SystemFailure& failure, double time, double timeout) {
+    if (!since_) since_ = time;
+    return failure.is_shortage() && time - *since_ < timeout;
+  }
+  // An attempt has worked. Returns how long the shortage lasted.
+  double end(double time) { return time - std::exchange(since_, std::nullopt).value_or(time); }
+
+ private:
+  std::optional<double> since_;
 };
 
+// Any thread may call its methods, unless one says otherwise.
 class Service {
  public:
-  static std::shared_ptr<Service> get(std::span<const int> cpus);
   explicit Service(std::span<const int> cpus);
   ~Service();
 
@@ -72,76 +71,70 @@ class Service {
   [[nodiscard]] bool serves(const Card& card) const {
     return local_ && card.local_name == local_->address.host;
   }
-  // For an errand: connects to this service with no socket. The request must be written at once.
+  // Only for a task: connects to this service with no socket. The request must be written at once.
   ByteStream connect_in_process();
   // Listens at `host`, on one of `ports` or on any, for as long as the result is held. All the
   // process's communicators share a listener that suits them.
   std::shared_ptr<const Listener> listen(const Address& host, std::span<const int> ports);
 
   void open(const std::shared_ptr<Handler>& handler);
-  // Afterwards the service does nothing more for the desk. A successor gets its requests instead.
+  // Blocks until the handler's tasks have been dropped. A successor gets its requests from then on.
   void close(const Handler& handler, const std::shared_ptr<Handler>& successor = nullptr);
-
-  // Tells every other desk that this one has found a rank on another host silent.
+  // Calls `on_silence_elsewhere` of every other handler.
   void report_silence(const Handler& witness);
 
-  // Runs the task or the errand on the service thread, unless the desk is closed by then.
-  void post(const Handler& handler, std::function<void()> task);
+  // These run something on the service thread, unless the handler is closed by then.
   void post(const Handler& handler, std::unique_ptr<Task> task);
-  // Likewise, but first serves the requests that have reached the listeners by now.
-  void post_after_callers(const Handler& handler, std::function<void()> task);
-  // Writes a frame, and hands the stream to `then`; it is empty if the caller has hung up.
-  void answer(const Handler& handler, FrameStream frames, const Frame& frame,
-              std::function<void(ByteStream)> then = {});
-  [[nodiscard]] bool is_current_thread() const;
+  void post(const Handler& handler, std::function<void()> body);
+  void repeat(const Handler& handler, double longest_sleep, std::function<void(double time)> body);
+  // Writes a reply, and hands the stream to `then`. The stream is empty if the peer has hung up.
+  void reply(const Handler& handler, Incoming incoming, Bytes bytes,
+             std::function<void(ByteStream)> then = {});
+  [[nodiscard]] bool is_current_thread() const {
+    return std::this_thread::get_id() == thread_.get_id();
+  }
 
  private:
-  using HandlerKey = std::pair<uint64_t, int>;
+  using HandlerKey = std::pair<uint64_t, int>;  // The communicator's id, and the rank.
 
-  struct Job {
-    HandlerKey handler;
-    const Handler* owner;  // Its key alone could be a successor's by the time that the job runs.
+  struct Scheduled {
+    HandlerKey key;
+    const Handler* owner;  // Null for the service's own. The key alone could be a successor's.
     std::unique_ptr<Task> task;
     bool due = true;
   };
 
-  static HandlerKey key_of(const Handler& handler) {
-    return {handler.roster().id, handler.roster().rank};
-  }
+  static HandlerKey key_of(const Handler& its) { return {its.roster().id, its.roster().rank}; }
 
   void run();
   void take_turn();
   void wait(std::span<const std::shared_ptr<const Listener>> listeners);
-  void admit(const Listener& listener);
-  void receive(Incoming visit);
-  void show_in(const Request& request, Incoming visit);
-  void list_rosters(Incoming visit);
-  bool advance(Job& job, double time);
+  void accept(const Listener& listener);
+  void dispatch(Incoming incoming);
+  void list_rosters(Incoming incoming);
+  bool advance(Scheduled& scheduled, double time);
   void enqueue(const Handler* handler, std::unique_ptr<Task> task);
   std::shared_ptr<Handler> find(HandlerKey key);
   std::vector<std::shared_ptr<Handler>> all_handlers();
 
   Doorbell doorbell_;
   std::shared_ptr<const Listener> local_;
+  std::atomic<bool> stopping_ = false;
 
   std::mutex mutex_;
   std::map<HandlerKey, std::shared_ptr<Handler>> handlers_;
   std::vector<std::weak_ptr<const Listener>> listeners_;
-  std::list<Job> posted_;
-  bool stopping_ = false;
+  std::list<Scheduled> posted_;
 
-  // The thread's own.
+  // Only the service thread touches these.
   Stopwatch clock_;
   double last_tick_ = 0;
   Acceptor acceptor_;
-  std::vector<FrameStream> callers_in_process_;
+  std::vector<FrameStream> incoming_in_process_;
   Shortage accept_shortage_;
   double accept_again_at_ = 0;
-  std::list<Job> jobs_;
+  std::list<Scheduled> tasks_;
   std::thread thread_;
 };
-
-// Listens at `host` on the first free one of `ports`, or on any port if none are given.
-Listener open_listener(const Address& host, std::span<const int> ports);
 
 }  // namespace tutti

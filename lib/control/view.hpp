@@ -1,5 +1,5 @@
-// Who the members of a communicator are. Each change of them begins an epoch, and all that go on
-// into an epoch have the same view of it.
+// The members of a communicator that survives. Each change of members begins a new epoch, and all
+// the ranks that enter an epoch have the same view of it.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +10,15 @@
 
 namespace tutti {
 
-// A process in the role of a rank.
+// Every message carries a view, and an agreement's leader talks to all members at once.
+inline constexpr int max_surviving_ranks = 1024;
+
+// One process in the role of one rank.
 struct MemberId {
   int32_t rank = 0;
-  uint64_t incarnation =
-      0;  // Tells a replacement from those before it, and is 0 for the first holder.
+  uint64_t incarnation = 0;  // 0 for the rank's first process, and random for a replacement.
 
-  bool operator==(const MemberId&) const = default;
+  auto operator<=>(const MemberId&) const = default;
   auto fields() { return std::tie(rank, incarnation); }
 };
 
@@ -31,7 +33,7 @@ struct Replacement {
 // How far a rank's collective calls have come.
 struct Progress {
   uint64_t committed = 0;  // Every member holds the result of this call, and of all before it.
-  // That call asks for newcomers. Their history starts from `chain`, and their counts from these.
+  // Whether that call admits replacements. They take over the three values that follow.
   bool admits = false;
   uint64_t chain = 0;
   uint32_t splits = 0;
@@ -43,10 +45,10 @@ struct Progress {
 
 struct View {
   uint32_t epoch = 0;
-  std::vector<MemberId> members;  // By rank.
+  std::vector<MemberId> members;  // Sorted by rank.
   Progress start;                 // The epoch begins with the call after this one.
   std::vector<Replacement> replacements;
-  uint32_t admissions = 0;  // How many views have had newcomers, this one included.
+  uint32_t admissions = 0;  // How many views have had replacements, this one included.
 
   static View first(int size) {
     View view;
@@ -69,6 +71,15 @@ struct View {
   }
   bool operator==(const View&) const = default;
   auto fields() { return std::tie(epoch, members, start, replacements, admissions); }
+};
+
+// What every control message says about its sender.
+struct SenderInfo {
+  View view;
+  uint64_t incarnation = 0;
+  bool fenced = false;
+
+  auto fields() { return std::tie(view, incarnation, fenced); }
 };
 
 }  // namespace tutti

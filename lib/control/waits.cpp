@@ -2,12 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <map>
-#include <mutex>
-
-#include "lib/os/log.hpp"
+#include "lib/os/clock.hpp"
 #include "lib/os/descriptor.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -17,7 +14,7 @@ struct Inits {
   std::list<std::string> texts;
 };
 
-// Ranks in one collective, or the two ends of one message, lack only the network.
+// Ranks in one collective, or the two ends of one message, wait only for the network.
 bool only_lacks_data(std::span<const Wait> cycle) {
   using enum Wait::Kind;
   if (std::ranges::count(cycle, collective, &Wait::kind) == std::ssize(cycle)) return true;
@@ -27,6 +24,36 @@ bool only_lacks_data(std::span<const Wait> cycle) {
 }
 
 }  // namespace
+
+void WaitList::set_collective(int peer, double since, bool blocks) {
+  const std::lock_guard lock(mutex_);
+  collective_ = {.peer = peer, .blocks = blocks, .seconds = -since};
+}
+
+void WaitList::set_others(std::vector<Wait> waits) {
+  for (Wait& wait : waits) wait.seconds -= now();
+  const std::lock_guard lock(mutex_);
+  others_ = std::move(waits);
+}
+
+std::vector<Wait> WaitList::list() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<Wait> waits = others_;
+  if (collective_.peer >= 0)
+    waits.insert(waits.begin(), collective_)->call = history_.snapshot().last_call();
+  for (Wait& wait : waits) wait.seconds += now();
+  return waits;
+}
+
+void WaitList::set_envelopes(std::map<int, int64_t> envelopes) {
+  const std::lock_guard lock(mutex_);
+  envelopes_ = std::move(envelopes);
+}
+
+int64_t WaitList::envelopes_to(int peer) const {
+  const std::lock_guard lock(mutex_);
+  return !envelopes_ ? -1 : envelopes_->contains(peer) ? envelopes_->at(peer) : 0;
+}
 
 std::optional<Wait> blocking_wait(std::span<const Wait> waits) {
   const auto found = std::ranges::find_if(waits, &Wait::blocks);
@@ -45,7 +72,7 @@ std::optional<std::string> find_deadlock(int rank,
   }
   const std::span cycle = std::span(path).subspan(places.at(rank));
   if (only_lacks_data(cycle)) return std::nullopt;
-  // From the lowest rank on, so that all who find one cycle describe it alike.
+  // The description starts at the lowest rank, so that all ranks describe one cycle alike.
   std::ranges::rotate(cycle, std::next(std::ranges::min_element(cycle, {}, &Wait::peer)));
   constexpr size_t max_listed = 8;
   std::vector<std::string> steps;

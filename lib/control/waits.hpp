@@ -1,19 +1,13 @@
 // What a rank is waiting for, as it tells its peers and tutti-info, and the search for a deadlock.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <list>
-#include <optional>
-#include <span>
-#include <string>
-#include <tuple>
-#include <vector>
+#include <map>
+
+#include "lib/control/history.hpp"
 
 namespace tutti {
-
-// A wait is logged, once, when it has lasted this long.
-inline constexpr double long_wait_seconds = 30;
 
 struct Wait {
   enum class Kind : uint8_t { collective, send, receive, destroy, shrink };
@@ -21,7 +15,7 @@ struct Wait {
   Kind kind = Kind::collective;
   int32_t peer = 0;
   uint64_t tag = 0;
-  bool blocks = false;  // A caller sleeps until it ends, so it is more than posted work.
+  bool blocks = false;  // A caller is blocked in this wait, so it is more than posted work.
   // A receive in destroy, whose peer is in destroy too and has nothing on its way.
   bool is_unmatched = false;
   double seconds = 0;
@@ -33,11 +27,34 @@ struct Wait {
 // The most sends and receives that a report lists.
 inline constexpr size_t max_reported_transfers = 4;
 
-// The first that blocks a caller, if there is one.
+// This rank's waits, as its reports give them. The lanes write it, and any thread reads it.
+class WaitList {
+ public:
+  explicit WaitList(const History& history) : history_(history) {}
+
+  // The peer for which the current collective call is asleep, or -1.
+  void set_collective(int peer, double since = 0, bool blocks = false);
+  // The sends and receives that stand still, or else a destroy or a shrink.
+  void set_others(std::vector<Wait> waits);
+  [[nodiscard]] std::vector<Wait> list() const;
+  // Report::envelopes for each peer, in destroy. It is 0 for a peer that is not in the map.
+  void set_envelopes(std::map<int, int64_t> envelopes);
+  [[nodiscard]] int64_t envelopes_to(int peer) const;
+
+ private:
+  const History& history_;
+  mutable std::mutex mutex_;
+  // In these two, `seconds` is relative to the clock's zero: adding `now()` gives the true value.
+  Wait collective_{.peer = -1};
+  std::vector<Wait> others_;
+  std::optional<std::map<int, int64_t>> envelopes_;
+};
+
+// The first wait that blocks a caller, if there is one.
 std::optional<Wait> blocking_wait(std::span<const Wait> waits);
 
 // Follows blocking waits from `rank`. If they lead into a cycle that no data on its way can end,
-// spells that out; otherwise returns nothing.
+// describes the cycle.
 std::optional<std::string> find_deadlock(int rank,
                                          const std::function<std::optional<Wait>(int)>& wait_of);
 

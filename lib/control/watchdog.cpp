@@ -1,149 +1,123 @@
 #include "lib/control/watchdog.hpp"
 
 #include <bit>
-#include <set>
-
-#include "lib/os/log.hpp"
 
 namespace tutti {
-namespace {
-
-constexpr double answer_seconds = 2;
-constexpr double witness_seconds = 0.5;
-constexpr double max_interval_seconds = 0.5;
-
-}  // namespace
 
 std::optional<Watchdog::Loss> Watchdog::check(int peer, double since, bool linked) {
-  const double silence = member_.settings().silence;
+  constexpr double max_interval_seconds = 0.5;
+  const double silence = context_.settings.silence;
   const double waited = now() - since;
   if (waited < max_sleep_seconds) return std::nullopt;
 
-  std::shared_ptr<Ping>& ping = pings_[peer];
-  if (ping && !ping->over) return std::nullopt;
-  // What was learnt in an earlier wait says nothing about this one.
-  if (ping && ping->asked_at >= since) {
-    const RpcResult& outcome = ping->outcome;
-    if (outcome.kind == RpcResult::Kind::silent) {
-      return Loss{
-          fmt::format(
-              "it has been silent for {} s, so it is stopped or cannot be reached; tried {}",
-              silence, outcome.attempts),
-          true};
+  std::shared_ptr<const Ping>& ping = pings_[peer];
+  if (ping && !ping->is_done) return std::nullopt;
+  // A ping from an earlier wait says nothing about this one.
+  if (ping && ping->sent_at >= since) {
+    const RpcResult& result = ping->result;
+    if (result.is_silent()) {
+      return Loss{fmt::format("it has been silent for {} s, so it is stopped or cannot be reached; "
+                              "tried {}",
+                              silence, result.attempts),
+                  true};
     }
-    if (outcome.kind == RpcResult::Kind::gone) {
-      if (outcome.reply.sender.fenced) {
-        return Loss{"it has failed or is fenced; see its own output", false};
-      }
-      if (linked && now() - ping->asked_at < silence) return std::nullopt;
-      // A link that outlasts its peer for so long has lost its close to a cut.
+    if (result.is_gone()) {
+      if (result.reply.sender.fenced) return Loss{"it has failed or is fenced; see its own output"};
+      if (linked && now() - ping->sent_at < silence) return std::nullopt;
+      // If a link outlasts its peer for so long, a network partition has swallowed its close.
       return Loss{
-          fmt::format("it has exited, was killed, or has destroyed the communicator; tried {}",
-                      outcome.attempts),
+          "it has exited, was killed, or has destroyed the communicator; tried " + result.attempts,
           linked};
     }
     answered_[peer] = ping;
-    if (now() - ping->asked_at < std::min(waited / 2, max_interval_seconds)) return std::nullopt;
+    if (now() - ping->sent_at < std::min(waited / 2, max_interval_seconds)) return std::nullopt;
   }
-
-  ping = std::make_shared<Ping>();
-  ping->asked_at = now();
-  member_.ask(peer, {}, silence, [asked = ping](RpcResult outcome) {
-    asked->outcome = {outcome.kind, std::move(outcome.attempts), std::move(outcome.reply)};
-    asked->over = true;
-  });
+  ping = endpoint_.ping(peer, silence);
   return std::nullopt;
 }
 
 const Report* Watchdog::last_report(int peer, double since) const {
   const auto found = answered_.find(peer);
-  if (found == answered_.end() || found->second->asked_at < since) return nullptr;
-  return &found->second->outcome.reply.report;
-}
-
-bool Watchdog::is_gone(int peer) {
-  return member_.ask_and_wait(peer, answer_seconds).kind == RpcResult::Kind::gone;
+  if (found == answered_.end() || found->second->sent_at < since) return nullptr;
+  return &found->second->result.reply.report;
 }
 
 Failure Watchdog::lost(int peer, std::string_view during, std::string how) {
   if (how.empty()) {
-    const bool alive = member_.ask_and_wait(peer, answer_seconds).kind == RpcResult::Kind::answered;
-    how = alive ? "it is running, but the connection to it was closed"
-                : "its connection closed, so it has exited or was killed; see its own output";
+    how = ask(peer).is_answered()
+              ? "it is running, but the connection to it was closed"
+              : "its connection closed, so it has exited or was killed; see its own output";
   }
   seek_cause(peer);
-  if (const std::optional<Report> goodbye = member_.find_goodbye(peer)) {
-    how = fmt::format("it destroyed the communicator after {}", goodbye->past.last_call());
+  if (const std::optional<Report> goodbye = endpoint_.find_goodbye(peer)) {
+    how = "it destroyed the communicator after " + goodbye->history.last_call();
   }
   return {TUTTI_PEER_LOST,
-          fmt::format("{} is lost, in {}: {}", member_.roster().describe(peer), during, how), peer};
+          fmt::format("{} is lost, in {}: {}", context_.roster().describe(peer), during, how),
+          peer};
 }
 
 Failure Watchdog::differs(int peer, const std::string& suspicion) {
   if (is_gone(peer)) seek_cause(peer);
-  member_.find_goodbye(peer);
+  endpoint_.find_goodbye(peer);
   return {TUTTI_MISMATCH, suspicion};
 }
 
-// A rank that leaves because of a failure has first told those at distances 1, 2, 4, ... So on a
-// path of such hops from the peer to this rank, the first one that is still there knows the cause.
+// A rank that leaves because of a failure has first told the ranks at distances 1, 2, 4, ... So on
+// a path of such hops from the peer to this rank, the first rank that is still there knows the
+// cause.
 void Watchdog::seek_cause(int peer) {
-  const int rank = member_.roster().rank;
-  const int size = member_.roster().size();
   do {
-    const auto distance = static_cast<unsigned>((rank - peer + size) % size);
-    peer = (peer + static_cast<int>(std::bit_floor(distance))) % size;
-  } while (peer != rank &&
-           member_.ask_and_wait(peer, witness_seconds).kind == RpcResult::Kind::gone);
-  member_.await_failure(0);
+    const auto distance =
+        static_cast<unsigned>((context_.rank - peer + context_.size) % context_.size);
+    peer = (peer + static_cast<int>(std::bit_floor(distance))) % context_.size;
+  } while (peer != context_.rank && ask(peer, 0.5).is_gone());
+  endpoint_.await_failure(0);
 }
 
-std::string Watchdog::find_straggler(int peer) {
-  const Roster& roster = member_.roster();
-  for (std::set<int> visited{roster.rank, peer};;) {
-    const RpcResult outcome = member_.ask_and_wait(peer, answer_seconds);
-    const Report& report = outcome.reply.report;
-    const std::string who = roster.describe(peer);
-    if (outcome.kind != RpcResult::Kind::answered) {
-      return fmt::format("{} does not answer; tried {}", who, outcome.attempts);
-    }
-    if (!report.past.in_call) {
+Blame Watchdog::no_answer(int peer, const RpcResult& result) const {
+  return {context_.roster().describe(peer) + " does not answer; tried " + result.attempts, peer};
+}
+
+Blame Watchdog::find_straggler(int peer) {
+  for (std::set<int> visited{context_.rank, peer};;) {
+    const RpcResult result = ask(peer);
+    if (!result.is_answered()) return no_answer(peer, result);
+    const Report& report = result.reply.report;
+    const std::string who = context_.roster().describe(peer);
+    const std::string call = report.history.last_call();
+    if (!report.history.in_call) {
       const std::optional<Wait> other = blocking_wait(report.waits);
-      return fmt::format("{} has not arrived; its last call was {}{}", who, report.past.last_call(),
-                         other ? ", and it waits in " + printable(other->call) : "");
+      return {fmt::format("{} has not arrived; its last call was {}{}", who, call,
+                          other ? ", and it waits in " + printable(other->call) : ""),
+              peer};
     }
     const Wait* wait = report.collective_wait();
-    if (wait == nullptr || wait->peer < 0 || wait->peer >= roster.size() ||
+    if (wait == nullptr || wait->peer < 0 || wait->peer >= context_.size ||
         !visited.insert(wait->peer).second) {
-      return fmt::format("{} is in {}, but no data passes; check the network", who,
-                         report.past.last_call());
+      return {fmt::format("{} is in {}, but no data passes; check the network", who, call), peer};
     }
     peer = wait->peer;
   }
 }
 
 std::string Watchdog::find_deadlock(bool only_unmatched) {
-  const Roster& roster = member_.roster();
   const auto wait_of = [&](int rank) -> std::optional<Wait> {
-    if (rank < 0 || rank >= roster.size()) return std::nullopt;
-    const std::optional<Wait> wait = blocking_wait(
-        rank == roster.rank ? member_.waits()
-                            : member_.ask_and_wait(rank, answer_seconds).reply.report.waits);
+    if (rank < 0 || rank >= context_.size) return std::nullopt;
+    const std::optional<Wait> wait =
+        blocking_wait(rank == context_.rank ? context_.waits.list() : ask(rank).reply.report.waits);
     return wait && (wait->is_unmatched || !only_unmatched) ? wait : std::nullopt;
   };
-  const std::optional<std::string> deadlock = tutti::find_deadlock(roster.rank, wait_of);
+  const std::optional<std::string> deadlock = tutti::find_deadlock(context_.rank, wait_of);
   return deadlock ? "; " + *deadlock : "";
 }
 
-std::string Watchdog::find_silent(std::span<const int> peers) {
-  const Roster& roster = member_.roster();
+Blame Watchdog::find_silent(std::span<const int> peers) {
   for (const int peer : peers) {
-    if (peer == roster.rank) continue;
-    const RpcResult outcome = member_.ask_and_wait(peer, answer_seconds);
-    if (outcome.kind != RpcResult::Kind::silent) continue;
-    return fmt::format("{} does not answer; tried {}", roster.describe(peer), outcome.attempts);
+    if (peer == context_.rank) continue;
+    if (const RpcResult result = ask(peer); result.is_silent()) return no_answer(peer, result);
   }
-  return "all of them answer, but slowly";
+  return {"all of them answer, but slowly"};
 }
 
 }  // namespace tutti

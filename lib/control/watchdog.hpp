@@ -1,65 +1,54 @@
-// Finds out why a wait does not end, and whom to name for it. Each lane has one, which whoever
-// drives the lane uses.
+// Finds out why a wait does not end, and which rank is to blame. One thread at a time uses it.
 //
-// A rank watches only the peers that it waits for. Every rank in a chain of waits does so, and the
-// failure spreads, so the dead, the silent and the ones in another call are found wherever they
-// are.
+// A rank pings only the peers that it waits for. Every rank in a chain of waits does so, and
+// failures spread, so a dead or silent rank, or one in another call, is found wherever it is.
 #pragma once
-
-#include <map>
-#include <memory>
-#include <optional>
 
 #include "lib/control/endpoint.hpp"
 
 namespace tutti {
 
-// In these, `during` is what this rank is doing, such as "call 17, barrier()".
 class Watchdog {
  public:
   struct Loss {
     std::string how;
-    // A silent peer may be alive beyond a cut, so it counts against those who go on without it.
+    // A silent peer may be alive beyond a network partition, so it counts against a quorum.
     bool is_silent;
   };
 
-  explicit Watchdog(Member& member) : member_(member) {}
+  explicit Watchdog(Endpoint& endpoint) : endpoint_(endpoint), context_(endpoint.context) {}
 
-  // Never waits. It keeps asking a peer that has sent nothing since `since`, and tells how it was
-  // lost once it knows. If `linked`, a dead peer's data may still be on the way.
+  // Never blocks. It keeps pinging a peer that has sent nothing since `since`, and says how the
+  // peer was lost once it knows. If `linked`, a dead peer's data may still be on the way.
   std::optional<Loss> check(int peer, double since, bool linked);
-
-  // What the peer answered when `check` last asked it, if it did so after `since`.
+  // The peer's answer to the last such ping, if that was sent after `since`.
   [[nodiscard]] const Report* last_report(int peer, double since) const;
 
-  // These ask, and wait a moment for the answer. If that shows an earlier cause, the communicator
-  // has failed with it by the time that they return.
+  // The rest ping, and block for a moment. If an answer shows an earlier failure, the communicator
+  // has failed with that cause by the time that they return.
 
   // Whether the peer is known to have ended, or to have destroyed the communicator.
-  bool is_gone(int peer);
-  // `how` is from `check`, or empty if the peer's link has closed.
+  bool is_gone(int peer) { return ask(peer).is_gone(); }
+  // `during` is such as "call 17, barrier()". `how` is from `check`, or empty for a closed link.
   Failure lost(int peer, std::string_view during, std::string how = "");
-  // The peer's message has the wrong signature.
+  // For a message with the wrong signature. `suspicion` serves if the histories show no more.
   Failure differs(int peer, const std::string& suspicion);
   // Follows the waits from `peer`, and says what the rank at their end is doing.
-  std::string find_straggler(int peer);
+  Blame find_straggler(int peer);
   // If this rank's blocking wait leads into a deadlock, "; " and its description. Else empty.
   std::string find_deadlock(bool only_unmatched = false);
-  // Says which of the peers is the first that keeps silent.
-  std::string find_silent(std::span<const int> peers);
+  // Names the first of the peers that does not answer.
+  Blame find_silent(std::span<const int> peers);
 
  private:
-  struct Ping {
-    double asked_at = 0;
-    std::atomic<bool> over = false;  // Set after the outcome.
-    RpcResult outcome;
-  };
-
+  RpcResult ask(int peer, double timeout = 2) { return endpoint_.ping_and_wait(peer, timeout); }
+  [[nodiscard]] Blame no_answer(int peer, const RpcResult& result) const;
   void seek_cause(int peer);
 
-  Member& member_;
-  std::map<int, std::shared_ptr<Ping>> pings_;
-  std::map<int, std::shared_ptr<Ping>> answered_;
+  Endpoint& endpoint_;
+  Context& context_;
+  std::map<int, std::shared_ptr<const Ping>> pings_;
+  std::map<int, std::shared_ptr<const Ping>> answered_;
 };
 
 }  // namespace tutti

@@ -11,19 +11,19 @@ namespace tutti {
 namespace {
 
 // Above this, two more copies cost more than a message of its own.
-constexpr size_t max_member_bytes = 32 << 10;
-constexpr size_t max_fused_bytes = 512 << 10;
+constexpr size_t max_part_bytes = 32 << 10;
+constexpr size_t max_merged_bytes = 512 << 10;
 
 size_t bytes_of(const Call& call) { return call.count * types[call.dtype].size; }
 
-size_t count_members(std::span<const Operation> operations) {
+size_t count_parts(std::span<const Operation> operations) {
   const Call& first = operations.front().call;
   size_t bytes = 0;
   const auto end = std::ranges::find_if_not(operations, [&](const Operation& operation) {
     const Call& call = operation.call;
     bytes += bytes_of(call);
     return call.collective == Collective::allreduce && call.dtype == first.dtype &&
-           call.op == first.op && bytes_of(call) <= max_member_bytes && bytes <= max_fused_bytes;
+           call.op == first.op && bytes_of(call) <= max_part_bytes && bytes <= max_merged_bytes;
   });
   return std::max<size_t>(1, end - operations.begin());
 }
@@ -31,46 +31,46 @@ size_t count_members(std::span<const Operation> operations) {
 }  // namespace
 
 const Operation& Coalescer::begin(std::span<const Operation> operations) {
-  members_ = operations.first(count_members(operations));
-  if (members_.size() == 1) return members_.front();
+  parts_ = operations.first(count_parts(operations));
+  if (parts_.size() == 1) return parts_.front();
 
-  Call call = members_.front().call;
+  Call call = parts_.front().call;
   call.count = call.detail = 0;
-  double timeout = members_.front().timeout;
-  for (const Operation& member : members_) {
-    call.count += member.call.count;
-    call.detail = mix(call.detail, member.call.hash());
-    timeout = std::min(timeout, member.timeout);
+  double timeout = parts_.front().timeout;
+  for (const Operation& part : parts_) {
+    call.count += part.call.count;
+    call.detail = mix(call.detail, part.call.hash());
+    timeout = std::min(timeout, part.timeout);
   }
   if (buffer_.size() < bytes_of(call)) buffer_.resize(bytes_of(call));
   std::byte* next = buffer_.data();
-  for (const Operation& member : members_) {
-    if (member.factor) {
-      scale(next, member.in, member.call.count, tutti_dtype(call.dtype), *member.factor);
+  for (const Operation& part : parts_) {
+    if (part.factor) {
+      scale(next, part.in, part.call.count, tutti_dtype(call.dtype), *part.factor);
     } else {
-      std::copy_n(member.in, bytes_of(member.call), next);
+      std::copy_n(part.in, bytes_of(part.call), next);
     }
-    next += bytes_of(member.call);
+    next += bytes_of(part.call);
   }
 
   label_.clear();
-  fmt::format_to(std::back_inserter(label_), "{} of a batch", members_.size());
-  return fused_ = {.call = call,
-                   .in = buffer_.data(),
-                   .out = buffer_.data(),
-                   .in_place = true,
-                   .timeout = timeout,
-                   .label = label_};
+  fmt::format_to(std::back_inserter(label_), "{} of a batch", parts_.size());
+  return merged_ = {.call = call,
+                    .in = buffer_.data(),
+                    .out = buffer_.data(),
+                    .in_place = true,
+                    .timeout = timeout,
+                    .label = label_};
 }
 
 size_t Coalescer::end() {
-  if (members_.size() == 1) return 1;
+  if (parts_.size() == 1) return 1;
   const std::byte* next = buffer_.data();
-  for (const Operation& member : members_) {
-    std::copy_n(next, bytes_of(member.call), member.out);
-    next += bytes_of(member.call);
+  for (const Operation& part : parts_) {
+    std::copy_n(next, bytes_of(part.call), part.out);
+    next += bytes_of(part.call);
   }
-  return members_.size();
+  return parts_.size();
 }
 
 }  // namespace tutti

@@ -1,9 +1,8 @@
-// Lets a batch's small allreduces travel as one. Which of them fuse depends only on their
-// signatures, so all ranks fuse alike.
+// Merges a batch's small allreduces into one. Which of them merge depends only on their Calls, so
+// all ranks merge alike.
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "lib/engine/operation.hpp"
 
@@ -11,14 +10,15 @@ namespace tutti {
 
 class Coalescer {
  public:
-  // The operation that stands for the first of `operations`, and for any that fuse with it.
+  // The operation that stands for the first of `operations`, and for any that merge with it.
   const Operation& begin(std::span<const Operation> operations);
-  // Once that is done: gives each its result, and returns how many they were.
+  // Call this when that operation is done. It copies out the results, and returns how many there
+  // are.
   size_t end();
 
  private:
-  std::span<const Operation> members_;
-  Operation fused_;
+  std::span<const Operation> parts_;
+  Operation merged_;
   std::string label_;
   std::vector<std::byte> buffer_;
 };

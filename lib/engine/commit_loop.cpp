@@ -1,7 +1,5 @@
 #include "lib/engine/commit_loop.hpp"
 
-#include <fmt/core.h>
-
 #include "lib/os/heap.hpp"
 #include "lib/os/invariant.hpp"
 #include "lib/reduce/types.hpp"
@@ -12,7 +10,7 @@ namespace {
 using enum Collective;
 
 // Links that fail this often in one call, between ranks that all answer, are not going to work.
-constexpr int max_vain_epochs = 8;
+constexpr int max_epochs_without_loss = 8;
 
 Mask mask_of(const View& view, int size) {
   std::vector<int32_t> mask(size);
@@ -24,30 +22,39 @@ Mask mask_of(const View& view, int size) {
 
 void CommitLoop::FreeKept::operator()(std::byte* memory) const { per_process<Heap>().free(memory); }
 
-CommitLoop::CommitLoop(Member& member, Links& links, PlanCache& plan_cache, Executor& executor)
-    : member_(member),
-      membership_(*member.membership()),
+CommitLoop::CommitLoop(ControlPlane& control, Links& links, ExecutorFactory make_inner)
+    : context_(control),
+      membership_(*control.membership),
       links_(links),
-      plan_cache_(plan_cache),
-      executor_(executor) {
+      make_inner_(std::move(make_inner)) {
   enter(membership_.resume(0));
   active_ = mask_;
-  if (const Membership::SharedView arrival = membership_.admission()) {
-    member_.history().resume(arrival->start.committed, arrival->start.chain, admission_call,
-                             admission_label);
-    active_ = mask_of(*arrival, member_.roster().size());
+  // A replacement begins just after the call that admitted it.
+  if (const Membership::SharedView admission = membership_.admission()) {
+    context_.history.resume(admission->start.committed, admission->start.chain, admission_call,
+                            admission_label);
+    active_ = mask_of(*admission, context_.size);
   }
 }
 
 void CommitLoop::enter(Membership::SharedView view) {
   view_ = std::move(view);
-  mask_ = mask_of(*view_, member_.roster().size());
-  lost_.clear();
-  for (int rank = 0; rank < std::ssize(*mask_); ++rank) {
-    if (is_lost(rank)) lost_.push_back(rank);
-  }
+  mask_ = mask_of(*view_, context_.size);
   links_.enter(view_->epoch);
-  plan_cache_.regroup(member_.cluster_of(view_->ranks()), view_->ranks());
+  inner_ = make_inner_(links_, view_->ranks());
+}
+
+// A lifeline also shows the death of a peer to which there is no link yet.
+std::optional<int> CommitLoop::find_lost_peer() {
+  if (const std::optional<int> lost = inner_->find_lost_peer()) return lost;
+  const int peer = inner_->awaited_peer();
+  const bool is_dead = links_[peer] == nullptr && membership_.died_contesting(peer).has_value();
+  return is_dead ? std::optional(peer) : std::nullopt;
+}
+
+bool CommitLoop::survive_loss(int peer, bool is_silent) {
+  membership_.request_view_change(view_->epoch, is_silent ? std::optional(peer) : std::nullopt);
+  return true;
 }
 
 Mask CommitLoop::active() const {
@@ -59,7 +66,7 @@ void CommitLoop::start(const Operation& operation, uint64_t signature) {
   operation_ = operation;
   signature_ = signature;
   phase_ = Phase::starting;
-  vain_epochs_ = 0;
+  epochs_without_loss_ = 0;
   failure_.reset();
   // In place, the other collectives write to a rank's own block only what is there already.
   const Collective kind = operation.call.collective;
@@ -92,25 +99,25 @@ void CommitLoop::keep_input() {
 }
 
 bool CommitLoop::advance(Backoff* backoff) {
-  const uint64_t call = member_.history().calls();
+  const uint64_t call = context_.history.calls();
   for (moved_ = false;; moved_ = true) {
-    if (membership_.interrupted()) [[unlikely]] {
+    if (membership_.is_frozen()) [[unlikely]] {
       if (const std::optional<bool> done = recover()) return *done;
       continue;
     }
     if (phase_ == Phase::starting) attempt();
-    if (!executor_.advance(backoff)) {
-      moved_ |= executor_.moved();
+    if (!inner_->advance(backoff)) {
+      moved_ |= inner_->moved();
       return false;
     }
     if (phase_ == Phase::committing) {
       if (!membership_.commit(call)) continue;
-      conclude(mask_);
+      set_active(mask_);
       return true;
     }
     if (operation_.call == admission_call && *operation_.out != std::byte{0}) {
-      membership_.commit_and_admit(view_->epoch, {call, true, member_.history().chain(),
-                                                  member_.splits(), member_.shrinks()});
+      membership_.commit_and_admit(
+          view_->epoch, {call, true, context_.history.chain(), context_.splits, context_.shrinks});
     } else {
       start_barrier();
     }
@@ -120,24 +127,27 @@ bool CommitLoop::advance(Backoff* backoff) {
 // A call that has no data to move is still committed, which keeps all ranks within one call.
 void CommitLoop::attempt() {
   const Call& call = operation_.call;
-  if (is_rooted(call.collective) && is_lost(call.root)) {
-    failure_.emplace(TUTTI_PEER_LOST, fmt::format("{} is lost, and is the root of {}",
-                                                  member_.roster().describe(call.root),
-                                                  member_.history().past().last_call()));
+  if (is_rooted(call.collective) && (*mask_)[call.root] == 0) {
+    failure_.emplace(
+        TUTTI_PEER_LOST,
+        fmt::format("{} is lost, and is the root of {}", context_.roster().describe(call.root),
+                    context_.history.snapshot().last_call()),
+        call.root);
   }
   if (failure_ || call.collective == barrier) return start_barrier();
   if (call == admission_call) *operation_.in = std::byte(membership_.has_candidates());
-  if (!lost_.empty()) clear_lost_blocks();
-  executor_.start(operation_, plan_cache_.find(call), signature_);
+  if (std::ssize(view_->members) < context_.size) clear_lost_blocks();
+  inner_->start(operation_, signature_);
   phase_ = Phase::moving;
 }
 
 void CommitLoop::clear_lost_blocks() const {
   const Call& call = operation_.call;
-  const bool gathers = call.collective == gather && call.root == member_.roster().rank;
+  const bool gathers = call.collective == gather && call.root == context_.rank;
   if (!gathers && call.collective != allgather && call.collective != alltoall) return;
   const size_t each = types[call.dtype].size;
-  for (const int rank : lost_) {
+  for (int rank = 0; rank < context_.size; ++rank) {
+    if ((*mask_)[rank] != 0) continue;
     const Block block = call.uneven ? operation_.outs[rank]
                                     : Block{operation_.out + rank * call.count * each, call.count};
     std::fill_n(block.data, block.count * each, std::byte{0});
@@ -145,7 +155,7 @@ void CommitLoop::clear_lost_blocks() const {
 }
 
 void CommitLoop::start_barrier() {
-  executor_.start(barrier_, plan_cache_.barrier(), ~signature_);
+  inner_->start(barrier_, ~signature_);
   phase_ = Phase::committing;
 }
 
@@ -157,7 +167,7 @@ std::optional<bool> CommitLoop::recover() {
   Membership::SharedView next = membership_.resume(view_->epoch + 1);
   if (!next) return false;
 
-  const uint64_t call = member_.history().calls();
+  const uint64_t call = context_.history.calls();
   invariant(next->start.committed + 1 >= call && next->start.committed <= call,
             "the members of an epoch are within one call of each other");
   const bool done = next->start.committed == call;
@@ -166,18 +176,18 @@ std::optional<bool> CommitLoop::recover() {
     const bool admitted = admission && admission->start.committed == call;
     // A rank may be admitting others before its own share of that call's data has come.
     if (operation_.call == admission_call) *operation_.out = std::byte(admitted);
-    conclude(admitted ? mask_of(*admission, member_.roster().size()) : mask_);
-  } else if (next->members == view_->members && ++vain_epochs_ == max_vain_epochs) {
+    set_active(admitted ? mask_of(*admission, context_.size) : mask_);
+  } else if (next->members == view_->members && ++epochs_without_loss_ == max_epochs_without_loss) {
     throw Failure(TUTTI_PEER_LOST,
                   fmt::format("all ranks answer, but their links have failed {} times in {}",
-                              vain_epochs_, member_.history().past().last_call()));
+                              epochs_without_loss_, context_.history.snapshot().last_call()));
   }
   enter(std::move(next));
   phase_ = Phase::starting;
   return done ? std::optional(true) : std::nullopt;
 }
 
-void CommitLoop::conclude(const Mask& mask) {
+void CommitLoop::set_active(const Mask& mask) {
   if (active_ == mask) return;
   const std::lock_guard lock(mutex_);
   active_ = mask;

@@ -1,42 +1,38 @@
-// Carries a collective through the loss of ranks. The call moves its data, with its input kept, and
-// then commits with a barrier. If the epoch ends first, the next view says which it is: some rank
-// had passed the barrier, so all hold the result, or none had, and all repeat the call.
+// The executor of a communicator that survives. It runs each call on an inner executor, with the
+// input kept, and then commits the call with a barrier. If the epoch ends first, the next view says
+// what to do: if some rank had passed the barrier, all ranks hold the result; if none had, all
+// ranks repeat the call.
 #pragma once
 
-#include "lib/control/endpoint.hpp"
 #include "lib/engine/links.hpp"
-#include "lib/engine/work.hpp"
-#include "lib/host/host_executor.hpp"
-#include "lib/host/plan_cache.hpp"
+#include "lib/membership/control_plane.hpp"
 
 namespace tutti {
 
-// The call that asks for newcomers. Its one byte tells the caller whether any had applied.
+// The call behind tutti_comm_admit. Its one byte tells the caller whether there were candidates.
 inline constexpr Call admission_call{
     .collective = Collective::allreduce, .op = TUTTI_MAX, .count = 1, .detail = ~uint64_t{0}};
 inline constexpr std::string_view admission_label = "admit";
 
-class CommitLoop {
+class CommitLoop final : public Executor {
  public:
-  // It takes over the lane's links, repertoire and executor, and renews them in each epoch.
-  CommitLoop(Member& member, Links& links, PlanCache& plan_cache, Executor& executor);
+  // Each epoch gets new links and a new inner executor.
+  CommitLoop(ControlPlane& control, Links& links, ExecutorFactory make_inner);
 
-  // As an executor's.
-  void start(const Operation& operation, uint64_t signature);
-  bool advance(Backoff* backoff);
-  [[nodiscard]] bool moved() const { return moved_; }
-
-  // The call waits for the next view, and the executor must be left alone.
-  [[nodiscard]] bool is_recovering() const { return phase_ == Phase::recovering; }
-  // Ends the epoch.
-  void give_up(std::optional<int> silent = {}) {
-    membership_.request_view_change(view_->epoch, silent);
+  void start(const Operation& operation, uint64_t signature) override;
+  bool advance(Backoff* backoff) override;
+  [[nodiscard]] int awaited_peer() const override {
+    return phase_ == Phase::recovering ? -1 : inner_->awaited_peer();
   }
-
-  // Of the last call. The failure leaves the communicator usable.
-  [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
-  // On any thread.
-  [[nodiscard]] Mask active() const;
+  [[nodiscard]] bool awaits_message(int peer) const override {
+    return inner_->awaits_message(peer);
+  }
+  std::optional<int> find_lost_peer() override;
+  bool survive_loss(int peer, bool is_silent) override;
+  [[nodiscard]] std::vector<int> agreeing_ranks() const override {
+    return membership_.is_frozen() ? membership_.view()->ranks() : std::vector<int>();
+  }
+  [[nodiscard]] Mask active() const override;
 
  private:
   enum class Phase : uint8_t { starting, moving, committing, recovering };
@@ -51,30 +47,26 @@ class CommitLoop {
   void start_barrier();
   std::optional<bool> recover();
   void enter(Membership::SharedView view);
-  void conclude(const Mask& mask);
-  [[nodiscard]] bool is_lost(int rank) const { return (*mask_)[rank] == 0; }
+  void set_active(const Mask& mask);
 
-  Member& member_;
+  Context& context_;
   Membership& membership_;
   Links& links_;
-  PlanCache& plan_cache_;
-  Executor& executor_;
+  const ExecutorFactory make_inner_;
 
-  // Of the epoch.
+  // These belong to the epoch.
   Membership::SharedView view_;
+  std::unique_ptr<Executor> inner_;
   Mask mask_;
-  std::vector<int> lost_;
 
-  // Of the call.
+  // These belong to the call.
   Operation operation_;
   const Operation barrier_{};
   uint64_t signature_ = 0;
   Phase phase_ = Phase::starting;
-  bool moved_ = false;
-  int vain_epochs_ = 0;
-  std::optional<Failure> failure_;
+  int epochs_without_loss_ = 0;
 
-  // Peers on this host read the kept input where it lies.
+  // The copy of the input lies in the heap, so peers on this host can read it in place.
   std::unique_ptr<std::byte, FreeKept> kept_;
   size_t kept_bytes_ = 0;
   std::vector<Block> kept_blocks_;

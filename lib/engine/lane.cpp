@@ -1,8 +1,5 @@
 #include "lib/engine/lane.hpp"
 
-#include "lib/os/callback.hpp"
-#include "lib/os/thread.hpp"
-
 namespace tutti {
 namespace {
 
@@ -16,27 +13,31 @@ constexpr size_t small_work_bytes = 64 << 10;
 constexpr double callers_seconds = 200e-6;
 constexpr double progress_seconds = 20e-6;
 
+Backoff backoff_for(const Context& context, double awake_seconds) {
+  return {context.settings.spin.value_or(awake_seconds), context.roster().oversubscription() > 1};
+}
+
 }  // namespace
 
 Failure failed_earlier(const Failure& cause) {
   return {cause.status(), fmt::format("failed earlier: {}", cause.what()), cause.rank(), true};
 }
 
-Lane::Lane(Member& member, Traffic traffic, bool oversubscribed)
-    : member_(member),
-      links_(member.connector(), traffic, member.roster().size()),
-      watchdog_(member),
-      callers_backoff_(member.settings().spin.value_or(callers_seconds), oversubscribed),
+Lane::Lane(ControlPlane& control, Traffic traffic)
+    : control_(control),
+      links_(control.endpoint, traffic),
+      callers_backoff_(backoff_for(control, callers_seconds)),
       traffic_(traffic),
-      progress_backoff_(member.settings().spin.value_or(progress_seconds), oversubscribed) {
-  if (!member.settings().trace.empty()) trace_.emplace(member, traffic);
+      progress_backoff_(backoff_for(control, progress_seconds)),
+      interrupt_(forever, control.settings.interrupt) {
+  if (!control.settings.trace.empty()) trace_.emplace(control, traffic);
 }
 
 void Lane::start_progress_thread() {
   if (has_thread_) return;
   const std::lock_guard lock(mutex_);
   if (has_thread_ || stopping_) return;
-  thread_ = start_thread("tutti-progress", member_.settings().cpus, [this] { progress(); });
+  thread_ = start_thread("tutti-progress", control_.settings.cpus, [this] { progress(); });
   has_thread_ = true;
 }
 
@@ -61,33 +62,33 @@ Work* Lane::pop_posted() {
   return work;
 }
 
-void Lane::leave_running(const Work& work) {
-  if (work.bytes() > small_work_bytes) return hurry();
+void Lane::start_in_background(const Work& work) {
+  if (work.bytes() > small_work_bytes) return wake_progress_thread();
   // Anything that was posted before may be large.
   if (state_ == one_part && poll()) return;
   const std::lock_guard lock(mutex_);
   start_ticking();
 }
 
-void Lane::add_chore() {
+void Lane::request_progress() {
   start_progress_thread();
-  if ((state_.fetch_or(has_chores) & driven) == 0) hurry();
+  if ((state_.fetch_or(progress_requested) & driven) == 0) wake_progress_thread();
 }
 
-void Lane::hurry() {
+void Lane::wake_progress_thread() {
   const std::lock_guard lock(mutex_);
   ticks_left_ = ticks_before_parking;
-  hurried_ = true;
-  roused_.notify_one();
+  is_woken_ = true;
+  progress_wakeup_.notify_one();
 }
 
 void Lane::start_ticking() {
-  if (std::exchange(ticks_left_, ticks_before_parking) == 0) roused_.notify_one();
+  if (std::exchange(ticks_left_, ticks_before_parking) == 0) progress_wakeup_.notify_one();
 }
 
 bool Lane::poll() {
   if (!try_drive()) return false;
-  turn();
+  advance_or_fail();
   stop_driving();
   return true;
 }
@@ -116,12 +117,12 @@ void Lane::wait_until(const std::function<bool()>& done, double deadline) {
       --waiters_;
     }
     if (done()) return;
-    ask_interrupt();
+    check_interrupt();
     if (now() >= deadline) return;
   }
 }
 
-void Lane::hand_over() {
+void Lane::wake_next_driver() {
   const std::lock_guard lock(mutex_);
   if (waiters_ > 0) changed_.notify_all();
   if (needs_driver()) start_ticking();
@@ -141,63 +142,56 @@ void Lane::remove_part() {
   changed_.notify_all();
 }
 
-// Buffers go back to their owners only once no link and no peer can touch them.
-bool Lane::turn() {
+// After a failure, buffers go back to their owners only once no link and no peer can touch them.
+bool Lane::advance_or_fail() {
   try {
-    if (!member_.failed()) return advance();
+    if (!control_.failure.is_set()) return advance();
   } catch (const std::exception&) {
-    member_.fail_here(current_failure());
+    control_.failure.set_local(current_failure());
   }
   links_.stop_reading();
-  const Failure cause = member_.announced_failure();
+  const Failure cause = control_.failure.cause();
   links_.close();
-  clear_chores();
+  clear_progress_request();
   discard(cause);
   if (trace_) trace_->flush();
   return true;
 }
 
-// Returns whether anything changed.
-bool Lane::rest(const std::function<bool()>& done, double seconds) {
+// Arms the links, looks once more, and sleeps in poll. Returns whether anything changed.
+bool Lane::sleep(const std::function<bool()>& done, double seconds) {
   try {
     const double began = now();
     asleep_ = true;
     links_.arm([this](int peer) { return awaits_message(peer); });
-    const bool moved = turn();
-    if (!member_.failed()) check_stall();
-    if (!moved && !member_.failed() && !done()) links_.sleep(seconds);
+    const bool moved = advance_or_fail();
+    if (!control_.failure.is_set()) check_stall();
+    if (!moved && !control_.failure.is_set() && !done()) links_.sleep(seconds);
     asleep_ = false;
-    // A job that hangs is likely to be killed.
+    // A job that hangs is likely to be killed, and its trace would be lost.
     if (trace_ && now() - began >= max_sleep_seconds) trace_->flush();
     links_.disarm();
     return moved;
   } catch (const std::exception&) {
-    member_.fail_here(current_failure());
+    control_.failure.set_local(current_failure());
     return true;
   }
 }
 
-bool Lane::is_interrupt_due() const {
-  return member_.settings().interrupt.callback != nullptr && !member_.failed() &&
-         now() - interrupt_asked_at_ >= max_sleep_seconds / 2 && !CallbackScope::is_active();
-}
-
-void Lane::ask_interrupt() {
-  if (!is_interrupt_due()) return;
-  const bool requested = member_.settings().interrupt.requested();
-  interrupt_asked_at_ = now();
-  if (requested) member_.fail_here({TUTTI_ABORTED, "its interrupt callback ended a wait"});
+void Lane::check_interrupt() {
+  if (control_.failure.is_set() || !interrupt_.interrupted()) return;
+  control_.failure.set_local({TUTTI_ABORTED, "its interrupt callback ended a wait"});
 }
 
 void Lane::progress() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    roused_.wait(lock, [&] { return ticks_left_ > 0 || stopping_; });
-    roused_.wait_for(lock, tick, [&] { return hurried_ || stopping_; });
-    hurried_ = false;
+    progress_wakeup_.wait(lock, [&] { return ticks_left_ > 0 || stopping_; });
+    progress_wakeup_.wait_for(lock, tick, [&] { return is_woken_ || stopping_; });
+    is_woken_ = false;
     const uint64_t state = state_;
     // A driver that leaves work behind starts the ticks again.
-    if (state < has_chores || (state & driven) != 0) {
+    if (state < progress_requested || (state & driven) != 0) {
       --ticks_left_;
     } else if (waiters_ == 0 && try_drive()) {
       lock.unlock();
@@ -219,7 +213,7 @@ void Lane::stop() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
-    roused_.notify_one();
+    progress_wakeup_.notify_one();
   }
   if (asleep_) links_.wake();
   if (thread_.joinable()) thread_.join();

@@ -1,6 +1,7 @@
 // A lane is one kind of a communicator's traffic: its collectives, or its sends and receives. This
-// base decides who drives it. One thread at a time does: a caller who waits for something in it, or
-// else the lane's progress thread, which gives way as soon as such a caller comes.
+// base class decides who *drives* the lane, that is, who polls its links. One thread at a time
+// does: a caller that waits for something in the lane, or else the lane's progress thread, which
+// gives way as soon as such a caller comes.
 //
 // Waking a thread costs more than a small call. So the progress thread is not told of small work:
 // it looks every millisecond for as long as work is being posted, and parks when none is.
@@ -9,17 +10,11 @@
 // and may wait for another thread that needs the lane.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
-#include <utility>
-
-#include "lib/control/watchdog.hpp"
 #include "lib/engine/links.hpp"
 #include "lib/engine/trace.hpp"
 #include "lib/engine/work.hpp"
-#include "lib/os/backoff.hpp"
+#include "lib/membership/control_plane.hpp"
+
 #include "lib/os/invariant.hpp"
 
 namespace tutti {
@@ -29,20 +24,20 @@ Failure failed_earlier(const Failure& cause);
 
 class Lane {
  public:
-  Lane(Member& member, Traffic traffic, bool oversubscribed);
+  Lane(ControlPlane& control, Traffic traffic);
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
   virtual ~Lane() = default;
 
-  // These may be called on any thread.
+  // Any thread may call these.
 
-  // Comes before any `post` whose caller will not wait at once.
+  // Call this before any `post` whose caller will not wait at once.
   void start_progress_thread();
   void post(Work& work, size_t parts);
   // Lets posted work advance with no further call.
-  void leave_running(const Work& work);
-  // Has the progress thread take over now.
-  void hurry();
+  void start_in_background(const Work& work);
+
+  void wake_progress_thread();
   // Advances as far as it can without waiting. Returns false if another thread is the driver.
   bool poll();
   // A signal handler, or an exit from one, may call in while its thread is waiting as the driver.
@@ -50,7 +45,7 @@ class Lane {
   // Returns when the work's parts in this lane are done, or at the deadline.
   void wait(const Work& work, double deadline);
 
-  // In the order of a communicator's end. After `stop`, the caller is the driver for good.
+  // Destroy calls these, in this order. After `stop`, the caller is the driver for good.
   void drain();
   [[nodiscard]] bool is_empty() const { return state_ < one_part; }
   void stop();
@@ -61,11 +56,11 @@ class Lane {
   void close();
 
  protected:
-  // The rest is the driver's.
+  // Only the driver calls the rest.
 
   // Does all that needs no waiting, and returns whether anything changed.
   virtual bool advance() = 0;
-  // Follows an `advance`, at least once in each nap: looks for lost peers and deadlines.
+  // Follows an `advance`, before each sleep. It looks for lost peers and timeouts.
   virtual void check_stall() = 0;
   [[nodiscard]] virtual bool awaits_message(int peer) const = 0;
   // The communicator has failed and the links are closed: finishes everything.
@@ -78,33 +73,33 @@ class Lane {
   void add_part() { state_ += one_part; }
   void remove_part();
 
-  // A chore is something that a peer needs from this lane although no work of this rank's waits for
-  // it. The progress thread drives while there is one. `add_chore` may be called on any thread.
-  void add_chore();
-  void clear_chores() {
-    if ((state_ & has_chores) != 0) state_ &= ~has_chores;
+  // For something that a peer needs from this lane although no work of this rank's waits for it.
+  // The progress thread drives while the request stands. Any thread may call `request_progress`.
+  void request_progress();
+  void clear_progress_request() {
+    if ((state_ & progress_requested) != 0) state_ &= ~progress_requested;
   }
 
-  // A blocking call in an idle lane needs no Work: it takes the wheel, and drives until `done`.
+  // A blocking call in an idle lane needs no Work: its caller becomes the driver at once.
   bool try_drive_if_idle() {
     uint64_t idle = 0;
     return state_.compare_exchange_strong(idle, driven);
   }
   void stop_driving() {
     if (state_.fetch_sub(driven) != driven || waiters_ > 0) [[unlikely]] {
-      hand_over();
+      wake_next_driver();
     }
   }
   // Returns early at the deadline, or when it is time for a caller to ask its interrupt callback.
   template <class Done>
   void drive(const Done& done, Backoff& backoff, double deadline = forever);
-  // For a caller who is not the driver.
+  // For a caller that is not the driver.
   void wait_until(const std::function<bool()>& done, double deadline);
-  void ask_interrupt();
+  void check_interrupt();
 
-  Member& member_;
+  ControlPlane& control_;
   Links links_;
-  Watchdog watchdog_;
+
   Backoff callers_backoff_;
   std::optional<Trace> trace_;
   std::atomic<bool> is_draining_ = false;  // Destroy waits for all of the lane's work.
@@ -112,18 +107,20 @@ class Lane {
  private:
   // The state is these two bits, plus `one_part` for each unfinished part of a posted work.
   static constexpr uint64_t driven = 1;
-  static constexpr uint64_t has_chores = 2;
+  static constexpr uint64_t progress_requested = 2;
   static constexpr uint64_t one_part = 4;
-  // A driver that never has to sleep still looks up from its work this often.
-  static constexpr uint32_t turns_between_rests = 8192;
+  // A driver that never has to sleep still checks for stalls this often.
+  static constexpr uint32_t turns_between_checks = 8192;
 
   bool try_drive() { return (state_.fetch_or(driven) & driven) == 0; }
-  void hand_over();
+  void wake_next_driver();
   Work* pop_posted();
-  bool turn();
-  bool rest(const std::function<bool()>& done, double seconds);
-  [[nodiscard]] bool needs_driver() const { return state_ >= has_chores; }
-  [[nodiscard]] bool is_interrupt_due() const;
+  bool advance_or_fail();
+  bool sleep(const std::function<bool()>& done, double seconds);
+  [[nodiscard]] bool needs_driver() const { return state_ >= progress_requested; }
+  [[nodiscard]] bool is_interrupt_due() const {
+    return !control_.failure.is_set() && interrupt_.is_interrupt_due();
+  }
   void start_ticking();
   void progress();
 
@@ -132,22 +129,22 @@ class Lane {
   // All sequentially consistent: each of two threads writes one of them and then reads another, and
   // one of the two must see the other's write.
   std::atomic<uint64_t> state_ = 0;
-  std::atomic<int> waiters_ = 0;  // Callers who found the wheel taken.
+  std::atomic<int> waiters_ = 0;  // Callers that found another thread driving.
   std::atomic<bool> has_posted_ = false;
   std::atomic<bool> asleep_ = false;  // The driver is in poll, or about to be.
 
-  std::atomic<double> interrupt_asked_at_ = 0;
-  std::atomic<std::thread::id> waiting_driver_;  // While it is in `drive`.
+  Deadline interrupt_;                           // It has no timeout, since each call has its own.
+  std::atomic<std::thread::id> waiting_driver_;  // The thread that is in `drive`.
   uint32_t turns_ = 0;
   bool progress_drives_ = false;
 
   std::mutex mutex_;
-  std::condition_variable changed_;  // A part has finished, or the wheel is free.
-  std::condition_variable roused_;
+  std::condition_variable changed_;  // A part has finished, or the lane has no driver.
+  std::condition_variable progress_wakeup_;
   std::vector<Work*> posted_;
   size_t first_posted_ = 0;
   int ticks_left_ = 0;  // Until the progress thread parks.
-  bool hurried_ = false;
+  bool is_woken_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> has_thread_ = false;
   std::thread thread_;
@@ -157,11 +154,11 @@ template <class Done>
 void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
   waiting_driver_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   for (backoff.reset(); !done();) {
-    bool moved = turn();
+    bool moved = advance_or_fail();
     const bool sleeps = !moved && !backoff.pause();
-    if (sleeps || (++turns_ % turns_between_rests == 0 && !done())) {
+    if (sleeps || (++turns_ % turns_between_checks == 0 && !done())) {
       const bool changed =
-          rest(std::cref(done), sleeps ? std::min(max_sleep_seconds, deadline - now()) : 0);
+          sleep(std::cref(done), sleeps ? std::min(max_sleep_seconds, deadline - now()) : 0);
       if (!changed && !progress_drives_ && is_interrupt_due()) break;
       moved |= changed;
     }

@@ -1,14 +1,8 @@
 #include "lib/engine/links.hpp"
 
-#include <algorithm>
-
 #include "lib/os/invariant.hpp"
-#include "lib/os/thread.hpp"
 
 namespace tutti {
-
-Links::Links(Connector& connector, Traffic traffic, int size)
-    : connector_(connector), traffic_(traffic), by_peer_(size) {}
 
 int Links::peer_of(const Link& link) const {
   const auto owns = [&](const ReadyLink& ready) { return ready.link.get() == &link; };
@@ -23,18 +17,18 @@ void Links::enter(uint32_t epoch) {
 }
 
 bool Links::take_ready() {
-  std::list<ReadyLink> arrivals = connector_.take_ready(traffic_, epoch_);
-  if (arrivals.empty()) return false;
-  while (!arrivals.empty()) {
-    const ReadyLink& ready = arrivals.front();
+  std::list<ReadyLink> taken = connector_.take_ready(traffic_, epoch_);
+  if (taken.empty()) return false;
+  while (!taken.empty()) {
+    const ReadyLink& ready = taken.front();
     if (on_ready) on_ready(ready);
     if (!ready.link) {
-      arrivals.pop_front();
+      taken.pop_front();
       continue;
     }
     invariant(by_peer_[ready.peer] == nullptr, "a lane has one link to each peer");
     by_peer_[ready.peer] = ready.link.get();
-    links_.splice(links_.end(), arrivals, arrivals.begin());
+    links_.splice(links_.end(), taken, taken.begin());
   }
   // The first sleep may come in any later call, which must not allocate.
   size_t sockets = 0;
@@ -45,7 +39,7 @@ bool Links::take_ready() {
 }
 
 void Links::arm(const std::function<bool(int peer)>& is_awaited) {
-  entries_.assign(1, connector_.doorbell(traffic_).entry());
+  entries_.assign(1, doorbell_.entry());
   armed_.clear();
   for (const ReadyLink& ready : links_) {
     if (ready.link->closed()) continue;
@@ -59,7 +53,7 @@ void Links::arm(const std::function<bool(int peer)>& is_awaited) {
 void Links::sleep(double seconds) { poll_for(entries_, seconds); }
 
 void Links::disarm() {
-  if (entries_.front().revents != 0) connector_.doorbell(traffic_).clear();
+  if (entries_.front().revents != 0) doorbell_.clear();
   size_t begin = 1;
   for (const auto [peer, end] : armed_) {
     const std::span its = std::span(entries_).subspan(begin, end - begin);

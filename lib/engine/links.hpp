@@ -1,16 +1,18 @@
 // The links of one lane, by peer. Only the lane's driver uses them.
 #pragma once
 
-#include <vector>
-
-#include "lib/control/connector.hpp"
-#include "lib/engine/peer_links.hpp"
+#include "lib/control/endpoint.hpp"
+#include "lib/engine/executor.hpp"
 
 namespace tutti {
 
 class Links final : public PeerLinks {
  public:
-  Links(Connector& connector, Traffic traffic, int size);
+  Links(Endpoint& endpoint, Traffic traffic)
+      : connector_(endpoint.connector),
+        doorbell_(*endpoint.context.doorbell(traffic)),
+        traffic_(traffic),
+        by_peer_(endpoint.context.size) {}
   ~Links() override { close(); }
 
   Link* operator[](int peer) const override { return by_peer_[peer]; }
@@ -18,7 +20,7 @@ class Links final : public PeerLinks {
   void request(int peer) override { connector_.request(traffic_, peer); }
   bool collect() override { return connector_.has_ready(traffic_) && take_ready(); }
 
-  // Called in `collect` before a link is taken up, and has to close any that it replaces.
+  // Called in `collect` before a link is taken up. It must close any link that this replaces.
   std::function<void(const ReadyLink&)> on_ready;
 
   // Links that are begun in `epoch` can be collected from now on.
@@ -29,10 +31,10 @@ class Links final : public PeerLinks {
   void arm(const std::function<bool(int peer)>& is_awaited);
   void sleep(double seconds);
   void disarm();
-  // On any thread.
-  void wake() const { connector_.doorbell(traffic_).ring(); }
+  // Any thread may call this.
+  void wake() const { doorbell_.ring(); }
 
-  // A peer, other than those, that would miss something if this process ended now.
+  // A peer that is not in `but`, and that would miss something if this process ended now.
   std::optional<int> find_undelivered(const std::set<int>& but);
   void stop_reading();
   // These withdraw what was lent. `replace` also has a point-to-point link made again.
@@ -43,12 +45,13 @@ class Links final : public PeerLinks {
  private:
   struct Armed {
     int peer;
-    size_t end;  // Of its poll entries, which follow those of the one before.
+    size_t end;  // The end of this link's poll entries, which follow the previous link's.
   };
 
   bool take_ready();
 
   Connector& connector_;
+  const Doorbell& doorbell_;
   Traffic traffic_;
   uint32_t epoch_ = 0;
   std::vector<Link*> by_peer_;

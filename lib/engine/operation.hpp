@@ -1,14 +1,18 @@
 // What a caller asks for, once its arguments have been checked.
 #pragma once
 
-#include <cstddef>
+#include <memory>
 #include <optional>
-#include <span>
-#include <string_view>
 
-#include "lib/control/history.hpp"
+#include "algorithms/call.hpp"
 
 namespace tutti {
+
+// 1 for each rank that took part in a collective.
+using Mask = std::shared_ptr<const std::vector<int32_t>>;
+
+// Below this size, copying a message costs less than waiting for the peer to read it.
+inline constexpr size_t min_lent_bytes = 4 << 10;
 
 struct Block {
   std::byte* data = nullptr;

@@ -39,13 +39,14 @@ Descriptor open_trace(const std::string& folder, const Card& first) {
 
 }  // namespace
 
-Trace::Trace(const Member& member, Traffic traffic)
-    : file_(open_trace(member.settings().trace, member.roster().cards->front())),
-      verbosity_(member.settings().verbosity),
-      epoch_(std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch())
-                 .count() -
-             now()) {
-  const Roster& roster = member.roster();
+Trace::Trace(const Context& context, Traffic traffic)
+    : file_(open_trace(context.settings.trace, context.roster().cards->front())),
+      verbosity_(context.settings.verbosity),
+      wall_offset_(
+          std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch())
+              .count() -
+          now()) {
+  const Roster& roster = context.roster();
   const int process = roster.card_of_rank[roster.rank];
   // Thread 0 is special to viewers, and they take no number above 31 bits.
   const uint64_t thread = mix(mix(roster.id, process), uint64_t(traffic)) % INT32_MAX + 1;
@@ -100,7 +101,7 @@ void Trace::end_transfer(const void* id, const std::string& name) {
 
 void Trace::add(char phase, double moment, const std::string& fields) {
   fmt::format_to(std::back_inserter(pending_), "{{\"ph\":\"{}\",\"ts\":{:.2f},{}{}}},\n", phase,
-                 (epoch_ + moment) * 1e6, track_, fields);
+                 (wall_offset_ + moment) * 1e6, track_, fields);
   if (pending_.size() > flush_bytes) flush();
 }
 

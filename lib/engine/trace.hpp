@@ -2,21 +2,20 @@
 // job append to one file, which is readable at any moment since its closing bracket is optional.
 #pragma once
 
-#include <string>
-
-#include "lib/control/endpoint.hpp"
+#include "lib/control/context.hpp"
 
 namespace tutti {
 
 class Trace {
  public:
   // Throws if the file cannot be made.
-  Trace(const Member& member, Traffic traffic);
+  Trace(const Context& context, Traffic traffic);
 
   // Collectives follow each other, and their waits lie within them.
   void begin_call(const Call& call, std::string_view label);
   void end_call();
-  // Follows each advance of a call that is not done. Those in which nothing moves make up a wait.
+  // Call this after each advance of an unfinished call. Advances in which nothing moves form a
+  // wait.
   void note_progress(bool moved, int awaited);
 
   // Transfers overlap, so each is known by an address.
@@ -32,8 +31,8 @@ class Trace {
 
   Descriptor file_;
   int verbosity_;
-  std::string track_;  // The fields that place an event.
-  double epoch_;       // The wall clock less `now()`, so that hosts line up.
+  std::string track_;   // The fields that place an event.
+  double wall_offset_;  // The wall clock less `now()`, so that hosts line up.
   std::string pending_;
   bool lock_is_stuck_ = false;
 

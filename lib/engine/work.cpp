@@ -1,7 +1,7 @@
 #include "lib/engine/work.hpp"
 
 #include "lib/os/callback.hpp"
-#include "lib/communicator/communicator.hpp"
+#include "lib/os/invariant.hpp"
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
@@ -55,7 +55,7 @@ void Work::record(Mask active, const std::optional<Failure>& failure) {
 void Work::note_failure(const Failure& failure) {
   if (failure_) return;
   failure_ = failure;
-  failed_alone_ = !communicator_ || !communicator_->member().failed();
+  failed_alone_ = pool_.failure_ == nullptr || !pool_.failure_->is_set();
   if (!failed_alone_) return;
   const std::lock_guard lock(pool_.mutex_);
   unseen_entry_ = pool_.unseen_.insert(pool_.unseen_.end(), this);

@@ -2,38 +2,27 @@
 // reused with their storage, so that a repeated call allocates nothing.
 #pragma once
 
-#include <array>
-#include <atomic>
 #include <deque>
-#include <list>
-#include <memory>
-#include <mutex>
-#include <string>
-#include <vector>
 
-#include "lib/control/protocol.hpp"
+#include "lib/control/failure_state.hpp"
 #include "lib/engine/operation.hpp"
-#include "tutti/transport.hpp"
 
 namespace tutti {
 
 class Communicator;
 class WorkPool;
 
-// 1 for each rank that took part in a collective.
-using Mask = std::shared_ptr<const std::vector<int32_t>>;
-
 class Work {
  public:
   explicit Work(WorkPool& pool) : pool_(pool) {}
 
-  // Before it starts. These copy the label and the lists of blocks.
+  // These come before `start`, and copy the label and the lists of blocks.
   void add(const Operation& operation);
   void add(const Transfer& transfer);
-  // Its buffers are on a GPU. Each operation and transfer is then a part that the annex finishes,
-  // and all that a lane does is to enter the collectives in the history.
+  // The buffers are on a GPU. Each operation and transfer is then a part that the GpuEngine
+  // finishes, and all that a lane does is to enter the collectives in the history.
   void put_on_device() { on_device_ = true; }
-  // From now on it has a part for each transfer, and one for all its collectives.
+  // From now on the work has a part for each transfer, and one for all its collectives.
   void start();
 
   [[nodiscard]] std::span<const Operation> operations() const { return operations_; }
@@ -46,7 +35,7 @@ class Work {
   void set_first_call(uint64_t number) { first_call_ = number; }
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
 
-  // Whether a caller is blocked until it is done. Only reports of long waits depend on this.
+  // Whether a caller is blocked on the work. Only reports of long waits depend on this.
   void set_awaited(bool awaited) { is_awaited_.store(awaited, std::memory_order_relaxed); }
   [[nodiscard]] bool is_awaited() const { return is_awaited_.load(std::memory_order_relaxed); }
 
@@ -59,14 +48,14 @@ class Work {
   [[nodiscard]] bool is_done() const {
     return is_done(Traffic::collective) && is_done(Traffic::point_to_point) && parts_[device] == 0;
   }
-  // Once it is done: the first failure of a part.
+  // The next three are valid once the work is done. The failure is the first of any part.
   [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
-  // Likewise: whether that failure left the communicator usable.
+  // Whether that failure left the communicator usable.
   [[nodiscard]] bool failed_alone() const { return failed_alone_; }
-  // Likewise: that of its last collective, or null.
+  // The mask of the work's last collective, or null.
   [[nodiscard]] const Mask& active() const { return active_; }
   void on_done(tutti_callback callback, void* context);
-  // Its failure has been given to the user, so destroy need not return it.
+  // The failure has been given to the user, so destroy need not return it.
   void mark_seen();
 
   void release();
@@ -84,7 +73,7 @@ class Work {
     void* context;
   };
 
-  static constexpr size_t device = 2;  // Its parts are counted after the lanes'.
+  static constexpr size_t device = 2;  // The index in `parts_` after the two lanes'.
 
   Storage& store(std::string_view label);
   void finish(size_t place, const Failure* failure);
@@ -92,8 +81,8 @@ class Work {
   void call(const Callback& callback);
 
   WorkPool& pool_;
-  std::shared_ptr<Communicator> communicator_;  // It owns the pool.
-  std::atomic<int> references_ = 0;             // The handle, and the lanes together.
+  std::shared_ptr<Communicator> communicator_;  // Keeps the pool alive.
+  std::atomic<int> references_ = 0;             // One for the handle, and one for all the lanes.
   std::vector<Operation> operations_;
   std::vector<Transfer> transfers_;
   std::deque<Storage> storage_;
@@ -118,7 +107,9 @@ using WorkHandle = std::unique_ptr<Work, ReleaseWork>;
 
 class WorkPool {
  public:
-  WorkPool() { spare_.reserve(max_spare); }
+  explicit WorkPool(const FailureState* failure = nullptr) : failure_(failure) {
+    spare_.reserve(max_spare);
+  }
 
   WorkHandle take(std::shared_ptr<Communicator> owner);
   void give_back(Work* work);
@@ -130,10 +121,11 @@ class WorkPool {
 
   static constexpr size_t max_spare = 256;
 
+  const FailureState* failure_;  // The communicator's.
   std::mutex mutex_;
   std::vector<std::unique_ptr<Work>> spare_;
   std::list<const Work*> unseen_;   // Works that have failed, and whose handles are still held.
-  std::optional<Failure> dropped_;  // Of the first such work whose handle was released.
+  std::optional<Failure> dropped_;  // From the first such work whose handle was released.
 };
 
 }  // namespace tutti

@@ -10,7 +10,11 @@ constexpr double answer_seconds = 2;
 }  // namespace
 
 Calls::Calls(Communicator& comm, cuda::Gpu& gpu, const std::function<void()>& wake)
-    : comm_(comm), member_(comm.member()), circle_(comm, gpu), loans_(circle_), watchdog_(member_) {
+    : comm_(comm),
+      control_(comm.control()),
+      circle_(comm, gpu),
+      loans_(circle_),
+      watchdog_(control_.endpoint) {
   if (circle_.size() < comm.size()) relay_.emplace(comm, circle_, wake);
 }
 
@@ -49,7 +53,7 @@ void Calls::enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::S
     }
     put_on_stream(work.operations()[index], ticket, stream);
   } catch (const std::exception&) {
-    member_.fail_here(current_failure());
+    control_.failure.set_local(current_failure());
     circle_.gpu().synchronize(stream);
     word(circle_.seat().finished) = ticket;
     abandoned_through_ = std::max<uint64_t>(abandoned_through_, ticket);
@@ -68,7 +72,7 @@ void Calls::put_on_stream(const Operation& operation, uint64_t ticket, cuda::Str
   blank.factor = operation.factor.value_or(1);
   blank.doubts = relay_.has_value();
   Script script(circle_, loans_, stream, blank);
-  schedule(script, Layout(operation, comm_.rank(), comm_.size()), member_.settings(),
+  schedule(script, Layout(operation, comm_.rank(), comm_.size()), control_.settings,
            relay_ ? &*relay_ : nullptr, signature_);
   script.report(circle_.seat().finished, ticket);
 }
@@ -85,12 +89,12 @@ bool Calls::retire() {
     const uint64_t first_failed = word(circle_.seat().failed);
     const bool failed = abandoned || (first_failed != 0 && oldest.ticket >= first_failed);
     // The steward has yet to find the words for it.
-    if (failed && !member_.failed()) return any;
+    if (failed && !control_.failure.is_set()) return any;
     pending_.pop_front();
     lock.unlock();
 
     std::optional<Failure> failure;
-    if (failed) failure = member_.announced_failure();
+    if (failed) failure = control_.failure.cause();
     if (failed && first_failed != 0 && oldest.ticket > first_failed) {
       failure = failed_earlier(*failure);
     }
@@ -105,10 +109,10 @@ bool Calls::advance() {
     return false;
   }
   bool moved = false;
-  if (!member_.failed() && word(circle_.seat().failed) != 0) explain_verdict();
-  if (!member_.failed() && relay_) moved = relay_->advance();
-  if (!member_.failed()) examine();
-  if (member_.failed()) {
+  if (!control_.failure.is_set() && word(circle_.seat().failed) != 0) explain_verdict();
+  if (!control_.failure.is_set() && relay_) moved = relay_->advance();
+  if (!control_.failure.is_set()) examine();
+  if (control_.failure.is_set()) {
     circle_.release();
     if (relay_) relay_->release();
   }
@@ -137,22 +141,22 @@ void Calls::explain_verdict() {
   const Oldest call = *find(word(seat.failed));
   const int peer = circle_.fellow(seat.culprit % circle_.size()).rank;
   if (seat.verdict == cuda::Verdict::other_count) {
-    member_.fail(
+    control_.failure.set(
         {TUTTI_MISMATCH,
          fmt::format("{} differs: rank {} sends {} elements to rank {}, which expects {}",
                      call.text, peer, seat.found_count, comm_.rank(), call.expected_count)});
   } else if (seat.verdict == cuda::Verdict::other_call) {
-    member_.fail(
+    control_.failure.set(
         watchdog_.differs(peer, fmt::format("rank {} is in {}, but rank {} is in another call",
                                             comm_.rank(), call.text, peer)));
   } else {
     // The peer's kernel has given up. Its steward is about to say why, unless it has died.
     const double since = now();
     std::optional<Watchdog::Loss> loss;
-    while (!loss && !member_.await_failure(max_sleep_seconds / 10)) {
+    while (!loss && !control_.endpoint.await_failure(max_sleep_seconds / 10)) {
       loss = watchdog_.check(peer, since, false);
     }
-    if (loss) member_.fail(watchdog_.lost(peer, call.text, std::move(loss->how)));
+    if (loss) control_.failure.set(watchdog_.lost(peer, call.text, std::move(loss->how)));
   }
 }
 
@@ -173,32 +177,33 @@ void Calls::examine() {
     if (index == circle_.index() || !owes()) continue;
     const int peer = circle_.fellow(index).rank;
     if (auto loss = watchdog_.check(peer, stall_->since, false); loss && owes()) {
-      return member_.fail(watchdog_.lost(peer, call->text, std::move(loss->how)));
+      return control_.failure.set(watchdog_.lost(peer, call->text, std::move(loss->how)));
     }
   }
   // Ranks in different calls may wait on different parts. Some two neighbours then differ.
   if (relay_ && now() - stall_->compared_at >= 2 * max_sleep_seconds) {
     stall_->compared_at = now();
-    member_.ask((comm_.rank() + 1) % comm_.size(), {}, answer_seconds, [](const RpcResult&) {});
+    control_.endpoint.call((comm_.rank() + 1) % comm_.size(), {}, answer_seconds,
+                           [](const RpcResult&) {});
   }
 
   const auto report = [&](std::string_view verb, double seconds) {
-    return fmt::format("{} {} {} s in {}: {}", member_.roster().describe(comm_.rank()), verb,
+    return fmt::format("{} {} {} s in {}: {}", control_.roster().describe(comm_.rank()), verb,
                        seconds, call->text, find_straggler(*call));
   };
   if (waited >= call->timeout) {
-    member_.fail({TUTTI_TIMEOUT, report("timed out after", call->timeout)});
+    control_.failure.set({TUTTI_TIMEOUT, report("timed out after", call->timeout)});
   } else if (waited >= long_wait_seconds && !std::exchange(stall_->has_warned, true)) {
-    log(member_.settings().verbosity, TUTTI_LOG_WARN, report("has waited", long_wait_seconds));
+    log(control_.settings.verbosity, TUTTI_LOG_WARN, report("has waited", long_wait_seconds));
   }
 }
 
 std::string Calls::find_straggler(const Oldest& call) {
-  const Roster& roster = member_.roster();
-  for (int peer = 0; peer < roster.size() && !member_.failed(); ++peer) {
+  const Roster& roster = control_.roster();
+  for (int peer = 0; peer < roster.size() && !control_.failure.is_set(); ++peer) {
     if (peer == roster.rank) continue;
-    const RpcResult outcome = member_.ask_and_wait(peer, answer_seconds);
-    const HistorySnapshot& past = outcome.reply.report.past;
+    const RpcResult outcome = control_.endpoint.ping_and_wait(peer, answer_seconds);
+    const HistorySnapshot& past = outcome.reply.report.history;
     if (outcome.kind != RpcResult::Kind::answered) {
       return fmt::format("{} does not answer; tried {}", roster.describe(peer), outcome.attempts);
     }

@@ -7,6 +7,7 @@
 // to CUDA that nobody else is there to make.
 #pragma once
 
+#include "lib/control/watchdog.hpp"
 #include "lib/gpu/schedules.hpp"
 
 namespace tutti::device {
@@ -17,7 +18,7 @@ class Calls {
   Calls(Communicator& comm, cuda::Gpu& gpu, const std::function<void()>& wake);
   Calls(const Calls&) = delete;
   ~Calls() {
-    if (member_.failed()) circle_.release();
+    if (control_.failure.is_set()) circle_.release();
   }
 
   // One thread at a time calls these. `admit` refuses a stream on which the calls would hang.
@@ -71,7 +72,7 @@ class Calls {
   std::string find_straggler(const Oldest& call);
 
   Communicator& comm_;
-  Member& member_;
+  ControlPlane& control_;
   Circle circle_;
   Loans loans_;
   std::optional<Relay> relay_;

@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "lib/os/log.hpp"
 #include "lib/modules/loader.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti::device {
 namespace {
@@ -71,9 +71,9 @@ struct Circle::Badge {
 
 Circle::Circle(Communicator& comm, cuda::Gpu& gpu)
     : gpu_(gpu),
-      fellows_(ranks_on_this_host(comm.member().roster())),
-      buffer_bytes_(comm.member().settings().cuda_buffer) {
-  const Settings& settings = comm.member().settings();
+      fellows_(ranks_on_this_host(comm.control().roster())),
+      buffer_bytes_(comm.control().settings.cuda_buffer) {
+  const Settings& settings = comm.control().settings;
   const auto attempt = [&](const auto& step) {
     try {
       step();

@@ -54,10 +54,10 @@ std::optional<int> owner_of(const Work& work) {
 class Engine final : public GpuEngine {
  public:
   Engine(Communicator& comm, cuda::Gpu& gpu)
-      : comm_(comm), member_(comm.member()), gpu_(gpu), parcels_(comm, gpu, [this] { wake(); }) {
-    steward_ = start_thread("tutti-steward", member_.settings().cpus, [this] { serve(); });
+      : comm_(comm), control_(comm.control()), gpu_(gpu), parcels_(comm, gpu, [this] { wake(); }) {
+    steward_ = start_thread("tutti-steward", control_.settings.cpus, [this] { serve(); });
     try {
-      keeper_ = start_thread("tutti-keeper", member_.settings().cpus, [this] { keep(); });
+      keeper_ = start_thread("tutti-keeper", control_.settings.cpus, [this] { keep(); });
     } catch (const std::exception&) {
       stop();
       throw;
@@ -110,7 +110,8 @@ class Engine final : public GpuEngine {
   void settle() override {
     const Calls* calls = calls_;
     if (calls == nullptr || std::this_thread::get_id() == steward_.get_id()) return;
-    while (calls->has_given_up() && !member_.failed()) member_.await_failure(max_sleep_seconds);
+    while (calls->has_given_up() && !control_.failure.is_set())
+      control_.endpoint.await_failure(max_sleep_seconds);
   }
 
   void close() override {
@@ -141,7 +142,7 @@ class Engine final : public GpuEngine {
     try {
       calls_ = new Calls(comm_, gpu_, [this] { wake(); });
     } catch (const std::exception&) {
-      member_.fail_here(current_failure());
+      control_.failure.set_local(current_failure());
       comm_.check();
     }
     const std::lock_guard lock(mutex_);
@@ -162,21 +163,19 @@ class Engine final : public GpuEngine {
 
   void wait_until(const std::function<bool()>& done, double deadline) {
     const double began = now();
-    for (double asked_at = began;;) {
+    for (Deadline interrupt(forever, control_.settings.interrupt);;) {
       if (const std::shared_lock lock(calls_in_use_); calls_ != nullptr) calls_.load()->retire();
       if (done()) return;
       const double time = now();
-      if (time - began < member_.settings().spin.value_or(spin_seconds) || time >= deadline) {
+      if (time - began < control_.settings.spin.value_or(spin_seconds) || time >= deadline) {
         sched_yield();
       } else {
         std::this_thread::sleep_for(
             as_duration(std::min({(time - began) / 16, longest_pause, deadline - time})));
       }
       if (time >= deadline) return;
-      if (time - asked_at < max_sleep_seconds || member_.failed()) continue;
-      asked_at = time;
-      if (member_.settings().interrupt.requested()) {
-        member_.fail_here({TUTTI_ABORTED, "its interrupt callback ended a wait"});
+      if (!control_.failure.is_set() && interrupt.interrupted()) {
+        control_.failure.set_local({TUTTI_ABORTED, "its interrupt callback ended a wait"});
       }
     }
   }
@@ -214,7 +213,7 @@ class Engine final : public GpuEngine {
       const bool moved = calls != nullptr && calls->advance();
       return parcels_.advance() || moved;
     } catch (const std::exception&) {
-      member_.fail_here(current_failure());
+      control_.failure.set_local(current_failure());
       return true;
     }
   }
@@ -233,7 +232,7 @@ class Engine final : public GpuEngine {
       try {
         gpu_.check();
       } catch (const Failure& failure) {
-        member_.fail_here(failure);
+        control_.failure.set_local(failure);
         parcels_.abandon();
         if (calls != nullptr) calls->abandon();
       }
@@ -253,7 +252,7 @@ class Engine final : public GpuEngine {
   }
 
   Communicator& comm_;
-  Member& member_;
+  ControlPlane& control_;
   cuda::Gpu& gpu_;
   Parcels parcels_;
   std::atomic<Calls*> calls_ = nullptr;  // Owned, from the first collective until `close`.
@@ -277,9 +276,9 @@ class Engine final : public GpuEngine {
 
 void submit(Work& work, void* stream, bool has_handle) {
   Communicator& comm = work.communicator();
-  comm.admit();
+  comm.refuse_if_failed();
   // A stream would go on with a result before the ranks had agreed to keep it.
-  if (comm.member().membership() != nullptr) {
+  if (comm.control().membership != nullptr) {
     throw Failure(TUTTI_UNSUPPORTED,
                   "CUDA memory does not work with survive=1; use a communicator without it, and "
                   "shrink that after a loss");

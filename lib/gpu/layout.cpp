@@ -1,6 +1,5 @@
 #include "lib/gpu/layout.hpp"
 
-#include "lib/host/prepared_call.hpp"
 #include "lib/reduce/types.hpp"
 
 namespace tutti::device {

@@ -40,9 +40,9 @@ void Parcels::enqueue(Work& work, const Transfer& transfer, cuda::Stream stream,
     }
     gpu_.write(stream, address_of(&flags->passed), 1);
   } catch (const std::exception&) {
-    comm_.member().fail_here(current_failure());
+    comm_.control().failure.set_local(current_failure());
     if (flags == nullptr) {
-      const Failure failure = comm_.member().announced_failure();
+      const Failure failure = comm_.control().failure.cause();
       work.finish_device_part(&failure);
     } else {
       gpu_.synchronize(stream);
@@ -58,7 +58,7 @@ void Parcels::post(Parcel& parcel) {
     transfer.block.data = parcel.buffer.get() + sizeof(Flags);
     WorkHandle message = comm_.new_work();
     message->add(transfer);
-    if (comm_.member().failed()) throw comm_.member().announced_failure();
+    if (comm_.control().failure.is_set()) throw comm_.control().failure.cause();
     comm_.post(*message);
     parcel.message = std::move(message);
     const auto wake = [](void* self, tutti_status, const char*) {
@@ -98,9 +98,9 @@ bool Parcels::has_ended(Parcel& parcel, std::set<std::pair<int, uint64_t>>& held
   if (parcel.message && !parcel.message->is_done()) return false;
   if (parcel.message && !parcel.failure) parcel.failure = parcel.message->failure();
   // Whoever sees the stream go on can then also see the failure.
-  if (parcel.failure && !parcel.has_handle) comm_.member().fail(*parcel.failure);
+  if (parcel.failure && !parcel.has_handle) comm_.control().failure.set(*parcel.failure);
   word(parcel.flags().arrived) = 1;
-  if (!passed && abandoned_) parcel.failure = comm_.member().announced_failure();
+  if (!passed && abandoned_) parcel.failure = comm_.control().failure.cause();
   return passed || abandoned_;
 }
 

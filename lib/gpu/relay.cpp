@@ -1,7 +1,7 @@
 #include "lib/gpu/relay.hpp"
 
-#include "lib/os/log.hpp"
 #include "lib/communicator/split.hpp"
+#include "lib/os/log.hpp"
 
 namespace tutti::device {
 
@@ -17,7 +17,7 @@ Relay::Relay(Communicator& comm, const Circle& circle, std::function<void()> wak
 Relay::Part Relay::make_part(int color) { return Part(split(comm_, color, 0, nullptr)); }
 
 Relay::~Relay() {
-  if (comm_.member().failed()) release();
+  if (comm_.control().failure.is_set()) release();
 }
 
 // Every leg has been delivered, or else the communicator has failed and says so itself.
@@ -53,7 +53,7 @@ bool Relay::advance() {
     try {
       part.post(leg);
     } catch (const Failure&) {
-      pass_on(part.member().announced_failure(), part);
+      pass_on(part.control().failure.cause(), part);
       return true;
     }
     ++posted_;
@@ -78,15 +78,16 @@ bool Relay::advance() {
 
 void Relay::pass_on(const Failure& failure, Communicator& part) {
   constexpr double answer_seconds = 2;
-  Member& member = comm_.member();
+  ControlPlane& control = comm_.control();
   // A part knows only of legs. The communicator's own histories can spell out the calls.
   for (int step = 1; failure.status() == TUTTI_MISMATCH && step < comm_.size(); ++step) {
-    if (!member.failed()) member.ask_and_wait((comm_.rank() + step) % comm_.size(), answer_seconds);
+    if (!control.failure.is_set())
+      control.endpoint.ping_and_wait((comm_.rank() + step) % comm_.size(), answer_seconds);
   }
   // A rail numbers its ranks anew.
   std::string text = failure.what();
-  const Roster& theirs = part.member().roster();
-  const Roster& ours = member.roster();
+  const Roster& theirs = part.control().roster();
+  const Roster& ours = control.roster();
   for (int rank = 0; rank < theirs.size(); ++rank) {
     const std::string name = theirs.describe(rank);
     if (const size_t at = text.find(name); at != std::string::npos) {
@@ -94,14 +95,14 @@ void Relay::pass_on(const Failure& failure, Communicator& part) {
       text.replace(at, name.size(), ours.describe(same - ours.card_of_rank.begin()));
     }
   }
-  member.fail({failure.status(), text});
+  control.failure.set({failure.status(), text});
 }
 
 void Relay::release() {
   word(seat_.delivered) = added_;
   for (Communicator* part : {whole_.get(), rail_.get()}) {
-    if (part != nullptr && !part->member().failed()) {
-      part->member().fail(comm_.member().announced_failure());
+    if (part != nullptr && !part->control().failure.is_set()) {
+      part->control().failure.set(comm_.control().failure.cause());
     }
   }
 }

@@ -10,10 +10,10 @@ namespace {
 // own, which the window's next link would stage a second time.
 void group_by_window(std::span<StepPeer> sends) {
   for (auto target = sends.begin(); target != sends.end();) {
-    const void* const window = (target++)->link->window();
+    const Window* const window = (target++)->link->window();
     if (window == nullptr) continue;
     target = std::stable_partition(
-        target, sends.end(), [&](const StepPeer& port) { return port.link->window() == window; });
+        target, sends.end(), [&](const StepPeer& its) { return its.link->window() == window; });
   }
 }
 
@@ -21,59 +21,59 @@ void group_by_window(std::span<StepPeer> sends) {
 
 BoundPlan::BoundPlan(Plan built) : plan(std::move(built)) {
   std::set<int> sent_to;
-  for (const Step& step : plan.steps) {
-    BoundStep& action =
-        actions.emplace_back(BoundStep{.stage = step.stage, .blocks = plan.blocks(step)});
-    for (const Operand& source : plan.sources(step)) {
-      const int term = static_cast<int>(action.terms.size());
-      action.terms.push_back({nullptr, source.partial});
+  for (const Step& planned : plan.steps) {
+    BoundStep& step =
+        steps.emplace_back(BoundStep{.stage = planned.stage, .blocks = plan.blocks(planned)});
+    for (const Operand& source : plan.sources(planned)) {
+      const int term = static_cast<int>(step.terms.size());
+      step.terms.push_back({nullptr, source.partial});
       if (source.place == Place::peer) {
-        action.receives.push_back({nullptr, source.peer, term});
+        step.receives.push_back({nullptr, source.peer, term});
       } else {
-        action.from = source.place;
-        action.own_term = term;
+        step.from = source.place;
+        step.own_term = term;
       }
     }
-    action.to = plan.destinations(step).front().place;
-    action.partial = plan.destinations(step).front().partial;
-    for (const Operand& destination : plan.destinations(step)) {
+    step.to = plan.destinations(planned).front().place;
+    step.partial = plan.destinations(planned).front().partial;
+    for (const Operand& destination : plan.destinations(planned)) {
       if (destination.place != Place::peer) continue;
-      action.sends.push_back({nullptr, destination.peer});
-      if (sent_to.insert(destination.peer).second) receivers.push_back(action.sends.back());
+      step.sends.push_back({nullptr, destination.peer});
+      if (sent_to.insert(destination.peer).second) receivers.push_back(step.sends.back());
     }
   }
 
   std::vector<bool> is_reread(plan.shape.blocks);
-  for (const BoundStep& action : actions) {
-    const bool passes_on = action.to == Place::output && !action.sends.empty();
-    if (action.from != Place::output && !passes_on) continue;
-    for (const int block : action.blocks) is_reread[block] = true;
+  for (const BoundStep& step : steps) {
+    const bool passes_on = step.to == Place::output && !step.sends.empty();
+    if (step.from != Place::output && !passes_on) continue;
+    for (const int block : step.blocks) is_reread[block] = true;
   }
-  for (BoundStep& action : actions) {
+  for (BoundStep& step : steps) {
     const auto reread = [&](int block) -> bool { return is_reread[block]; };
-    action.is_last_use = action.to == Place::output && std::ranges::none_of(action.blocks, reread);
+    step.is_last_use = step.to == Place::output && std::ranges::none_of(step.blocks, reread);
   }
 }
 
 std::optional<int> BoundPlan::bind(PeerLinks& links, bool request) {
   links.collect();
   std::set<int> missing;
-  const auto plug = [&](std::span<StepPeer> ports) {
-    for (StepPeer& port : ports) {
-      port.link = links[port.peer];
-      if (port.link == nullptr && missing.insert(port.peer).second && request) {
-        links.request(port.peer);
+  const auto look_up = [&](std::span<StepPeer> peers) {
+    for (StepPeer& its : peers) {
+      its.link = links[its.peer];
+      if (its.link == nullptr && missing.insert(its.peer).second && request) {
+        links.request(its.peer);
       }
     }
   };
-  for (BoundStep& action : actions) {
-    plug(action.receives);
-    plug(action.sends);
+  for (BoundStep& step : steps) {
+    look_up(step.receives);
+    look_up(step.sends);
   }
-  plug(receivers);
+  look_up(receivers);
   if (!missing.empty()) return *missing.begin();
-  for (BoundStep& action : actions) group_by_window(action.sends);
-  bound = true;
+  for (BoundStep& step : steps) group_by_window(step.sends);
+  is_bound = true;
   return std::nullopt;
 }
 

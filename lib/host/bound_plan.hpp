@@ -1,11 +1,8 @@
-// A plan in the form in which the executor reads it: each step with its operands sorted by kind,
-// and with the links of its peers at hand.
+// A plan in the form in which the host executor reads it: each step has its operands sorted by
+// kind, and pointers to the links of its peers.
 #pragma once
 
-#include <optional>
-
-#include "algorithms/plan.hpp"
-#include "lib/engine/peer_links.hpp"
+#include "lib/engine/executor.hpp"
 #include "lib/reduce/reduce.hpp"
 
 namespace tutti {
@@ -13,20 +10,20 @@ namespace tutti {
 struct StepPeer {
   Link* link;
   int peer;
-  int term;  // For a source, its place among the terms.
+  int term;  // For a source, its index in `terms`.
 };
 
 struct BoundStep {
   std::vector<StepPeer> receives;
-  std::vector<StepPeer> sends;  // Once bound, those of one window are next to each other.
-  // One for each source. While the step runs, they point at its current piece.
+  std::vector<StepPeer> sends;  // Once bound, the links of one window are next to each other.
+  // One for each source. While the step runs, they point at its current segment.
   std::vector<Term> terms;
   // The local source and the local destination, or Place::peer where there is none.
   Place from = Place::peer;
   Place to = Place::peer;
-  bool partial = false;      // The result.
-  bool is_last_use = false;  // It writes output, which the plan does not read again.
-  int own_term = 0;
+  bool partial = false;      // Whether the result is a partial sum.
+  bool is_last_use = false;  // The step writes output, which the plan does not read again.
+  int own_term = 0;          // The local source's index in `terms`.
   int stage = 0;
   std::span<const int> blocks;
 };
@@ -37,13 +34,13 @@ class BoundPlan {
   BoundPlan(const BoundPlan&) = delete;
   BoundPlan& operator=(const BoundPlan&) = delete;
 
-  // Takes up the links. Returns a peer to whom there is none yet, having requested all if asked to.
+  // Looks up the links. Returns a peer that has none yet. With `request`, asks for all such links.
   std::optional<int> bind(PeerLinks& links, bool request);
 
   const Plan plan;
-  std::vector<BoundStep> actions;
-  std::vector<StepPeer> receivers;  // Each once.
-  bool bound = false;
+  std::vector<BoundStep> steps;
+  std::vector<StepPeer> receivers;  // Each peer that any step sends to, once.
+  bool is_bound = false;
 };
 
 }  // namespace tutti

@@ -1,11 +1,8 @@
-// Runs this rank's plan for one collective, tile by tile, in the order that algorithms/plan.hpp
-// defines. It is a cursor: it goes as far as it can without waiting, and says what stopped it.
+// Runs this rank's plan for a collective on host memory, tile by tile, in the order that
+// algorithms/plan.hpp defines. A step is done whole or not at all.
 #pragma once
 
-#include <optional>
-
-#include "lib/host/prepared_call.hpp"
-#include "lib/os/backoff.hpp"
+#include "lib/host/plan_cache.hpp"
 
 namespace tutti {
 
@@ -19,66 +16,38 @@ struct Need {
   bool operator==(const Need&) const = default;
 };
 
-// A peer's message cannot be used.
-struct BadMessage : std::exception {
-  enum class Kind : uint8_t { other_call, other_count, withdrawn };
-
-  BadMessage(Kind what, int from, size_t sent = 0, size_t expected = 0)
-      : kind(what), peer(from), sent_count(sent), expected_count(expected) {}
-
-  Kind kind;
-  int peer;
-  size_t sent_count;
-  size_t expected_count;
-};
-
-class Executor {
+class HostExecutor final : public Executor {
  public:
-  explicit Executor(PeerLinks& links) : links_(links) {}
+  HostExecutor(PeerLinks& links, Participants participants, const Settings& settings)
+      : links_(links), plan_cache_(std::move(participants), settings) {}
 
-  // The operation and the recipe must stay until the executor is done.
-  void start(const Operation& operation, const PreparedCall& prepared, uint64_t signature) {
-    operation_ = &operation;
-    prepared_ = &prepared;
-    call_signature_ = signature_ = signature;
-    bases_[size_t(Place::input)] = reinterpret_cast<uintptr_t>(operation.in);
-    bases_[size_t(Place::output)] = reinterpret_cast<uintptr_t>(operation.out);
-    step_ = 0;
-    need_ = {};
-    is_single_tile_ = prepared.is_single_tile && !operation.factor;
-    lending_ = prepared.brief_lending;
-    if (!is_single_tile_ || prepared.bound_plan->plan.scratch_slots > 0) lay_out();
+  void start(const Operation& operation, uint64_t signature) override;
+  bool advance(Backoff* backoff) override;
+  [[nodiscard]] int awaited_peer() const override;
+  [[nodiscard]] bool awaits_message(int peer) const override {
+    return need_ == Need{Need::Kind::message, peer};
   }
+  std::optional<int> find_lost_peer() override;
 
-  // Returns true when it is done, and no peer needs the caller's buffers any more. With a
-  // `backoff`, it gives a message that is missing a moment to come.
-  bool advance(Backoff* backoff);
-
-  // After an `advance` that was not the last.
-
-  // Whether it did anything, or has come to wait for something else.
-  [[nodiscard]] bool moved() const { return moved_; }
+  // For the simulation, which reports what it has covered and where a job hangs.
+  [[nodiscard]] const PreparedCall& prepared() const { return *prepared_; }
   [[nodiscard]] Need need() const { return need_; }
-  // The peer that is awaited.
-  [[nodiscard]] int awaited_peer() const;
-  // A peer that is gone, and without which the current step cannot be done.
-  std::optional<int> find_lost_peer();
 
  private:
-  void lay_out();
+  void prepare_tiles();
   bool bind();
-  bool run_cues();
+  bool run_single_tile();
   bool run_tiles();
   bool stall(Need need);
   const StepPeer* flush();
 
-  // A brief call has one piece in each step and no factor, and its code is compiled for that.
+  // A single tile has one segment in each step and no factor, and `Extent` 1 is compiled for that.
   template <size_t Extent>
-  bool perform(BoundStep& action, std::span<const Segment, Extent> segments, size_t count);
+  bool run_step(BoundStep& step, std::span<const Segment, Extent> segments, size_t count);
   template <size_t Extent>
-  void produce(std::byte* out, const Segment& segment, BoundStep& action);
+  void produce(std::byte* out, const Segment& segment, BoundStep& step);
   [[noreturn]] void reject(const Message& arrived, int peer) const;
-  bool fetch(BoundStep& action, std::byte* target);
+  bool fetch(BoundStep& step, std::byte* target);
   void send(std::span<const StepPeer> sends, std::span<const std::byte> bytes, Place from);
 
   [[nodiscard]] std::byte* address(const Segment& segment, Place place) const {
@@ -87,30 +56,30 @@ class Executor {
 
   PeerLinks& links_;
 
-  // Of the call.
+  // These belong to the call.
   const Operation* operation_ = nullptr;
   const PreparedCall* prepared_ = nullptr;
   std::array<uintptr_t, 3> bases_{};  // By Place.
   uint64_t call_signature_ = 0;
   bool is_single_tile_ = false;
-  Lending lending_ = Lending::copy;
-  Tiling tiling_;
+  bool streams_ = false;
+  Tiling tiling_;  // Unless the call is a single tile.
 
   // The cursor.
   size_t iteration_ = 0;
   size_t step_ = 0;
   Backoff* backoff_ = nullptr;
-  bool moved_ = false;
   Need need_;
 
-  // Of the current step.
+  // These belong to the current step.
   uint64_t signature_ = 0;
-  bool is_cut_ = false;
+  bool has_segments_ = false;
   std::vector<Segment> segments_;
   size_t count_ = 0;
 
   std::vector<std::byte> scratch_;
-  std::vector<std::byte> scaled_;  // A piece of the input times the factor.
+  std::vector<std::byte> scaled_;  // A segment of the input times the factor.
+  PlanCache plan_cache_;
 };
 
 }  // namespace tutti

@@ -1,8 +1,5 @@
-// The recipes and routines that a communicator has worked out for its calls.
+// The plans and prepared calls that an executor has worked out so far.
 #pragma once
-
-#include <array>
-#include <map>
 
 #include "algorithms/planner.hpp"
 #include "lib/host/prepared_call.hpp"
@@ -10,24 +7,27 @@
 
 namespace tutti {
 
+// The ranks that take part in an executor's calls.
+struct Participants {
+  Cluster cluster;         // It describes only `ranks`.
+  std::vector<int> ranks;  // In ascending order.
+  int own_rank;
+  int size;  // Of the communicator, with its lost ranks.
+};
+
 class PlanCache {
  public:
-  PlanCache(Cluster cluster, int rank, const Settings& settings);
+  PlanCache(Participants participants, const Settings& settings)
+      : participants_(std::move(participants)),
+        settings_(settings),
+        planner_(std::move(participants_.cluster)) {}
 
-  // From now on only `ranks` take part, and `cluster` describes them.
-  void regroup(Cluster cluster, std::vector<int> ranks);
-
-  // The result lasts until the next call.
+  // The result lasts until the next call. A repeated call is found with one comparison.
   const PreparedCall& find(const Call& call) {
-    if (!suits(*latest_, call)) [[unlikely]] {
-      look_up(call);
+    if (suits(*latest_, call)) [[likely]] {
+      return *latest_;
     }
-    return *latest_;
-  }
-  // Likewise, but a repeated call before and after it is still found at once.
-  const PreparedCall& barrier() {
-    if (barrier_.bound_plan == nullptr) prepare(barrier_, {});
-    return barrier_;
+    return look_up(call);
   }
 
  private:
@@ -35,19 +35,15 @@ class PlanCache {
     return prepared.bound_plan != nullptr && prepared.call == call;
   }
 
-  void look_up(const Call& call);
-  void prepare(PreparedCall& prepared, const Call& call);
-  void forget();
-  BoundPlan& bound_plan_for(const Algorithm& algorithm, const Call& call);
+  const PreparedCall& look_up(const Call& call);
+  BoundPlan& plan_for(const Algorithm& algorithm, const Call& call);
 
-  const int size_;
-  const int rank_;
+  Participants participants_;
   const Settings& settings_;
-  std::vector<int> ranks_;
   Planner planner_;
-  std::map<std::pair<const Algorithm*, int>, BoundPlan> bound_plans_;
-  std::array<PreparedCall, 256> prepared_calls_{};  // By the call's hash.
-  PreparedCall* latest_ = prepared_calls_.data();
+  std::map<std::pair<const Algorithm*, int>, BoundPlan> plans_;  // By algorithm and root.
+  std::array<PreparedCall, 256> calls_{};                        // By the call's hash.
+  PreparedCall* latest_ = calls_.data();
   PreparedCall barrier_;
 };
 

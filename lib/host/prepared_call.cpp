@@ -1,7 +1,5 @@
 #include "lib/host/prepared_call.hpp"
 
-#include <algorithm>
-
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
@@ -9,15 +7,11 @@ namespace {
 
 using enum Collective;
 
-// A call that lends must wait at its end for the borrowers, which below this costs more than a
-// copy.
-constexpr size_t min_lending_bytes = 32 << 10;
-// From here on a call pushes its own output out of the last cache.
-constexpr size_t min_streaming_bytes = 32 << 20;
-// Slices that are long enough are a multiple of this many elements, and so of a cache line.
-constexpr size_t grain = 64;
-
-size_t divide_up(size_t value, size_t by) { return value / by + (value % by != 0 ? 1 : 0); }
+size_t longest_block(const Operation& operation) {
+  if (!operation.call.uneven) return operation.call.count;
+  return std::max(std::ranges::max(operation.ins, {}, &Block::count).count,
+                  std::ranges::max(operation.outs, {}, &Block::count).count);
+}
 
 }  // namespace
 
@@ -33,64 +27,40 @@ void PreparedCall::prepare(const Call& for_call, BoundPlan& with, int among, boo
                   : Reduction{};
   // Tiles and scratch are sized for partials, so a plan that has none gets the longest tiles.
   if (!has_partials) reduction.partial_size = element_size;
-  list_cues();
+  is_single_tile = !call.uneven && list_steps();
 }
 
-void PreparedCall::list_cues() {
-  cues.clear();
-  is_single_tile = false;
-  if (call.uneven) return;
+bool PreparedCall::list_steps() {
   const Operation operation{call};
-  const Tiling tiles = tiling_of(operation);
-  if (tiles.tiles > 1) return;
+  steps.clear();
+  tiling = tiling_of(operation);
+  if (tiling.tiles > 1) return false;
   thread_local std::vector<Segment> segments;
   for (int stage = 0; stage < bound_plan->plan.stages; ++stage) {
-    for (BoundStep& action : bound_plan->actions) {
-      if (action.stage != stage) continue;
-      cut(operation, tiles, action, 0, segments);
-      if (segments.size() > 1) return;
-      cues.push_back({&action, segments.front()});
+    for (BoundStep& step : bound_plan->steps) {
+      if (step.stage != stage) continue;
+      find_segments(operation, tiling, step, 0, segments);
+      if (segments.size() > 1) return false;
+      steps.push_back({&step, segments.front()});
     }
   }
-  is_single_tile = true;
-  brief_lending = tiles.lending;
+  return true;
 }
 
 Tiling PreparedCall::tiling_of(const Operation& operation) const {
-  const Shape& shape = bound_plan->plan.shape;
-  size_t longest = call.count;
-  if (call.uneven) {
-    longest = std::max(std::ranges::max(operation.ins, {}, &Block::count).count,
-                       std::ranges::max(operation.outs, {}, &Block::count).count);
-  }
-  const bool shared = shares_one_buffer(call.collective);
-  const size_t blocks = shared ? shape.blocks : 1;
-  const size_t share = divide_up(longest, blocks);
-  const size_t most = std::max<size_t>(1, slice_bytes(shape) / reduction.partial_size);
-  const size_t tiles = std::max<size_t>(1, divide_up(share, most));
-  // Tiles are made equal, except where the two ends of a block do not know each other's longest.
-  size_t slice = call.pairwise() ? most : divide_up(share, tiles);
-  if (slice >= 16 * grain) slice = std::min(most, divide_up(slice, grain) * grain);
+  return cut_into_tiles(call, bound_plan->plan.shape, longest_block(operation),
+                        reduction.partial_size);
+}
 
-  const size_t bytes = longest * element_size * (shared ? 1 : ranks);
-  const bool fits_last_cache = bytes < min_streaming_bytes;
-  // An allreduce in place would have to take back each line that it had lent, in order to write it.
-  const bool rewrites = operation.in_place && call.collective == allreduce && fits_last_cache;
-  // The root of a broadcast has nothing else to do, and by copying takes half of a reader's work.
-  const bool as_cached = bytes <= cached_bytes || rewrites || call.collective == broadcast;
-  const Lending lending = share * element_size < min_lending_bytes ? Lending::copy
-                          : as_cached                              ? Lending::lend_cached
-                                                                   : Lending::lend;
+size_t PreparedCall::bytes_of(const Operation& operation) const {
+  return longest_block(operation) * element_size * (shares_one_buffer(call.collective) ? 1 : ranks);
+}
+
+bool PreparedCall::streams(const Operation& operation) const {
   // A line that has just been read as input is in the cache anyway.
   const bool overwrites =
       operation.in_place && (reduces(call.collective) || call.collective == alltoall);
-  return {
-      tiles, slice, blocks * slice, shared ? slice : 0, lending, !fits_last_cache && !overwrites};
-}
-
-size_t PreparedCall::scratch_bytes(const Tiling& tiles) const {
-  const Plan& plan = bound_plan->plan;
-  return tiles.slice * reduction.partial_size * plan.scratch_slots * plan.scratch_tiles;
+  return bytes_of(operation) >= min_streaming_bytes && !overwrites;
 }
 
 Segment PreparedCall::segment_of(const Operation& operation, const Tiling& tiles, int block,
@@ -117,13 +87,14 @@ Segment PreparedCall::segment_of(const Operation& operation, const Tiling& tiles
           std::min(tiles.slice, end - begin)};
 }
 
-// Blocks that lie side by side become one piece, which can be sent from where it is.
-size_t PreparedCall::cut(const Operation& operation, const Tiling& tiles, const BoundStep& action,
-                         size_t tile, std::vector<Segment>& segments) const {
+// Blocks that lie side by side become one segment, which can be sent from where it is.
+size_t PreparedCall::find_segments(const Operation& operation, const Tiling& tiles,
+                                   const BoundStep& step, size_t tile,
+                                   std::vector<Segment>& segments) const {
   size_t count = 0;
   segments.assign(1, {});
-  for (const int block : action.blocks) {
-    const Segment segment = segment_of(operation, tiles, block, tile, action.from == Place::peer);
+  for (const int block : step.blocks) {
+    const Segment segment = segment_of(operation, tiles, block, tile, step.from == Place::peer);
     if (segment.count == 0) continue;
     Segment& last = segments.back();
     const auto follows = [&](Place place, bool partial) {
@@ -132,8 +103,8 @@ size_t PreparedCall::cut(const Operation& operation, const Tiling& tiles, const 
     };
     if (count == 0) {
       last = segment;
-    } else if (follows(action.from, action.terms[action.own_term].partial) &&
-               follows(action.to, action.partial)) {
+    } else if (follows(step.from, step.terms[step.own_term].partial) &&
+               follows(step.to, step.partial)) {
       last.count += segment.count;
     } else {
       segments.push_back(segment);

@@ -1,33 +1,24 @@
-// How one kind of call is carried out: its routine, its reduction, and where each step's blocks lie
-// in each tile. All of it follows from the call's signature, so a repeated call works out nothing.
+// How one kind of call is carried out: its plan, its reduction, and where each step's blocks lie in
+// each tile. All of it follows from the Call, so a repeated call works out nothing.
 #pragma once
 
-#include <array>
-
-#include "lib/engine/operation.hpp"
+#include "algorithms/tiling.hpp"
 #include "lib/host/bound_plan.hpp"
 
 namespace tutti {
 
-// Some elements of a step that lie side by side wherever it reads or writes them.
+// From this size on, a call pushes its own output out of the last-level cache.
+inline constexpr size_t min_streaming_bytes = 32 << 20;
+
+// Some elements of a step that are contiguous wherever the step reads or writes them.
 struct Segment {
-  // By Place, in bytes from the start of the buffer. The uneven forms have none, so from address 0.
+  // By Place, in bytes from the start of the buffer. The uneven forms count from address 0.
   std::array<uintptr_t, 3> offsets;
   size_t count;
 };
 
-// Where a block's slice of a tile begins, and how long it is at most, in elements.
-struct Tiling {
-  size_t tiles = 1;
-  size_t slice = 0;
-  size_t tile_stride = 0;
-  size_t block_stride = 0;  // Not 0 if the blocks share one buffer, cut up anew in each tile.
-  Lending lending = Lending::copy;  // What the links may do with the caller's buffers.
-  bool streams = false;             // The output is too large to stay in any cache.
-};
-
 struct PreparedStep {
-  BoundStep* action;
+  BoundStep* step;
   Segment segment;
 };
 
@@ -36,30 +27,31 @@ class PreparedCall {
   void prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials);
 
   [[nodiscard]] Tiling tiling_of(const Operation& operation) const;
-  // Finds a step's pieces in a tile, and returns their elements. There is always at least one
-  // piece.
-  size_t cut(const Operation& operation, const Tiling& tiles, const BoundStep& action, size_t tile,
-             std::vector<Segment>& segments) const;
+  // The size of the call's larger buffer. For an uneven form it is an upper bound.
+  [[nodiscard]] size_t bytes_of(const Operation& operation) const;
+  // Whether the output is written with streaming stores, which bypass the caches.
+  [[nodiscard]] bool streams(const Operation& operation) const;
+  // Finds a step's segments in a tile, of which there is at least one, and returns their elements.
+  size_t find_segments(const Operation& operation, const Tiling& tiles, const BoundStep& step,
+                       size_t tile, std::vector<Segment>& segments) const;
   [[nodiscard]] size_t width(bool partial) const {
     return partial ? reduction.partial_size : element_size;
   }
-  [[nodiscard]] size_t scratch_bytes(const Tiling& tiles) const;
 
   Call call;
   BoundPlan* bound_plan = nullptr;
   Reduction reduction{};
   size_t element_size = 0;
-  int ranks = 0;  // That take part.
-  // Most small calls are one tile, with one piece in each step. Those are then listed here in
-  // order.
+  int ranks = 0;  // How many take part.
+  // Most small calls are one tile, with one segment in each step. The last two are for such a call.
   bool is_single_tile = false;
-  Lending brief_lending = Lending::copy;
-  std::vector<PreparedStep> cues;
+  std::vector<PreparedStep> steps;  // In the order in which they run.
+  Tiling tiling;
 
  private:
   [[nodiscard]] Segment segment_of(const Operation& operation, const Tiling& tiles, int block,
                                    size_t tile, bool receives) const;
-  void list_cues();
+  bool list_steps();
 };
 
 }  // namespace tutti

@@ -6,10 +6,10 @@ namespace {
 using enum PaxosRequest::Kind;
 
 // A member that only a voter has found silent gets this long, in case the fault was the voter's.
-constexpr int ticks_of_grace = 3;
-// A refusal may be a moment ahead of the news of a death, so the votes are gathered again.
-constexpr int max_doubts = 4;
-// A view, with their cards, has to fit in a message.
+constexpr int grace_ticks = 3;
+// A refusal may be a moment ahead of the news of a death, so the leader prepares again.
+constexpr int max_retries = 4;
+// A view, with the replacements' cards, has to fit in a message.
 constexpr size_t max_replacements = 8;
 
 }  // namespace
@@ -18,12 +18,12 @@ struct Agreement::Count {
   std::vector<int> voters;
   std::vector<int> against;
   Progress progress;
-  bool contested = false;  // Somebody who counts against the voters may be alive.
-  bool doubtful = false;   // Somebody is absent who may answer if asked again.
+  bool contested = false;     // A member that counts against the voters may be alive.
+  bool should_retry = false;  // An absent member may answer if it is asked again.
   bool awaits_silent = false;
   bool awaits_others = false;
 
-  [[nodiscard]] bool carries() const {
+  [[nodiscard]] bool is_quorum() const {
     return voters.size() > against.size() ||
            (voters.size() == against.size() && voters.front() < against.front());
   }
@@ -52,8 +52,8 @@ void Agreement::fence(FenceCause why, const std::vector<int>& absent) {
   world_.fence(why, absent);
 }
 
-bool Agreement::is_current(const PaxosRequest& motion) const {
-  return motion.epoch == view_.epoch && view_.has(own_) && !fenced_;
+bool Agreement::is_current(const PaxosRequest& request) const {
+  return request.epoch == view_.epoch && view_.has(own_) && !fenced_;
 }
 
 void Agreement::request_view_change(std::optional<int> silent) {
@@ -64,17 +64,17 @@ void Agreement::request_view_change(std::optional<int> silent) {
 
 // The voter's side.
 
-PaxosReply Agreement::answer(const PaxosRequest& motion) {
-  if (!is_current(motion) || motion.kind == ping || motion.ballot < state_.promised) {
+PaxosReply Agreement::answer(const PaxosRequest& request) {
+  if (!is_current(request) || request.kind == ping || request.ballot < state_.promised) {
     return {.promised = state_.promised};
   }
-  follow(motion.ballot);
-  if (motion.kind == no_quorum) {
+  follow(request.ballot);
+  if (request.kind == no_quorum) {
     fence(FenceCause::outnumbered);
-  } else if (motion.kind == accept) {
-    if (motion.contested) world_.contest(view_.epoch);
-    state_.accepted = motion.ballot;
-    state_.proposal = motion.proposal;
+  } else if (request.kind == accept) {
+    if (request.contested) world_.contest(view_.epoch);
+    state_.accepted = request.ballot;
+    state_.proposal = request.proposal;
   } else {
     return {state_.promised,
             state_.accepted,
@@ -95,12 +95,12 @@ void Agreement::follow(Ballot ballot) {
 void Agreement::tick() {
   if (state_.role == Role::following && !std::exchange(state_.watching, true)) {
     world_.send(state_.promised.leader, {ping, view_.epoch, state_.promised});
-  } else if (state_.role == Role::gathering) {
+  } else if (state_.role == Role::preparing) {
     const Count now = count();
     if (now.awaits_others) return;
     ++state_.ticks;
-    if (!now.doubtful || state_.doubts == max_doubts) return tally();
-    ++state_.doubts;
+    if (!now.should_retry || state_.retries == max_retries) return try_to_propose();
+    ++state_.retries;
     lead();
   }
 }
@@ -109,84 +109,85 @@ void Agreement::tick() {
 
 void Agreement::lead() {
   state_.promised = {state_.promised.round + 1, own_.rank};
-  state_.role = Role::gathering;
-  state_.votes.clear();
+  state_.role = Role::preparing;
+  state_.promises.clear();
   state_.absent.clear();
   state_.ticks = 0;
-  const PaxosRequest motion{prepare, view_.epoch, state_.promised};
+  const PaxosRequest request{prepare, view_.epoch, state_.promised};
   for (const int rank : view_.ranks()) {
-    if (rank != own_.rank) world_.send(rank, motion);
+    if (rank != own_.rank) world_.send(rank, request);
   }
-  on_reply(own_.rank, motion, answer(motion));
+  on_reply(own_.rank, request, answer(request));
 }
 
-void Agreement::on_reply(int from, const PaxosRequest& motion, const PaxosReply& vote) {
-  if (!is_current(motion) || state_.role == Role::idle) return;
-  follow(vote.promised);
-  if (motion.ballot != state_.promised) return;
-  if (motion.kind == ping) {
+void Agreement::on_reply(int from, const PaxosRequest& request, const PaxosReply& reply) {
+  if (!is_current(request) || state_.role == Role::idle) return;
+  follow(reply.promised);
+  if (request.ballot != state_.promised) return;
+  if (request.kind == ping) {
     state_.watching = false;
-  } else if (motion.kind == prepare && state_.role == Role::gathering) {
-    state_.votes[from] = vote;
-    tally();
-  } else if (motion.kind == accept) {
+  } else if (request.kind == prepare && state_.role == Role::preparing) {
+    state_.promises[from] = reply;
+    try_to_propose();
+  } else if (request.kind == accept) {
     state_.unconfirmed.erase(from);
     if (state_.unconfirmed.empty()) decide();
   }
 }
 
-void Agreement::on_no_reply(int from, const PaxosRequest& motion, Absence absence) {
-  if (!is_current(motion) || state_.role == Role::idle) return;
+void Agreement::on_no_reply(int from, const PaxosRequest& request, Absence absence) {
+  if (!is_current(request) || state_.role == Role::idle) return;
   if (absence == Absence::silent) state_.silent.insert(from);
-  if (motion.ballot != state_.promised) return;
-  if (motion.kind != prepare) return lead();
+  if (request.ballot != state_.promised) return;
+  if (request.kind != prepare) return lead();
   state_.absent[from] = absence;
-  if (state_.role == Role::gathering) tally();
+  if (state_.role == Role::preparing) try_to_propose();
 }
 
 void Agreement::on_death() {
-  if (state_.role != Role::gathering) return;
-  state_.votes[own_.rank].voter = world_.freeze();
-  tally();
+  if (state_.role != Role::preparing) return;
+  state_.promises[own_.rank].voter = world_.freeze();
+  try_to_propose();
 }
 
 Agreement::Count Agreement::count() const {
   Count count{.progress = {view_.start.committed}};
   std::map<int, DeathRecord> dead;
   std::set<int> silent = state_.silent;
-  for (const auto& [rank, vote] : state_.votes) {
-    count.progress = std::max(count.progress, vote.voter.progress);
-    for (const DeathRecord& death : vote.voter.dead) dead[death.rank] = death;
-    silent.insert(vote.silent.begin(), vote.silent.end());
+  for (const auto& [rank, reply] : state_.promises) {
+    count.progress = std::max(count.progress, reply.voter.progress);
+    for (const DeathRecord& death : reply.voter.dead) dead[death.rank] = death;
+    silent.insert(reply.silent.begin(), reply.silent.end());
   }
   dead.erase(own_.rank);
   for (const int rank : view_.ranks()) {
     if (const auto death = dead.find(rank); death != dead.end()) {
       count.progress = std::max(count.progress, Progress{death->second.committed});
       if (death->second.contested > view_.epoch) count.against.push_back(rank);
-    } else if (state_.votes.contains(rank)) {
+    } else if (state_.promises.contains(rank)) {
       count.voters.push_back(rank);
     } else {
       count.against.push_back(rank);
       count.contested = true;
       if (state_.absent.contains(rank)) {
-        count.doubtful |= state_.absent.at(rank) == Absence::refused;
+        count.should_retry |= state_.absent.at(rank) == Absence::refused;
       } else {
         (silent.contains(rank) ? count.awaits_silent : count.awaits_others) = true;
       }
     }
   }
-  // A leader that was itself cut off for a while may have missed some, and then reached others.
-  count.doubtful |= !state_.absent.empty() && count.contested && state_.doubts == 0 &&
-                    !count.voters.empty() && count.carries();
+  // A leader that was itself cut off for a while may have missed some members and then reached
+  // others.
+  count.should_retry |= !state_.absent.empty() && count.contested && state_.retries == 0 &&
+                        !count.voters.empty() && count.is_quorum();
   return count;
 }
 
-void Agreement::tally() {
+void Agreement::try_to_propose() {
   const Count now = count();
-  if (now.awaits_others || (now.doubtful && state_.doubts < max_doubts)) return;
-  if (now.awaits_silent && (state_.ticks < ticks_of_grace || !now.carries())) return;
-  if (now.carries()) return propose(now);
+  if (now.awaits_others || (now.should_retry && state_.retries < max_retries)) return;
+  if (now.awaits_silent && (state_.ticks < grace_ticks || !now.is_quorum())) return;
+  if (now.is_quorum()) return propose(now);
   for (const int rank : now.voters) {
     if (rank != own_.rank) world_.send(rank, {no_quorum, view_.epoch, state_.promised});
   }
@@ -196,24 +197,24 @@ void Agreement::tally() {
 // A proposal that a voter has accepted may have been decided, so the latest of those stands.
 void Agreement::propose(const Count& count) {
   const auto accepted = [](const auto& entry) { return entry.second.accepted; };
-  const PaxosReply& latest = std::ranges::max_element(state_.votes, {}, accepted)->second;
-  const PaxosRequest motion{accept, view_.epoch, state_.promised,
-                            latest.accepted.round > 0 ? latest.proposal : next_view(count),
-                            count.contested};
-  state_.role = Role::proposing;
+  const PaxosReply& latest = std::ranges::max_element(state_.promises, {}, accepted)->second;
+  const PaxosRequest request{accept, view_.epoch, state_.promised,
+                             latest.accepted.round > 0 ? latest.proposal : next_view(count),
+                             count.contested};
+  state_.role = Role::accepting;
   state_.unconfirmed = {count.voters.begin(), count.voters.end()};
   for (const int rank : count.voters) {
-    if (rank != own_.rank) world_.send(rank, motion);
+    if (rank != own_.rank) world_.send(rank, request);
   }
-  on_reply(own_.rank, motion, answer(motion));
+  on_reply(own_.rank, request, answer(request));
 }
 
 View Agreement::next_view(const Count& count) const {
   View next{.epoch = view_.epoch + 1, .start = count.progress, .admissions = view_.admissions};
   for (const int rank : count.voters) next.members.push_back(*view_.find(rank));
   if (!next.start.admits) return next;
-  for (const auto& [rank, vote] : state_.votes) {
-    for (const Replacement& candidate : vote.voter.candidates) {
+  for (const auto& [rank, reply] : state_.promises) {
+    for (const Replacement& candidate : reply.voter.candidates) {
       const int wanted = candidate.id.rank;
       if (view_.find(wanted) != nullptr || next.find(wanted) != nullptr) continue;
       if (next.replacements.size() == max_replacements) break;
@@ -226,7 +227,7 @@ View Agreement::next_view(const Count& count) const {
   return next;
 }
 
-// Those who are left out are told too, so that a stopped one finds it out when it wakes.
+// The ranks that are left out are told too, so that a stopped one learns of it when it resumes.
 void Agreement::decide() {
   const View decided = state_.proposal;
   std::set<int> told;

@@ -1,16 +1,18 @@
 // How the members of one epoch agree on the next view. It is a state machine with no I/O and no
-// clock, and runs one round of Paxos for each epoch.
+// clock, and runs one instance of Paxos for each epoch. docs/internals/agreement.md has the whole
+// safety argument.
 //
 // A member that needs a change leads a ballot, unless it has heard of one, whose leader it then
-// watches. The leader gathers the votes of all who answer, proposes them as the new members, and
-// decides when each of them has accepted. A member commits no call once it has voted, so the
-// furthest vote is where all go on from.
+// watches. The leader asks all members for a promise, proposes the voters (those who gave one) as
+// the new members, and decides when each voter has accepted. A member commits no call once it has
+// promised, so the next epoch starts after the last call that any voter has committed.
 //
-// The voters must outnumber the members that are absent but not known to be dead; in a tie, they
-// must include the lowest rank of both. Two sides of a split cannot both do that, unless one has
-// decided and then died in sight of the other. So before a member accepts a ballot that passes over
-// somebody who may be alive, it marks itself as having *contested* the epoch, in a way that whoever
-// sees its death also sees. Such a death still counts against the voters.
+// The voters are a quorum if they outnumber the members that are absent but not known to be dead;
+// in a tie, they must include the lowest rank of both groups. Two sides of a partition cannot both
+// have a quorum, unless one has decided and then died in sight of the other. So before a member
+// accepts a ballot that leaves out a rank which may be alive, it marks itself as having *contested*
+// the epoch, in a way that whoever sees its death also sees. Such a death still counts against the
+// voters.
 #pragma once
 
 #include <map>
@@ -30,38 +32,30 @@ struct Ballot {
   auto fields() { return std::tie(round, leader); }
 };
 
-// The last words of a member that has certainly ended.
+// What is known of a member that has certainly ended.
 struct DeathRecord {
   int32_t rank = 0;
   uint32_t contested = 0;  // One more than the last epoch that it contested.
-  uint64_t committed = 0;  // If it left in good order.
+  uint64_t committed = 0;  // Its last committed call, if it left in good order.
 
   auto fields() { return std::tie(rank, contested, committed); }
 };
 
+// What a voter tells the leader with its promise.
 struct VoterState {
   Progress progress;
   std::vector<DeathRecord> dead;
-  std::vector<Replacement> candidates;
+  std::vector<Replacement> candidates;  // Processes that have asked to be admitted.
 
   auto fields() { return std::tie(progress, dead, candidates); }
 };
 
-// What every message says of its sender.
-struct SenderInfo {
-  View view;
-  uint64_t incarnation = 0;
-  bool fenced = false;
-
-  auto fields() { return std::tie(view, incarnation, fenced); }
-};
-
 struct PaxosRequest {
   enum class Kind : uint8_t {
-    ping,       // Only to exchange standings.
-    prepare,    // Vote.
-    accept,     // Keep `proposal`.
-    no_quorum,  // The voters are too few.
+    ping,       // Only to exchange SenderInfo, which carries the view.
+    prepare,    // Phase 1: promise to ignore lower ballots.
+    accept,     // Phase 2: keep `proposal`.
+    no_quorum,  // The voters are too few, and must fence themselves.
   };
 
   Kind kind = Kind::ping;
@@ -74,11 +68,11 @@ struct PaxosRequest {
 };
 
 struct PaxosReply {
-  Ballot promised;  // The motion's own, if it was heeded.
+  Ballot promised;  // The request's own ballot, unless a higher one was promised.
   Ballot accepted;
   View proposal;
   VoterState voter;
-  std::vector<int32_t> silent;  // Those for whom the voter has waited long enough.
+  std::vector<int32_t> silent;  // The ranks that the voter has found silent.
 
   auto fields() { return std::tie(promised, accepted, proposal, voter, silent); }
 };
@@ -93,12 +87,13 @@ class Agreement {
    public:
     virtual ~World() = default;
     // Ends in one call of `on_reply` or `on_no_reply`.
-    virtual void send(int to, const PaxosRequest& motion) = 0;
+    virtual void send(int to, const PaxosRequest& request) = 0;
     // From now until the next view, this rank commits nothing.
     virtual VoterState freeze() = 0;
+    // Marks this rank as having contested the epoch, where witnesses of its death will see it.
     virtual void contest(uint32_t epoch) = 0;
     virtual void install(const View& view) = 0;
-    // This rank takes no more part. `absent` are those by whom it was outnumbered, if it knows.
+    // This rank takes no more part. `absent` are the ranks that outnumbered it, if it knows them.
     virtual void fence(FenceCause why, const std::vector<int>& absent) = 0;
   };
 
@@ -109,37 +104,37 @@ class Agreement {
   [[nodiscard]] const View& view() const { return view_; }
   [[nodiscard]] SenderInfo sender() const { return {view_, own_.incarnation, fenced_}; }
 
-  // Comes first for every message. Returns whether the sender is a member that still counts.
+  // Call this first for every message. Returns whether the sender is still a member.
   bool check_sender(int from, const SenderInfo& theirs);
   // The epoch has to end, perhaps because this rank has found a peer silent.
   void request_view_change(std::optional<int> silent = {});
-  PaxosReply answer(const PaxosRequest& motion);
-  void on_reply(int from, const PaxosRequest& motion, const PaxosReply& vote);
-  void on_no_reply(int from, const PaxosRequest& motion, Absence absence);
+  PaxosReply answer(const PaxosRequest& request);
+  void on_reply(int from, const PaxosRequest& request, const PaxosReply& reply);
+  void on_no_reply(int from, const PaxosRequest& request, Absence absence);
   // This rank takes no more part, which to the others is the same as its death.
   void withdraw();
-  // This rank's testimony has a new obituary.
+  // World::freeze would now report one more death.
   void on_death();
   // To be called at a steady pace, some tens of milliseconds apart.
   void tick();
-  // Whether this rank found that one silent in the epoch before the current one.
+  // Whether this rank found `rank` silent in the epoch before the current one.
   [[nodiscard]] bool was_silent(int rank) const { return were_silent_.contains(rank); }
 
  private:
-  enum class Role : uint8_t { idle, following, gathering, proposing };
+  enum class Role : uint8_t { idle, following, preparing, accepting };
 
-  // What an epoch's end leaves behind.
+  // Reset at the start of each epoch.
   struct State {
     Role role = Role::idle;
     Ballot promised;
     Ballot accepted;
     View proposal;
     std::set<int> silent;
-    bool watching = false;  // A greeting to the leader is under way.
-    int doubts = 0;
+    bool watching = false;  // A ping to the leader is under way.
+    int retries = 0;
 
-    // Of the ballot that this rank leads.
-    std::map<int, PaxosReply> votes;
+    // These belong to the ballot that this rank leads.
+    std::map<int, PaxosReply> promises;
     std::map<int, Absence> absent;
     std::set<int> unconfirmed;  // Voters who have yet to accept.
     int ticks = 0;
@@ -147,13 +142,13 @@ class Agreement {
 
   struct Count;
 
-  [[nodiscard]] bool is_current(const PaxosRequest& motion) const;
+  [[nodiscard]] bool is_current(const PaxosRequest& request) const;
   void adopt(const View& view);
   void fence(FenceCause why, const std::vector<int>& absent = {});
   void follow(Ballot ballot);
   void lead();
   [[nodiscard]] Count count() const;
-  void tally();
+  void try_to_propose();
   void propose(const Count& count);
   [[nodiscard]] View next_view(const Count& count) const;
   void decide();

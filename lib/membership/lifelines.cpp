@@ -1,7 +1,5 @@
 #include "lib/membership/lifelines.hpp"
 
-#include <cerrno>
-
 namespace tutti {
 
 struct Lifelines::Lifeline {
@@ -49,7 +47,7 @@ class Lifelines::Reader final : public Task {
 void Lifelines::hold(MemberId peer, ByteStream socket) {
   if (!socket) return;
   auto lifeline = std::make_shared<Lifeline>(Lifeline{peer, std::move(socket)});
-  if (own_.contested > 0 || own_.committed > 0) say(*lifeline);
+  if (own_.contested > 0 || own_.committed > 0) publish(*lifeline);
   if (is_closed_) return;
   lifelines_.remove_if([](const auto& held) { return held.expired(); });
   lifelines_.push_back(lifeline);
@@ -57,15 +55,14 @@ void Lifelines::hold(MemberId peer, ByteStream socket) {
 }
 
 bool Lifelines::lacks(MemberId peer) const {
-  return !dead_.contains({peer.rank, peer.incarnation}) &&
-         std::ranges::none_of(lifelines_, [&](const auto& held) {
-           const std::shared_ptr<Lifeline> lifeline = held.lock();
-           return lifeline && lifeline->socket && lifeline->peer == peer;
-         });
+  return !dead_.contains(peer) && std::ranges::none_of(lifelines_, [&](const auto& held) {
+    const std::shared_ptr<Lifeline> lifeline = held.lock();
+    return lifeline && lifeline->socket && lifeline->peer == peer;
+  });
 }
 
 void Lifelines::mark_dead(MemberId peer, const DeathRecord& death) {
-  const auto [entry, is_new] = dead_.try_emplace({peer.rank, peer.incarnation}, death);
+  const auto [entry, is_new] = dead_.try_emplace(peer, death);
   entry->second.rank = peer.rank;
   if (is_new) ended_(peer, entry->second);
 }
@@ -73,30 +70,30 @@ void Lifelines::mark_dead(MemberId peer, const DeathRecord& death) {
 std::vector<DeathRecord> Lifelines::deaths(const View& view) const {
   std::vector<DeathRecord> found;
   for (const auto& [id, death] : dead_) {
-    if (view.has({id.first, id.second})) found.push_back(death);
+    if (view.has(id)) found.push_back(death);
   }
   return found;
 }
 
 void Lifelines::publish_contested(uint32_t epoch) {
-  if (std::exchange(own_.contested, epoch + 1) <= epoch) say();
+  if (std::exchange(own_.contested, epoch + 1) <= epoch) publish();
 }
 
 void Lifelines::publish_committed(uint64_t committed) {
   own_.committed = committed;
-  say();
+  publish();
 }
 
-void Lifelines::say() {
+void Lifelines::publish() {
   for (const auto& held : lifelines_) {
     const std::shared_ptr<Lifeline> lifeline = held.lock();
-    if (lifeline && lifeline->socket) say(*lifeline);
+    if (lifeline && lifeline->socket) publish(*lifeline);
   }
 }
 
 // A few bytes in an epoch never fill a socket. The kernel reports a reset once, and a read that
 // follows this write would take it for an orderly close. EPIPE means that the close came first.
-void Lifelines::say(Lifeline& lifeline) const {
+void Lifelines::publish(Lifeline& lifeline) const {
   if (!lifeline.socket.write(encode(own_)) && errno != EPIPE) lifeline.was_reset = true;
 }
 

@@ -1,12 +1,7 @@
-// How a rank knows that a peer has ended, and is not merely out of reach. It holds an idle
-// connection to each of its neighbours, which only the peer's end or its leaving closes. What the
-// peer has written there before is its last words. All of this runs on the service thread.
+// How a rank knows that a peer has ended, and is not merely out of reach. A lifeline is an idle
+// connection to a neighbour, which closes only when that neighbour ends or leaves. The last
+// DeathRecord that the neighbour wrote there describes it. All of this runs on the service thread.
 #pragma once
-
-#include <functional>
-#include <list>
-#include <map>
-#include <memory>
 
 #include "lib/control/service.hpp"
 #include "lib/membership/agreement.hpp"
@@ -17,7 +12,7 @@ class Lifelines {
  public:
   using Ended = std::function<void(MemberId, const DeathRecord&)>;
 
-  // `ended` is called with a peer once it has an obituary, and `broken` when a lifeline was reset.
+  // `ended` is called with a peer once it is known dead, and `broken` when a lifeline was reset.
   Lifelines(Service& service, const Handler& handler, Ended ended, std::function<void()> broken)
       : service_(service),
         handler_(handler),
@@ -25,14 +20,14 @@ class Lifelines {
         broken_(std::move(broken)) {}
 
   void hold(MemberId peer, ByteStream socket);
-  // Whether the peer is neither held nor known to have ended.
+  // Whether the peer has no lifeline here, and is not known to have ended.
   [[nodiscard]] bool lacks(MemberId peer) const;
   // For a peer that the caller knows to have ended.
   void mark_dead(MemberId peer, const DeathRecord& death);
-  // Those of the view's members.
+  // The records of the view's members.
   [[nodiscard]] std::vector<DeathRecord> deaths(const View& view) const;
 
-  // This rank's own last words, as they stand.
+  // These update this rank's own record on every lifeline.
   void publish_contested(uint32_t epoch);
   void publish_committed(uint64_t committed);
   // From now on this rank counts as ended.
@@ -42,15 +37,15 @@ class Lifelines {
   struct Lifeline;
   class Reader;
 
-  void say();
-  void say(Lifeline& lifeline) const;
+  void publish();
+  void publish(Lifeline& lifeline) const;
 
   Service& service_;
   const Handler& handler_;
   Ended ended_;
   std::function<void()> broken_;
   std::list<std::weak_ptr<Lifeline>> lifelines_;  // The service owns them, and so closes them.
-  std::map<std::pair<int, uint64_t>, DeathRecord> dead_;
+  std::map<MemberId, DeathRecord> dead_;
   DeathRecord own_;
   bool is_closed_ = false;
 };

@@ -2,23 +2,19 @@
 
 #include <fmt/format.h>
 
-#include <future>
-
-#include "lib/control/endpoint.hpp"
 #include "lib/membership/launcher_reports.hpp"
 #include "lib/os/invariant.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
 
 // Neighbours are this near in the ring of members, or at a distance that is a power of two.
 constexpr int neighbourhood = 8;
-constexpr double tying_seconds = 2;
+constexpr double connect_wait_seconds = 2;
 // A lifeline that was refused, as by a firewall, is tried again this often.
-constexpr double retying_seconds = 1;
+constexpr double reconnect_seconds = 1;
 
-// The ranks whose seats in `one` are not in `other`.
+// The ranks of the members of `one` that are not members of `other`.
 std::vector<int> ranks_only_in(const View& one, const View& other) {
   std::vector<int> ranks;
   for (const MemberId& id : one.members) {
@@ -27,48 +23,47 @@ std::vector<int> ranks_only_in(const View& one, const View& other) {
   return ranks;
 }
 
+View first_view(int size, const SenderInfo& sender) {
+  if (size <= max_surviving_ranks) return sender.incarnation != 0 ? sender.view : View::first(size);
+  throw Failure(TUTTI_UNSUPPORTED, fmt::format("survive and shrink take at most {} ranks, not {}",
+                                               max_surviving_ranks, size));
+}
+
 }  // namespace
 
-class Membership::Ticker final : public Task {
- public:
-  explicit Ticker(Membership& membership) : membership_(membership) {}
-  [[nodiscard]] pollfd entry() const override { return {-1, 0, 0}; }
-  bool advance(double time) override {
-    membership_.tick(time);
-    return false;
-  }
-
- private:
-  Membership& membership_;
-};
-
-Membership::Membership(Service& service, Member& member, const SenderInfo& sender)
-    : service_(service),
-      member_(member),
-      own_{member.roster().rank, sender.incarnation},
+Membership::Membership(Endpoint& endpoint, const SenderInfo& sender)
+    : endpoint_(endpoint),
+      context_(endpoint.context),
+      own_{context_.rank, sender.incarnation},
       epoch_(sender.view.epoch),
-      view_(std::make_shared<View>(sender.view)),
-      lifelines_(
-          service, member,
-          [this](MemberId peer, const DeathRecord& death) { note_end(peer, death); },
-          [this] { connect_lifelines(); }),
-      agreement_(*this, own_, sender.view) {
-  check(sender.view);
+      view_(std::make_shared<View>(first_view(context_.size, sender))),
+      lifelines_(context_.service, endpoint, std::bind_front(&Membership::on_death, this),
+                 [this] { connect_lifelines(); }),
+      agreement_(*this, own_, *view_) {
+  validate(*view_);
+  endpoint.membership = this;
+  endpoint.failure.leave_view = [this] {
+    publish_committed();
+    post([this] {
+      agreement_.withdraw();
+      lifelines_.close_all();
+    });
+  };
 }
 
 void Membership::connect() {
-  // Its future is ready when the last dial has let go of it.
-  auto until_tied = std::make_shared<std::promise<void>>();
-  const std::future<void> tied = until_tied->get_future();
-  service_.post(member_,
-                [this, until_tied = std::move(until_tied)] { connect_lifelines(until_tied); });
-  service_.post(member_, std::make_unique<Ticker>(*this));
-  tied.wait_for(as_duration(tying_seconds));
-}
-
-SenderInfo Membership::sender() const {
-  const std::lock_guard lock(mutex_);
-  return {*view_, own_.incarnation};
+  const auto has_dialled = std::make_shared<std::atomic<bool>>(false);
+  context_.service.repeat(endpoint_, 0, [=, this, last = -forever](double time) mutable {
+    agreement_.tick();
+    if (time < last + reconnect_seconds) return;
+    last = time;
+    connect_lifelines();
+    if (!has_dialled->exchange(true)) context_.notifier.notify();
+  });
+  context_.notifier.wait_for(connect_wait_seconds, [&] {
+    const std::lock_guard lock(mutex_);
+    return *has_dialled && dialling_.empty();
+  });
 }
 
 Membership::SharedView Membership::view() const {
@@ -93,8 +88,6 @@ std::vector<int> Membership::neighbours() const {
   return {near.begin(), near.end()};
 }
 
-bool Membership::is_dead(int rank) const { return died_contesting(rank).has_value(); }
-
 std::optional<bool> Membership::died_contesting(int rank) const {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, death] : dead_) {
@@ -110,34 +103,26 @@ bool Membership::has_candidates() const {
 }
 
 void Membership::presume_dead(int rank) {
-  service_.post(member_, [this, rank] { lifelines_.mark_dead({rank}, {}); });
+  post([this, rank] { lifelines_.mark_dead({rank}, {}); });
 }
 
 void Membership::request_view_change(uint32_t epoch, std::optional<int> silent) {
   calls_ |= frozen;
-  service_.post(member_, [=, this] {
+  post([=, this] {
     if (epoch == epoch_) agreement_.request_view_change(silent);
   });
 }
 
-void Membership::leave() {
-  service_.post(member_, [this] { lifelines_.publish_committed(calls_ / one_call); });
-}
-
-void Membership::withdraw() {
-  leave();
-  service_.post(member_, [this] {
-    agreement_.withdraw();
-    lifelines_.close_all();
-  });
+void Membership::publish_committed() {
+  post([this] { lifelines_.publish_committed(calls_ / one_call); });
 }
 
 void Membership::contest_epoch() {
-  service_.post(member_, [this] { contest(epoch_); });
+  post([this] { contest(epoch_); });
 }
 
 void Membership::commit_and_admit(uint32_t epoch, const Progress& admitting) {
-  if (const std::lock_guard lock(mutex_); !interrupted()) {
+  if (const std::lock_guard lock(mutex_); !is_frozen()) {
     calls_ = admitting.committed * one_call + frozen;
     admitting_ = admitting;
   }
@@ -147,40 +132,42 @@ void Membership::commit_and_admit(uint32_t epoch, const Progress& admitting) {
 Membership::SharedView Membership::resume(uint32_t epoch) {
   const std::lock_guard lock(mutex_);
   if (view_->epoch < epoch) return nullptr;
-  calls_ = view_->start.committed * one_call + (has_voted_ ? frozen : 0);
+  calls_ = view_->start.committed * one_call + (has_promised_ ? frozen : 0);
   return view_;
 }
 
 bool Membership::check_sender(int peer, const SenderInfo& theirs) {
-  check(theirs.view);
+  validate(theirs.view);
   return agreement_.check_sender(peer, theirs);
 }
 
-PaxosReply Membership::answer(const PaxosRequest& motion) {
-  check(motion.proposal);
-  return agreement_.answer(motion);
+Bytes Membership::answer(const Bytes& payload) {
+  const auto request = decode<PaxosRequest>(payload);
+  validate(request.proposal);
+  return encode(agreement_.answer(request));
 }
 
-void Membership::send(int to, const PaxosRequest& motion) {
-  member_.ask(to, {.motion = motion}, member_.settings().silence,
-              [this, to, motion](const RpcResult& outcome) {
-                const PaxosReply& vote = outcome.reply.vote;
-                check(vote.proposal);
-                check(vote.voter.candidates);
-                if (outcome.kind == RpcResult::Kind::answered) {
-                  return agreement_.on_reply(to, motion, vote);
-                }
-                const bool silent = outcome.kind == RpcResult::Kind::silent;
-                agreement_.on_no_reply(
-                    to, motion, silent ? Agreement::Absence::silent : Agreement::Absence::refused);
-              });
+void Membership::send(int to, const PaxosRequest& request) {
+  using enum Agreement::Absence;
+  const auto then = [this, to, request](const RpcResult& result) {
+    if (!result.is_answered()) {
+      return agreement_.on_no_reply(to, request, result.is_silent() ? silent : refused);
+    }
+    // A peer that does not count this rank as a member sends no payload.
+    const Bytes& payload = result.reply.payload;
+    const auto reply = payload.empty() ? PaxosReply() : decode<PaxosReply>(payload);
+    validate(reply.proposal);
+    validate(reply.voter.candidates);
+    agreement_.on_reply(to, request, reply);
+  };
+  endpoint_.call(to, {.payload = encode(request)}, context_.settings.silence, then);
 }
 
 VoterState Membership::freeze() {
   const std::lock_guard lock(mutex_);
-  has_voted_ = true;
+  has_promised_ = true;
   const Progress own{calls_.fetch_or(frozen) / one_call};
-  member_.connector().doorbell(Traffic::collective).ring();
+  context_.doorbell(Traffic::collective)->ring();
   // The lane may still be in an earlier epoch, and then its count is behind the view's.
   const bool admits = admitting_.committed > view_->start.committed;
   return {admits ? admitting_ : own, lifelines_.deaths(*view_), candidates_};
@@ -190,31 +177,47 @@ void Membership::install(const View& view) {
   const SharedView before = this->view();
   invariant(view.epoch > before->epoch && view.start.committed >= before->start.committed,
             "each view has a later epoch than the one before, and starts no earlier");
-  announce(*before, view);
+  log_change(*before, view);
+  if (!view.replacements.empty()) take_in(view);
   std::vector<int> changed = ranks_only_in(*before, view);
   std::ranges::copy(ranks_only_in(view, *before), std::back_inserter(changed));
-  member_.renew(view, changed);
+  endpoint_.on_new_epoch(view.epoch, changed);
   {
     const std::lock_guard lock(mutex_);
     view_ = std::make_shared<View>(view);
     if (view.start.admits) admission_ = view_;
-    // An applicant knows the cards as they were, so after an admission it has to apply afresh.
+    // A candidate knows the cards as they were, so after an admission it has to apply again.
     if (view.admissions != before->admissions) candidates_.clear();
     std::erase_if(dead_, [&](const auto& dead) { return !view.has(dead.first); });
-    has_voted_ = false;
+    has_promised_ = false;
     calls_ |= frozen;
     epoch_ = view.epoch;
   }
-  member_.wake_lanes();
+  context_.wake_lanes();
   connect_lifelines();
 }
 
-// One rank warns for all.
-void Membership::announce(const View& before, const View& after) const {
-  const Roster& roster = member_.roster();
-  const int verbosity = member_.settings().verbosity;
+// Puts the replacements' cards in the roster. A replacement itself takes over the job's counts.
+void Membership::take_in(const View& view) {
+  Roster next = context_.roster();
+  std::vector<Card> cards = *next.cards;
+  for (const Replacement& replacement : view.replacements) {
+    cards[next.card_of_rank[replacement.id.rank]] = decode<Card>(replacement.card);
+    if (replacement.id.rank != own_.rank) continue;
+    context_.splits = view.start.splits;
+    context_.shrinks = view.start.shrinks;
+  }
+  next.cards = std::make_shared<const std::vector<Card>>(std::move(cards));
+  context_.replace_roster(std::move(next));
+}
+
+// Only the lowest rank warns, so that a loss gives one warning in the job.
+void Membership::log_change(const View& before, const View& after) const {
+  const Roster& roster = context_.roster();
+  const int verbosity = context_.settings.verbosity;
   const tutti_log_level level = after.members.front() == own_ ? TUTTI_LOG_WARN : TUTTI_LOG_INFO;
   for (const int rank : ranks_only_in(before, after)) {
+    if (rank == own_.rank) continue;  // The roster has this replacement's card, not the lost one's.
     if (agreement_.was_silent(rank)) report_left_out(roster.card(rank));
     log(verbosity, level,
         fmt::format("{} is lost after call {}, and {} of {} ranks go on", roster.describe(rank),
@@ -228,81 +231,76 @@ void Membership::announce(const View& before, const View& after) const {
 
 void Membership::fence(Agreement::FenceCause why, const std::vector<int>& absent) {
   lifelines_.close_all();
-  std::string cause = "the other ranks have declared it lost, and have gone on without it";
-  if (why == Agreement::FenceCause::outnumbered) {
-    cause = "it cannot reach a majority of the ranks, so it must not go on";
-  }
-  if (!absent.empty()) {
+  std::string cause = why == Agreement::FenceCause::outnumbered
+                          ? "it cannot reach a majority of the ranks, so it must not go on"
+                          : "the other ranks have declared it lost, and have gone on without it";
+  if (!absent.empty())
     cause += fmt::format("; out of reach: rank {}", fmt::join(absent, ", rank "));
-  }
-  member_.fence(cause);
+  endpoint_.failure.fence(cause);
 }
 
-void Membership::tick(double time) {
-  agreement_.tick();
-  if (time < tied_at_ + retying_seconds) return;
-  tied_at_ = time;
-  connect_lifelines();
-}
-
-// An applicant's lifelines carry its card, and its application lasts as long as they do.
-void Membership::connect_lifelines(const std::shared_ptr<void>& until_tied) {
-  if (member_.failed()) return;
-  const SharedView now = view();
+// A candidate's lifelines carry its card, and it is a candidate for as long as they last.
+void Membership::connect_lifelines() {
+  if (endpoint_.failure.is_set()) return;
+  const SharedView current = view();
   Request request{.purpose = Purpose::lifeline};
-  if (!now->has(own_)) request.card = encode(member_.roster().card(own_.rank));
+  if (!current->has(own_)) request.payload = encode(context_.roster().card(own_.rank));
   for (const int rank : neighbours()) {
-    const MemberId peer = *now->find(rank);
-    if (!lifelines_.lacks(peer) || !dialling_.emplace(rank, peer.incarnation).second) continue;
-    member_.ask(rank, request, forever, [this, peer, until_tied](RpcResult outcome) {
-      dialling_.erase({peer.rank, peer.incarnation});
-      if (!outcome.reply.accepted) return;
-      lifelines_.hold({peer.rank, outcome.reply.sender.incarnation}, std::move(outcome.socket));
+    const MemberId peer = *current->find(rank);
+    if (!lifelines_.lacks(peer)) continue;
+    if (const std::lock_guard lock(mutex_); !dialling_.insert(peer).second) continue;
+    endpoint_.call(rank, request, forever, [this, peer](RpcResult result) {
+      if (result.reply.accepted) {
+        lifelines_.hold({peer.rank, result.reply.sender.incarnation}, std::move(result.socket));
+      }
+      std::unique_lock lock(mutex_);
+      dialling_.erase(peer);
+      lock.unlock();
+      context_.notifier.notify();
     });
   }
 }
 
-// Both ends hold a lifeline that was accepted, since to drop it would be to feign death.
-void Membership::serve_lifeline(const Request& request, FrameStream frames,
-                                const Key& session_key) {
-  // A caller that hung up while this process was stopped has left no last words here, and may have
+// Both ends hold a lifeline that was accepted, since dropping it would look like a death.
+void Membership::serve_lifeline(const Request& request, Incoming incoming) {
+  // A peer that hung up while this process was stopped has written no record here, and may have
   // gone on without this rank.
-  if (pollfd hung_up{frames.socket().get(), POLLRDHUP, 0}; poll(&hung_up, 1, 0) == 1) return;
+  if (pollfd entry{incoming.frames.socket().get(), POLLRDHUP, 0}; poll(&entry, 1, 0) == 1) return;
   const MemberId peer{request.from, request.sender.incarnation};
   if (const std::lock_guard lock(mutex_);
-      !request.card.empty() && request.sender.view.admissions == view_->admissions) {
+      !request.payload.empty() && request.sender.view.admissions == view_->admissions) {
     std::erase_if(candidates_, [&](const Replacement& one) { return one.id.rank == peer.rank; });
-    candidates_.push_back({peer, request.card});
+    candidates_.push_back({peer, request.payload});
   }
-  const Frame frame(session_key, encode(Reply{.accepted = true, .sender = member_.sender()}));
-  service_.answer(member_, std::move(frames), frame,
-                  [this, peer](ByteStream socket) { lifelines_.hold(peer, std::move(socket)); });
+  context_.service.reply(
+      endpoint_, std::move(incoming), encode(Reply{.accepted = true, .sender = endpoint_.sender()}),
+      [this, peer](ByteStream socket) { lifelines_.hold(peer, std::move(socket)); });
 }
 
-void Membership::note_end(MemberId peer, const DeathRecord& death) {
+void Membership::on_death(MemberId peer, const DeathRecord& death) {
   {
     const std::lock_guard lock(mutex_);
     std::erase_if(candidates_, [&](const Replacement& one) { return one.id == peer; });
     if (view_->has(peer)) dead_.emplace_back(peer, death);
   }
-  member_.wake_lanes();
+  context_.wake_lanes();
   agreement_.on_death();
 }
 
-void Membership::check(const View& view) const {
+// Ranks from a socket are used as indices, so these two check them.
+void Membership::validate(const View& view) const {
   int next = 0;
   for (const MemberId& id : view.members) {
-    if (id.rank < next || id.rank >= member_.roster().size()) throw Malformed();
+    if (id.rank < next || id.rank >= context_.size) throw Malformed();
     next = id.rank + 1;
   }
   if (view.epoch > 0 && view.members.empty()) throw Malformed();
-  check(view.replacements);
+  validate(view.replacements);
 }
 
-void Membership::check(std::span<const Replacement> replacements) const {
-  for (const Replacement& replacement : replacements) {
-    if (replacement.id.rank < 0 || replacement.id.rank >= member_.roster().size())
-      throw Malformed();
+void Membership::validate(std::span<const Replacement> replacements) const {
+  for (const Replacement& one : replacements) {
+    if (one.id.rank < 0 || one.id.rank >= context_.size) throw Malformed();
   }
 }
 

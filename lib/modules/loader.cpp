@@ -5,11 +5,13 @@
 #include <csignal>
 #include <filesystem>
 #include <map>
-#include <mutex>
+#include <set>
 
 #include "lib/os/descriptor.hpp"
 #include "lib/os/log.hpp"
 #include "lib/os/shared_library.hpp"
+#include "transports/shm/shm.hpp"
+#include "transports/tcp/tcp.hpp"
 
 namespace tutti {
 namespace {
@@ -83,6 +85,12 @@ cuda::Driver& open_cuda() {
   }
 }
 
+constexpr ModuleEntry shm_entry{.make = [](const ModuleContext& context) {
+  const auto single_copy = context.settings.find("single_copy");
+  return make_shm_transport({single_copy != context.settings.end() && single_copy->second == "1"});
+}};
+constexpr ModuleEntry tcp_entry{.make = [](const ModuleContext&) { return make_tcp_transport(); }};
+
 struct LoadedModules {
   std::mutex mutex;
   std::map<std::string, const ModuleEntry*> entries;
@@ -96,17 +104,21 @@ std::string transport_name(std::string_view transport) {
   return is_module_path(transport) ? fs::path(transport).stem().string() : std::string(transport);
 }
 
-std::vector<std::string> installed_modules() {
-  std::vector<std::string> names;
+std::vector<std::string> transport_names() {
+  std::vector<std::string> names{"cuda_ipc", "shm", "verbs", "ucx", "tcp"};
+  std::set<std::string> others;
   std::error_code ignored;
   for (const auto& file : fs::directory_iterator(module_folder, ignored)) {
-    if (file.path().extension() == ".so") names.push_back(file.path().stem());
+    if (file.path().extension() == ".so") others.insert(file.path().stem());
   }
-  std::ranges::sort(names);
+  for (const std::string& name : names) others.erase(name);
+  names.insert(names.end(), others.begin(), others.end());
   return names;
 }
 
-const ModuleEntry& load_module(std::string_view transport) {
+const ModuleEntry& load_transport(std::string_view transport) {
+  if (transport == shm_name) return shm_entry;
+  if (transport == tcp_name) return tcp_entry;
   const std::string text(transport);
   auto& loaded = per_process<LoadedModules>();
   const std::lock_guard lock(loaded.mutex);

@@ -1,5 +1,5 @@
-// Finds and loads transport modules. One is named either by a path, or by a name that stands for
-// NAME.so in the folder `tutti` beside libtutti.
+// Finds a transport by its name: a built-in one, or a module. A module is named by a path, or by a
+// name that stands for NAME.so in the folder `tutti` beside libtutti.
 #pragma once
 
 #include <tutti/module.hpp>
@@ -8,14 +8,18 @@
 
 namespace tutti {
 
+inline constexpr std::string_view shm_name = "shm";
+inline constexpr std::string_view tcp_name = "tcp";
+
 bool is_module_path(std::string_view transport);
 // The name under which ranks compare a transport: a path loses its folder and its extension.
 std::string transport_name(std::string_view transport);
-std::vector<std::string> installed_modules();
+// The transports that tutti knows of, and any others that are installed.
+std::vector<std::string> transport_names();
 
 // A module stays loaded for good. Throws TUTTI_UNSUPPORTED if a name is not installed or needs a
 // library that this host lacks, and TUTTI_INVALID_ARGUMENT if the file is no module for this tutti.
-const ModuleEntry& load_module(std::string_view transport);
+const ModuleEntry& load_transport(std::string_view transport);
 
 // This module makes no links, and is loaded only for CUDA memory.
 inline constexpr std::string_view cuda_module = "cuda_ipc";

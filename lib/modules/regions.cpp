@@ -70,12 +70,12 @@ void Regions::drop_kept(Region& region) {
   lock.unlock();
 }
 
-ModuleContext module_context(const VerbsSettings& verbs) {
+ModuleContext module_context(std::map<std::string, std::string> settings) {
   const auto keep = [](std::span<const std::byte> bytes, const void* owner,
                        const ModuleContext::Maker& make) {
     return per_process<Regions>().keep(bytes, owner, make);
   };
-  return {keep, verbs};
+  return {keep, std::move(settings)};
 }
 
 }  // namespace tutti

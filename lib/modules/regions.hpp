@@ -18,7 +18,7 @@ class Regions {
   // Drops all that was kept for the buffer that starts here. Returns false if there is none.
   // Whatever was registered within an allocation goes with it.
   bool remove(const void* start, Origin origin);
-  // Likewise for every buffer that starts within these bytes.
+  // Removes every buffer that starts within these bytes.
   void remove_within(std::span<const std::byte> bytes);
 
   // See ModuleContext::keep.
@@ -41,10 +41,10 @@ class Regions {
   // A module may block as it makes or drops what it keeps, so neither happens under this mutex.
   std::mutex mutex_;
   Table regions_;
-  size_t longest_ = 0;  // Of all that were ever added. It bounds a search.
+  size_t longest_ = 0;  // The longest buffer ever added, which bounds a search.
 };
 
-// Its `keep` leads to the process's own regions.
-ModuleContext module_context(const VerbsSettings& verbs);
+// The context's `keep` uses this process's Regions.
+ModuleContext module_context(std::map<std::string, std::string> settings);
 
 }  // namespace tutti

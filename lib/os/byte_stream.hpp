@@ -13,15 +13,16 @@ class ByteStream {
  public:
   ByteStream() = default;
   ByteStream(Descriptor socket) : socket_(std::move(socket)) {}
-  // Nothing wakes the reader of these, so one thread drives both ends. Any thread may close one.
+  // Nothing wakes the reader of such a pair, so one thread drives both ends. Any thread may close
+  // one.
   static std::array<ByteStream, 2> pair_in_process();
 
   explicit operator bool() const { return socket_ || end_; }
   [[nodiscard]] bool is_in_process() const { return end_ != nullptr; }
-  // Empty within a process.
+  // The descriptor is empty within a process.
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
-  // As write_some and read_some.
+  // These behave as write_some and read_some.
   std::optional<size_t> write(std::span<const std::byte> bytes);
   std::optional<size_t> read(std::span<std::byte> bytes);
   // Within a process the entry has no descriptor, and its `revents` are set already.

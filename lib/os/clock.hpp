@@ -10,7 +10,7 @@
 namespace tutti {
 
 inline constexpr double forever = std::numeric_limits<double>::infinity();
-// The longest sleep of anyone who has a deadline or an interrupt callback to look at.
+// The longest sleep of a thread that has a deadline or an interrupt callback to check.
 inline constexpr double max_sleep_seconds = 0.1;
 
 inline double now() {
@@ -21,12 +21,12 @@ inline std::chrono::nanoseconds as_duration(double seconds) {
   return std::chrono::nanoseconds(static_cast<int64_t>(std::clamp(seconds, 0.0, 1e9) * 1e9));
 }
 
-// While one of these exists, a thread measures the time for which the process runs. Whoever runs a
-// callback of the user's that may block holds one, so that its time counts towards every timeout.
+// While one of these exists, a thread measures the time for which the process runs. Code that runs
+// a user's callback which may block holds one, so that the callback's time counts towards timeouts.
 class ClockThread {
  public:
   ClockThread();
-  // The sum of all that has been measured.
+  // All the seconds that have been measured in this process.
   static double measured() { return measured_; }
 
  private:
@@ -36,9 +36,9 @@ class ClockThread {
   std::shared_ptr<Thread> thread_;
 };
 
-// Counts the time for which this process was running. Its owner reads it at least once in each nap,
-// or holds a ClockThread. So a much longer gap means that the process itself was stopped, which is
-// no peer's fault.
+// Counts the time for which this process was running. Its owner reads it at least once in every
+// `max_sleep_seconds`, or holds a ClockThread. A much longer gap therefore means that the process
+// itself was stopped, which is no peer's fault.
 class Stopwatch {
  public:
   static constexpr double longest_gap = 5 * max_sleep_seconds;
@@ -57,9 +57,5 @@ class Stopwatch {
   double last_measured_ = ClockThread::measured();
   double elapsed_ = 0;
 };
-
-// Runs a callback that is normally quick. Once it has blocked on this thread, as Python's does
-// behind a busy thread, its later runs hold a ClockThread.
-bool ask_callback(int (*callback)(void*), void* context);
 
 }  // namespace tutti

@@ -7,7 +7,9 @@
 #include <cerrno>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace tutti {
@@ -21,7 +23,7 @@ class SystemFailure : public Failure {
   [[nodiscard]] bool is_shortage() const {
     return error_ == EMFILE || error_ == ENFILE || in_flight();
   }
-  // The user's processes have more descriptors on their way through Unix sockets than this one may
+  // The user's processes have more descriptors in flight through Unix sockets than this process may
   // have open. Root has no such limit.
   [[nodiscard]] bool in_flight() const { return error_ == ETOOMANYREFS; }
 
@@ -31,6 +33,11 @@ class SystemFailure : public Failure {
 
 // The failure for the current errno. `what` completes "cannot ...".
 SystemFailure system_failure(std::string_view what);
+
+// Throws that failure if errno says that descriptors have run out.
+inline void throw_if_shortage(std::string_view what) {
+  if (errno == EMFILE || errno == ENFILE) throw system_failure(what);
+}
 
 // Grows by one in the child of each fork. Objects of an earlier generation belong to the parent.
 extern std::atomic<int> fork_generation;
@@ -53,6 +60,16 @@ T& per_process() {
   fresh->inherited = instance;
   return current.compare_exchange_strong(instance, fresh.get()) ? fresh.release()->value
                                                                 : instance->value;
+}
+
+// The process's one T for as long as anyone holds it. The arguments are for making a new one.
+template <class T>
+std::shared_ptr<T> shared_in_process(const auto&... arguments) {
+  auto& [mutex, held] = per_process<std::pair<std::mutex, std::weak_ptr<T>>>();
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<T> shared = held.lock();
+  if (!shared) held = shared = std::make_shared<T>(arguments...);
+  return shared;
 }
 
 // A forked child closes every Descriptor at once. Otherwise it would keep its parent's connections

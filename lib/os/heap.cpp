@@ -115,7 +115,7 @@ const Descriptor& Heap::file() {
 void Heap::open() {
   if (opened_) return;
   file_ = create_memory_file("tutti-heap", 0);
-  if (!file_ && (errno == EMFILE || errno == ENFILE)) throw system_failure("create shared memory");
+  if (!file_) throw_if_shortage("create shared memory");
   opened_ = true;
 }
 

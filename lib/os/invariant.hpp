@@ -2,7 +2,7 @@
 // transport module. It fails the communicator with a text, and never ends the process.
 #pragma once
 
-#include <tutti/transport.hpp>
+#include <tutti/failure.hpp>
 
 namespace tutti {
 

@@ -4,7 +4,8 @@
 
 #include <sys/mman.h>
 
-#include <tutti/transport.hpp>
+#include <span>
+#include <tutti/failure.hpp>
 
 namespace tutti {
 
@@ -27,6 +28,7 @@ class LazyMemory {
   ~LazyMemory() { munmap(data_, size_); }
 
   [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(data_); }
+  [[nodiscard]] std::span<std::byte> bytes() const { return {data(), size_}; }
 
  private:
   void* data_;

@@ -1,8 +1,8 @@
-// The library's messages, which go to stderr or to the caller's callback, and its way of failing.
+// The library's log, which goes to stderr or to the user's callback, and helpers for errors.
 #pragma once
 
 #include <fmt/core.h>
-#include <tutti/transport.hpp>
+#include <tutti/failure.hpp>
 
 #include <string>
 #include <string_view>
@@ -10,7 +10,7 @@
 namespace tutti {
 
 void set_log_callback(tutti_log_callback callback, void* context);
-// Says `text` if `level` is within `verbosity`, the value of the `log` setting.
+// Logs `text` if `level` is within `verbosity`, the value of the `log` setting.
 void log(int verbosity, tutti_log_level level, std::string_view text);
 // A warning that is given once in the life of the process.
 void warn_once(int verbosity, const std::string& text);
@@ -21,6 +21,7 @@ std::string printable(std::string_view text);
 // The exception in flight, as a Failure.
 Failure current_failure();
 
+// Throws TUTTI_INVALID_ARGUMENT.
 template <class... Arguments>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(fmt::format_string<Arguments...> format,
                                                    Arguments... arguments) {

@@ -14,14 +14,14 @@ namespace tutti {
 namespace {
 
 // A socket message with room for descriptors.
-class Parcel {
+class FileMessage {
  public:
-  Parcel(std::span<const std::byte> bytes, size_t files)
+  FileMessage(std::span<const std::byte> bytes, size_t files)
       : part_{const_cast<std::byte*>(bytes.data()), bytes.size()},
         control_(CMSG_SPACE(files * sizeof(int))),
         message_{nullptr, 0, &part_, 1, control_.data(), control_.size(), 0} {}
 
-  msghdr* message() { return &message_; }
+  msghdr* get() { return &message_; }
 
  private:
   iovec part_;
@@ -86,29 +86,29 @@ void Mapping::grow(size_t size) {
 }
 
 void send_files(int socket, std::span<const std::byte> bytes, std::span<const int> files) {
-  Parcel parcel(bytes, files.size());
-  cmsghdr* control = CMSG_FIRSTHDR(parcel.message());
+  FileMessage message(bytes, files.size());
+  cmsghdr* control = CMSG_FIRSTHDR(message.get());
   *control = {CMSG_LEN(files.size_bytes()), SOL_SOCKET, SCM_RIGHTS};
   std::memcpy(CMSG_DATA(control), files.data(), files.size_bytes());
-  if (sendmsg(socket, parcel.message(), MSG_NOSIGNAL) >= 0 || errno == EPIPE) return;
+  if (sendmsg(socket, message.get(), MSG_NOSIGNAL) >= 0 || errno == EPIPE) return;
   throw system_failure("hand shared memory to a peer");
 }
 
 // A read drops the descriptors for which the process has no room. So this peeks, and takes the
 // message off the socket only when it has them all.
 std::vector<Descriptor> receive_files(int socket, std::span<std::byte> bytes, size_t count) {
-  Parcel parcel(bytes, count);
+  FileMessage message(bytes, count);
   ssize_t received = 0;
   std::vector<Descriptor> files = Descriptor::open_several([&] {
-    received = recvmsg(socket, parcel.message(), MSG_CMSG_CLOEXEC | MSG_PEEK);
-    const cmsghdr* control = received > 0 ? CMSG_FIRSTHDR(parcel.message()) : nullptr;
+    received = recvmsg(socket, message.get(), MSG_CMSG_CLOEXEC | MSG_PEEK);
+    const cmsghdr* control = received > 0 ? CMSG_FIRSTHDR(message.get()) : nullptr;
     if (control == nullptr || control->cmsg_type != SCM_RIGHTS) return std::vector<int>{};
     std::vector<int> numbers((control->cmsg_len - CMSG_LEN(0)) / sizeof(int));
     std::memcpy(numbers.data(), CMSG_DATA(control), numbers.size() * sizeof(int));
     return numbers;
   });
   if (received < 0 && errno == EAGAIN) return {};
-  if (received > 0 && (parcel.message()->msg_flags & MSG_CTRUNC) != 0 && files.size() < count) {
+  if (received > 0 && (message.get()->msg_flags & MSG_CTRUNC) != 0 && files.size() < count) {
     errno = EMFILE;
     throw system_failure("take shared memory from a peer");
   }

@@ -40,7 +40,7 @@ class Mapping {
   size_t size_;
 };
 
-// Both may be called again after they have thrown for lack of descriptors.
+// The next two may be called again after they have thrown for lack of descriptors.
 
 // Passes descriptors over a Unix socket, with a few bytes. Sending to a closed socket does nothing.
 void send_files(int socket, std::span<const std::byte> bytes, std::span<const int> files);

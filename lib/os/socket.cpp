@@ -47,7 +47,7 @@ void set_option(const Descriptor& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
-// A firewall forgets an idle connection, and probes keep it in mind. They are not there to find a
+// A firewall forgets an idle connection, and keepalives prevent that. They are not there to find a
 // dead peer, which the control plane does, so as many may go unanswered as the kernel allows: an
 // outage of two hours while the job is idle does no harm. A stopped peer's kernel answers for it.
 void keep_alive(const Descriptor& socket) {
@@ -83,7 +83,7 @@ std::optional<Address> end_of(int socket, int (*ask)(int, sockaddr*, socklen_t*)
   return Address::from(&native.any);
 }
 
-std::optional<size_t> outcome(ssize_t result) {
+std::optional<size_t> bytes_moved(ssize_t result) {
   if (result >= 0) return result;
   if (errno == EAGAIN || errno == EINTR) return 0;
   return std::nullopt;
@@ -185,11 +185,11 @@ ucred credentials_of(int socket) {
 
 std::optional<size_t> write_some(int socket, std::span<const std::byte> first,
                                  std::span<const std::byte> second) {
-  if (second.empty()) return outcome(send(socket, first.data(), first.size(), MSG_NOSIGNAL));
+  if (second.empty()) return bytes_moved(send(socket, first.data(), first.size(), MSG_NOSIGNAL));
   std::array<iovec, 2> parts{{{const_cast<std::byte*>(first.data()), first.size()},
                               {const_cast<std::byte*>(second.data()), second.size()}}};
   const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-  return outcome(sendmsg(socket, &message, MSG_NOSIGNAL));
+  return bytes_moved(sendmsg(socket, &message, MSG_NOSIGNAL));
 }
 
 std::optional<size_t> read_some(int socket, std::span<std::byte> first,
@@ -198,7 +198,7 @@ std::optional<size_t> read_some(int socket, std::span<std::byte> first,
   msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
   const ssize_t result =
       second.empty() ? recv(socket, first.data(), first.size(), 0) : recvmsg(socket, &message, 0);
-  if (result != 0) return outcome(result);
+  if (result != 0) return bytes_moved(result);
   errno = 0;
   return std::nullopt;
 }

@@ -40,7 +40,7 @@ Descriptor accept_from(const Descriptor& listener);
 // The socket becomes writable when the attempt has ended, well or badly.
 Descriptor start_connecting(const Address& address);
 
-// The own end of an IP socket; empty for a Unix socket.
+// This process's end of an IP socket. Empty for any other socket.
 std::optional<Address> local_address(const Descriptor& socket);
 // Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
 // a connection from an address to itself gets Reno, which any process may choose.

@@ -37,7 +37,7 @@ std::thread start_thread(const char* name, std::span<const int> cpus, std::funct
     return std::thread([name, allowed, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
       if (CPU_COUNT(&allowed) > 0 && sched_setaffinity(0, sizeof allowed, &allowed) != 0) {
-        warn_once(TUTTI_LOG_WARN, "this process may not run on the processors in `cpus`");
+        warn_once(TUTTI_LOG_WARN, "this process may not run on the CPUs in `cpus`");
       }
       body();
     });

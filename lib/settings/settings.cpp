@@ -12,7 +12,7 @@
 
 #include "algorithms/planner.hpp"
 #include "lib/modules/loader.hpp"
-#include "lib/os/callback.hpp"
+
 #include "lib/settings/tuning.hpp"
 
 namespace tutti {
@@ -25,12 +25,6 @@ constexpr std::array<Text, 5> level_names{"off", "error", "warn", "info", "debug
 struct Expected : std::runtime_error {
   using runtime_error::runtime_error;
 };
-
-Text trimmed(Text text) {
-  const size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == Text::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
-}
 
 std::string recased(Text text, int (*convert)(int)) {
   std::string result(text);
@@ -120,12 +114,18 @@ void set_transports(Settings& settings, Text value) {
   if (settings.transports.empty()) throw Expected(expected);
 }
 
+// The table checks the settings of tutti's own transports, so a wrong value is refused even on a
+// host that lacks the module.
+void pass_on(Settings& settings, const char* key, int value) {
+  settings.of_transports[key] = std::to_string(value);
+}
+
 void set_verbs_mtu(Settings& settings, Text value) {
   const unsigned bytes = number<unsigned>(value).value_or(0);
   if (!std::has_single_bit(bytes) || bytes < 256 || bytes > 4096) {
     throw Expected("256, 512, 1024, 2048 or 4096");
   }
-  settings.verbs.mtu = bytes;
+  pass_on(settings, "verbs_mtu", static_cast<int>(bytes));
 }
 
 void set_spin(Settings& settings, Text value) {
@@ -173,8 +173,8 @@ constexpr auto table = std::to_array<Setting>({
         "rejoin", "in init, take the place of a lost rank in a running job that survives"),
     {"contacts", "", "a file in which a rank that survives leaves its replacement a way to the job",
      [](Settings& s, Text v) { s.contacts = v; }},
-    flag_row<&Settings::single_copy>(
-        "single_copy", "on one host, read peers' private buffers with process_vm_readv"),
+    {"single_copy", "0", "on one host, read peers' private buffers with process_vm_readv",
+     [](Settings& s, Text v) { pass_on(s, "single_copy", flag(v)); }, false, true},
     {"cuda_buffer", "65536", "KiB of device memory through which a rank's CUDA collectives go",
      [](Settings& s, Text v) { s.cuda_buffer = size_t(integer(v, 4, 1 << 20)) << 10; }},
     {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
@@ -185,22 +185,24 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.connections = integer(v, 1, 16); }},
     {"verbs_devices", "",
      "the RDMA devices or ports to use, such as mlx5_0,mlx5_1:2; by default, the nearest",
-     [](Settings& s, Text v) { s.verbs.devices = items(v); }},
+     [](Settings& s, Text v) {
+       s.of_transports["verbs_devices"] = fmt::format("{}", fmt::join(items(v), ","));
+     }},
     {"verbs_gid", "", "the index of the GID to use; by default, a routable RoCE v2 entry",
-     [](Settings& s, Text v) { s.verbs.gid = integer(v, 0, UINT8_MAX); }},
+     [](Settings& s, Text v) { pass_on(s, "verbs_gid", integer(v, 0, UINT8_MAX)); }},
     {"verbs_mtu", "", "the largest RDMA packet, in bytes; by default, what both ports allow",
      set_verbs_mtu},
     {"verbs_traffic_class", "0", "the traffic class of RoCE and routed InfiniBand packets",
-     [](Settings& s, Text v) { s.verbs.traffic_class = integer(v, 0, UINT8_MAX); }},
+     [](Settings& s, Text v) { pass_on(s, "verbs_traffic_class", integer(v, 0, UINT8_MAX)); }},
     {"verbs_service_level", "0", "the service level of RDMA packets",
-     [](Settings& s, Text v) { s.verbs.service_level = integer(v, 0, 15); }},
+     [](Settings& s, Text v) { pass_on(s, "verbs_service_level", integer(v, 0, 15)); }},
     {"verbs_pin", "1", "pin an unregistered buffer for each large message; with 0 it is copied",
-     [](Settings& s, Text v) { s.verbs.pin = flag(v); }, false, true},
+     [](Settings& s, Text v) { pass_on(s, "verbs_pin", flag(v)); }, false, true},
     {"secret", "", "only ranks that know it can join; tutti-run and tickets bring their own",
      [](Settings& s, Text v) { s.secret = v; }, true},
     {"name", "", "the communicator's name in errors and store keys", set_name},
     {"spin", "auto", "seconds, or inf, for which a waiter spins before it sleeps", set_spin},
-    {"cpus", "", "the processors on which the library's own threads run, such as 0,4-7",
+    {"cpus", "", "the CPUs on which the library's own threads run, such as 0,4-7",
      [](Settings& s, Text v) { s.cpus = ranges(v, 0, CPU_SETSIZE - 1); }},
     {"log", "warn", "the level of messages: off, error, warn, info or debug",
      [](Settings& s, Text v) { s.verbosity = static_cast<int>(choice(v, level_names)); }},
@@ -208,21 +210,36 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.trace = v; }},
 });
 
-const Setting& setting_named(Text key) {
-  const auto* found = std::ranges::find(table, keyword(key), &Setting::key);
+// A key that is not in the table may be declared by one of the modules in `transports`.
+std::optional<Setting> find_setting(const std::string& key,
+                                    std::span<const std::string> transports) {
+  const auto* found = std::ranges::find(table, key, &Setting::key);
   if (found != table.end()) return *found;
+  for (const std::string& transport : transports) {
+    if (!key.starts_with(transport_name(transport) + "_")) continue;
+    try {
+      const std::span<const Text> keys = load_transport(transport).settings;
+      if (const auto own = std::ranges::find(keys, key); own != keys.end()) return Setting{*own};
+    } catch (const Failure&) {
+      // Init reports why the module cannot be loaded.
+    }
+  }
+  return std::nullopt;
+}
+
+Setting setting_named(Text key, std::span<const std::string> transports) {
+  if (const std::optional<Setting> found = find_setting(keyword(key), transports)) return *found;
   std::array<Text, table.size()> keys;
   std::ranges::transform(table, keys.begin(), &Setting::key);
   refuse("there is no setting \"{}\"; the keys are {}", key, fmt::join(keys, ", "));
 }
 
-void apply(Settings& settings, const Setting& setting, Text value, Text origin) {
-  try {
-    setting.apply(settings, value);
-    settings.texts[setting.key] = value;
-  } catch (const Expected& expected) {
-    refuse("{} is \"{}\", but must be {}", origin, value, expected.what());
-  }
+void apply(Settings& settings, const Setting& setting, Text value, Text origin) try {
+  if (setting.apply != nullptr) setting.apply(settings, value);
+  if (setting.apply == nullptr) settings.of_transports[std::string(setting.key)] = trimmed(value);
+  settings.texts[setting.key] = value;
+} catch (const Expected& expected) {
+  refuse("{} is \"{}\", but must be {}", origin, value, expected.what());
 }
 
 size_t edit_distance(Text from, Text to) {
@@ -239,27 +256,40 @@ size_t edit_distance(Text from, Text to) {
   return row.back();
 }
 
-void warn_of_unknown_variables(int verbosity) {
+// Applies the variables of modules' settings, and warns of those that name no setting at all.
+void read_other_variables(Settings& settings, const Config* config) {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const Text name = Text(*entry).substr(0, Text(*entry).find('='));
     if (!name.starts_with("TUTTI_")) continue;
-    const Setting& nearest = *std::ranges::min_element(table, {}, [&](const Setting& setting) {
-      return edit_distance(recased(name, toupper), variable_of(setting));
+    const std::optional<Setting> setting =
+        find_setting(keyword(name.substr(6)), settings.transports);
+    if (setting && variable_of(*setting) == name) {
+      const Text value = Text(*entry).substr(name.size() + 1);
+      const bool is_overridden = config != nullptr && config->values.contains(setting->key);
+      if (!setting->apply && !value.empty() && !is_overridden)
+        apply(settings, *setting, value, name);
+      continue;
+    }
+    const Setting& nearest = *std::ranges::min_element(table, {}, [&](const Setting& known) {
+      return edit_distance(recased(name, toupper), variable_of(known));
     });
-    if (variable_of(nearest) == name) continue;
-    warn_once(verbosity, fmt::format("ignoring the unknown variable {}; did you mean {}?", name,
-                                     variable_of(nearest)));
+    warn_once(settings.verbosity, fmt::format("ignoring the unknown variable {}; did you mean {}?",
+                                              name, variable_of(nearest)));
   }
 }
 
 }  // namespace
 
-std::vector<std::string> transport_names() {
-  std::vector<std::string> names{"cuda_ipc", "shm", "verbs", "ucx", "tcp"};
-  for (const std::string& name : installed_modules()) {
-    if (std::ranges::count(names, name) == 0) names.push_back(name);
-  }
-  return names;
+std::string_view trimmed(std::string_view text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == Text::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
+}
+
+int parse_integer(std::string_view origin, std::string_view text, int least, int most) try {
+  return integer(text, least, most);
+} catch (const Expected& expected) {
+  refuse("{} is \"{}\", but must be {}", origin, text, expected.what());
 }
 
 std::string variable_of(const Setting& setting) { return "TUTTI_" + recased(setting.key, toupper); }
@@ -281,14 +311,13 @@ std::optional<HostAndPort> parse_host_and_port(std::string_view text) {
   return HostAndPort{keyword(host), *port};
 }
 
-bool Interrupt::requested() const {
-  if (callback == nullptr) return false;
-  const CallbackScope scope;
-  return ask_callback(callback, context);
-}
-
 void Config::set(std::string_view key, std::string_view value) {
-  const Setting& setting = setting_named(key);
+  const char* variable = std::getenv("TUTTI_TRANSPORTS");
+  std::vector<std::string> transports = items(values.contains("transports") ? values["transports"]
+                                              : variable                    ? variable
+                                                                            : "");
+  std::ranges::copy(transport_names(), std::back_inserter(transports));
+  const Setting setting = setting_named(key, transports);
   // An empty value leaves unset a setting that has no default, whatever its variable says.
   if (Settings trial; !value.empty() || !setting.fallback.empty()) {
     apply(trial, setting, value, fmt::format("the setting {}", setting.key));
@@ -306,7 +335,7 @@ Settings Settings::resolve(const Config* config) {
     if (!value.empty()) apply(settings, setting, value, variable);
   }
   settings = settings.overridden_by(config);
-  warn_of_unknown_variables(settings.verbosity);
+  read_other_variables(settings, config);
   return settings;
 }
 
@@ -314,7 +343,8 @@ Settings Settings::overridden_by(const Config* config) const {
   Settings settings = *this;
   if (config == nullptr) return settings;
   for (const auto& [key, value] : config->values) {
-    if (!value.empty()) apply(settings, setting_named(key), value, key);
+    if (!value.empty())
+      apply(settings, find_setting(std::string(key), {}).value_or(Setting{key}), value, key);
   }
   if (config->store) settings.store = config->store;
   if (config->interrupt.callback != nullptr) settings.interrupt = config->interrupt;
@@ -322,7 +352,7 @@ Settings Settings::overridden_by(const Config* config) const {
 }
 
 std::string Settings::text_of(std::string_view key) const {
-  const Setting& setting = setting_named(key);
+  const Setting setting = setting_named(key, transports);
   if (setting.confidential) refuse("the setting {} is confidential", setting.key);
   if (setting.key == "name") return name;  // A split makes one up.
   const auto text = texts.find(setting.key);

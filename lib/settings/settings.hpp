@@ -2,26 +2,19 @@
 // tutti-info and docs/settings.md.
 #pragma once
 
-#include <tutti/tutti.h>
 #include <tutti/module.hpp>
 
-#include <cstdint>
-#include <map>
-#include <optional>
-#include <span>
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "algorithms/cost.hpp"
-#include "lib/os/clock.hpp"
+#include "lib/os/deadline.hpp"
 
 namespace tutti {
 
 inline constexpr int max_ranks = 1 << 20;
 
-// The transports that tutti knows of, and any others that are installed.
-std::vector<std::string> transport_names();
+// The text without the white space round it.
+std::string_view trimmed(std::string_view text);
+// Throws TUTTI_INVALID_ARGUMENT, naming `origin`, unless the text is such a number.
+int parse_integer(std::string_view origin, std::string_view text, int least, int most);
 
 struct HostAndPort {
   std::string host;
@@ -29,13 +22,6 @@ struct HostAndPort {
 };
 // Reads `host:port` or `[v6]:port`.
 std::optional<HostAndPort> parse_host_and_port(std::string_view text);
-
-struct Interrupt {
-  tutti_interrupt_callback callback = nullptr;
-  void* context = nullptr;
-
-  [[nodiscard]] bool requested() const;
-};
 
 // What the caller has set, by key. Each value has been checked.
 struct Config {
@@ -51,7 +37,7 @@ struct Settings {
   static Settings resolve(const Config* config);
   // For a part: these settings, then the config.
   [[nodiscard]] Settings overridden_by(const Config* config) const;
-  // Those that all ranks must agree on, as "key=value".
+  // The settings that all ranks must agree on, each as "key=value".
   [[nodiscard]] std::vector<std::string> shared() const;
   // For tutti_comm_setting. Refuses an unknown or confidential key.
   [[nodiscard]] std::string text_of(std::string_view key) const;
@@ -65,15 +51,15 @@ struct Settings {
   bool strict = false;
   double timeout = 0;
   double silence = 0;
-  std::vector<std::string> transports;  // Names, or paths of modules.
-  VerbsSettings verbs;
+  std::vector<std::string> transports;               // Names, or paths of modules.
+  std::map<std::string, std::string> of_transports;  // ModuleContext::settings.
   std::string_view algorithm;
   bool reproducible = false;
   bool narrow_partials = false;
   bool survive = false;
   bool rejoin = false;
   std::string contacts;
-  bool single_copy = false;
+
   size_t cuda_buffer = 0;  // In bytes.
   std::vector<std::string> interfaces;
   std::vector<int> ports;
@@ -95,8 +81,9 @@ struct Setting {
   std::string_view key;
   std::string_view fallback;  // The default. An empty value means "not set".
   std::string_view meaning;
-  // Throws what a good value would be.
-  void (*apply)(Settings& settings, std::string_view value);
+  // Throws a description of a good value. Null for a module's own setting, which is passed on as
+  // text.
+  void (*apply)(Settings& settings, std::string_view value) = nullptr;
   bool confidential = false;
   bool is_flag = false;
 };

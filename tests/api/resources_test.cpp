@@ -102,14 +102,14 @@ TEST_CASE("a link allocates nothing once it is made, however far its reader lags
     RANK_CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets.data()) == 0);
     const auto connect = [&](size_t end) {
       const auto own = std::span(sockets).subspan(end, 1);
-      return shm ? make_shm_transport({.single_copy = true})->connect(own)
-                 : make_tcp_transport()->connect(own);
+      return shm ? make_shm_transport({.single_copy = true})->connect({own})
+                 : make_tcp_transport()->connect({own});
     };
     const std::array links{connect(0), connect(1)};
-    Link& sender = *links[0];
-    Link& reader = *links[1];
-    RANK_CHECK(!patient_handshake(sender) || !shm);
-    RANK_CHECK(patient_handshake(reader) && patient_handshake(sender));
+    TransportLink& sender = *links[0];
+    TransportLink& reader = *links[1];
+    RANK_CHECK(!join_with_retries(sender) || !shm);
+    RANK_CHECK(join_with_retries(reader) && join_with_retries(sender));
     const std::vector bytes(max_message_bytes, std::byte{7});
     const std::function traffic = [&] {
       int unread = 0;

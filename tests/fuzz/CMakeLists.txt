@@ -1,6 +1,6 @@
 # `run` builds these with libFuzzer. Any other build only lists them, for the linter.
 add_library(tutti_fuzz_entry STATIC EXCLUDE_FROM_ALL entry.cpp)
-target_link_libraries(tutti_fuzz_entry PUBLIC tutti_control)
+target_link_libraries(tutti_fuzz_entry PUBLIC tutti_membership)
 target_compile_options(tutti_fuzz_entry PUBLIC -UNDEBUG -ffunction-sections)
 target_link_options(tutti_fuzz_entry PUBLIC -fsanitize=fuzzer LINKER:--gc-sections)
 
@@ -12,7 +12,7 @@ foreach(parser control envelopes frames handshake roster tcp ticket)
   add_dependencies(fuzzers ${parser}_fuzzer)
 endforeach()
 
-# Instrumented code is slow to compile, so of the parts above `control` they get only these files.
+# Instrumented code is slow to compile, so of the parts above `membership` they get only these files.
 if(TUTTI_SANITIZE MATCHES fuzzer)
   set(lib ${PROJECT_SOURCE_DIR}/lib)
   target_sources(tutti_fuzz_entry PRIVATE

@@ -1,6 +1,6 @@
-// A request to a rank's member: for a link, or with the sender's report. A reply holds a report
+// A request to a rank's endpoint: for a link, or with the sender's report. A reply holds a report
 // too.
-#include "lib/control/endpoint.hpp"
+#include "lib/membership/control_plane.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace tutti::testing {
@@ -8,18 +8,20 @@ namespace tutti::testing {
 void fuzz(Input input) {
   const auto request = decode_checked<Request>(input);
 
-  // The member is never opened at the service, so nothing that it posts there is run.
-  static const std::shared_ptr<Service> service = Service::get({});
-  Member member(*service, FlatRoster{.rank = 1, .cards = std::vector<Card>(3)}.unfold(),
-                {.survive = request.nonce % 2 == 1});
-  member.history().begin({}, "");
-  member.history().begin({.collective = Collective::allreduce, .count = 3}, "label");
+  // The control plane is never opened at the service, so nothing that it posts there is run.
+  static const auto service = std::make_shared<Service>(std::span<const int>());
+  ControlPlane control(*service, FlatRoster{.rank = 1, .cards = std::vector<Card>(3)}.unfold(), {});
+  if (request.nonce % 2 == 1)
+    control.membership = std::make_unique<Membership>(control.endpoint, SenderInfo());
+  control.history.begin({}, "");
+  control.history.begin({.collective = Collective::allreduce, .count = 3}, "label");
 
   SocketPair pair;
-  member.serve(request, FrameStream(std::move(pair.near)), "key");
-  member.find_goodbye(request.from);
-  std::string text = request.report.past.last_call();
-  if (const std::optional<Frame> frame = FrameStream(std::move(pair.far)).receive(SIZE_MAX)) {
+  control.endpoint.serve(request, {FrameStream(std::move(pair.near)), {}, "key"});
+  control.endpoint.find_goodbye(request.from);
+  std::string text = request.report.history.last_call();
+  const std::optional<Frame> frame = FrameStream(std::move(pair.far)).receive(SIZE_MAX);
+  if (frame && request.purpose != Purpose::join) {
     const Report mine = decode<Reply>(frame->body).report;
     assert(mine.status >= TUTTI_OK && mine.status <= TUTTI_SYSTEM_ERROR);
     text += mine.failure;

@@ -46,8 +46,8 @@ Bytes payload_for(Packet packet, Input& input) {
 
 void fuzz(Input input) {
   const SocketPair pair;
-  const std::unique_ptr<Link> link = make_tcp_transport()->connect(std::array{pair.near.get()});
-  const std::unique_ptr<Link> peer = make_tcp_transport()->connect(std::array{pair.far.get()});
+  const std::unique_ptr<Link> link = make_tcp_transport()->connect({std::array{pair.near.get()}});
+  const std::unique_ptr<Link> peer = make_tcp_transport()->connect({std::array{pair.far.get()}});
   WorkPool pool;
   Work work(pool);
   std::deque<Posted> posted;

@@ -1,4 +1,4 @@
-// What ranks tell each other in init: the hello, and the note of each round.
+// What ranks tell each other in init: the hello, and the message of each round.
 #include "lib/bootstrap/protocol.hpp"
 #include "tests/fuzz/fuzz.hpp"
 

@@ -11,9 +11,10 @@ void fuzz(Input input) {
   assert(std::ssize(cluster.sites) == roster.size() && cluster.oversubscription >= 1);
   for (int peer = 0; peer < roster.size(); ++peer) {
     assert(roster.describe(peer).starts_with("rank "));
-    const int rails = roster.rails(peer);
-    assert(rails >= 1 && rails <= UINT8_MAX);
-    for (const Route& route : {roster.control_route(peer), roster.link_route(peer, rails - 1)}) {
+    const int connections = roster.connections_to(peer);
+    assert(connections >= 1 && connections <= UINT8_MAX);
+    for (const Route& route :
+         {roster.control_route(peer), roster.link_route(peer, connections - 1)}) {
       for (const Address& address : route.addresses) assert(!address.text().empty());
     }
   }

@@ -9,7 +9,7 @@ void fuzz(Input input) {
   const size_t piece = 1 + take_byte(input) * 4;
   const bool own_target = take_byte(input) % 2 == 0;
   const SocketPair pair;
-  const std::unique_ptr<Link> link = make_tcp_transport()->connect(std::array{pair.near.get()});
+  const std::unique_ptr<Link> link = make_tcp_transport()->connect({std::array{pair.near.get()}});
   Bytes target;
   for (Input unread = input; !input.empty();) {
     pair.feed(take(input, piece));

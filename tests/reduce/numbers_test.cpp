@@ -6,6 +6,7 @@
 #include <catch2/catch.hpp>
 #include <deque>
 #include <limits>
+#include <numeric>
 
 #include "lib/host/plan_cache.hpp"
 #include "tests/support/hard_sums.hpp"
@@ -180,7 +181,9 @@ TEST_CASE("only a plan with partial sums pays for their width in its tiles") {
   const auto tiles = [](int size, const char* algorithm, tutti_dtype dtype, tutti_op op) {
     tutti::Settings settings;
     settings.algorithm = algorithm;
-    PlanCache plan_cache({.sites = std::vector<Site>(size)}, 0, settings);
+    std::vector<int> ranks(size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    PlanCache plan_cache({{.sites = std::vector<Site>(size)}, ranks, 0, size}, settings);
     const tutti::Call call{.collective = Collective::allreduce,
                            .dtype = static_cast<uint8_t>(dtype),
                            .op = static_cast<uint8_t>(op),

@@ -1,9 +1,10 @@
 // A job of collectives. Each rank drives the real executor as CollectiveLane does. No failure is
 // spread over a control plane: a rank has to find its cause on its own links.
 #include "algorithms/catalogue.hpp"
+#include "lib/control/history.hpp"
 #include "lib/engine/coalescer.hpp"
 #include "lib/host/host_executor.hpp"
-#include "lib/host/plan_cache.hpp"
+
 #include "tests/simulation/jobs.hpp"
 #include "tests/simulation/network.hpp"
 #include "tests/simulation/scenario.hpp"
@@ -48,12 +49,13 @@ class CollectiveJob {
     world_.add_ranks(group_.size);
     for (int rank = 0; rank < group_.size; ++rank) {
       group_.members.push_back(rank);
-      ranks_.emplace_back(cluster_, rank, settings_, network_[rank]);
+      ranks_.emplace_back(rank);
     }
+    make_executors(cluster_);
     if (group_.size > 16) coverage.meet("job: more than 16 ranks");
   }
 
-  // After a fault, some ranks go on with the executors that were stopped in mid-call.
+  // After a fault, some ranks go on without the others, as in a new epoch.
   uint64_t run() {
     const bool is_real = group_.size <= 6 && dice_.one_in(16);
     if (is_real) network_.use_shared_memory();
@@ -69,12 +71,10 @@ class CollectiveJob {
   enum class State : uint8_t { running, finished, failed };
 
   struct Rank {
-    Rank(const Cluster& cluster, int rank, const Settings& settings, PeerLinks& links)
-        : number(rank), plan_cache(cluster, rank, settings), executor(links) {}
+    explicit Rank(int rank) : number(rank) {}
 
     int number;
-    PlanCache plan_cache;
-    Executor executor;
+    std::optional<HostExecutor> executor;
     Coalescer coalescer;
     std::optional<History> history;
     State state = State::failed;
@@ -189,7 +189,14 @@ class CollectiveJob {
     Cluster rest = cluster_;
     rest.sites.clear();
     for (const int member : members) rest.sites.push_back(cluster_.sites[member]);
-    for (const int member : members) ranks_[member].plan_cache.regroup(rest, members);
+    make_executors(rest);
+  }
+
+  void make_executors(const Cluster& cluster) {
+    for (const int member : group_.members) {
+      ranks_[member].executor.emplace(
+          network_[member], Participants{cluster, group_.members, member, group_.size}, settings_);
+    }
   }
 
   void take_turn(Rank& rank) {
@@ -217,11 +224,11 @@ class CollectiveJob {
   void drive(Rank& rank) {
     Network::Node& links = network_[rank.number];
     if (!rank.is_in_call) begin_call(rank);
-    const bool done = rank.executor.advance(dice_.one_in(2) ? &backoff_ : nullptr);
-    if (done || rank.executor.moved()) links.wake_real_peers();
+    const bool done = rank.executor->advance(dice_.one_in(2) ? &backoff_ : nullptr);
+    if (done || rank.executor->moved()) links.wake_real_peers();
     if (done) return end_call(rank);
-    if (rank.executor.moved()) return world_.wake(rank.number, world_.now);
-    if (const std::optional<int> lost = rank.executor.find_lost_peer()) {
+    if (rank.executor->moved()) return world_.wake(rank.number, world_.now);
+    if (const std::optional<int> lost = rank.executor->find_lost_peer()) {
       require(links[*lost]->closed() && (mistake_ || network_.has_had_fault()),
               "a peer is called lost, though nothing has failed");
       world_.coverage.meet("cause: a lost peer");
@@ -241,13 +248,13 @@ class CollectiveJob {
     const Operation& operation =
         rank.coalescer.begin(std::span(rank.operations).last(rank.buffers.size()));
     const uint64_t signature = rank.history->begin(operation.call, operation.label);
-    const PreparedCall& prepared = rank.plan_cache.find(operation.call);
+    rank.executor->start(operation, signature);
+    const PreparedCall& prepared = rank.executor->prepared();
     if (!prepared.is_single_tile) {
-      const Tiling tiling = prepared.tiling_of(operation);
-      if (tiling.tiles > 1) world_.coverage.meet("call: several tiles");
-      if (tiling.streams) world_.coverage.meet("call: streaming stores");
+      if (prepared.tiling_of(operation).tiles > 1) world_.coverage.meet("call: several tiles");
+      if (prepared.streams(operation)) world_.coverage.meet("call: streaming stores");
     }
-    rank.executor.start(operation, prepared, signature);
+
     rank.is_in_call = true;
   }
 
@@ -281,16 +288,16 @@ class CollectiveJob {
     std::string waits;
     for (Rank& rank : ranks_) {
       if (rank.state != State::running) continue;
-      const int peer = rank.executor.awaited_peer();
-      if (mistake_ &&
-          find_difference(rank.number, rank.history->past(), peer, ranks_[peer].history->past())) {
+      const int peer = rank.executor->awaited_peer();
+      if (mistake_ && find_difference(rank.number, rank.history->snapshot(), peer,
+                                      ranks_[peer].history->snapshot())) {
         world_.coverage.meet("cause: histories differ");
         fail(rank);
         return true;
       }
       constexpr std::array needs{"a link to", "a message of", "room from", "the reading of"};
       waits += fmt::format("\n  {} awaits {} rank {}", whereabouts(rank),
-                           needs[static_cast<size_t>(rank.executor.need().kind)], peer);
+                           needs[static_cast<size_t>(rank.executor->need().kind)], peer);
     }
     if (!waits.empty()) throw Violation("deadlock:" + waits);
     return false;
@@ -305,7 +312,7 @@ class CollectiveJob {
 
   [[nodiscard]] std::string whereabouts(const Rank& rank) const {
     return fmt::format("rank {} of {} with algorithm={} in {}", rank.number, group_.size,
-                       settings_.algorithm, rank.history->past().last_call());
+                       settings_.algorithm, rank.history->snapshot().last_call());
   }
 
   World world_;

@@ -51,7 +51,7 @@ class Slab {
 class SimulatedLink;
 
 // The room that one rank's links of one kind share. It comes back in the order of sending.
-struct Window {
+struct SharedWindow : Window {
   // The room of one message, for all its readers.
   struct Claim {
     size_t size;
@@ -61,19 +61,19 @@ struct Window {
 
   std::deque<std::shared_ptr<Claim>> claims;
   size_t used = 0;
-  std::vector<SimulatedLink*> links;
+  std::vector<SimulatedLink*> users;
   // Since the last `has_room`: the one copy that there was room for, and where it was said to lie.
   std::shared_ptr<Claim> latest_claim;
   std::shared_ptr<Slab> latest_slab;
   const std::byte* latest_data = nullptr;
 };
 
-struct Parcel {
+struct InFlight {
   uint64_t signature;
   size_t size;
   std::shared_ptr<Slab> slab;       // For lent bytes, a copy that shows whether they change.
   const std::byte* lent = nullptr;  // The peer reads from here, as late as it can.
-  std::shared_ptr<Window::Claim> claim;
+  std::shared_ptr<SharedWindow::Claim> claim;
   bool keeps_busy = false;  // Until it is freed.
   bool withdrawn = false;
   bool lost = false;
@@ -83,8 +83,8 @@ struct Parcel {
 
 // One direction of a link.
 struct Pipe {
-  std::deque<Parcel> parcels;  // Those that the sender does not know to be released.
-  size_t departed = 0;         // These two count from the front.
+  std::deque<InFlight> messages;  // Those that the sender does not know to be released.
+  size_t departed = 0;            // These two count from the front.
   size_t released = 0;
   Time last_arrival = 0;
   Time last_freed = 0;
@@ -100,22 +100,20 @@ struct Wire {
 class SimulatedLink final : public Link {
  public:
   // Called at the start of each method that could fail. It may throw, or cut the link.
-  using Hazard = std::function<void(SimulatedLink&)>;
+  using FaultHook = std::function<void(SimulatedLink&)>;
 
-  SimulatedLink(World& world, const Kind& kind, Window& window, std::shared_ptr<Wire> wire,
-                int side, const Hazard& hazard);
+  SimulatedLink(World& world, const Kind& kind, SharedWindow& window, std::shared_ptr<Wire> wire,
+                int side, const FaultHook& fault_hook);
   ~SimulatedLink() override;
 
-  bool handshake() override { return true; }
   bool has_room(size_t size) override;
-  [[nodiscard]] const Link& blocked_by() const override;
-  [[nodiscard]] const void* window() const override;
+
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override;
   std::byte* reserve(size_t size) override;
-  void commit(uint64_t signature) override;
+
   void flush() override;
-  bool delivered() override;
+
   const Message* peek() override;
   const std::byte* fetch(std::byte* target) override;
   bool release() override;
@@ -126,11 +124,12 @@ class SimulatedLink final : public Link {
   void cut();
   [[nodiscard]] bool is_broken() const { return wire_->closed_at != never; }
   [[nodiscard]] bool has_just_lent() const {
-    return !out_.parcels.empty() && out_.parcels.back().lent != nullptr;
+    return !out_.messages.empty() && out_.messages.back().lent != nullptr;
   }
   [[nodiscard]] bool is_fetching() const { return is_fetching_; }
 
  private:
+  [[nodiscard]] const Link& find_blocker() const;
   void enter();
   void refresh();
   void notice_closing();
@@ -143,15 +142,15 @@ class SimulatedLink final : public Link {
   }
   bool window_has_room(size_t size);
   void claim_window(const std::shared_ptr<Slab>& slab, const std::byte* data);
-  void post(Parcel parcel);
+  void post(InFlight sent);
   void depart();
   [[nodiscard]] Time later() const { return world_.now + world_.dice.below(kind_.latency); }
-  [[nodiscard]] Parcel& incoming() const;
+  [[nodiscard]] InFlight& incoming() const;
 
   World& world_;
   const Kind& kind_;
-  Window& window_;
-  const Hazard& hazard_;
+  SharedWindow& window_;
+  const FaultHook& fault_hook_;
   std::shared_ptr<Wire> wire_;
   const int rank_;
   const int peer_;

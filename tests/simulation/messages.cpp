@@ -244,7 +244,7 @@ class MessageJob {
       if (!peer.is_active) continue;
       moved |= advance(rank, number, peer);
       const bool has_link = links[number] != nullptr && !links[number]->closed();
-      peer.is_active = !peer.queue.idle() || (peer.queue.has_chores() && has_link);
+      peer.is_active = !peer.queue.idle() || (peer.queue.needs_progress() && has_link);
     }
     if (moved) {
       links.wake_real_peers();

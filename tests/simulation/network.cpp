@@ -79,12 +79,13 @@ Network::Network(World& world, int size, Windows windows)
       size_(size),
       windows_(windows),
       generations_(size * size),
-      hazard_([this](SimulatedLink& link) {
+      fault_hook_([this](SimulatedLink& link) {
         // Loans are few among all the calls, and a fault in one has the most to go wrong.
-        if (fuse_ > 0 && link.has_just_lent() && world_.dice.one_in(8)) fuse_ = 1;
-        if (fuse_ == 0) return;
-        --fuse_;
-        if (fuse_ == 0) strike(link);
+        if (calls_to_fault_ > 0 && link.has_just_lent() && world_.dice.one_in(8))
+          calls_to_fault_ = 1;
+        if (calls_to_fault_ == 0) return;
+        --calls_to_fault_;
+        if (calls_to_fault_ == 0) inject_fault(link);
       }) {
   kinds_.resize(1 + world.dice.below(4));
   for (Kind& kind : kinds_) {
@@ -112,7 +113,7 @@ void Network::reopen() {
     node.is_closed_ = false;
   }
   std::ranges::fill(generations_, 0);
-  fuse_ = 0;
+  calls_to_fault_ = 0;
   victim_.reset();
   has_had_fault_ = has_closings_ = false;
 }
@@ -129,7 +130,7 @@ void Network::connect(int one, int other) {
     Node::End& end = ends[side];
     if (!end.link) {
       auto link = std::make_unique<SimulatedLink>(world_, kinds_[kind], node.windows_[kind], wire,
-                                                  side, hazard_);
+                                                  side, fault_hook_);
       end.simulated = link.get();
       end.link = std::move(link);
     }
@@ -149,24 +150,28 @@ void Network::connect_shared_memory(std::array<Node::End, 2>& ends) {
     for (const int side : {0, 1}) streams[side] = Descriptor([&] { return sockets[side]; });
   }
   if (!doorbell_) doorbell_ = std::make_shared<const Doorbell>();
+  std::array<TransportLink*, 2> links{};
   for (const int side : {0, 1}) {
-    std::unique_ptr<ShmTransport>& shm = nodes_[ends[1 - side].peer].shm_;
-    if (!shm || windows_ == Windows::none) shm = make_shm_transport({});
+    std::unique_ptr<Transport>& shm = nodes_[ends[1 - side].peer].shm_;
+    if (!shm) shm = make_shm_transport({});
     Node::End& end = ends[side];
     end.stream = std::make_unique<ByteStream>(std::move(streams[side]));
-    end.link = end.stream->is_in_process() ? shm->connect_thread(*end.stream, doorbell_)
-                                           : shm->connect(std::span(&sockets[side], 1));
+    const InProcess thread{*end.stream, doorbell_, [] { return false; }};
+    auto link = shm->connect({std::span(&sockets[side], 1), windows_ == Windows::none ? 0U : 1U,
+                              end.stream->is_in_process() ? &thread : nullptr});
+    links[side] = link.get();
+    end.link = std::move(link);
   }
   for (std::array<bool, 2> ready{}; !ready[0] || !ready[1];) {
     for (const int side : {0, 1})
-      ready[side] = ready[side] || testing::patient_handshake(*ends[side].link);
+      ready[side] = ready[side] || testing::join_with_retries(*links[side]);
   }
   world_.coverage.meet("link: real shared memory");
 }
 
-void Network::strike(SimulatedLink& link) {
+void Network::inject_fault(SimulatedLink& link) {
   has_had_fault_ = has_closings_ = true;
-  if (faults_repeat_ && !world_.dice.one_in(4)) fuse_ = 1 + world_.spread(9);
+  if (faults_repeat_ && !world_.dice.one_in(4)) calls_to_fault_ = 1 + world_.spread(9);
   const uint64_t choice = world_.dice.below(faults_repeat_ ? 16 : 3);
   if (choice == 0) {
     world_.coverage.meet("fault: a link throws");

@@ -5,7 +5,7 @@
 #include <list>
 #include <utility>
 
-#include "lib/engine/peer_links.hpp"
+#include "lib/engine/executor.hpp"
 #include "lib/os/byte_stream.hpp"
 #include "tests/simulation/link.hpp"
 #include "transports/shm/shm.hpp"
@@ -57,8 +57,8 @@ class Network {
 
     Network& network_;
     const int rank_;
-    std::vector<Window> windows_;  // By kind.
-    std::unique_ptr<ShmTransport> shm_;
+    std::deque<SharedWindow> windows_;  // By kind.
+    std::unique_ptr<Transport> shm_;
     std::vector<End> ends_;  // By peer.
     std::list<End> arrivals_;
     bool is_closed_ = false;
@@ -81,7 +81,7 @@ class Network {
   // By the given call on any link from now, that link throws or is cut, or some rank dies. With
   // `repeats` most faults are cuts, and further ones follow.
   void plan_fault(uint64_t calls, bool repeats = false) {
-    fuse_ = calls;
+    calls_to_fault_ = calls;
     faults_repeat_ = repeats;
   }
 
@@ -95,7 +95,7 @@ class Network {
   int& generation(int one, int other) {
     return generations_[std::min(one, other) * size_ + std::max(one, other)];
   }
-  void strike(SimulatedLink& link);
+  void inject_fault(SimulatedLink& link);
 
   World& world_;
   const int size_;
@@ -104,12 +104,12 @@ class Network {
   bool uses_shared_memory_ = false;
   std::shared_ptr<const Doorbell> doorbell_;  // Nobody sleeps, so it is never rung.
   std::vector<int> generations_;
-  uint64_t fuse_ = 0;
+  uint64_t calls_to_fault_ = 0;
   bool faults_repeat_ = false;
   bool has_had_fault_ = false;
   bool has_closings_ = false;
   std::optional<int> victim_;
-  SimulatedLink::Hazard hazard_;
+  SimulatedLink::FaultHook fault_hook_;
   std::deque<Node> nodes_;
 };
 

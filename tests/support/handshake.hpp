@@ -7,12 +7,12 @@
 
 namespace tutti::testing {
 
-// Link::handshake, repeated while the kernel refuses to pass descriptors. That limit is shared by
-// all of a user's processes, so a test that runs beside this one may have used it up.
-inline bool patient_handshake(Link& link) {
+// TransportLink::join, repeated while the kernel refuses to pass descriptors. That limit is shared
+// by all of a user's processes, so a test that runs beside this one may have used it up.
+inline bool join_with_retries(TransportLink& link) {
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
     try {
-      return link.handshake();
+      return link.join({});
     } catch (const SystemFailure& failure) {
       if (!failure.in_flight()) throw;
     }

@@ -4,7 +4,7 @@ tutti_test(conformance
 
 tutti_test(links
   SOURCES descriptors_test.cpp frames_test.cpp identity_test.cpp keepalive_test.cpp
-  LIBRARIES tutti_test_support tutti_control)
+  LIBRARIES tutti_test_support tutti_membership)
 target_compile_options(links_test PRIVATE -O0)
 
 foreach(name faulty stale)

@@ -28,8 +28,8 @@ using namespace std::chrono_literals;
 std::vector<Subject> subjects() {
   if (const char* name = std::getenv("TRANSPORT_UNDER_TEST")) {
     // It is loaded once, before the forks.
-    const auto start = [make = load_module(name).make] {
-      return link_maker_of(make(module_context({})));
+    const auto start = [make = load_transport(name).make] {
+      return link_maker_of_module(make(module_context({})));
     };
     return {{name, start}};
   }
@@ -113,7 +113,7 @@ TEST_CASE("messages of every size arrive whole and in order, in both directions 
       const size_t size = size_of_message(mine + sent);
       if (sent == count || !end.link().has_room(size)) return false;
       if (!end.link().busy()) lent.clear();
-      end.put(0, mine + sent, lent.emplace_back(pattern(mine + sent, size)), Way(sent % 4));
+      end.put(0, mine + sent, lent.emplace_back(pattern(mine + sent, size)), Way(sent % 3));
       ++sent;
       return true;
     };
@@ -248,8 +248,7 @@ TEST_CASE("a block goes on to further links from where the first one left it") {
       } else {
         std::byte* slot = end.link().reserve(size);
         std::ranges::copy(bytes, slot);
-        end.link().commit(number);
-        source = slot;
+        source = end.link().send(number, {slot, size}, Lending::copy);
       }
       for (size_t link = 1; link < links; ++link) {
         source = end.link(link).send(number, {source, size}, Lending::copy);

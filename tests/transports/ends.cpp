@@ -19,7 +19,7 @@ namespace tutti::testing {
 namespace {
 
 // Far longer than any wait on a loaded machine, so a sleep that lasts this long missed its waking.
-constexpr int patience_ms = 30'000;
+constexpr int timeout_ms = 30'000;
 
 using Sockets = std::vector<std::vector<Descriptor>>;
 
@@ -58,7 +58,7 @@ std::array<Descriptor, 2> tcp_pair() {
 std::array<Sockets, 2> make_sockets(const Scene& scene) {
   std::array<Sockets, 2> ends{Sockets(scene.links), Sockets(scene.links)};
   for (int link = 0; link < scene.links; ++link) {
-    for (int rail = 0; rail < scene.subject.rails; ++rail) {
+    for (int connection = 0; connection < scene.subject.connections; ++connection) {
       auto pair = scene.subject.unix_sockets ? unix_pair() : tcp_pair();
       for (const int end : {0, 1}) ends[end][link].push_back(std::move(pair[end]));
     }
@@ -67,7 +67,7 @@ std::array<Sockets, 2> make_sockets(const Scene& scene) {
 }
 
 void sleep_on(std::vector<pollfd>& entries) {
-  RANK_CHECK(poll(entries.data(), entries.size(), patience_ms) > 0, "nothing woke the sleeper");
+  RANK_CHECK(poll(entries.data(), entries.size(), timeout_ms) > 0, "nothing woke the sleeper");
 }
 
 }  // namespace
@@ -79,23 +79,28 @@ std::vector<std::byte> pattern(uint64_t seed, size_t size) {
   return {bytes.begin(), bytes.end()};
 }
 
-LinkMaker link_maker_of(std::shared_ptr<Transport> transport) {
-  return [transport = std::move(transport)](std::span<const int> sockets) {
-    std::unique_ptr<Link> link = transport->connect(sockets);
+LinkMaker link_maker_of(std::shared_ptr<Transport> built_in) {
+  return [transport = std::move(built_in)](std::span<const int> sockets) {
+    std::unique_ptr<TransportLink> link = transport->connect({sockets, 1});
     std::vector<pollfd> entries{{sockets.front(), POLLIN, 0}};
-    while (!patient_handshake(*link)) sleep_on(entries);
+    while (!join_with_retries(*link)) sleep_on(entries);
     return link;
   };
 }
 
-LinkMaker link_maker_of(std::shared_ptr<Module> module) {
+LinkMaker link_maker_of_module(std::shared_ptr<Transport> module) {
   return [module = std::move(module)](std::span<const int> sockets) {
+    ByteStream copy = tutti::Descriptor([&] { return dup(sockets.front()); });
     ModuleHandshake handshake(
-        sockets.front(), [&] { return module->open(sockets.front()); }, forever, "an end");
+        copy,
+        [&] {
+          return module->connect({sockets, 1});
+        },
+        forever, "an end");
     std::vector entries{handshake.entry()};
     while (!handshake.advance(now())) sleep_on(entries);
     std::unique_ptr<Link> link = handshake.take_link();
-    RANK_CHECK(link && link->handshake(), "{}", handshake.problem());
+    RANK_CHECK(link != nullptr, "{}", handshake.problem());
     return link;
   };
 }
@@ -104,9 +109,9 @@ End::End(Rank& rank, const Subject& subject, Sockets sockets)
     : me(rank), sockets_(std::move(sockets)) {
   // The transport is gone before its links are used, as the interface allows.
   const LinkMaker connect = subject.start();
-  for (const std::vector<Descriptor>& rails : sockets_) {
-    std::vector<int> numbers(rails.size());
-    std::ranges::transform(rails, numbers.begin(), &Descriptor::get);
+  for (const std::vector<Descriptor>& connections : sockets_) {
+    std::vector<int> numbers(connections.size());
+    std::ranges::transform(connections, numbers.begin(), &Descriptor::get);
     links_.push_back(connect(numbers));
   }
 }
@@ -115,8 +120,10 @@ End::End(Rank& rank, const ShmOptions& options, std::vector<ByteStream> streams)
     : me(rank), streams_(std::move(streams)) {
   const auto transport = make_shm_transport(options);
   for (ByteStream& stream : streams_) {
-    links_.push_back(transport->connect_thread(stream, doorbell_));
-    while (!links_.back()->handshake()) sched_yield();
+    const InProcess thread{stream, doorbell_, [] { return true; }};
+    std::unique_ptr<TransportLink> link = transport->connect({std::array{-1}, 1, &thread});
+    while (!link->join({})) sched_yield();
+    links_.push_back(std::move(link));
   }
 }
 
@@ -162,7 +169,7 @@ void End::put(size_t index, uint64_t signature, std::span<std::byte> bytes, Way 
   if (way == Way::reserve) {
     std::byte* slot = link(index).reserve(bytes.size());
     std::ranges::copy(bytes, slot);
-    link(index).commit(signature);
+    link(index).send(signature, {slot, bytes.size()}, Lending::copy);
     RANK_CHECK(std::ranges::equal(bytes, std::span(slot, bytes.size())), "the slot changed");
   } else {
     link(index).send(signature, bytes, static_cast<Lending>(way));

@@ -19,16 +19,16 @@ struct Subject {
   std::string name;
   std::function<LinkMaker()> start;
   bool unix_sockets = false;
-  int rails = 1;
+  int connections = 1;
   // If set, threads are linked through shared memory with no socket, as the library links them.
   std::optional<ShmOptions> shm;
 };
 
-LinkMaker link_maker_of(std::shared_ptr<Transport> transport);
-LinkMaker link_maker_of(std::shared_ptr<Module> module);
+LinkMaker link_maker_of(std::shared_ptr<Transport> built_in);
+LinkMaker link_maker_of_module(std::shared_ptr<Transport> module);
 
 // The kinds of Lending, and one more.
-enum class Way : uint8_t { copy, lend, lend_cached, reserve };
+enum class Way : uint8_t { copy, lend, reserve };
 
 // Bytes that follow from their seed, so that a reader can tell which message it has.
 std::vector<std::byte> pattern(uint64_t seed, size_t size);

@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <tutti/module.hpp>
 
@@ -23,23 +24,26 @@ void reach(const std::string& stage) {
   if (is_faulty(stage)) throw Failure(TUTTI_SYSTEM_ERROR, "a fault in " + stage);
 }
 
-class FaultyLink final : public ModuleLink {
+class FaultyLink final : public TransportLink {
  public:
-  explicit FaultyLink(int socket) : ModuleLink(socket) { reach("open"); }
+  explicit FaultyLink(const LinkRequest& request) : TransportLink(request) { reach("open"); }
 
   [[nodiscard]] std::string address() const override { return std::string(60'000, 'x'); }
-  void join(std::string_view /*peer_address*/) override { reach("join"); }
+  bool join(std::string_view /*peer_address*/) override {
+    reach("join");
+    return true;
+  }
   bool has_room(size_t /*size*/) override {
     reach("has_room");
     return false;
   }
   const std::byte* send(uint64_t, std::span<const std::byte>, Lending) override { return nullptr; }
   std::byte* reserve(size_t /*size*/) override { return nullptr; }
-  void commit(uint64_t /*signature*/) override {}
+
   void flush() override {}
-  bool delivered() override { return true; }
+
   const Message* peek() override { return nullptr; }
-  const std::byte* fetch(std::byte* /*target*/) override { return nullptr; }
+
   bool release() override { return true; }
 
   // A verbs link that breaks closes the descriptors that it has just given.
@@ -54,18 +58,23 @@ class FaultyLink final : public ModuleLink {
   void disarm(bool /*fired*/) override {}
 };
 
-class FaultyModule final : public Module {
+class FaultyTransport final : public Transport {
  public:
-  std::unique_ptr<ModuleLink> open(int socket) override {
-    return std::make_unique<FaultyLink>(socket);
+  std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
+    return std::make_unique<FaultyLink>(request);
   }
 };
 
-std::unique_ptr<Module> make(const ModuleContext& /*context*/) {
+constexpr std::array<std::string_view, 1> keys{"faulty_reason"};
+
+// The setting shows in the text of the failure.
+std::unique_ptr<Transport> make(const ModuleContext& context) {
   reach("make");
-  return std::make_unique<FaultyModule>();
+  const auto reason = context.settings.find("faulty_reason");
+  if (reason != context.settings.end()) throw Failure(TUTTI_SYSTEM_ERROR, reason->second);
+  return std::make_unique<FaultyTransport>();
 }
 
 }  // namespace
 
-const ModuleEntry tutti_module{INTERFACE_VERSION, make};
+const ModuleEntry tutti_module{INTERFACE_VERSION, make, nullptr, keys};

@@ -17,7 +17,7 @@ Report longest_report() {
   const std::string label(TUTTI_LABEL_MAX, 'x');
   for (uint64_t count = 0; count < 1000; ++count) history.begin({.count = count}, label);
   // A failure has up to 4000 bytes. The rest stands for the waits that a report lists.
-  return {.past = history.past(), .failure = std::string(4000 + (4 << 10), 'x')};
+  return {.history = history.snapshot(), .failure = std::string(4000 + (4 << 10), 'x')};
 }
 
 View longest_view() {
@@ -27,11 +27,11 @@ View longest_view() {
 }
 
 Reply longest_reply() {
-  Reply reply{true, longest_report(), {longest_view()}, {.proposal = longest_view()}};
-  reply.vote.voter.dead.resize(max_surviving_ranks);
-  reply.vote.voter.candidates.assign(max_surviving_ranks, {.card = Bytes(longest_card_bytes)});
-  reply.vote.silent.resize(max_surviving_ranks);
-  return reply;
+  PaxosReply paxos{.proposal = longest_view()};
+  paxos.voter.dead.resize(max_surviving_ranks);
+  paxos.voter.candidates.assign(max_surviving_ranks, {.card = Bytes(longest_card_bytes)});
+  paxos.silent.resize(max_surviving_ranks);
+  return {true, longest_report(), {longest_view()}, encode(paxos)};
 }
 
 class WordyHandler final : public Handler {
@@ -41,10 +41,10 @@ class WordyHandler final : public Handler {
 
   [[nodiscard]] const Roster& roster() const override { return roster_; }
   [[nodiscard]] SenderInfo sender() const override { return {longest_view()}; }
-  void serve(const Request& /*request*/, FrameStream frames, const Key& session_key) override {
-    service_.answer(*this, std::move(frames), Frame(session_key, encode(longest_reply())));
+  void serve(const Request& /*request*/, Incoming incoming) override {
+    service_.reply(*this, std::move(incoming), encode(longest_reply()));
   }
-  void fail_here(const Failure& failure) override { RANK_CHECK(false, "{}", failure.what()); }
+  void on_error(const Failure& failure) override { RANK_CHECK(false, "{}", failure.what()); }
 
  private:
   Service& service_;
@@ -63,13 +63,11 @@ TEST_CASE("the longest request gets the longest reply") {
     RpcClient rpc_client(service, *asker);
     std::promise<RpcResult> outcome;
     const Request request{.report = longest_report(),
-                          .motion = {.proposal = longest_view()},
-                          .card = Bytes(longest_card_bytes)};
+                          .payload = encode(PaxosRequest{.proposal = longest_view()})};
     rpc_client.send(1, request, 60, [&](RpcResult its) { outcome.set_value(std::move(its)); });
     const RpcResult got = outcome.get_future().get();
     RANK_CHECK(got.kind == RpcResult::Kind::answered, "{}", got.attempts);
-    RANK_CHECK(got.reply.vote.voter.candidates.size() == max_surviving_ranks);
-    RANK_CHECK(got.reply.vote.silent.size() == max_surviving_ranks);
+    RANK_CHECK(got.reply.payload == longest_reply().payload);
     service.close(*asker);
     service.close(*asked);
   });

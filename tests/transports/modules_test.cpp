@@ -68,6 +68,32 @@ TEST_CASE("a module that one rank cannot start is passed over") {
   CHECK(transport_used(job, 0, 1) == "tcp");
 }
 
+TEST_CASE("a module gets its own settings, from a config or else from a variable") {
+  run({.size = 1, .init = false}, [](Rank&) {
+    const auto problem = [](const Config& config) {
+      return survey_transports(tutti::Settings::resolve(&config)).front().problem;
+    };
+    const auto is_refused = [](Config config, const char* key) {
+      try {
+        config.set(key, "1");
+      } catch (const Failure& failure) {
+        return contains(failure.what(), "there is no setting");
+      }
+      return false;
+    };
+    Config config;
+    RANK_CHECK(is_refused(config, "faulty_reason"));
+    config.set("transports", FAULTY_MODULE);
+    RANK_CHECK(is_refused(config, "faulty_raisin") && problem(config).empty());
+    setenv("TUTTI_FAULTY_REASON", "from a variable", 1);
+    RANK_CHECK(problem(config) == "from a variable", "{}", problem(config));
+    config.set("Faulty_Reason", " from a config ");
+    RANK_CHECK(problem(config) == "from a config", "{}", problem(config));
+    config.set("faulty_reason", "");
+    RANK_CHECK(problem(config).empty());
+  });
+}
+
 TEST_CASE("a file that is no module for this release is refused") {
   using Case = std::pair<const char*, const char*>;
   const Case refused = GENERATE(

@@ -128,11 +128,11 @@ std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
   uint64_t common_call = UINT64_MAX;
   for (const Answer& answer : answers) {
     if (!answer.report) continue;
-    common_call = std::min(common_call, answer.report->past.calls);
-    if (answer.waits()) awaited_call = std::max(awaited_call, answer.report->past.calls);
+    common_call = std::min(common_call, answer.report->history.calls);
+    if (answer.waits()) awaited_call = std::max(awaited_call, answer.report->history.calls);
   }
   const auto run_of = [&](const Answer& answer) {
-    return answer.report ? answer.report->past.at(common_call) : nullptr;
+    return answer.report ? answer.report->history.at(common_call) : nullptr;
   };
   std::map<uint64_t, int> votes;
   for (const Answer& answer : answers) {
@@ -151,7 +151,7 @@ std::vector<std::string> find_odd_ones(const std::vector<Answer>& answers) {
       mark = answer.trouble;
     } else if (const CallRun* run = run_of(answer); run != nullptr && is_outvoted(*run)) {
       mark = "its calls differ";
-    } else if (!answer.waits() && answer.report->past.calls < awaited_call) {
+    } else if (!answer.waits() && answer.report->history.calls < awaited_call) {
       mark = fmt::format("has not reached call {}", awaited_call);
     }
   }
@@ -192,7 +192,7 @@ void print_job(const Roster& roster, double timeout) {
     std::string call = "?";
     std::string wait;
     if (const std::optional<Report>& report = answers[rank].report) {
-      call = (report->past.in_call ? "in " : "after ") + report->past.last_call();
+      call = (report->history.in_call ? "in " : "after ") + report->history.last_call();
       wait = report->leaving && report->waits.empty() ? "in destroy" : describe(report->waits);
       if (report->status != TUTTI_OK) failures.insert(report->failure);
     }

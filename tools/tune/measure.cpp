@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "lib/communicator/split.hpp"
+#include "lib/reduce/reduce.hpp"
 
 namespace tutti::tune {
 namespace {
@@ -106,7 +107,7 @@ Speeds measure_speeds(Communicator& alone) {
 }  // namespace
 
 Costs measure_costs(Communicator& job) {
-  const Cluster cluster = job.member().roster().cluster();
+  const Cluster cluster = job.control().roster().cluster();
   Costs costs;
   for (const auto kind :
        {&Costs::cache, &Costs::numa, &Costs::host, &Costs::loopback, &Costs::network}) {

@@ -1,4 +1,4 @@
-// Where a rank stages the bytes that it sends through shared memory. All the links of a transport
+// Where a rank stages the bytes that it sends through shared memory. All the links of a window
 // share one arena, so memory does not grow with the number of peers, and a block with many readers
 // is staged once.
 //
@@ -6,17 +6,16 @@
 // nobody still has to read. A rank whose peers keep up thus cycles through a few warm chunks.
 #pragma once
 
-#include <atomic>
 #include <bit>
-#include <cstdint>
-#include <memory>
+#include <tutti/transport.hpp>
+
 #include <utility>
 
 #include "lib/os/invariant.hpp"
 
 namespace tutti {
 
-class Arena {
+class Arena : public Window {
  public:
   static constexpr size_t chunk_bytes = max_message_bytes;
   // Two successive chunks hold more than one chunk's worth, and each end may be partly used.
@@ -25,15 +24,17 @@ class Arena {
   using ChunkSet = uint32_t;
   static_assert(chunks <= 32);
 
-  class User : public Link {
+  class User : public TransportLink {
    public:
+    using TransportLink::TransportLink;
     // The chunks that hold messages which this link's peer has not released.
     virtual ChunkSet unread_chunks() = 0;
 
    private:
     friend Arena;
-    User* next_user_ =
-        nullptr;  // When a link first stages depends on timing, and must not allocate.
+    // The list is intrusive, since when a link first stages depends on timing, and must not
+    // allocate.
+    User* next_user_ = nullptr;
   };
 
   explicit Arena(std::shared_ptr<std::byte> memory) : memory_(std::move(memory)) {}
@@ -60,11 +61,8 @@ class Arena {
   // After `has_room` said no: the link whose peer is furthest behind.
   [[nodiscard]] const Link& blocked_by() const { return *blocked_by_; }
 
-  // How many have been made with this arena. The service thread makes them.
-  std::atomic<int> links = 0;
-
  private:
-  // Processors fetch cache lines in pairs, so two messages never share one.
+  // CPUs fetch cache lines in pairs, so two messages never share one.
   static constexpr size_t line_pair = 128;
 
   bool change_chunk() {

@@ -13,8 +13,8 @@
 namespace tutti {
 namespace {
 
-// Whoever reads `nonce` at `address` in some process has found the sender of this greeting.
-struct Greeting {
+// Whoever reads `nonce` at `address` in some process has found the sender of this message.
+struct PeerInfo {
   const uint64_t* address;
   uint64_t nonce;
   int64_t process;  // In the sender's own namespace.
@@ -46,8 +46,8 @@ class ProcessPeer final : public ShmPeer {
   void arm(std::vector<pollfd>& entries) override { entries.push_back({socket_, POLLIN, 0}); }
 
   bool disarm(bool fired) override {
-    std::array<std::byte, 64> wakings{};
-    return !fired || read_some(socket_, wakings).has_value();
+    std::array<std::byte, 64> wakeups{};
+    return !fired || read_some(socket_, wakeups).has_value();
   }
 
   // Each copy reads the nonce too, since the id of a peer that was killed may pass to a stranger.
@@ -62,16 +62,16 @@ class ProcessPeer final : public ShmPeer {
 
  private:
   void send() {
-    const Greeting greeting{&own_nonce_, own_nonce_, getpid()};
+    const PeerInfo info{&own_nonce_, own_nonce_, getpid()};
     const std::array files{own_.ring.file->get(), own_.arena.file->get(),
                            per_process<Heap>().file().get()};
-    send_files(socket_, std::as_bytes(std::span(&greeting, 1)), files);
+    send_files(socket_, std::as_bytes(std::span(&info, 1)), files);
     own_.ring.file = own_.arena.file = nullptr;
   }
 
   void receive() {
-    Greeting greeting{};
-    const auto files = receive_files(socket_, std::as_writable_bytes(std::span(&greeting, 1)), 3);
+    PeerInfo info{};
+    const auto files = receive_files(socket_, std::as_writable_bytes(std::span(&info, 1)), 3);
     if (files.empty()) return;
     if (size_of_file(files[0]) != own_.ring.size || size_of_file(files[1]) != own_.arena.size) {
       throw Failure(TUTTI_SYSTEM_ERROR, "a peer's shared memory has the wrong size");
@@ -79,13 +79,13 @@ class ProcessPeer final : public ShmPeer {
     heap.emplace(files[2], 0, getpagesize(), false);
     arena = arena_mapping_.emplace(files[1], 0, own_.arena.size, false).data();
     ring = ring_mapping_.emplace(files[0], 0, own_.ring.size, true).data();
-    if (single_copy_) find_process(greeting);
+    if (single_copy_) find_process(info);
   }
 
-  void find_process(const Greeting& greeting) {
-    nonce_address_ = greeting.address;
-    inverted_nonce_ = ~greeting.nonce;
-    for (const pid_t guess : {credentials_of(socket_).pid, static_cast<pid_t>(greeting.process)}) {
+  void find_process(const PeerInfo& info) {
+    nonce_address_ = info.address;
+    inverted_nonce_ = ~info.nonce;
+    for (const pid_t guess : {credentials_of(socket_).pid, static_cast<pid_t>(info.process)}) {
       process_ = guess;
       can_copy = copy({}, nullptr);
       if (can_copy) return;
@@ -130,7 +130,8 @@ class ThreadPeer final : public ShmPeer {
 
   void wake() override { theirs_->doorbell->ring(); }
 
-  // The ring that announced the peer's going may have been cleared before this link was in use.
+  // The doorbell ring that announced the peer's end may have been cleared before this link was in
+  // use.
   void arm(std::vector<pollfd>& /*entries*/) override {
     if (theirs_->gone) own_->doorbell->ring();
   }
@@ -138,7 +139,8 @@ class ThreadPeer final : public ShmPeer {
   bool disarm(bool /*fired*/) override { return !theirs_->gone; }
 
  private:
-  // It outlives its end for as long as the other end holds it, so what was sent stays readable.
+  // A Side outlives its link for as long as the other end holds it, so what was sent stays
+  // readable.
   struct Side {
     EndRegions regions;
     std::shared_ptr<const Doorbell> doorbell;

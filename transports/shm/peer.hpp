@@ -28,7 +28,7 @@ struct EndRegions {
 
 class ShmPeer {
  public:
-  // Its private memory can be read if `single_copy` is set and the kernel allows it.
+  // The peer's private memory can be read if `single_copy` is set and the kernel allows it.
   static std::unique_ptr<ShmPeer> process(int socket, EndRegions own, bool single_copy);
   // The peer rings `doorbell` to wake this end.
   static std::unique_ptr<ShmPeer> thread(ByteStream& stream, EndRegions own,
@@ -39,7 +39,7 @@ class ShmPeer {
   ShmPeer& operator=(const ShmPeer&) = delete;
   virtual ~ShmPeer() = default;
 
-  // As Link::handshake. It may be called again after it has thrown for lack of descriptors.
+  // Serves TransportLink::join. It may be called again after it has thrown for lack of descriptors.
   virtual bool handshake() = 0;
   virtual void wake() = 0;
   virtual void arm(std::vector<pollfd>& entries) = 0;
@@ -55,7 +55,7 @@ class ShmPeer {
   bool can_copy = false;
   std::byte* ring = nullptr;
   const std::byte* arena = nullptr;
-  std::optional<Mapping> heap;  // Of a process.
+  std::optional<Mapping> heap;  // Only if the peer is a process.
 };
 
 }  // namespace tutti

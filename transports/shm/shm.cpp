@@ -1,7 +1,6 @@
-// Each end of a link owns a ring of cells, which only it writes.
-// A cell holds a small message itself, or says where a larger one lies: staged in the sender's
-// arena or in a shuttle, or lent from its heap or its private memory. The ShmPeer hands over
-// the memory, wakes a sleeper, and shows the peer's end.
+// Each end of a link owns a ring of cells, which only that end writes. A cell holds a small message
+// itself, or says where a larger one lies: staged in the sender's arena or in a shuttle, or lent
+// from the sender's heap or private memory. The ShmPeer does all that is outside the rings.
 #include "transports/shm/shm.hpp"
 
 #include <sched.h>
@@ -13,6 +12,7 @@
 #include "lib/os/heap.hpp"
 #include "lib/os/lazy_memory.hpp"
 #include "transports/shm/arena.hpp"
+#include "transports/shm/peer.hpp"
 #include "transports/shm/shuttles.hpp"
 
 namespace tutti {
@@ -20,14 +20,12 @@ namespace {
 
 constexpr uint32_t ring_cells = 64;
 constexpr size_t inline_bytes = 112;
-// Below this, a copy costs less than waiting for the reader.
-constexpr size_t min_lent_bytes = 4 << 10;
 
 constexpr int spin_looks = 100;
-// Beyond this, the processor's own prefetching has taken over.
-constexpr size_t claimed_bytes = 4 << 10;
+// Beyond this, the CPU's own prefetching has taken over.
+constexpr size_t prefetched_bytes = 4 << 10;
 
-// Tells the processor that this thread is spinning.
+// Tells the CPU that this thread is spinning.
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -50,8 +48,9 @@ struct alignas(128) Cell {
   };
 };
 
-// What a sleeper wants to be woken for. The higher bits count its naps, so it is rung once in each.
-constexpr uint32_t wants_message = 1, wants_release = 2, one_nap = 4;
+// What a sleeper wants to be woken for. The higher bits count its sleeps, so it is rung once in
+// each.
+constexpr uint32_t wants_message = 1, wants_release = 2, one_sleep = 4;
 
 struct End {
   std::array<Cell, ring_cells> cells;
@@ -67,7 +66,8 @@ struct End {
   alignas(4096) Shuttles::Memory shuttles;
 };
 
-// Without a call, and in as few stores as may be, since the peer is polling the same cache line.
+// Copies with no call and in as few stores as possible, since the peer is polling the same cache
+// line.
 void copy_few(std::byte* to, std::span<const std::byte> bytes) {
   const std::byte* from = bytes.data();
   const size_t size = bytes.size();
@@ -80,17 +80,17 @@ void copy_few(std::byte* to, std::span<const std::byte> bytes) {
   if (size > 0) in_units.template operator()<1>();
 }
 
-// Starts to bring the first cache lines here, and for writing.
-void claim(const std::byte* data, size_t size) {
-  for (size_t at = 0; at < std::min(size, claimed_bytes); at += 64)
+void prefetch_to_write(const std::byte* data, size_t size) {
+  for (size_t at = 0; at < std::min(size, prefetched_bytes); at += 64)
     __builtin_prefetch(data + at, 1);
 }
 
 class ShmLink final : public Arena::User {
  public:
-  ShmLink(std::unique_ptr<ShmPeer> peer, std::byte* ring, std::shared_ptr<Arena> arena,
-          uint32_t first_number)
-      : peer_(std::move(peer)),
+  ShmLink(const LinkRequest& request, std::unique_ptr<ShmPeer> peer, std::byte* ring,
+          std::shared_ptr<Arena> arena, uint32_t first_number)
+      : User(request),
+        peer_(std::move(peer)),
         same_process_(peer_->is_thread),
         mine_(new (ring) End),
         arena_(std::move(arena)),
@@ -98,6 +98,7 @@ class ShmLink final : public Arena::User {
         acknowledged_(sent_),
         received_(sent_) {
     ++arena_->links;
+    set_window(arena_.get());
     mine_->released = received_;
     for (Cell& cell : mine_->cells) cell.number = sent_;
   }
@@ -111,7 +112,7 @@ class ShmLink final : public Arena::User {
     while (theirs_->reading) sched_yield();
   }
 
-  bool handshake() override {
+  bool join(std::string_view /*peer_address*/) override {
     if (!peer_->handshake()) return false;
     theirs_ = reinterpret_cast<const End*>(peer_->ring);
     shuttles_.attach(mine_->shuttles, reinterpret_cast<End*>(peer_->ring)->shuttles);
@@ -123,41 +124,22 @@ class ShmLink final : public Arena::User {
   bool has_room(size_t size) override {
     if (ring_is_full()) {
       refresh();
-      if (ring_is_full()) return false;
+      if (ring_is_full()) return no_room(*this);
     }
-    return size <= inline_bytes || arena_->has_room(size);
+    return size <= inline_bytes || arena_->has_room(size) || no_room(arena_->blocked_by());
   }
 
-  [[nodiscard]] const Link& blocked_by() const override {
-    return ring_is_full() ? *this : arena_->blocked_by();
+  std::byte* reserve(size_t size) override {
+    return size <= inline_bytes ? next_cell().bytes.data() : arena_->take(size);
   }
-
-  [[nodiscard]] const void* window() const override { return arena_.get(); }
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
     if (bytes.size() > inline_bytes) return send_by_reference(signature, bytes, lending);
     Cell& cell = next_cell();
-    copy_few(cell.bytes.data(), bytes);
+    if (bytes.data() != cell.bytes.data()) copy_few(cell.bytes.data(), bytes);
     publish(cell, Where::cell, bytes.size(), signature);
     return bytes.data();
-  }
-
-  std::byte* reserve(size_t size) override {
-    if (size <= inline_bytes) {
-      draft_ = {Where::cell, size};
-      return next_cell().bytes.data();
-    }
-    std::byte* slot = arena_->take(size);
-    refer_to_arena(size);
-    return slot;
-  }
-
-  // The peer is polling the cell, so it is written in one burst, after the bytes have been staged.
-  void commit(uint64_t signature) override {
-    Cell& cell = next_cell();
-    if (draft_.where != Where::cell) cell.offset = draft_.offset;
-    publish(cell, draft_.where, draft_.size, signature);
   }
 
   void flush() override { refresh(); }
@@ -213,9 +195,9 @@ class ShmLink final : public Arena::User {
 
   void arm(bool receiving, std::vector<pollfd>& entries) override {
     refresh();
-    naps_ += one_nap;
+    sleeps_ += one_sleep;
     mine_->sleep =
-        naps_ | (receiving ? wants_message : 0) | (acknowledged_ != sent_ ? wants_release : 0);
+        sleeps_ | (receiving ? wants_message : 0) | (acknowledged_ != sent_ ? wants_release : 0);
     peer_->arm(entries);
   }
 
@@ -237,16 +219,20 @@ class ShmLink final : public Arena::User {
   }
 
  private:
-  struct Draft {
+  struct Location {
     Where where;
-    size_t size;
     uint64_t offset;
   };
 
   struct Staged {
-    uint32_t index;  // Of the message, which tells it from the cell's later ones.
+    uint32_t index;  // The message's number, which tells it from later ones in the same cell.
     Arena::ChunkSet chunk;
   };
+
+  bool no_room(const Link& blocker) {
+    set_blocked_by(blocker);
+    return false;
+  }
 
   Cell& next_cell() {
     invariant(!ring_is_full(), "a shared-memory link has room for a message that is sent");
@@ -258,22 +244,24 @@ class ShmLink final : public Arena::User {
                                                        std::span<const std::byte> bytes,
                                                        Lending lending) {
     invariant(bytes.size() <= max_message_bytes, "a message is within the largest size");
+    Cell& cell = next_cell();
     const std::byte* data = bytes.data();
+    const bool is_staged = arena_->is_latest(data);
+    std::optional<Location> location =
+        lending == Lending::lend && !is_staged ? lend(bytes) : std::nullopt;
     // With other links, the same bytes may have further readers, and the arena serves them all.
-    const bool alone = arena_->links == 1;
-    // The owner of cached bytes would have to take each line back to write it. See shuttles.hpp.
-    const bool lends = lending == Lending::lend || (lending == Lending::lend_cached && !alone);
-    if (arena_->is_latest(data)) {
-      refer_to_arena(bytes.size());
-    } else if (!lends || bytes.size() < min_lent_bytes || !lend(bytes)) {
-      if (alone && shuttles_.has_one()) {
-        draft_ = {Where::shuttle, bytes.size(), shuttles_.take()};
-        std::memcpy(shuttles_.data(draft_.offset), data, bytes.size());
-      } else {
-        data = static_cast<std::byte*>(std::memcpy(reserve(bytes.size()), data, bytes.size()));
-      }
+    if (!location && !is_staged && arena_->links == 1 && shuttles_.has_one()) {
+      location = {Where::shuttle, shuttles_.take()};
+      std::memcpy(shuttles_.data(location->offset), data, bytes.size());
+    } else if (!location) {
+      if (!is_staged)
+        data = static_cast<std::byte*>(std::memcpy(arena_->take(bytes.size()), data, bytes.size()));
+      location = refer_to_arena();
     }
-    commit(signature);
+    // The peer is polling the cell, so it is written in one burst, after the bytes have been
+    // staged.
+    cell.offset = location->offset;
+    publish(cell, location->where, bytes.size(), signature);
     return data;
   }
 
@@ -290,25 +278,21 @@ class ShmLink final : public Arena::User {
     if (static_cast<int32_t>(acknowledged_ - last_lent_) >= 0) set_busy(false);
   }
 
-  void refer_to_arena(size_t size) {
+  Location refer_to_arena() {
     if (!stages_) arena_->add(*this);
     stages_ = true;
-    draft_ = {Where::arena, size, arena_->latest_offset()};
-    staged_[sent_ % ring_cells] = {sent_, 1U << (draft_.offset / Arena::chunk_bytes)};
+    staged_[sent_ % ring_cells] = {sent_, 1U << (arena_->latest_offset() / Arena::chunk_bytes)};
+    return {Where::arena, arena_->latest_offset()};
   }
 
-  bool lend(std::span<const std::byte> bytes) {
+  // Nothing if the peer cannot reach the bytes.
+  std::optional<Location> lend(std::span<const std::byte> bytes) {
     const auto offset = same_process_ ? std::nullopt : per_process<Heap>().offset_of(bytes);
-    if (offset) {
-      draft_ = {Where::heap, bytes.size(), *offset};
-    } else if (same_process_ || theirs_->reads_private_memory) {
-      draft_ = {Where::private_memory, bytes.size(), reinterpret_cast<uintptr_t>(bytes.data())};
-    } else {
-      return false;
-    }
+    if (!offset && !same_process_ && !theirs_->reads_private_memory) return std::nullopt;
     last_lent_ = sent_ + 1;
     set_busy(true);
-    return true;
+    return offset ? Location{Where::heap, *offset}
+                  : Location{Where::private_memory, reinterpret_cast<uintptr_t>(bytes.data())};
   }
 
   [[gnu::noinline]] void locate(uint64_t offset) {
@@ -320,7 +304,7 @@ class ShmLink final : public Arena::User {
     } else if (incoming_ == Where::shuttle && bounded && shuttles_.is_away(shuttle)) {
       incoming_shuttle_ = shuttle;
       message_.data = shuttles_.data(incoming_shuttle_);
-      claim(message_.data, size);
+      prefetch_to_write(message_.data, size);
     } else if (incoming_ == Where::heap && bounded && offset < SIZE_MAX / 4 && peer_->heap) {
       Mapping& heap = *peer_->heap;
       if (offset + size > heap.size()) heap.grow(std::bit_ceil(offset + size));
@@ -345,8 +329,8 @@ class ShmLink final : public Arena::User {
   }
 
   // No fence orders the store before this load, since it would stall every message. The store
-  // lingers for nanoseconds, whereas a sleeper makes a system call between raising its flag and its
-  // last look; and its sleep is bounded, so a missed ring could only delay it.
+  // is visible within nanoseconds, whereas a sleeper makes a system call between raising its flag
+  // and its last look; and its sleep is bounded, so a missed ring could only delay it.
   void wake(uint32_t reason) {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     const uint32_t sleep = theirs_->sleep.load(std::memory_order_relaxed);
@@ -372,12 +356,11 @@ class ShmLink final : public Arena::User {
   uint32_t received_;
   uint32_t last_lent_ = 0;
 
-  Draft draft_{};
   Message message_{};
   Where incoming_ = Where::cell;
   bool has_message_ = false;
   bool stages_ = false;
-  uint32_t naps_ = 0;
+  uint32_t sleeps_ = 0;
   uint32_t last_rung_ = 0;
   const std::byte* borrowed_ = nullptr;
   Shuttles shuttles_;
@@ -386,32 +369,45 @@ class ShmLink final : public Arena::User {
   std::optional<LazyMemory> landing_;  // For what is copied from private memory with no target.
 };
 
+class ShmTransport final : public Transport {
+ public:
+  explicit ShmTransport(const ShmOptions& options) : options_(options) {}
+
+  std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
+    const InProcess* const thread = request.in_process;
+    StagingArea own;
+    StagingArea& area = request.window == 0 ? own : shared_;
+    if (!area.arena || area.window != request.window) {
+      const bool needs_file =
+          thread == nullptr || (request.window != 0 && !thread->is_window_in_process());
+      const SharedRegion region = SharedRegion::create("tutti-arena", Arena::bytes, needs_file);
+      area = {request.window, region, std::make_shared<Arena>(region.data)};
+    }
+    const EndRegions regions{SharedRegion::create("tutti-link", sizeof(End), thread == nullptr),
+                             area.region};
+    auto peer = thread != nullptr
+                    ? ShmPeer::thread(thread->stream, regions, thread->doorbell)
+                    : ShmPeer::process(request.sockets.front(), regions, options_.single_copy);
+    return std::make_unique<ShmLink>(request, std::move(peer), regions.ring.data.get(), area.arena,
+                                     options_.first_number);
+  }
+
+ private:
+  struct StagingArea {
+    uint32_t window = 0;
+    SharedRegion region;
+    std::shared_ptr<Arena> arena;
+  };
+
+  ShmOptions options_;
+  StagingArea shared_;  // For the latest window.
+};
+
 }  // namespace
 
-bool shm_is_usable() { return static_cast<bool>(per_process<Heap>().file()); }
-
-ShmTransport::ShmTransport(const ShmOptions& options)
-    : options_(options),
-      arena_region_(SharedRegion::create("tutti-arena", Arena::bytes, !options.only_threads)),
-      arena_(std::make_shared<Arena>(arena_region_.data)) {}
-
-std::unique_ptr<Link> ShmTransport::connect(std::span<const int> sockets) {
-  const SharedRegion ring = SharedRegion::create("tutti-link", sizeof(End), true);
-  return std::make_unique<ShmLink>(
-      ShmPeer::process(sockets.front(), {ring, arena_region_}, options_.single_copy),
-      ring.data.get(), arena_, options_.first_number);
-}
-
-std::unique_ptr<Link> ShmTransport::connect_thread(ByteStream& stream,
-                                                   std::shared_ptr<const Doorbell> doorbell) {
-  const SharedRegion ring = SharedRegion::create("tutti-link", sizeof(End), false);
-  return std::make_unique<ShmLink>(
-      ShmPeer::thread(stream, {ring, arena_region_}, std::move(doorbell)), ring.data.get(), arena_,
-      options_.first_number);
-}
-
-std::unique_ptr<ShmTransport> make_shm_transport(const ShmOptions& options) {
-  return std::make_unique<ShmTransport>(options);
+std::unique_ptr<Transport> make_shm_transport(const ShmOptions& options) {
+  if (per_process<Heap>().file()) return std::make_unique<ShmTransport>(options);
+  throw Failure(TUTTI_UNSUPPORTED, "this process may not call memfd_create");
 }
 
 }  // namespace tutti

@@ -3,7 +3,7 @@
 
 #include <tutti/transport.hpp>
 
-#include "transports/shm/peer.hpp"
+#include "lib/os/byte_stream.hpp"
 
 namespace tutti {
 
@@ -12,31 +12,19 @@ struct ShmOptions {
   bool single_copy = false;
   // Where the count of messages starts. It wraps, and tests start it just short of that.
   uint32_t first_number = 0;
-  // No link will lead to another process, so the arena needs no file.
-  bool only_threads = false;
 };
 
-class Arena;
-
-class ShmTransport final : public Transport {
- public:
-  explicit ShmTransport(const ShmOptions& options);
-
-  // Over one Unix socket.
-  std::unique_ptr<Link> connect(std::span<const int> sockets) override;
-  // Over a stream within this process, which outlives the link. Such a link takes no descriptor and
-  // adds no entry in `arm`: its peer rings `doorbell`, for which every sleeper must poll.
-  std::unique_ptr<Link> connect_thread(ByteStream& stream,
-                                       std::shared_ptr<const Doorbell> doorbell);
-
- private:
-  ShmOptions options_;
-  SharedRegion arena_region_;
-  std::shared_ptr<Arena> arena_;
+// The way to a peer that is a thread of this process. Such a link takes no descriptor, and adds no
+// entry in `arm`: its peer rings `doorbell`, for which every sleeper must poll.
+struct InProcess {
+  ByteStream& stream;  // It must last until the link has joined.
+  std::shared_ptr<const Doorbell> doorbell;
+  // Whether all other links of the window will be to threads too, so that the arena needs no file.
+  std::function<bool()> is_window_in_process;
 };
 
-// Whether this process may create shared memory.
-bool shm_is_usable();
-std::unique_ptr<ShmTransport> make_shm_transport(const ShmOptions& options);
+// A link to another process takes one Unix socket. Throws TUTTI_UNSUPPORTED if this process may not
+// create shared memory.
+std::unique_ptr<Transport> make_shm_transport(const ShmOptions& options);
 
 }  // namespace tutti

@@ -27,10 +27,11 @@ struct Header {
 constexpr size_t read_ahead_bytes = 20 << 10;
 constexpr size_t min_striped_bytes = 32 << 10;
 
-class TcpLink final : public Link {
+class TcpLink final : public TransportLink {
  public:
-  explicit TcpLink(std::span<const int> sockets) : inbox_(sizeof(Header) + read_ahead_bytes) {
-    for (const int socket : sockets) {
+  explicit TcpLink(const LinkRequest& request)
+      : TransportLink(request), inbox_(sizeof(Header) + read_ahead_bytes) {
+    for (const int socket : request.sockets) {
       stop_pacing_within_host(socket);
       connections_.push_back({socket});
     }
@@ -39,30 +40,26 @@ class TcpLink final : public Link {
     }
   }
 
-  bool handshake() override { return true; }
-
   bool has_room(size_t /*size*/) override {
     if (queued_ - flushed() == link_depth) flush();
     return queued_ - flushed() < link_depth;
   }
 
+  std::byte* reserve(size_t size) override { return next_outgoing(size).storage; }
+
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
-    Outgoing& message = enqueue(signature, bytes);
-    if (busy() && lending == Lending::copy) {
+    Outgoing& message = next_outgoing(bytes.size());
+    message.header = {signature, bytes.size()};
+    message.bytes = bytes;
+    ++queued_;
+    flush();
+    if (busy() && lending == Lending::copy && bytes.data() != message.storage) {
       std::ranges::copy(bytes, message.storage);
       message.bytes = {message.storage, bytes.size()};
     }
     return bytes.data();
   }
-
-  std::byte* reserve(size_t size) override {
-    Outgoing& message = next_outgoing(size);
-    message.bytes = {message.storage, size};
-    return message.storage;
-  }
-
-  void commit(uint64_t signature) override { enqueue(signature, next_outgoing(0).bytes); }
 
   void flush() override {
     for (size_t connection = 0; connection < connections_.size(); ++connection)
@@ -140,7 +137,7 @@ class TcpLink final : public Link {
   struct Connection {
     int socket;
     uint64_t flushed = 0;  // Messages whose stripe the kernel has taken.
-    size_t written = 0;    // Bytes of the next one.
+    size_t written = 0;    // Bytes of the next message.
     size_t received = 0;   // Bytes of the incoming message's stripe.
   };
 
@@ -169,15 +166,6 @@ class TcpLink final : public Link {
     }
     invariant(queued_ - flushed() < link_depth, "a TCP link has room for a message that is sent");
     return outbox_[queued_ % link_depth];
-  }
-
-  Outgoing& enqueue(uint64_t signature, std::span<const std::byte> bytes) {
-    Outgoing& message = next_outgoing(bytes.size());
-    message.header = {signature, bytes.size()};
-    message.bytes = bytes;
-    ++queued_;
-    flush();
-    return message;
   }
 
   void flush_connection(size_t index) {
@@ -238,7 +226,8 @@ class TcpLink final : public Link {
   std::array<Outgoing, link_depth> outbox_{};
   uint64_t queued_ = 0;
 
-  std::vector<std::byte> inbox_;  // What was read ahead on the first rail lies in [begin_, end_).
+  std::vector<std::byte>
+      inbox_;  // What was read ahead on the first connection lies in [begin_, end_).
   size_t begin_ = 0;
   size_t end_ = 0;
   Message message_{};
@@ -247,8 +236,8 @@ class TcpLink final : public Link {
 
 class TcpTransport final : public Transport {
  public:
-  std::unique_ptr<Link> connect(std::span<const int> sockets) override {
-    return std::make_unique<TcpLink>(sockets);
+  std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
+    return std::make_unique<TcpLink>(request);
   }
 };
 

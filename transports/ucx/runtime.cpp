@@ -142,19 +142,19 @@ void Runtime::check_room_for_worker() const {
 }
 
 // Links are made on the library's service thread, whose blocked signals the new thread inherits.
-void Runtime::tend(Worker& worker) {
+void Runtime::add_worker(Worker& worker) {
   const std::lock_guard lock(mutex_);
-  if (!tending_) std::thread([this] { make_rounds(); }).detach();
-  tending_ = true;
+  if (!has_thread_) std::thread([this] { progress_idle_workers(); }).detach();
+  has_thread_ = true;
   workers_.push_back(&worker);
 }
 
-void Runtime::leave(Worker& worker) {
+void Runtime::remove_worker(Worker& worker) {
   const std::lock_guard lock(mutex_);
   std::erase(workers_, &worker);
 }
 
-void Runtime::make_rounds() {
+void Runtime::progress_idle_workers() {
   pthread_setname_np(pthread_self(), "tutti-ucx");
   for (bool goes_on = true; goes_on;) {
     std::this_thread::sleep_for(round_interval);
@@ -164,7 +164,7 @@ void Runtime::make_rounds() {
       const std::unique_lock turn(worker->mutex, std::try_to_lock);
       if (turn && !worker->armed) worker->progress();
     }
-    goes_on = tending_ = !workers_.empty();
+    goes_on = has_thread_ = !workers_.empty();
   }
 }
 

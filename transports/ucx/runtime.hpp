@@ -1,8 +1,9 @@
-// What all the UCX links of a process share: the context, and a thread that tends idle workers.
+// What all the UCX links of a process share: the context, and a thread that progresses idle
+// workers.
 //
 // UCX may need a worker to be progressed after it has reported a send complete, as when a socket
 // took only half of it, and to answer a peer's flush. A rank that computes, or waits on another
-// link, would hold its peer up for that long. So each worker also gets a turn every few
+// link, would block its peer for that long. So each worker also gets a turn every few
 // milliseconds, unless its owner is using it or sleeps on it.
 #pragma once
 
@@ -19,7 +20,7 @@ namespace tutti::ucx {
 // `what` completes "UCX cannot ...".
 void check(ucs_status_t status, const char* what);
 
-// Giving it back is a plain store. A std::mutex would wait there until a message that has just been
+// Unlocking is a plain store. A std::mutex would wait there until a message that has just been
 // written into shared memory had left this core.
 class SpinLock {
  public:
@@ -49,7 +50,8 @@ struct Worker {
 
 class Runtime {
  public:
-  // It lasts as long as the process, since UCX is slow to start. A forked child gets its own.
+  // The runtime lasts as long as the process, since UCX is slow to start. A forked child gets its
+  // own.
   static Runtime& get();
 
   [[nodiscard]] ucp_context_h context() const { return context_; }
@@ -58,12 +60,12 @@ class Runtime {
   // UCX never returns from making a worker whose buffers it cannot pin, so this throws beforehand.
   void check_room_for_worker() const;
 
-  void tend(Worker& worker);
-  void leave(Worker& worker);
+  void add_worker(Worker& worker);
+  void remove_worker(Worker& worker);
 
  private:
   Runtime();
-  void make_rounds();
+  void progress_idle_workers();
 
   const int forks_;
   ucp_context_h context_ = nullptr;
@@ -71,7 +73,7 @@ class Runtime {
 
   std::mutex mutex_;
   std::vector<Worker*> workers_;
-  bool tending_ = false;
+  bool has_thread_ = false;
   bool exiting_ = false;
 };
 

@@ -30,8 +30,7 @@ struct Header {
 
 constexpr unsigned handler_id = 0;
 constexpr size_t uncredited_bytes = 2 * link_depth * max_message_bytes;
-// Below this, a copy costs less than keeping the caller waiting.
-constexpr size_t min_lent_bytes = 4 << 10;
+
 constexpr int spin_looks = 16;
 constexpr int max_arming_attempts = 16;
 
@@ -49,34 +48,35 @@ bool is_tcp_within_host(int socket) {
 
 // Buffers for one message each, the warmest first. How many are in use at once depends on timing,
 // so there are enough from the start for a full window and a draft.
-class Spares {
+class BufferPool {
  public:
-  Spares() {
+  BufferPool() {
     for (size_t index = 0; index < count_; ++index) {
-      spares_[index] = memory_.data() + index * max_message_bytes;
+      free_[index] = memory_.data() + index * max_message_bytes;
     }
   }
 
   // For UCX's callbacks, which must not throw. Null if there is none.
-  std::byte* try_take() { return count_ == 0 ? nullptr : spares_[--count_]; }
+  std::byte* try_take() { return count_ == 0 ? nullptr : free_[--count_]; }
   std::byte* take() {
     invariant(count_ > 0, "a UCX link has a buffer for each message of its window");
     return try_take();
   }
 
   void give_back(std::byte*& buffer) {
-    if (buffer != nullptr) spares_[count_++] = std::exchange(buffer, nullptr);
+    if (buffer != nullptr) free_[count_++] = std::exchange(buffer, nullptr);
   }
 
  private:
-  std::array<std::byte*, credit_messages + 1> spares_{};
-  size_t count_ = spares_.size();
-  LazyMemory memory_{spares_.size() * max_message_bytes};
+  std::array<std::byte*, credit_messages + 1> free_{};
+  size_t count_ = free_.size();
+  LazyMemory memory_{free_.size() * max_message_bytes};
 };
 
-class UcxLink final : public ModuleLink {
+class UcxLink final : public TransportLink {
  public:
-  UcxLink(int socket, Runtime& runtime) : ModuleLink(socket), runtime_(runtime) {
+  UcxLink(const LinkRequest& request, Runtime& runtime)
+      : TransportLink(request), runtime_(runtime) {
     const ucp_worker_params_t parameters{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                          .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     check(ucp_worker_create(runtime.context(), &parameters, &worker_.handle), "make a worker");
@@ -93,9 +93,9 @@ class UcxLink final : public ModuleLink {
   }
 
   ~UcxLink() override {
-    runtime_.leave(worker_);
+    runtime_.remove_worker(worker_);
     if (endpoint_ == nullptr) return;
-    if (completed_ != window_.sent()) announce_withdrawal();
+    if (completed_ != credits_.sent()) announce_withdrawal();
     leaving_ = true;
     for (Incoming& incoming : inbox_) drop(incoming);
     const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
@@ -119,7 +119,7 @@ class UcxLink final : public ModuleLink {
     return copy;
   }
 
-  void join(std::string_view peer_address) override {
+  bool join(std::string_view peer_address) override {
     const ucp_ep_params_t parameters{
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -130,7 +130,8 @@ class UcxLink final : public ModuleLink {
                         },
                         this}};
     check(ucp_ep_create(worker_.handle, &parameters, &endpoint_), "reach the peer");
-    runtime_.tend(worker_);
+    runtime_.add_worker(worker_);
+    return true;
   }
 
   bool has_room(size_t size) override {
@@ -139,25 +140,19 @@ class UcxLink final : public ModuleLink {
     return fits(size);
   }
 
-  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
-                        Lending lending) override {
-    if (lending != Lending::copy && bytes.size() >= min_lent_bytes) {
-      post(signature, bytes);
-    } else {
-      std::copy_n(bytes.data(), bytes.size(), reserve(bytes.size()));
-      commit(signature);
-    }
-    return bytes.data();
-  }
-
   std::byte* reserve(size_t size) override {
     invariant(size <= max_message_bytes, "a message is within the largest size");
-    if (draft_ == nullptr) draft_ = outgoing_spares_.take();
-    draft_size_ = size;
+    if (draft_ == nullptr) draft_ = outgoing_buffers_.take();
     return draft_;
   }
 
-  void commit(uint64_t signature) override { post(signature, {draft_, draft_size_}); }
+  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                        Lending lending) override {
+    const bool copies = lending == Lending::copy && (draft_ == nullptr || bytes.data() != draft_);
+    if (copies) std::ranges::copy(bytes, reserve(bytes.size()));
+    post(signature, {copies ? draft_ : bytes.data(), bytes.size()});
+    return bytes.data();
+  }
 
   void flush() override {
     const std::lock_guard lock(worker_.mutex);
@@ -167,13 +162,13 @@ class UcxLink final : public ModuleLink {
   bool delivered() override {
     const std::lock_guard lock(worker_.mutex);
     look_for_peer();
-    if (!closed() && is_over(flushing_) && flushed_ != window_.sent()) {
+    if (!closed() && is_over(flushing_) && flushed_ != credits_.sent()) {
       const ucp_request_param_t plain{};
       flushing_ = started(ucp_ep_flush_nbx(endpoint_, &plain));
-      flushed_ = window_.sent();
+      flushed_ = credits_.sent();
       advance();
     }
-    return closed() || (!busy() && is_over(flushing_) && flushed_ == window_.sent());
+    return closed() || (!busy() && is_over(flushing_) && flushed_ == credits_.sent());
   }
 
   const Message* peek() override {
@@ -209,11 +204,11 @@ class UcxLink final : public ModuleLink {
   bool release() override {
     const std::lock_guard lock(worker_.mutex);
     Incoming& incoming = oldest();
-    receipts_.add(incoming.message.size, false);
+    returns_.add(incoming.message.size, false);
     drop(incoming);
-    if (receipts_.due() && !closed()) {
+    if (returns_.due() && !closed()) {
       // If an earlier credit is still queued, it will bring this newer count, which does no harm.
-      lone_credit_.credit = receipts_.tell();
+      lone_credit_.credit = returns_.tell();
       if (void* request = send_active(lone_credit_, {})) ucp_request_free(request);
     }
     return true;
@@ -229,7 +224,7 @@ class UcxLink final : public ModuleLink {
     worker_.armed = true;
     if (status != UCS_OK) stay_awake();
     entries.push_back({events_, POLLIN, 0});
-    entries.push_back(departure());
+    entries.push_back(hang_up_entry());
   }
 
   void disarm(bool fired) override {
@@ -263,7 +258,7 @@ class UcxLink final : public ModuleLink {
       self.note(UCS_ERR_INVALID_PARAM);
     } else if (!self.leaving_) {
       std::memcpy(&its, header, sizeof its);
-      self.window_.take(its.credit);
+      self.credits_.take(its.credit);
     }
     return its.is_message != 0 && self.keep(its, data, size, facts->recv_attr) ? UCS_INPROGRESS
                                                                                : UCS_OK;
@@ -281,7 +276,7 @@ class UcxLink final : public ModuleLink {
       incoming = {State::offered, {header.signature, size, nullptr}, data};
     } else if ((attributes & UCP_AM_RECV_ATTR_FLAG_DATA) != 0 && size > 0) {
       incoming = {State::here, {header.signature, size, bytes}, data};
-    } else if (std::byte* storage = incoming_spares_.try_take()) {
+    } else if (std::byte* storage = incoming_buffers_.try_take()) {
       incoming = {State::here, {header.signature, size, storage}, nullptr, storage};
       std::copy_n(bytes, size, storage);
     } else {
@@ -290,18 +285,18 @@ class UcxLink final : public ModuleLink {
     return incoming.descriptor != nullptr;
   }
 
-  Incoming& oldest() { return inbox_[receipts_.count() % credit_messages]; }
+  Incoming& oldest() { return inbox_[returns_.count() % credit_messages]; }
 
   void drop(Incoming& incoming) {
     if (incoming.descriptor != nullptr)
       ucp_am_data_release(worker_.handle, std::exchange(incoming.descriptor, nullptr));
     // While a fetch runs, UCX still writes to the storage.
-    if (incoming.state == State::here) incoming_spares_.give_back(incoming.storage);
+    if (incoming.state == State::here) incoming_buffers_.give_back(incoming.storage);
     incoming.state = State::absent;
   }
 
   void start_fetching(Incoming& incoming, std::byte* target) {
-    if (target == nullptr) incoming.storage = incoming_spares_.take();
+    if (target == nullptr) incoming.storage = incoming_buffers_.take();
     landing_ = target != nullptr ? target : incoming.storage;
     incoming.state = State::fetching;
     fetching_ =
@@ -310,15 +305,15 @@ class UcxLink final : public ModuleLink {
   }
 
   [[nodiscard]] bool fits(size_t size) const {
-    return window_.fits(size) && window_.sent() - completed_ < credit_messages;
+    return credits_.fits(size) && credits_.sent() - completed_ < credit_messages;
   }
 
   void post(uint64_t signature, std::span<const std::byte> bytes) {
     const std::lock_guard lock(worker_.mutex);
-    Outgoing& outgoing = outbox_[window_.sent() % credit_messages];
-    outgoing.header = {signature, static_cast<uint16_t>(window_.sent()), receipts_.tell(), 1};
+    Outgoing& outgoing = outbox_[credits_.sent() % credit_messages];
+    outgoing.header = {signature, static_cast<uint16_t>(credits_.sent()), returns_.tell(), 1};
     outgoing.storage = std::exchange(draft_, nullptr);
-    window_.add(bytes.size());
+    credits_.add(bytes.size());
     if (!closed()) outgoing.request = send_active(outgoing.header, bytes);
     outgoing.failed = closed() || error_ != UCS_OK;
     settle();
@@ -336,15 +331,15 @@ class UcxLink final : public ModuleLink {
 
   // A send that has failed leaves the link busy for good.
   void settle() {
-    for (; completed_ != window_.sent(); ++completed_) {
+    for (; completed_ != credits_.sent(); ++completed_) {
       Outgoing& outgoing = outbox_[completed_ % credit_messages];
       if (outgoing.request != nullptr) {
         outgoing.failed = ucp_request_check_status(outgoing.request) != UCS_OK;
       }
       if (!is_over(outgoing.request) || outgoing.failed) break;
-      outgoing_spares_.give_back(outgoing.storage);
+      outgoing_buffers_.give_back(outgoing.storage);
     }
-    set_busy(completed_ != window_.sent());
+    set_busy(completed_ != credits_.sent());
     if (error_ == UCS_OK || closed()) return;
     set_closed(peer_is_gone() ? "" : std::string("UCX reports: ") + ucs_status_string(error_));
     hang_up();
@@ -409,19 +404,19 @@ class UcxLink final : public ModuleLink {
   ucs_status_t error_ = UCS_OK;
   bool leaving_ = false;
 
-  Window window_{uncredited_bytes};
+  SenderCredits credits_{uncredited_bytes};
   std::array<Outgoing, credit_messages> outbox_{};
   uint64_t completed_ = 0;
   std::byte* draft_ = nullptr;
-  size_t draft_size_ = 0;
-  Spares outgoing_spares_;
+
+  BufferPool outgoing_buffers_;
   void* flushing_ = nullptr;
   uint64_t flushed_ = 0;
 
-  Receipts receipts_{uncredited_bytes};
+  ReaderCredits returns_{uncredited_bytes};
   Header lone_credit_{};
   std::array<Incoming, credit_messages> inbox_{};
-  Spares incoming_spares_;
+  BufferPool incoming_buffers_;
   void* fetching_ = nullptr;
   std::byte* landing_ = nullptr;
 
@@ -429,19 +424,19 @@ class UcxLink final : public ModuleLink {
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> owned_worker_{nullptr, ucp_worker_destroy};
 };
 
-class UcxModule final : public Module {
+class UcxTransport final : public Transport {
  public:
-  std::unique_ptr<ModuleLink> open(int socket) override {
+  std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
     runtime_.check_room_for_worker();
-    return std::make_unique<UcxLink>(socket, runtime_);
+    return std::make_unique<UcxLink>(request, runtime_);
   }
 
  private:
   Runtime& runtime_ = Runtime::get();
 };
 
-std::unique_ptr<Module> make(const ModuleContext& /*context*/) {
-  return std::make_unique<UcxModule>();
+std::unique_ptr<Transport> make(const ModuleContext& /*context*/) {
+  return std::make_unique<UcxTransport>();
 }
 
 std::vector<std::string> survey(const ModuleContext& /*context*/) {

@@ -19,7 +19,7 @@ std::optional<Pinned> Pinning::pin(std::span<const std::byte> bytes, Use use) co
     std::shared_ptr<Registration>& registration = pinned.on_rail.at(rail);
     registration = find_kept(rails_[rail], bytes);
     if (registration && *registration) continue;
-    if (!context_.verbs.pin || bytes.size() < min_pinned_bytes) return std::nullopt;
+    if (!pins_each_message_ || bytes.size() < min_pinned_bytes) return std::nullopt;
     registration = std::make_shared<Registration>(
         rails_[rail], bytes, use == Use::source ? source_access : target_access);
     if (!*registration) return std::nullopt;

@@ -21,8 +21,10 @@ class Pinning {
  public:
   enum class Use : uint8_t { source, target };
 
-  Pinning(std::vector<std::shared_ptr<Device>> rails, ModuleContext context)
-      : rails_(std::move(rails)), context_(std::move(context)) {}
+  Pinning(std::vector<std::shared_ptr<Device>> rails, ModuleContext context, bool pins_each_message)
+      : rails_(std::move(rails)),
+        context_(std::move(context)),
+        pins_each_message_(pins_each_message) {}
 
   // Nothing if staging is cheaper, or if the memory cannot be registered.
   std::optional<Pinned> pin(std::span<const std::byte> bytes, Use use) const;
@@ -45,6 +47,7 @@ class Pinning {
 
   const std::vector<std::shared_ptr<Device>> rails_;
   const ModuleContext context_;
+  const bool pins_each_message_;
 
   std::mutex mutex_;
   std::map<const std::byte*, std::unique_ptr<Block>> blocks_;

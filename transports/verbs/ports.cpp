@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <sstream>
 #include <tuple>
 
 namespace tutti::verbs {
@@ -65,7 +66,7 @@ std::string list_reasons(std::span<const Port> ports) {
                        : fmt::format("{}", fmt::join(reasons, "; "));
 }
 
-std::string verdict_on(const Gid& gid, const Port& port, const VerbsSettings& settings) {
+std::string use_of(const Gid& gid, const Port& port, const VerbsSettings& settings) {
   const std::vector<Gid> usable = usable_gids(port, settings);
   if (!usable.empty() && usable.front().index == gid.index) return "preferred";
   if (settings.gid) return "not used, since verbs_gid names another";
@@ -77,6 +78,21 @@ std::string verdict_on(const Gid& gid, const Port& port, const VerbsSettings& se
 }
 
 }  // namespace
+
+// The library has checked these values.
+VerbsSettings VerbsSettings::from(const ModuleContext& context) {
+  VerbsSettings settings;
+  for (const auto& [key, value] : context.settings) {
+    if (key == "verbs_gid") settings.gid = std::stoi(value);
+    if (key == "verbs_mtu") settings.mtu = std::stoi(value);
+    if (key == "verbs_traffic_class") settings.traffic_class = std::stoi(value);
+    if (key == "verbs_service_level") settings.service_level = std::stoi(value);
+    if (key == "verbs_pin") settings.pin = value == "1";
+    std::istringstream names(key == "verbs_devices" ? value : "");
+    for (std::string name; std::getline(names, name, ',');) settings.devices.push_back(name);
+  }
+  return settings;
+}
 
 void choose_ports(std::span<Port> ports, const VerbsSettings& settings) {
   for (Port& port : ports) {
@@ -173,7 +189,7 @@ std::vector<std::string> describe(std::span<const Port> ports, const VerbsSettin
     for (const Gid& gid : port.gids) {
       if (is_empty(gid)) continue;
       lines.push_back("  " + describe(gid) +
-                      (is_used(port) ? ": " + verdict_on(gid, port, settings) : ""));
+                      (is_used(port) ? ": " + use_of(gid, port, settings) : ""));
     }
   }
   return lines;

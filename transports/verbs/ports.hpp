@@ -12,6 +12,18 @@ inline constexpr size_t max_rails = 4;
 // How many of its GIDs a port offers to a peer.
 inline constexpr size_t max_gids = 4;
 
+// The settings whose keys start with verbs_.
+struct VerbsSettings {
+  static VerbsSettings from(const ModuleContext& context);
+
+  std::vector<std::string> devices;
+  std::optional<int> gid;
+  std::optional<int> mtu;
+  int traffic_class = 0;
+  int service_level = 0;
+  bool pin = true;
+};
+
 struct Gid {
   enum class Type : uint8_t { infiniband, roce_v1, roce_v2 };
 
@@ -29,14 +41,14 @@ struct Port {
   int mtu = 0;
   double gigabits = 0;
   uint32_t max_message = 0;
-  bool near = true;       // It hangs on a NUMA node on which this process may run.
+  bool near = true;       // It is attached to a NUMA node on which this process may run.
   std::vector<Gid> gids;  // An entry that is all zeros is empty.
-  std::string unused;     // Why; empty for a port that is used.
+  std::string unused;     // Why the port is not used, or empty.
 
   [[nodiscard]] std::string name() const { return device + ":" + std::to_string(number); }
 };
 
-// Says in each port that is not to be used why not, unless it says so already.
+// Sets `unused` in each port that is not to be used, unless it is set already.
 void choose_ports(std::span<Port> ports, const VerbsSettings& settings);
 // The ports that were chosen. Throws why there are none, or if a device in the settings is not
 // among them.
@@ -44,8 +56,8 @@ std::vector<Port> chosen_ports(std::span<const Port> ports, const VerbsSettings&
 
 // Best first.
 std::vector<Gid> usable_gids(const Port& port, const VerbsSettings& settings);
-// One of mine and one of theirs, of the same type and address family, if there are any. Both ends
-// arrive at the same two.
+// A GID of this end's and one of the peer's, of the same type and address family, if there are any.
+// Both ends arrive at the same two.
 std::optional<std::pair<Gid, Gid>> match_gids(std::span<const Gid> mine,
                                               std::span<const Gid> theirs);
 

@@ -57,10 +57,10 @@ struct Fabric {
   std::optional<Pinning> pinning;
 };
 
-class VerbsLink final : public ModuleLink {
+class VerbsLink final : public TransportLink {
  public:
-  VerbsLink(int socket, std::shared_ptr<Fabric> fabric)
-      : ModuleLink(socket),
+  VerbsLink(const LinkRequest& request, std::shared_ptr<Fabric> fabric)
+      : TransportLink(request),
         fabric_(std::move(fabric)),
         pinning_(*fabric_->pinning),
         rings_(2 * ring_room),
@@ -83,7 +83,7 @@ class VerbsLink final : public ModuleLink {
     return {reinterpret_cast<const char*>(&mine), sizeof mine};
   }
 
-  void join(std::string_view peer_address) override {
+  bool join(std::string_view peer_address) override {
     LinkAddress theirs{};
     peer_address.copy(reinterpret_cast<char*>(&theirs), sizeof theirs);
     if (peer_address.size() != sizeof theirs || theirs.rail_count == 0) throw malformed();
@@ -92,6 +92,7 @@ class VerbsLink final : public ModuleLink {
     while (rails_.size() > theirs.rail_count) rails_.pop_back();
     for (size_t index = 0; index < rails_.size(); ++index)
       rails_[index].connect(theirs.rails.at(index));
+    return true;
   }
 
   bool has_room(size_t size) override {
@@ -101,32 +102,29 @@ class VerbsLink final : public ModuleLink {
     return fits(size);
   }
 
-  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
-                        Lending lending) override {
-    const bool large = bytes.size() > small_bytes;
-    if (large) {
-      std::optional<Pinned> pinned = pinning_.find_block(bytes.data());
-      if (!pinned && lending != Lending::copy) pinned = pinning_.pin(bytes, Pinning::Use::source);
-      if (pinned) {
-        refer(signature, *std::move(pinned), bytes.size());
-        return bytes.data();
-      }
-    }
-    std::byte* slot = reserve(bytes.size());
-    if (!bytes.empty()) std::memcpy(slot, bytes.data(), bytes.size());
-    commit(signature);
-    return large ? slot : bytes.data();
-  }
-
   std::byte* reserve(size_t size) override {
-    draft_size_ = size;
     if (size <= small_bytes) return next_record() + sizeof(Header);
     return draft_block_.emplace(pinning_.take_block(size)).data;
   }
 
-  void commit(uint64_t signature) override {
-    if (draft_size_ <= small_bytes) return write_record(signature, draft_size_);
-    refer(signature, draft_block_.value(), draft_size_);
+  const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
+                        Lending lending) override {
+    if (bytes.size() <= small_bytes) {
+      std::byte* const slot = reserve(bytes.size());
+      if (bytes.data() != slot) std::ranges::copy(bytes, slot);
+      write_record(signature, bytes.size());
+      return bytes.data();
+    }
+    // A reserved slot is such a block, and so is a copy that another link has staged.
+    std::optional<Pinned> pinned = pinning_.find_block(bytes.data());
+    if (!pinned && lending == Lending::lend) pinned = pinning_.pin(bytes, Pinning::Use::source);
+    if (!pinned) {
+      std::ranges::copy(bytes, reserve(bytes.size()));
+      pinned = draft_block_;
+    }
+    const std::byte* const staged = pinned->data;
+    refer(signature, *std::move(pinned), bytes.size());
+    return staged;
   }
 
   void flush() override { poll(); }
@@ -140,9 +138,9 @@ class VerbsLink final : public ModuleLink {
 
   const Message* peek() override {
     if (has_message_) return &message_;
-    if (arrived_ == receipts_.count()) poll();
-    if (arrived_ == receipts_.count()) return nullptr;
-    const std::byte* record = inbox() + receipts_.end() % ring_bytes;
+    if (arrived_ == returns_.count()) poll();
+    if (arrived_ == returns_.count()) return nullptr;
+    const std::byte* record = inbox() + returns_.end() % ring_bytes;
     Header header{};
     std::memcpy(&header, record, sizeof header);
     if (header.size > max_message_bytes) throw malformed();
@@ -160,12 +158,12 @@ class VerbsLink final : public ModuleLink {
     if (!landing_ && !start_reading(target)) return nullptr;
     if (closed() || std::ranges::any_of(rails_, &Rail::is_reading)) return nullptr;
     // The sender is waiting for this, and the record is needed no more.
-    give_receipt(true);
+    return_credit(true);
     return message_.data = landing_->data;
   }
 
   bool release() override {
-    if (message_.size <= small_bytes) give_receipt(false);
+    if (message_.size <= small_bytes) return_credit(false);
     landing_.reset();
     has_message_ = false;
     return true;
@@ -177,7 +175,7 @@ class VerbsLink final : public ModuleLink {
       for (Rail& rail : rails_) entries.push_back(rail.arm());
     });
     poll();
-    entries.push_back(departure());
+    entries.push_back(hang_up_entry());
   }
 
   void disarm(bool fired) override {
@@ -201,12 +199,12 @@ class VerbsLink final : public ModuleLink {
   [[nodiscard]] std::byte* inbox() const { return rings_.bytes().data(); }
   // A record is built in the second ring, at the place that it will have in the peer's first.
   [[nodiscard]] std::byte* next_record() const {
-    return inbox() + ring_room + window_.end() % ring_bytes;
+    return inbox() + ring_room + credits_.end() % ring_bytes;
   }
 
   [[nodiscard]] bool fits(size_t size) const {
     if (size > small_bytes && lent_bytes_ + size > link_depth * max_message_bytes) return false;
-    return window_.fits(record_bytes(size)) &&
+    return credits_.fits(record_bytes(size)) &&
            (closed() || rails_.front().has_room(record_bytes(size)));
   }
 
@@ -217,7 +215,7 @@ class VerbsLink final : public ModuleLink {
       reference.keys.at(index) = memory.on_rail.at(index)->remote_key();
     }
     std::memcpy(next_record() + sizeof(Header), &reference, sizeof reference);
-    loans_.push_back({window_.sent(), size, std::move(memory)});
+    loans_.push_back({credits_.sent(), size, std::move(memory)});
     lent_bytes_ += size;
     set_busy(true);
     write_record(signature, size);
@@ -228,10 +226,10 @@ class VerbsLink final : public ModuleLink {
     std::memcpy(next_record(), &header, sizeof header);
     const Move move{{next_record(), contents_bytes(size)},
                     rings_registration_->local_key(),
-                    peer_inbox_ + window_.end() % ring_bytes,
+                    peer_inbox_ + credits_.end() % ring_bytes,
                     peer_inbox_key_};
-    window_.add(record_bytes(size));
-    drive([&] { rails_.front().write(move, with_record | receipts_.tell()); });
+    credits_.add(record_bytes(size));
+    drive([&] { rails_.front().write(move, with_record | returns_.tell()); });
   }
 
   // A buffer that cannot be registered gets its bytes by way of a block.
@@ -256,9 +254,9 @@ class VerbsLink final : public ModuleLink {
     return true;
   }
 
-  void give_receipt(bool urgent) {
-    receipts_.add(record_bytes(message_.size), urgent);
-    if (receipts_.due()) poll();
+  void return_credit(bool urgent) {
+    returns_.add(record_bytes(message_.size), urgent);
+    if (returns_.due()) poll();
   }
 
   void poll() {
@@ -267,17 +265,17 @@ class VerbsLink final : public ModuleLink {
       for (Rail& rail : rails_) {
         if (&rail != &first && !rail.is_reading()) continue;
         rail.poll([&](uint32_t note) {
-          window_.take(static_cast<Credit>(note));
+          credits_.take(static_cast<Credit>(note));
           if ((note & with_record) != 0) ++arrived_;
         });
       }
-      if (receipts_.due() && first.has_room(0))
-        first.write({{}, 0, peer_inbox_, peer_inbox_key_}, receipts_.tell());
+      if (returns_.due() && first.has_room(0))
+        first.write({{}, 0, peer_inbox_, peer_inbox_key_}, returns_.tell());
     });
-    for (; !loans_.empty() && loans_.front().number < window_.credited(); loans_.pop_front()) {
+    for (; !loans_.empty() && loans_.front().number < credits_.credited(); loans_.pop_front()) {
       lent_bytes_ -= loans_.front().size;
     }
-    set_busy(!loans_.empty() || (receipts_.due() && !closed()));
+    set_busy(!loans_.empty() || (returns_.due() && !closed()));
   }
 
   // An idle queue pair hears nothing of its peer's death. All that the peer wrote is here by then.
@@ -308,13 +306,13 @@ class VerbsLink final : public ModuleLink {
   uint64_t peer_inbox_ = 0;
   uint32_t peer_inbox_key_ = 0;
 
-  Window window_{ring_bytes};
-  size_t draft_size_ = 0;
+  SenderCredits credits_{ring_bytes};
+
   std::optional<Pinned> draft_block_;
   std::deque<Loan> loans_;
   size_t lent_bytes_ = 0;
 
-  Receipts receipts_{ring_bytes};
+  ReaderCredits returns_{ring_bytes};
   uint64_t arrived_ = 0;
   Message message_{};
   bool has_message_ = false;
@@ -324,33 +322,34 @@ class VerbsLink final : public ModuleLink {
   std::vector<Rail> rails_;  // Last, so that the devices stop before any memory goes.
 };
 
-class VerbsModule final : public Module {
+class VerbsTransport final : public Transport {
  public:
-  explicit VerbsModule(const ModuleContext& context) {
+  explicit VerbsTransport(const ModuleContext& context) {
+    fabric_->settings = VerbsSettings::from(context);
     std::vector<Port> ports = list_ports();
-    choose_ports(ports, context.verbs);
-    fabric_->settings = context.verbs;
-    fabric_->ports = chosen_ports(ports, context.verbs);
+    choose_ports(ports, fabric_->settings);
+    fabric_->ports = chosen_ports(ports, fabric_->settings);
     for (const Port& port : fabric_->ports) fabric_->devices.push_back(Device::open(port.device));
-    fabric_->pinning.emplace(fabric_->devices, context);
+    fabric_->pinning.emplace(fabric_->devices, context, fabric_->settings.pin);
   }
 
-  std::unique_ptr<ModuleLink> open(int socket) override {
-    return std::make_unique<VerbsLink>(socket, fabric_);
+  std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
+    return std::make_unique<VerbsLink>(request, fabric_);
   }
 
  private:
   std::shared_ptr<Fabric> fabric_ = std::make_shared<Fabric>();
 };
 
-std::unique_ptr<Module> make(const ModuleContext& context) {
-  return std::make_unique<VerbsModule>(context);
+std::unique_ptr<Transport> make(const ModuleContext& context) {
+  return std::make_unique<VerbsTransport>(context);
 }
 
 std::vector<std::string> survey(const ModuleContext& context) {
   std::vector<Port> ports = list_ports();
-  choose_ports(ports, context.verbs);
-  return describe(ports, context.verbs);
+  const VerbsSettings settings = VerbsSettings::from(context);
+  choose_ports(ports, settings);
+  return describe(ports, settings);
 }
 
 }  // namespace

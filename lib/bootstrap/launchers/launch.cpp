@@ -1,18 +1,10 @@
 #include "lib/bootstrap/launchers/launch.hpp"
 
-#include "lib/bootstrap/launchers/launchers.hpp"
-#include "lib/os/log.hpp"
-
 namespace tutti {
 namespace {
 
-void take_way_from(const Settings& settings, Launch& launch) {
-  launch = {launch.launcher, launch.rank, launch.size, launch.one_host, settings.ticket};
-  if (settings.store) launch.store = open_callers_store(*settings.store);
-  launch.address = settings.address;
-}
-
-// The launcher fills in what the settings leave out. Its way serves only the job that it started.
+// The launcher fills in what the settings leave out. Its way to rank 0 serves only the job that it
+// started.
 Launch find_place(const Settings& settings, bool has_way, InitDeadline& deadline) {
   const bool placed = settings.size && (settings.rank || settings.size == 1);
   if (!placed || (!has_way && settings.size > 1)) {
@@ -20,13 +12,13 @@ Launch find_place(const Settings& settings, bool has_way, InitDeadline& deadline
       const int rank = settings.rank.value_or(launch->rank);
       const int size = settings.size.value_or(launch->size);
       if (rank == launch->rank && size == launch->size) return std::move(*launch);
-      return with_master_address({"the settings and " + launch->launcher, rank, size});
+      return with_master_address({"the settings and " + launch->launcher, rank, size}, deadline);
     }
   }
   if (placed) {
     Launch launch{"the settings", settings.rank.value_or(0), *settings.size};
     if (has_way || launch.size == 1) return launch;
-    return with_master_address(std::move(launch));
+    return with_master_address(std::move(launch), deadline);
   }
   refuse_half_a_launcher();
   if (settings.rank || settings.size || has_way) {
@@ -43,7 +35,11 @@ Launch find_launch(const Settings& settings, InitDeadline& deadline) {
   const bool has_way =
       !settings.ticket.empty() || settings.store || settings.address || has_contacts;
   Launch launch = find_place(settings, has_way, deadline);
-  if (has_way) take_way_from(settings, launch);
+  if (has_way) {
+    launch = {launch.launcher, launch.rank, launch.size, launch.one_host, settings.ticket};
+    if (settings.store) launch.store = open_user_store(*settings.store, deadline);
+    launch.address = settings.address;
+  }
   if (launch.rank >= launch.size) {
     refuse("rank is {}, but size is {} (from {})", launch.rank, launch.size, launch.launcher);
   }

@@ -1,4 +1,4 @@
-// Who this process is in its job, and how the job meets: from the settings, or else from a
+// This process's rank and size, and how it finds rank 0: from the settings, or else from a
 // launcher.
 #pragma once
 
@@ -10,14 +10,14 @@ struct Launch {
   std::string launcher;  // For messages.
   int rank = 0;
   int size = 1;
-  bool one_host = false;  // Known to be, before the ranks have met.
+  bool one_host = false;  // Known before the ranks have met.
 
-  // The way to meet is the first of these three that is set.
+  // The way to rank 0 is the first of these three that is set.
   std::string ticket;
   std::unique_ptr<KeyValueStore> store;
   std::optional<HostAndPort> address;
-  // Where nobody has chosen the address's port: those that rank 0 takes if it is busy, and what
-  // tells this job from another that has the same ones.
+  // If the user has not chosen the address's port: the ports that rank 0 takes if that one is busy,
+  // and what tells this job from another that has the same ports.
   std::vector<uint16_t> spare_ports;
   std::string job_name;
   std::string lack;  // Why the launcher offers no way, if it offers none.
@@ -26,5 +26,17 @@ struct Launch {
 };
 
 Launch find_launch(const Settings& settings, InitDeadline& deadline);
+
+// The rest is for find_launch, and knows the launchers' variables and files.
+
+// What the innermost launcher round this process says, if there is one.
+std::optional<Launch> ask_launcher(const Settings& settings, InitDeadline& deadline);
+// Throws if a variable shows that there are other ranks, though no launcher's variables are
+// complete.
+void refuse_half_a_launcher();
+// Adds the way to rank 0 that MASTER_ADDR and MASTER_PORT give.
+Launch with_master_address(Launch launch, InitDeadline& deadline);
+// Each rank's first address in the file that MLX_HOSTFILE names. There is at least one rank.
+std::vector<HostAndPort> read_mlx_hostfile(const std::string& path);
 
 }  // namespace tutti

@@ -1,12 +1,6 @@
-#include "lib/bootstrap/launchers/launchers.hpp"
-
-#include <algorithm>
-#include <array>
-
-#include "lib/bootstrap/launchers/mlx_hostfile.hpp"
+// The launchers that tutti knows, and what their variables say.
+#include "lib/bootstrap/launchers/launch.hpp"
 #include "lib/bootstrap/launchers/variables.hpp"
-#include "lib/os/hash.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
@@ -15,12 +9,12 @@ Launch placed_by(const char* launcher, const char* rank, const char* size) {
   return {launcher, whole_variable(rank, 0, max_ranks - 1), whole_variable(size, 1, max_ranks)};
 }
 
-Launch read_plain(const Settings& /*settings*/, InitDeadline& /*deadline*/) {
-  return with_master_address(placed_by("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE"));
+Launch read_plain(const Settings& /*settings*/, InitDeadline& deadline) {
+  return with_master_address(placed_by("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE"), deadline);
 }
 
-Launch read_torchrun(const Settings& /*settings*/, InitDeadline& /*deadline*/) {
-  Launch launch = with_master_address(placed_by("torchrun", "RANK", "WORLD_SIZE"));
+Launch read_torchrun(const Settings& /*settings*/, InitDeadline& deadline) {
+  Launch launch = with_master_address(placed_by("torchrun", "RANK", "WORLD_SIZE"), deadline);
   launch.one_host = variable("LOCAL_WORLD_SIZE") == variable("WORLD_SIZE");
   if (launch.one_host && launch.address) launch.address->host = "localhost";
   return launch;
@@ -34,7 +28,7 @@ Launch read_mlx(const Settings& /*settings*/, InitDeadline& /*deadline*/) {
           .address = ranks.front()};
 }
 
-// Of a list such as "rack[01-02]-node[7,9-12],login3", it is "rack01-node7".
+// For a list such as "rack[01-02]-node[7,9-12],login3", gives "rack01-node7".
 std::string first_slurm_node(std::string_view list) {
   std::string name;
   while (!list.empty() && list.front() != ',') {
@@ -74,7 +68,7 @@ Launch read_srun(const Settings& settings, InitDeadline& /*deadline*/) {
   return launch;
 }
 
-// A size from a variable spares PMIx to a job of one, and to a job that has its own way to meet.
+// The size comes from a variable if it can, so that a job which needs no store never loads PMIx.
 Launch read_pmix(const Settings& settings, InitDeadline& deadline) {
   Launch launch;
   if (variable("PMIX_NAMESPACE").starts_with("slurm.pmix.")) {
@@ -87,7 +81,7 @@ Launch read_pmix(const Settings& settings, InitDeadline& deadline) {
   } else {
     launch = {"PMIx", whole_variable("PMIX_RANK", 0, max_ranks - 1), ask_pmix_for_size(deadline)};
   }
-  launch.store = open_pmix();
+  launch.store = open_pmix(deadline);
   return launch;
 }
 
@@ -101,7 +95,7 @@ Launch read_pmi(const Settings& settings, InitDeadline& deadline) {
   launch.one_host = local_size == variable("PMI_SIZE");
   launch.lack = "PMI_FD is not set";
   if (!variable("PMI_FD").empty()) {
-    launch.store = open_pmi(whole_variable("PMI_FD", 0, INT32_MAX));
+    launch.store = open_pmi(whole_variable("PMI_FD", 0, INT32_MAX), deadline);
   }
   return launch;
 }
@@ -114,8 +108,8 @@ struct Launcher {
 }  // namespace
 
 std::optional<Launch> ask_launcher(const Settings& settings, InitDeadline& deadline) {
-  // Among equally near ones the first wins. That is right for the usual nestings where /proc is
-  // hidden, and for mpiexec, which carries outer variables to other hosts together with its own.
+  // Among equally near launchers the first wins. That is right for the usual nestings where /proc
+  // is hidden, and for mpiexec, which carries outer variables to other hosts together with its own.
   std::vector<Launcher> launchers{
       {{"TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"}, read_torchrun},
       {{"MLX_RANK", "MLX_HOSTFILE"}, read_mlx},
@@ -129,7 +123,7 @@ std::optional<Launch> ask_launcher(const Settings& settings, InitDeadline& deadl
     return std::ranges::any_of(launcher.signs, &std::string::empty, variable);
   });
   if (launchers.empty()) return std::nullopt;
-  const auto distance = [](const Launcher& launcher) { return generations_with(launcher.signs); };
+  const auto distance = [](const Launcher& launcher) { return ancestors_with(launcher.signs); };
   return std::ranges::min_element(launchers, {}, distance)->read(settings, deadline);
 }
 
@@ -154,7 +148,7 @@ void refuse_half_a_launcher() {
   }
 }
 
-Launch with_master_address(Launch launch) {
+Launch with_master_address(Launch launch, InitDeadline& deadline) {
   const std::string host = variable("MASTER_ADDR");
   const std::string port = variable("MASTER_PORT");
   if (host.empty() || port.empty()) {
@@ -165,7 +159,7 @@ Launch with_master_address(Launch launch) {
                                                              : fmt::format("[{}]:{}", host, port));
   launch.lack = fmt::format("MASTER_ADDR={} and MASTER_PORT={} are no host and port", host, port);
   if (launch.address && variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
-    launch.store = open_torch_store(*launch.address, variable("TORCHELASTIC_RUN_ID"));
+    launch.store = open_torch_store(*launch.address, variable("TORCHELASTIC_RUN_ID"), deadline);
   }
   return launch;
 }

@@ -1,11 +1,9 @@
-#include "lib/bootstrap/launchers/mlx_hostfile.hpp"
-
-#include <cerrno>
+// The file that MLX_HOSTFILE names: a JSON array in rank order, of arrays of "ip:port".
 #include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "lib/os/log.hpp"
+#include "lib/bootstrap/launchers/launch.hpp"
 
 namespace tutti {
 namespace {

@@ -1,11 +1,9 @@
 #include "lib/bootstrap/launchers/variables.hpp"
 
-#include <algorithm>
-#include <charconv>
 #include <fstream>
 #include <set>
 
-#include "lib/os/log.hpp"
+#include "lib/settings/settings.hpp"
 
 namespace tutti {
 namespace {
@@ -31,24 +29,15 @@ std::string parent_of(const std::string& process) {
 }  // namespace
 
 std::string variable(const char* name) {
-  constexpr const char* spaces = " \t\r\n";
   const char* given = std::getenv(name);
-  std::string value = given == nullptr ? "" : given;
-  value.erase(value.find_last_not_of(spaces) + 1);
-  return value.erase(0, value.find_first_not_of(spaces));
+  return std::string(trimmed(given == nullptr ? "" : given));
 }
 
 int whole_variable(const char* name, int least, int most) {
-  const std::string text = variable(name);
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || *end != 0 || value < least || value > most) {
-    refuse("{} is \"{}\", but must be a whole number from {} to {}", name, text, least, most);
-  }
-  return value;
+  return parse_integer(name, variable(name), least, most);
 }
 
-int generations_with(std::span<const char* const> names) {
+int ancestors_with(std::span<const char* const> names) {
   int count = 0;
   for (std::string process = "self"; was_started_with(process, names); ++count) {
     process = parent_of(process);

@@ -6,12 +6,12 @@
 
 namespace tutti {
 
-// Without the spaces round it. Empty if it is not set.
+// The value without the spaces round it. Empty if the variable is not set.
 std::string variable(const char* name);
 int whole_variable(const char* name, int least, int most);
 
 // How many processes were started with these variables as they are now, counting this one, its
 // parent, and so on until one was not. The fewer, the nearer is the launcher that set them.
-int generations_with(std::span<const char* const> names);
+int ancestors_with(std::span<const char* const> names);
 
 }  // namespace tutti

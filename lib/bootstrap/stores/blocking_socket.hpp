@@ -1,4 +1,4 @@
-// Requests and answers on a launcher's socket, within the deadline of an init.
+// Blocking writes and reads on a launcher's socket, within the deadline of an init.
 #pragma once
 
 #include "lib/bootstrap/init_deadline.hpp"
@@ -6,16 +6,16 @@
 
 namespace tutti {
 
-// The socket may be a blocking one, so each transfer follows a poll.
+// The descriptor itself may be in blocking mode, so each transfer follows a poll.
 struct BlockingSocket {
-  void say(std::string_view text) const {
+  void write(std::string_view text) const {
     for (auto rest = std::as_bytes(std::span(text)); !rest.empty();) {
       await(POLLOUT);
       rest = rest.subspan(moved(write_some(socket.get(), rest)));
     }
   }
 
-  [[nodiscard]] std::string hear(size_t size) const {
+  [[nodiscard]] std::string read(size_t size) const {
     std::string text(size, '\0');
     for (auto rest = std::as_writable_bytes(std::span(text)); !rest.empty();) {
       await(POLLIN);
@@ -24,25 +24,24 @@ struct BlockingSocket {
     return text;
   }
 
-  // An answer that is on its way gets a moment beyond the deadline, or the party would be blamed
+  // An answer that is on its way gets a moment beyond the deadline, or the server would be blamed
   // for a rank that is late.
   void await(short event) const {
-    const double since = deadline.time();
-    for (pollfd entry{socket.get(), event, 0}; entry.revents == 0;) {
-      if (deadline.exhausted() && deadline.time() > since + 2) {
-        throw deadline.timeout(party + ", which does not answer");
+    const double since = deadline.waited();
+    for (pollfd entry{socket.get(), event, 0}; entry.revents == 0; deadline.wait({&entry, 1})) {
+      if (deadline.expired() && deadline.waited() > since + 2) {
+        throw deadline.timeout(server + ", which does not answer");
       }
-      deadline.wait(std::span(&entry, 1));
     }
   }
 
   [[nodiscard]] size_t moved(std::optional<size_t> result) const {
-    if (!result) throw Failure(TUTTI_SYSTEM_ERROR, party + " has closed its connection");
+    if (!result) throw Failure(TUTTI_SYSTEM_ERROR, server + " has closed its connection");
     return *result;
   }
 
   const Descriptor& socket;
-  std::string party;
+  std::string server;  // For errors.
   InitDeadline& deadline;
 };
 

@@ -1,15 +1,10 @@
-// PMIx, as Open MPI's mpirun and Slurm's srun offer it, as a noticeboard. The library is loaded
+// PMIx, as Open MPI's mpirun and Slurm's srun offer it, as a store. The library is loaded
 // when it is needed, and the few types below follow the ABI that its versions 2 to 5 share.
 #include <dlfcn.h>
 
-#include <array>
-#include <cstdlib>
-#include <mutex>
-#include <utility>
-
 #include "lib/bootstrap/background_call.hpp"
 #include "lib/bootstrap/stores/store.hpp"
-#include "lib/os/log.hpp"
+#include "lib/os/descriptor.hpp"
 
 namespace tutti {
 namespace {
@@ -70,7 +65,7 @@ struct PmixSession {
   std::optional<Process> self;
   // Whether tutti or MPI may have fetched rank 0's values, which PMIx then never fetches again.
   bool fetched = false;
-  Editions editions;
+
   std::mutex fence;
 };
 
@@ -90,8 +85,8 @@ Process start() {
   return self;
 }
 
-// Waits until the rank has committed its values. Empty if this one is not among them.
-std::optional<std::string> get(uint32_t rank, const std::string& key) {
+// Waits until the rank has committed its values. Empty if `key` is not among them.
+std::optional<std::string> get_value(uint32_t rank, const std::string& key) {
   const Process owner{start().job, rank};
   Value* value = nullptr;
   const int status = call("PMIx_Get", &owner, key.c_str(), no_info, size_t{0}, &value);
@@ -115,60 +110,52 @@ void renew_if_fetched() {
   check(call("PMIx_Fence", &all, size_t{1}, &collect, size_t{1}), "share a value");
 }
 
-// Any call of PMIx may block.
-auto patiently(auto function, const char* awaited, InitDeadline& deadline) {
-  auto result = run_aside(std::move(function), deadline);
-  if (!result) throw deadline.timeout(awaited);
-  return std::move(*result);
-}
+// Any call of PMIx may block, so each runs in the background.
+constexpr const char* pmix_server = "the launcher's PMIx server";
 
 class Pmix final : public KeyValueStore {
  public:
-  void post(const std::string& key, const std::string& ticket, InitDeadline& deadline) override {
-    const auto put = [name = next_edition(key, deadline), ticket] {
-      Value value{.type = Value::Type::string, .text = ticket.c_str()};
-      check(call("PMIx_Put", global_scope, name.c_str(), &value), "put a value");
-      check(call("PMIx_Commit"), "commit a value");
-      return true;
-    };
-    patiently(put, "the launcher's PMIx server", deadline);
-    renew(deadline);
-  }
-
-  std::string await(const std::string& key, InitDeadline& deadline) override {
-    constexpr const char* root = "rank 0, which has not called init";
-    const auto fetch = [name = next_edition(key, deadline)] { return get(0, name); };
-    for (renew(deadline); !deadline.exhausted(); deadline.pause()) {
-      if (std::optional<std::string> ticket = patiently(fetch, root, deadline)) return *ticket;
-    }
-    throw deadline.timeout(root);
-  }
+  explicit Pmix(InitDeadline& deadline) : KeyValueStore(Scope::this_job, deadline) {}
 
  private:
-  static std::string next_edition(const std::string& key, InitDeadline& deadline) {
-    patiently(start, "the launcher's PMIx server", deadline);
-    auto& session = per_process<PmixSession>();
-    const std::lock_guard lock(session.mutex);
-    std::string name = session.editions.current(key);
-    session.editions.advance(key);
-    return name;
+  void set(const std::string& key, const std::string& text) override {
+    const auto put = [key, text] {
+      start();
+      Value value{.type = Value::Type::string, .text = text.c_str()};
+      check(call("PMIx_Put", global_scope, key.c_str(), &value), "put a value");
+      check(call("PMIx_Commit"), "commit a value");
+    };
+    call_in_background(put, pmix_server, deadline_);
+    renew();
   }
 
-  static void renew(InitDeadline& deadline) {
-    patiently([] { return renew_if_fetched(), true; },
-              "a rank that has not called init; it is one that does not report this", deadline);
+  std::optional<std::string> get(const std::string& key) override {
+    if (!std::exchange(is_renewed_, true)) renew();
+    return call_in_background([key] { return get_value(0, key); },
+                              "rank 0, which has not called init", deadline_);
   }
+
+  void renew() {
+    call_in_background(start, pmix_server, deadline_);
+    call_in_background(renew_if_fetched,
+                       "a rank that has not called init; it is one that does not report this",
+                       deadline_);
+  }
+
+  bool is_renewed_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<KeyValueStore> open_pmix() { return std::make_unique<Pmix>(); }
+std::unique_ptr<KeyValueStore> open_pmix(InitDeadline& deadline) {
+  return std::make_unique<Pmix>(deadline);
+}
 
 bool pmix_is_installed() { return library() != nullptr; }
 
 int ask_pmix_for_size(InitDeadline& deadline) {
-  const auto size = patiently([] { return get(any_rank, "pmix.job.size"); },
-                              "the launcher's PMIx server", deadline);
+  const auto size = call_in_background([] { return get_value(any_rank, "pmix.job.size"); },
+                                       pmix_server, deadline);
   check(size ? 0 : not_found, "tell the size of the job");
   return std::stoi(size.value_or(""));
 }

@@ -1,50 +1,54 @@
-// Somebody else's key-value store, through which rank 0 passes a ticket to the other ranks.
+// Another program's key-value store, through which rank 0 passes a ticket to the other ranks, and
+// ranks leave their contacts for replacements.
+//
+// A store may take each key only once, and may still hold what earlier inits or dead processes
+// wrote. So a value is written under the first free *generation* of its key: KEY/0, KEY/1, ...
 #pragma once
 
-#include <map>
-#include <memory>
-#include <optional>
-#include <string>
-
 #include "lib/bootstrap/init_deadline.hpp"
-#include "lib/os/hash.hpp"
 
 namespace tutti {
 
 class KeyValueStore {
  public:
+  // A launcher's store holds only what this job's processes have written. They know how many
+  // generations they have used, so they need not look for free or newer ones, which PMIx cannot do.
+  enum class Scope : uint8_t { this_job, any_job };
+
+  KeyValueStore(Scope scope, InitDeadline& deadline) : deadline_(deadline), scope_(scope) {}
   virtual ~KeyValueStore() = default;
-  // Rank 0 calls the first, and every other rank the second.
-  virtual void post(const std::string& key, const std::string& ticket, InitDeadline& deadline) = 0;
-  virtual std::string await(const std::string& key, InitDeadline& deadline) = 0;
-  // Whether a key may hold the ticket of an earlier init, until rank 0 posts over it.
-  [[nodiscard]] virtual bool keeps_old_tickets() const { return false; }
+
+  [[nodiscard]] bool may_hold_stale_values() const { return scope_ == Scope::any_job; }
+  void publish(const std::string& key, const std::string& value);
+  // The first, or the last, of the generations that have not been read yet. Neither waits for one.
+  std::optional<std::string> next(const std::string& key);
+  std::optional<std::string> latest(const std::string& key);
+
+ protected:
+  InitDeadline& deadline_;
+
+ private:
+  struct Generations {
+    std::mutex mutex;
+    std::map<std::string, int> used;
+  };
+
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  virtual std::optional<std::string> get(const std::string& key) = 0;
+  std::string generation_key(const std::string& key, bool advance);
+
+  const Scope scope_;
+  Generations own_;
 };
 
 // None of these does anything before it is used.
-std::unique_ptr<KeyValueStore> open_callers_store(const tutti_store& store);
-std::unique_ptr<KeyValueStore> open_torch_store(const HostAndPort& address, const std::string& run);
-std::unique_ptr<KeyValueStore> open_pmi(int socket);
-std::unique_ptr<KeyValueStore> open_pmix();
-
-// Each blocks only for as long as the caller's function does.
-void put(const tutti_store& store, const std::string& key, const std::string& ticket);
-std::optional<std::string> look_up(const tutti_store& store, const std::string& key);
+std::unique_ptr<KeyValueStore> open_user_store(const tutti_store& store, InitDeadline& deadline);
+std::unique_ptr<KeyValueStore> open_torch_store(const HostAndPort& address, const std::string& run,
+                                                InitDeadline& deadline);
+std::unique_ptr<KeyValueStore> open_pmi(int socket, InitDeadline& deadline);
+std::unique_ptr<KeyValueStore> open_pmix(InitDeadline& deadline);
 
 bool pmix_is_installed();
 int ask_pmix_for_size(InitDeadline& deadline);
-
-// An MPI launcher takes short, plain keys, and each only once. So every process counts the tickets
-// that have passed under a key.
-class Editions {
- public:
-  std::string current(const std::string& key) {
-    return fmt::format("tutti-{:x}-{}", mix(0, key), passed_[key]);
-  }
-  void advance(const std::string& key) { ++passed_[key]; }
-
- private:
-  std::map<std::string, int> passed_;
-};
 
 }  // namespace tutti

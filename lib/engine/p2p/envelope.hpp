@@ -1,10 +1,9 @@
-// What travels on a point-to-point link. A small message goes at once, while the receiver's budget
-// lasts. Any other is offered, and its chunks follow only when a receive has been found for it.
+// What travels on a point-to-point link. A small message is sent eagerly, while the receiver's
+// budget lasts. Any other takes MPI's rendezvous protocol: it is offered, and its chunks follow
+// only when a receive has been matched.
 #pragma once
 
 #include <tutti/transport.hpp>
-
-#include <string_view>
 
 namespace tutti {
 
@@ -18,7 +17,7 @@ enum class Packet : uint8_t {
   drop,     // The receive did not match, so the data is not wanted.
   cancel,   // The send has timed out.
   query,    // Does the offer still stand? Its cancellation may be waiting for room.
-  confirm,  // It does.
+  confirm,  // The offer still stands.
   chunk,    // The next part of the data.
   credit,   // This many bytes of the eager budget are free again.
   resume,   // On a link that replaces a broken one: this many envelopes have arrived so far.

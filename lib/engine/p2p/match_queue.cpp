@@ -1,10 +1,7 @@
 #include "lib/engine/p2p/match_queue.hpp"
 
-#include <algorithm>
-#include <utility>
-
 #include "lib/os/invariant.hpp"
-#include "lib/os/log.hpp"
+
 #include "lib/reduce/types.hpp"
 
 namespace tutti {
@@ -75,7 +72,7 @@ void MatchQueue::add(const Transfer& transfer, Work& work) {
 }
 
 bool MatchQueue::advance(Link& link) {
-  // Credit comes only to one who reads.
+  // Credit arrives only when the link is read.
   bool moved = credit_ < eager_budget / 2 && !queued_.empty() && read(link);
   moved |= write(link);
   if (read(link)) {
@@ -101,7 +98,8 @@ bool MatchQueue::write(Link& link) {
     const std::span rest = bytes_of(*send.transfer).subspan(send.moved);
     const std::span chunk = rest.first(std::min(rest.size(), chunk_bytes));
     if (!link.has_room(chunk.size())) break;
-    link.send(signature_of(Packet::chunk, send.number), chunk, Lending::lend);
+    link.send(signature_of(Packet::chunk, send.number), chunk,
+              chunk.size() < min_lent_bytes ? Lending::copy : Lending::lend);
     send.moved += chunk.size();
     flowed_ = true;
     if (chunk.size() == rest.size()) flushing_.splice(flushing_.end(), granted_, granted_.begin());
@@ -154,8 +152,9 @@ bool MatchQueue::announce_next(Link& link) {
 bool MatchQueue::announce(Link& link, Packet packet, const Envelope& envelope) {
   const size_t cost = packet == Packet::offer ? 0 : eager_cost(envelope.size());
   if (cost > credit_ || !link.has_room(envelope.size())) return false;
-  envelope.write(link.reserve(envelope.size()));
-  link.commit(signature_of(packet, ++announced_));
+  std::byte* const slot = link.reserve(envelope.size());
+  envelope.write(slot);
+  link.send(signature_of(packet, ++announced_), {slot, envelope.size()}, Lending::copy);
   if (packet == Packet::offer) return true;
   credit_ -= cost;
   sent_[sent_end_++ % max_sent] = {announced_, envelope.tag};
@@ -165,7 +164,7 @@ bool MatchQueue::announce(Link& link, Packet packet, const Envelope& envelope) {
 
 bool MatchQueue::read(Link& link, bool even_if_idle) {
   int packets = 0;
-  for (; packets < packets_per_turn && (!idle() || has_chores() || even_if_idle); ++packets) {
+  for (; packets < packets_per_turn && (!idle() || needs_progress() || even_if_idle); ++packets) {
     const Message* message = link.peek();
     if (message == nullptr) break;
     const auto packet = static_cast<Packet>(message->signature & 0xff);
@@ -260,7 +259,8 @@ void MatchQueue::arrive(Packet packet, uint64_t number, std::span<const std::byt
       tag, Unexpected{envelope, stage, number, cost, {}, decltype(Unexpected::storage)(&pool_)});
   if (packet == Packet::offer) open_offers_.emplace(number, unexpected);
   match(tag);
-  // If it is still there, it is the last of its tag, and has to outlast the link's message.
+  // If the message was not matched, it is the last of its tag, and has to outlast the link's
+  // message.
   if (head(unexpected_, tag) == unexpected_.end()) return;
   unexpected->second.storage.assign(bytes.begin(), bytes.end());
   unexpected->second.envelope = Envelope::read(packet, unexpected->second.storage);
@@ -279,7 +279,7 @@ void MatchQueue::answered(Packet packet, uint64_t number) {
   granted_.push_back(send);
 }
 
-// A confirmation serves only those who are asking now.
+// A confirmation serves only the receives and probes that are posted now.
 void MatchQueue::confirmed(uint64_t number) {
   const auto change_stage = [&](Stage from, Stage to) {
     const auto offer = open_offers_.find(number);
@@ -430,7 +430,7 @@ void MatchQueue::withdraw(PendingRef pending) {
   }
 }
 
-// The other packets are sent for a task, which stays until they have been answered.
+// The other packets are sent for a transfer, which stays until they have been answered.
 void MatchQueue::send_control(Packet packet, uint64_t number) {
   control_packets_.push_back(signature_of(packet, number));
   must_flush_ |= packet == Packet::cancel || packet == Packet::drop || packet == Packet::resume;

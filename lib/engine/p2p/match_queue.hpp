@@ -1,14 +1,11 @@
 // The sends, receives and probes between this rank and one peer, in the protocol of envelope.hpp.
-// Each tag has a queue of messages and a queue of those who ask for them, and the heads are
-// matched.
+// As in MPI, each tag has a queue of unexpected messages and a queue of posted receives and probes,
+// and their heads are matched.
 //
 // A message whose send has succeeded is never skipped: the receive that it is due to either gets it
-// or fails. That holds when a link breaks and is replaced too (conversation_reset.cpp).
+// or fails. That holds when a link breaks and is replaced too (match_queue_reset.cpp).
 #pragma once
 
-#include <functional>
-#include <list>
-#include <map>
 #include <memory_resource>
 
 #include "lib/engine/p2p/envelope.hpp"
@@ -33,24 +30,26 @@ class MatchQueue {
     bool blocks;  // A caller waits for its work.
   };
 
-  // `finish` is called once for each transfer. It must outlive this.
+  // `finish` is called once for each transfer. It must outlive the queue.
   MatchQueue(int rank, int peer, const Finish& finish);
 
   void add(const Transfer& transfer, Work& work);
   // Does all that needs no waiting, and returns whether the peer or its link did anything.
   bool advance(Link& link);
-  // The half of that which sends.
+  // The sending half of `advance`.
   bool write(Link& link);
 
   [[nodiscard]] bool idle() const { return pending_.empty(); }
-  // Whether the peer needs further calls of `advance`, even if this is idle.
-  [[nodiscard]] bool has_chores() const { return must_flush_ || awaits_resume_ || unclaimed_ > 0; }
+  // Whether the peer needs further calls of `advance`, even if the queue is idle.
+  [[nodiscard]] bool needs_progress() const {
+    return must_flush_ || awaits_resume_ || unclaimed_ > 0;
+  }
   [[nodiscard]] const Transfer& oldest() const { return *pending_.front().transfer; }
   // The envelopes sent in all, or -1 while there are more to send.
   [[nodiscard]] int64_t envelopes_sent() const {
     return queued_.empty() && lost_.empty() && !awaits_resume_ ? int64_t(announced_) : -1;
   }
-  // Whether that many of the peer's have arrived, and the data of none is still to come.
+  // Whether that many of the peer's envelopes have arrived, with all their data.
   [[nodiscard]] bool has_all(int64_t envelopes) const {
     return envelopes == int64_t(arrived_) && !awaits_resume_ && open_offers_.empty() &&
            receiving_.empty();
@@ -63,7 +62,8 @@ class MatchQueue {
 
   // Takes in what a link still holds, before it is closed.
   void drain(Link& link);
-  // The rest only once the link is closed. Eager messages that have arrived can still be received.
+  // The next two come after the link has been closed. Eager messages that have arrived can still be
+  // received.
 
   // Fails what was on its way, at both ends. All else goes on over the next link, whose other end
   // must have been told this too. It does no harm to say it again before that link is used.
@@ -84,7 +84,7 @@ class MatchQueue {
     const Transfer* transfer;
     Work* work;
     State state;
-    uint64_t number = UINT64_MAX;  // Of a send's envelope.
+    uint64_t number = UINT64_MAX;  // The number of a send's envelope.
     size_t moved = 0;              // Bytes.
     std::optional<double> still_since;
   };
@@ -104,7 +104,7 @@ class MatchQueue {
     Envelope envelope;
     Stage stage = Stage::whole;
     uint64_t number = 0;
-    size_t cost = 0;                     // What it holds of the eager budget.
+    size_t cost = 0;                     // What the message holds of the eager budget.
     std::optional<PendingRef> own_send;  // If the peer is this rank.
     std::pmr::vector<std::byte> storage;
     std::vector<std::byte> kept;  // The data of an unclaimed offer,
@@ -148,8 +148,8 @@ class MatchQueue {
   std::pmr::unsynchronized_pool_resource pool_;
   std::pmr::list<Pending> pending_{&pool_};
   std::pmr::list<uint64_t> control_packets_{&pool_};  // The signatures of packets with no payload.
-  bool must_flush_ = false;  // The peer needs something on its way, for which no task waits.
-  bool flowed_ = false;      // Since the last `expire`.
+  bool must_flush_ = false;  // The peer needs something on its way, for which no transfer waits.
+  bool flowed_ = false;      // Whether data has moved since the last `expire`.
 
   // A send passes through these, in this order. An eager one skips the two in the middle.
   std::pmr::list<PendingRef> queued_{&pool_};
@@ -163,12 +163,13 @@ class MatchQueue {
   // the sender may yet cancel it.
   std::pmr::multimap<uint64_t, Unexpected> unexpected_{&pool_};
   std::pmr::multimap<uint64_t, PendingRef> posted_{&pool_};
-  std::pmr::map<uint64_t, UnexpectedRef> open_offers_{&pool_};  // By number, as is the next.
+  std::pmr::map<uint64_t, UnexpectedRef> open_offers_{
+      &pool_};  // This and the next are by envelope number.
   std::pmr::map<uint64_t, PendingRef> receiving_{&pool_};
   size_t unclaimed_ = 0;
-  uint64_t arrived_ = 0;   // The number of the last envelope.
-  size_t eager_held_ = 0;  // Not yet returned as credit; of that, this much has been received:
-  size_t eager_freed_ = 0;
+  uint64_t arrived_ = 0;    // The number of the last envelope.
+  size_t eager_held_ = 0;   // Bytes of the eager budget that have not been returned as credit.
+  size_t eager_freed_ = 0;  // The part of those whose messages have been received.
 
   // For a link that breaks.
   std::unique_ptr<Sent[]> sent_ = std::make_unique_for_overwrite<Sent[]>(max_sent);  // A ring.

@@ -1,7 +1,7 @@
-// How a conversation goes on when its link breaks. On the next link each end first tells the other
+// How a MatchQueue goes on when its link breaks. On the next link each end first tells the other
 // how many envelopes have arrived. A send whose envelope is not among them starts again, or, if it
 // has succeeded already, is announced as lost. An offer that was open fails at both ends.
-#include <algorithm>
+
 #include <set>
 
 #include "lib/engine/p2p/match_queue.hpp"

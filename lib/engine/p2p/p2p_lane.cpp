@@ -1,48 +1,45 @@
 #include "lib/engine/p2p/p2p_lane.hpp"
 
-#include "lib/os/log.hpp"
-
 namespace tutti {
 namespace {
 
-// An examination visits every transfer, and there may be thousands.
-constexpr double examination_interval = max_sleep_seconds / 4;
+// A check for stalls visits every transfer, and there may be thousands.
+constexpr double check_interval = max_sleep_seconds / 4;
 
 }  // namespace
 
-P2pLane::P2pLane(Member& member, const Cluster& cluster)
-    : Lane(member, Traffic::point_to_point, cluster.oversubscription > 1),
-      finish_(std::bind_front(&P2pLane::finish, this)) {
+P2pLane::P2pLane(ControlPlane& control)
+    : Lane(control, Traffic::point_to_point), finish_(std::bind_front(&P2pLane::finish, this)) {
   links_.on_ready = std::bind_front(&P2pLane::take_link, this);
-  if (member.membership() != nullptr) {
-    view_ = member.membership()->view();
+  if (control.membership != nullptr) {
+    view_ = control.membership->view();
     links_.enter(view_->epoch);
   }
   // The peer waits to hear what has arrived here, even if this rank has no transfer.
-  member.connector().on_replacement([this] { add_chore(); });
+  control.endpoint.connector.on_replacement([this] { request_progress(); });
 }
 
-P2pLane::~P2pLane() { member_.connector().on_replacement(nullptr); }
+P2pLane::~P2pLane() { control_.endpoint.connector.on_replacement(nullptr); }
 
 void P2pLane::finish(const Transfer& transfer, Work& work, const Failure* failure) {
   if (trace_) trace_->end_transfer(&transfer, describe(transfer));
   if (std::ranges::count(reported_, &transfer) > 0) {
     reported_.clear();
-    member_.set_waits({});
+    control_.waits.set_others({});
   }
   // A program may check no status. But probes that time out are a way of polling.
-  if (failure != nullptr && !member_.failed() && transfer.kind != Transfer::Kind::probe &&
+  if (failure != nullptr && !control_.failure.is_set() && transfer.kind != Transfer::Kind::probe &&
       !std::exchange(has_logged_failure_, true)) {
-    log(member_.settings().verbosity, TUTTI_LOG_ERROR, failure->what());
+    log(control_.settings.verbosity, TUTTI_LOG_ERROR, failure->what());
   }
   finish_part(work, failure);
 }
 
-// Ends the conversations with the ranks that have come or gone. Returns whether there were news.
+// Fails the transfers with the ranks that have come or gone. Returns whether the view has changed.
 bool P2pLane::follow_view() {
-  if (!view_ || view_->epoch == member_.membership()->epoch()) return false;
-  const Membership::SharedView before = std::exchange(view_, member_.membership()->view());
-  for (int rank = 0; rank < member_.roster().size(); ++rank) {
+  if (!view_ || view_->epoch == control_.membership->epoch()) return false;
+  const Membership::SharedView before = std::exchange(view_, control_.membership->view());
+  for (int rank = 0; rank < control_.size; ++rank) {
     if (const MemberId* id = view_->find(rank); id != nullptr && before->has(*id)) continue;
     links_.close(rank);
     if (auto peer = peers_.extract(rank)) {
@@ -56,21 +53,22 @@ bool P2pLane::follow_view() {
 
 Failure P2pLane::absence_of(const Peer& peer) {
   return {TUTTI_PEER_LOST,
-          fmt::format("{} is lost, and the other ranks have gone on without it", peer.name)};
+          fmt::format("{} is lost, and the other ranks have gone on without it", peer.name),
+          peer.number};
 }
 
 bool P2pLane::advance() {
-  clear_chores();
+  clear_progress_request();
   bool moved = follow_view();
   moved |= links_.collect();
   for (Work* work; (work = take_posted()) != nullptr; moved = true) {
-    follow_view();  // Its poster may have seen a replacement come.
+    follow_view();  // The work's poster may have seen a replacement come.
     for (const Transfer& transfer : work->transfers()) add(transfer, *work);
   }
   for (Peer* peer : active_) moved |= advance(*peer);
   std::erase_if(active_, [&](Peer* peer) { return !(peer->active = is_active(*peer)); });
-  if (std::ranges::any_of(active_, [](Peer* peer) { return peer->queue.has_chores(); })) {
-    add_chore();
+  if (std::ranges::any_of(active_, [](Peer* peer) { return peer->queue.needs_progress(); })) {
+    request_progress();
   }
   return moved;
 }
@@ -78,11 +76,11 @@ bool P2pLane::advance() {
 bool P2pLane::is_active(const Peer& peer) const {
   if (!peer.queue.idle()) return true;
   const Link* link = links_[peer.number];
-  return peer.queue.has_chores() && link != nullptr && !link->closed();
+  return peer.queue.needs_progress() && link != nullptr && !link->closed();
 }
 
 P2pLane::Peer& P2pLane::activate(int number) {
-  const auto [entry, is_new] = peers_.try_emplace(number, member_.roster(), number, finish_);
+  const auto [entry, is_new] = peers_.try_emplace(number, control_.roster(), number, finish_);
   Peer& peer = entry->second;
   if (is_new && view_ && view_->find(number) == nullptr) peer.loss = absence_of(peer);
   if (!std::exchange(peer.active, true)) {
@@ -95,7 +93,7 @@ P2pLane::Peer& P2pLane::activate(int number) {
 void P2pLane::add(const Transfer& transfer, Work& work) {
   const bool needs_link = links_[transfer.peer] == nullptr && !peers_.contains(transfer.peer);
   Peer& peer = activate(transfer.peer);
-  if (needs_link && !peer.loss && peer.number != member_.roster().rank) links_.request(peer.number);
+  if (needs_link && !peer.loss && peer.number != control_.rank) links_.request(peer.number);
   if (trace_) trace_->begin_transfer(&transfer, describe(transfer));
   peer.queue.add(transfer, work);
 }
@@ -112,7 +110,8 @@ void P2pLane::take_link(const ReadyLink& ready) {
   peer.loss.emplace(
       TUTTI_PEER_LOST,
       fmt::format("{} is lost: the connection to it broke{}, and cannot be made again: {}",
-                  peer.name, peer.why_closed, ready.problem));
+                  peer.name, peer.why_closed, ready.problem),
+      number);
 }
 
 void P2pLane::replace_link(Peer& peer) {
@@ -124,7 +123,8 @@ void P2pLane::replace_link(Peer& peer) {
       {TUTTI_PEER_LOST,
        fmt::format("the connection between rank {} and {} broke{}, and a message on its way was "
                    "lost; later ones use a new connection",
-                   member_.roster().rank, peer.name, peer.why_closed)});
+                   control_.rank, peer.name, peer.why_closed),
+       peer.number});
 }
 
 bool P2pLane::advance(Peer& peer) {
@@ -145,7 +145,7 @@ bool P2pLane::advance(Peer& peer) {
   }
   if (!peer.queue.idle() && watchdog_.is_gone(peer.number)) {
     lose(peer, link->why_closed());
-  } else if (!member_.failed()) {
+  } else if (!control_.failure.is_set()) {
     replace_link(peer);
   }
   return true;
@@ -154,11 +154,11 @@ bool P2pLane::advance(Peer& peer) {
 // If the peer left because the communicator failed, that is the better thing to report.
 void P2pLane::lose(Peer& peer, std::string how) {
   const Failure loss = watchdog_.lost(peer.number, describe(peer.queue.oldest()), std::move(how));
-  if (member_.failed()) return;
+  if (control_.failure.is_set()) return;
   // A peer that was only silent takes the new link when it comes back.
   links_.replace(peer.number);
-  // The watch has asked, and would name, whichever process has the rank now.
-  const bool was_replaced = member_.roster().describe(peer.number) != peer.name;
+  // The watchdog has pinged, and would name, whichever process has the rank now.
+  const bool was_replaced = control_.roster().describe(peer.number) != peer.name;
   peer.queue.fail_all(peer.loss.emplace(was_replaced ? absence_of(peer) : loss));
 }
 
@@ -169,13 +169,13 @@ bool P2pLane::awaits_message(int peer) const {
 
 void P2pLane::check_stall() {
   const double time = stopwatch_.read();
-  if (time - examined_at_ < examination_interval) return;
-  examined_at_ = time;
+  if (time - checked_at_ < check_interval) return;
+  checked_at_ = time;
   for (Peer* peer : active_) {
-    if (!peer->queue.idle() && !member_.failed()) check_stall(*peer, time);
+    if (!peer->queue.idle() && !control_.failure.is_set()) check_stall(*peer, time);
   }
-  if (!member_.failed()) report_stalls(time);
-  if (!member_.failed() && is_draining_) end_deadlock_in_destroy(time);
+  if (!control_.failure.is_set()) report_stalls(time);
+  if (!control_.failure.is_set() && is_draining_) end_deadlock_in_destroy(time);
 }
 
 // A receive cannot be cancelled, so a program may end with some that nothing will match. Ranks in
@@ -185,18 +185,19 @@ void P2pLane::end_deadlock_in_destroy(double time) {
   searched_at_ = time;
   std::map<int, int64_t> envelopes;
   for (const auto& [number, peer] : peers_) envelopes[number] = peer.queue.envelopes_sent();
-  member_.set_envelopes(std::move(envelopes));
+  control_.waits.set_envelopes(std::move(envelopes));
   const std::string deadlock = watchdog_.find_deadlock(true);
-  if (deadlock.empty() || member_.failed()) return;
+  if (deadlock.empty() || control_.failure.is_set()) return;
   Peer& peer = peers_.at(reported_.front()->peer);
   const Failure failure(TUTTI_PEER_LOST,
                         fmt::format("{} is in destroy too, and will not match {}{}", peer.name,
-                                    describe(*reported_.front()), deadlock));
+                                    describe(*reported_.front()), deadlock),
+                        peer.number);
   links_.close(peer.number);
   peer.queue.fail_all(peer.loss.emplace(failure));
 }
 
-// Tells the member of the longest waits, and logs those that have become long.
+// Puts the longest waits in the WaitList, and logs those that have become long.
 void P2pLane::report_stalls(double time) {
   using Stall = MatchQueue::Stall;
   std::vector<Stall> stalls;
@@ -219,14 +220,14 @@ void P2pLane::report_stalls(double time) {
                      fmt::format("{:.500}", describe(*transfer))});
     reported_.push_back(transfer);
   }
-  member_.set_waits(std::move(waits));
+  control_.waits.set_others(std::move(waits));
 
   for (const auto& [transfer, since, blocks] : stalls) {
     Peer& peer = peers_.at(transfer->peer);
     if (time - std::max(since, peer.warned_at) < long_wait_seconds) continue;
     if (std::exchange(peer.warned_of, since) == since) continue;
     peer.warned_at = time;
-    log(member_.settings().verbosity, TUTTI_LOG_WARN,
+    log(control_.settings.verbosity, TUTTI_LOG_WARN,
         describe_wait(*transfer, "has waited", long_wait_seconds) +
             (blocks || is_draining_ ? watchdog_.find_deadlock() : ""));
   }
@@ -234,7 +235,7 @@ void P2pLane::report_stalls(double time) {
 
 std::string P2pLane::describe_wait(const Transfer& transfer, std::string_view verb,
                                    double seconds) const {
-  const Roster& roster = member_.roster();
+  const Roster& roster = control_.roster();
   std::string text = fmt::format("rank {} {} {} s in {}: {} has not {} it", roster.rank, verb,
                                  seconds, describe(transfer), roster.describe(transfer.peer),
                                  transfer.kind == Transfer::Kind::send ? "received" : "sent");
@@ -245,7 +246,7 @@ std::string P2pLane::describe_wait(const Transfer& transfer, std::string_view ve
 }
 
 void P2pLane::check_stall(Peer& peer, double time) {
-  const bool is_self = peer.number == member_.roster().rank;
+  const bool is_self = peer.number == control_.rank;
   Link* link = links_[peer.number];
   if (!is_self) {
     if (!peer.quiet_since) peer.quiet_since = now();
@@ -266,14 +267,16 @@ void P2pLane::check_stall(Peer& peer, double time) {
     if (!deadlock && report != nullptr && blocking_wait(report->waits)) {
       deadlock = watchdog_.find_deadlock();
     }
-    return Failure(TUTTI_TIMEOUT, describe_wait(transfer, "timed out after", transfer.timeout) +
-                                      deadlock.value_or(""));
+    return Failure(
+        TUTTI_TIMEOUT,
+        describe_wait(transfer, "timed out after", transfer.timeout) + deadlock.value_or(""),
+        peer.number);
   };
   if (const Transfer* moving = peer.queue.expire(time, timeout)) {
-    return member_.fail(timeout(*moving));
+    return control_.failure.set(timeout(*moving));
   }
   if (link != nullptr) peer.queue.write(*link);
-  if (peer.queue.has_chores() && is_active(peer)) add_chore();
+  if (peer.queue.needs_progress() && is_active(peer)) request_progress();
 }
 
 void P2pLane::discard(const Failure& cause) {

@@ -1,7 +1,8 @@
-// The lane of a communicator's sends, receives and probes. It keeps a conversation with each peer,
-// and when a peer is lost only that conversation fails. A link that breaks is made again.
+// The lane of a communicator's sends, receives and probes. It keeps a MatchQueue for each peer,
+// and when a peer is lost only the transfers with that peer fail. A link that breaks is made again.
 #pragma once
 
+#include "lib/control/watchdog.hpp"
 #include "lib/engine/lane.hpp"
 #include "lib/engine/p2p/match_queue.hpp"
 
@@ -9,7 +10,7 @@ namespace tutti {
 
 class P2pLane final : public Lane {
  public:
-  P2pLane(Member& member, const Cluster& cluster);
+  explicit P2pLane(ControlPlane& control);
   ~P2pLane() override;
 
  private:
@@ -24,7 +25,7 @@ class P2pLane final : public Lane {
     bool active = false;
     std::optional<double> quiet_since;
     std::optional<Failure> loss;  // Until a new link shows that the peer is back.
-    std::string why_closed;       // Its last link's reason in brackets, or empty.
+    std::string why_closed;       // The last link's reason in brackets, or empty.
     double warned_at = -forever;
     double warned_of = -1;  // The start of the last wait that was logged.
   };
@@ -51,13 +52,14 @@ class P2pLane final : public Lane {
   void lose(Peer& peer, std::string how = "");
 
   const MatchQueue::Finish finish_;
+  Watchdog watchdog_{control_.endpoint};
   Membership::SharedView view_;  // Null unless the communicator survives.
   std::map<int, Peer> peers_;
-  std::vector<Peer*> active_;  // Those with unfinished transfers, or with chores.
+  std::vector<Peer*> active_;  // The peers with unfinished transfers, or that need progress.
   Stopwatch stopwatch_;
-  double examined_at_ = 0;
-  double searched_at_ = 0;                 // For a deadlock in destroy.
-  std::vector<const Transfer*> reported_;  // Those among the member's waits.
+  double checked_at_ = 0;
+  double searched_at_ = 0;                 // The last search for a deadlock in destroy.
+  std::vector<const Transfer*> reported_;  // The transfers that are in the WaitList.
   bool has_logged_failure_ = false;
 };
 

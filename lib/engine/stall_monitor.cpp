@@ -1,0 +1,67 @@
+#include "lib/engine/stall_monitor.hpp"
+
+namespace tutti {
+
+void StallMonitor::check(double timeout, bool blocks) {
+  if (!deadline_) {
+    deadline_.emplace(timeout, Interrupt(), control_.settings.verbosity);
+    since_ = now();
+  }
+  has_slept_ = true;
+  // An agreement ends by itself, unless it has to wait for a silent rank beyond the call's timeout.
+  if (const std::vector<int> ranks = executor_.agreeing_ranks(); !ranks.empty()) {
+    return check_deadline(", as the ranks agreed on who is lost: ",
+                          [&] { return watchdog_.find_silent(ranks); });
+  }
+  if (const std::optional<int> lost = executor_.find_lost_peer()) {
+    return on_loss(*lost, {links_[*lost] != nullptr ? links_[*lost]->why_closed() : ""});
+  }
+  const int peer = executor_.awaited_peer();
+  const bool linked = links_[peer] != nullptr;
+  control_.waits.set_collective(peer, since_, blocks);
+  if (std::optional<Watchdog::Loss> loss = watchdog_.check(peer, since_, linked)) {
+    return on_loss(peer, std::move(*loss));
+  }
+  if (!linked && deadline_->waited() >= max_sleep_seconds) links_.request(peer);
+  check_deadline(": ", [&] {
+    Blame straggler = watchdog_.find_straggler(peer);
+    straggler.text += watchdog_.find_deadlock();
+    return straggler;
+  });
+}
+
+void StallMonitor::check_deadline(std::string_view joint,
+                                  const std::function<Blame()>& find_cause) {
+  const auto describe = [&](std::string_view verb) {
+    const auto [cause, rank] = find_cause();
+    const std::string who = control_.roster().describe(control_.rank);
+    return Blame{fmt::format("{} {} in {}{}{}", who, verb, current_call(), joint, cause), rank};
+  };
+  // std::cref keeps the std::function from allocating, which a wait must not do.
+  if (const std::optional<Failure> failure = deadline_->check(std::cref(describe)))
+    control_.failure.set(*failure);
+}
+
+void StallMonitor::on_loss(int peer, Watchdog::Loss loss) {
+  if (executor_.survive_loss(peer, loss.is_silent)) return;
+  links_.stop_reading();
+  if (loss.is_silent) control_.endpoint.reachability.give_up_on(peer);
+  control_.failure.set(watchdog_.lost(peer, current_call(), std::move(loss.how)));
+}
+
+void StallMonitor::on_bad_message(const BadMessage& bad) {
+  if (bad.kind == BadMessage::Kind::withdrawn) return on_loss(bad.peer);
+  links_.stop_reading();
+  const std::string call = current_call();
+  if (bad.kind == BadMessage::Kind::other_count) {
+    return control_.failure.set(
+        {TUTTI_MISMATCH,
+         fmt::format("{} differs: rank {} sends {} elements to rank {}, which expects {}", call,
+                     bad.peer, bad.sent_count, control_.rank, bad.expected_count)});
+  }
+  control_.failure.set(watchdog_.differs(
+      bad.peer, fmt::format("rank {} is in {}, but rank {} has sent it data of another call",
+                            control_.rank, call, bad.peer)));
+}
+
+}  // namespace tutti

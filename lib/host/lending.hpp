@@ -1,0 +1,36 @@
+// The one rule for whether a collective lends a message, so that the peer reads it where it lies,
+// or copies it. A message of 4 KiB or more is lent if it lies in a buffer of the caller's that
+// stays unchanged to the end of the call, and the call's blocks have 32 KiB or more; but cached
+// data is copied to a rank's only shared-memory peer. A link that cannot reach the memory copies it
+// anyway.
+#pragma once
+
+#include "lib/host/prepared_call.hpp"
+
+namespace tutti {
+
+inline Lending lending_of(const Operation& operation, const PreparedCall& prepared,
+                          const Tiling& tiling, Place from, size_t bytes, const Link& link) {
+  // A call that lends must wait at its end for the readers, which below this costs more than a
+  // copy.
+  constexpr size_t min_block_bytes = 32 << 10;
+  if (bytes < min_lent_bytes || tiling.block_elements * prepared.element_size < min_block_bytes) {
+    return Lending::copy;
+  }
+  // An output never changes once it is written, and scratch soon does.
+  const bool input_stays = !operation.in_place || prepared.bound_plan->plan.lends_input_in_place;
+  if (from != Place::output && (from != Place::input || !input_stays)) return Lending::copy;
+
+  // The owner of a cached line that a peer has read must take it back to write it again, which
+  // shuttles avoid (transports/shm/shuttles.hpp). An allreduce in place rewrites each line at once.
+  // The root of a broadcast has nothing else to do, and by copying takes half of the reader's work.
+  const Collective kind = operation.call.collective;
+  const size_t call_bytes = prepared.bytes_of(operation);
+  const bool is_cached =
+      call_bytes <= cached_bytes || kind == Collective::broadcast ||
+      (operation.in_place && kind == Collective::allreduce && call_bytes < min_streaming_bytes);
+  const bool has_shuttles = link.window() != nullptr && link.window()->links == 1;
+  return is_cached && has_shuttles ? Lending::copy : Lending::lend;
+}
+
+}  // namespace tutti
