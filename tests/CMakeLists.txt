@@ -28,6 +28,10 @@ function(tutti_test name)
   catch_discover_tests(${name}_test TEST_PREFIX "${name}: " ${cases})
 endfunction()
 
+add_test(NAME "layers: no include reaches upward" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/layers.py)
+add_test(NAME "layers: the check finds each kind of forbidden include"
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/layers.py --self-test)
+
 add_subdirectory(support)
 add_subdirectory(algorithms)
 add_subdirectory(reduce)
