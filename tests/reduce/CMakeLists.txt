@@ -1,4 +1,6 @@
-tutti_test(reduce SOURCES reduce_test.cpp ../support/reference.cpp LIBRARIES tutti_reduce)
+tutti_test(reduce
+  SOURCES combine_checker.cpp reduce_test.cpp ../support/reference.cpp
+  LIBRARIES tutti_reduce)
 tutti_test(numbers SOURCES numbers_test.cpp LIBRARIES tutti_test_support tutti_host)
 
 # The linker keeps any one copy of a weak function, so those compiled with wider instructions must

@@ -2,10 +2,6 @@
 // reference, and both with values worked out from the definitions.
 #include "lib/reduce/reduce.hpp"
 
-#include <fmt/format.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <catch2/catch.hpp>
 #include <cfenv>
@@ -17,164 +13,20 @@
 #include "lib/reduce/levels.hpp"
 #include "lib/reduce/streaming.hpp"
 #include "lib/reduce/types.hpp"
+#include "tests/reduce/combine_checker.hpp"
 #include "tests/support/reference.hpp"
 
 namespace tutti::testing {
 namespace {
 
-using Values = std::vector<double>;
-
 constexpr std::array narrow_floats{TUTTI_FLOAT16, TUTTI_BFLOAT16, TUTTI_FLOAT8_E4M3,
                                    TUTTI_FLOAT8_E5M2};
-
-size_t parts(tutti_dtype dtype) { return is_complex(dtype) ? 2 : 1; }
-
-Bytes convert(tutti_dtype from, tutti_dtype to, const Bytes& bytes) {
-  return from == to ? bytes : encode(to, decode(from, bytes));
-}
 
 template <class T>
 Bytes bytes_of(const std::vector<T>& values) {
   const auto bytes = std::as_bytes(std::span(values));
   return {bytes.begin(), bytes.end()};
 }
-
-// Memory between two pages that fault when touched.
-class Fenced {
- public:
-  static constexpr size_t room = 64 << 10;
-
-  Fenced() {
-    void* mapping = mmap(nullptr, room + 2 * page_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    REQUIRE(mapping != MAP_FAILED);
-    begin_ = static_cast<std::byte*>(mapping) + page_;
-    REQUIRE(mprotect(begin_, room, PROT_READ | PROT_WRITE) == 0);
-  }
-  Fenced(const Fenced&) = delete;
-  Fenced& operator=(const Fenced&) = delete;
-  ~Fenced() { munmap(begin_ - page_, room + 2 * page_); }
-
-  // Puts the bytes against the first fence, against the second, or at any address between them.
-  std::byte* place(const Bytes& bytes, unsigned choice) const {
-    const std::array<size_t, 3> offsets{0, room - bytes.size(), 1 + choice % 64};
-    std::byte* data = begin_ + offsets[choice % 3];
-    std::ranges::copy(bytes, data);
-    return data;
-  }
-
- private:
-  size_t page_ = sysconf(_SC_PAGESIZE);
-  std::byte* begin_;
-};
-
-// Makes up calls of `combine` and checks them.
-class Trials {
- public:
-  // Mostly moderate numbers, whose sums depend on the order, or else arbitrary bits. Values with
-  // rules of their own are strewn over both.
-  Bytes elements(tutti_dtype dtype, size_t count, size_t terms) {
-    const size_t size = element_size(dtype) / parts(dtype);
-    Bytes bytes(count * element_size(dtype));
-    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
-    if (is_floating(dtype) && below(2 * terms) != 0) {
-      Values values(count * parts(dtype));
-      for (double& x : values) x = std::exp2(below(4001) / 2000.0 - 1) * (below(2) ? 1 : -1);
-      bytes = encode(dtype, values);
-    }
-    const Bytes special =
-        encode(dtype, is_floating(dtype) ? Values{0, -0.0, 1, -1, NAN, INFINITY, -INFINITY, 0}
-                                         : Values{0, 0, 0, 0, 1, -1, 127, 128});
-    for (size_t at = 0; at < bytes.size(); at += size) {
-      if (below(terms) == 0) std::memcpy(&bytes[at], &special[below(8) * size], size);
-    }
-    return bytes;
-  }
-
-  void check(tutti_dtype dtype, tutti_op op, size_t terms, size_t count) {
-    if (op == TUTTI_AVG && !is_floating(dtype)) return check_integer_mean(dtype, terms, count);
-    const bool wide_partials = below(2);
-    const int ranks = below(3) == 0 ? 0 : terms;
-    const size_t partial_odds = below(3);
-    const bool wide = is_floating(dtype) && element_size(dtype) < 4 && op != TUTTI_MIN &&
-                      op != TUTTI_MAX && (wide_partials || op == TUTTI_AVG);
-    const tutti_dtype partial_type = wide ? TUTTI_FLOAT32 : dtype;
-    const tutti_dtype out_type = ranks == 0 ? partial_type : dtype;
-
-    std::vector<Bytes> inputs;
-    std::vector<Bytes> as_partials;
-    std::vector<Term> list;
-    for (size_t i = 0; i < terms; ++i) {
-      const bool partial = below(3) < partial_odds;
-      const tutti_dtype type = partial ? partial_type : dtype;
-      inputs.push_back(elements(type, count, terms));
-      as_partials.push_back(convert(type, partial_type, inputs.back()));
-      list.push_back({nullptr, partial});
-    }
-    const tutti_op step = op == TUTTI_AVG && ranks == 0 ? TUTTI_SUM : op;
-    const Bytes expected = convert(partial_type, out_type, reduce(partial_type, step, as_partials));
-
-    for (const VectorLevel& level : levels_) {
-      const Reduction reduction = level.find_reduction(dtype, op, wide_partials);
-      for (size_t i = 0; i < terms; ++i) {
-        list[i].data =
-            i < fenced_.size() ? fenced_[i].place(inputs[i], random_()) : inputs[i].data();
-      }
-      const size_t target = below(2 * std::min(terms, fenced_.size()));
-      const bool in_place =
-          target < std::min(terms, fenced_.size()) && inputs[target].size() == expected.size();
-      std::byte* out = in_place ? fenced_[target].place(inputs[target], 1)
-                                : out_.place(Bytes(expected.size(), std::byte{0x5a}), random_());
-      if (in_place) list[target].data = out;
-      reduction.combine(out, list, count, ranks);
-
-      bool right = reduction.partial_size == element_size(partial_type) &&
-                   same_values(out_type, {out, expected.size()}, expected);
-      for (size_t i = 0; i < terms; ++i) {
-        right &=
-            list[i].data == out || std::equal(inputs[i].begin(), inputs[i].end(), list[i].data);
-      }
-      if (!right) {
-        FAIL(fmt::format("{}: {} of {} terms of {} x {}, ranks {}, wide_partials {}, in place {}",
-                         level.name, op_names[op], terms, count, types[dtype].name, ranks,
-                         wide_partials, in_place));
-      }
-    }
-    SUCCEED();
-  }
-
-  size_t below(size_t limit) { return random_() % limit; }
-
- private:
-  // The library chooses the form of these partials, so each is made by a step of its own.
-  void check_integer_mean(tutti_dtype dtype, size_t terms, size_t count) {
-    std::vector<Bytes> inputs(terms);
-    for (Bytes& input : inputs) input = elements(dtype, count, terms);
-    const Bytes expected = reduce(dtype, TUTTI_AVG, inputs);
-    for (const VectorLevel& level : levels_) {
-      const Reduction mean = level.find_reduction(dtype, TUTTI_AVG, below(2));
-      std::vector<Term> list(terms);
-      for (size_t i = 0; i < terms; ++i) {
-        list[i].data = i < 10 ? fenced_[i].place(inputs[i], random_()) : inputs[i].data();
-      }
-      for (size_t step = 10; step < 14 && list.size() > 2 && below(4) != 0; ++step) {
-        const size_t joined = 2 + below(list.size() - 2);
-        std::byte* sum = fenced_[step].place(Bytes(count * mean.partial_size), random_());
-        mean.combine(sum, std::span(list).last(joined), count, 0);
-        list.resize(list.size() - joined);
-        list.insert(list.begin() + std::ssize(list) / 2, {sum, true});
-      }
-      std::byte* out = out_.place(Bytes(expected.size()), random_());
-      mean.combine(out, list, count, static_cast<int>(terms));
-      CAPTURE(level.name, types[dtype].name, terms, count);
-      REQUIRE(same_values(dtype, {out, expected.size()}, expected));
-    }
-  }
-
-  std::mt19937 random_{2718};
-  std::vector<VectorLevel> levels_ = vector_levels();
-  std::array<Fenced, 20> fenced_;
-  Fenced out_;
-};
 
 std::vector<std::pair<tutti_dtype, tutti_op>> pairs(bool meaningful = true) {
   std::vector<std::pair<tutti_dtype, tutti_op>> found;
@@ -206,7 +58,7 @@ void expect(tutti_dtype dtype, tutti_op op, const std::vector<Bytes>& inputs,
 }
 
 // Holds the kernels and the reference to a known result. `values` has one element of each rank.
-void known(tutti_dtype dtype, tutti_op op, const Values& values, const Values& result) {
+void expect_known(tutti_dtype dtype, tutti_op op, const Values& values, const Values& result) {
   CAPTURE(values, result);
   std::vector<Bytes> inputs;
   for (size_t at = 0; at < values.size(); at += parts(dtype)) {
@@ -243,40 +95,40 @@ TEST_CASE("the best level serves the library") {
 }
 
 TEST_CASE("every short count matches the reference") {
-  Trials trials;
+  CombineChecker checker;
   for (const auto& [dtype, op] : pairs()) {
     for (size_t count = 1; count <= 70; ++count) {
-      trials.check(dtype, op, 2, count);
-      trials.check(dtype, op, 3 + trials.below(7), count);
+      checker.check(dtype, op, 2, count);
+      checker.check(dtype, op, 3 + checker.below(7), count);
     }
   }
 }
 
 TEST_CASE("long terms and many terms match the reference") {
-  Trials trials;
+  CombineChecker checker;
   for (const auto& [dtype, op] : pairs()) {
     for (const size_t terms : {2, 2, 2, 5, 8, 11})
-      trials.check(dtype, op, terms, 2049 + trials.below(256));
+      checker.check(dtype, op, terms, 2049 + checker.below(256));
     for (const size_t terms : {9, 16, 17, 64, 65, 100, 513})
-      trials.check(dtype, op, terms, 1 + trials.below(40));
+      checker.check(dtype, op, terms, 1 + checker.below(40));
   }
   for (const tutti_dtype dtype : {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_INT8}) {
-    trials.check(dtype, TUTTI_AVG, 33000, 3);
-    trials.check(dtype, TUTTI_SUM, 77, 2100);
+    checker.check(dtype, TUTTI_AVG, 33000, 3);
+    checker.check(dtype, TUTTI_SUM, 77, 2100);
   }
 }
 
 TEST_CASE("streamed results match the reference at any alignment") {
-  Trials trials;
-  const Fenced fenced;
+  CombineChecker checker;
+  const GuardedMemory guarded;
   for (unsigned round = 0; round < 200; ++round) {
     const tutti_dtype dtype =
         std::array{TUTTI_INT8, TUTTI_BFLOAT16, TUTTI_FLOAT32, TUTTI_COMPLEX128}[round % 4];
-    const size_t count = trials.below(size_t{2} << trials.below(11));
-    const std::array inputs{trials.elements(dtype, count, 2), trials.elements(dtype, count, 2)};
+    const size_t count = checker.below(size_t{2} << checker.below(11));
+    const std::array inputs{checker.elements(dtype, count, 2), checker.elements(dtype, count, 2)};
     std::array<Term, 2> terms{{{inputs[0].data(), false}, {inputs[1].data(), false}}};
     const size_t size = inputs[0].size();
-    std::byte* out = fenced.place(Bytes(size), round);
+    std::byte* out = guarded.place(Bytes(size), round);
     stream_copy(out, inputs[0].data(), size);
     CHECK(std::equal(out, out + size, inputs[0].begin()));
     stream_combination(find_reduction(dtype, TUTTI_SUM, false), element_size(dtype), out, terms,
@@ -298,38 +150,38 @@ TEST_CASE("no elements need no memory") {
 }
 
 TEST_CASE("integers and bools give known values") {
-  known(TUTTI_INT8, TUTTI_SUM, {127, 1}, {-128});
-  known(TUTTI_UINT16, TUTTI_PROD, {65535, 65535}, {1});
-  known(TUTTI_UINT32, TUTTI_MIN, {0x1p31, 1}, {1});
-  known(TUTTI_INT64, TUTTI_AVG, {-4, -3}, {-3});
-  known(TUTTI_UINT64, TUTTI_AVG, {0x1p63, 0}, {0x1p62});
-  known(TUTTI_INT8, TUTTI_AVG, {100, 100}, {100});
-  known(TUTTI_UINT8, TUTTI_AVG, Values(257, 255), {255});
-  known(TUTTI_INT64, TUTTI_AVG, Values(3, -0x1p63), {-0x1p63});
-  known(TUTTI_UINT64, TUTTI_AVG, Values(3, 0x3p62), {0x3p62});
-  known(TUTTI_INT16, TUTTI_BXOR, {-1, 5, 3}, {-7});
-  known(TUTTI_BOOL, TUTTI_BXOR, {1, 1, 0, 1}, {1});
+  expect_known(TUTTI_INT8, TUTTI_SUM, {127, 1}, {-128});
+  expect_known(TUTTI_UINT16, TUTTI_PROD, {65535, 65535}, {1});
+  expect_known(TUTTI_UINT32, TUTTI_MIN, {0x1p31, 1}, {1});
+  expect_known(TUTTI_INT64, TUTTI_AVG, {-4, -3}, {-3});
+  expect_known(TUTTI_UINT64, TUTTI_AVG, {0x1p63, 0}, {0x1p62});
+  expect_known(TUTTI_INT8, TUTTI_AVG, {100, 100}, {100});
+  expect_known(TUTTI_UINT8, TUTTI_AVG, Values(257, 255), {255});
+  expect_known(TUTTI_INT64, TUTTI_AVG, Values(3, -0x1p63), {-0x1p63});
+  expect_known(TUTTI_UINT64, TUTTI_AVG, Values(3, 0x3p62), {0x3p62});
+  expect_known(TUTTI_INT16, TUTTI_BXOR, {-1, 5, 3}, {-7});
+  expect_known(TUTTI_BOOL, TUTTI_BXOR, {1, 1, 0, 1}, {1});
   expect(TUTTI_BOOL, TUTTI_BAND, {{std::byte{2}}, {std::byte{128}}}, {std::byte{1}});
 }
 
 TEST_CASE("floats give known values") {
-  known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p24, 1, 1, 1}, {0x1p24 + 2});
-  known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p24, 0, 0, 0, 1, 1}, {0x1p24 + 2});
-  known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p-149, 0x1p-149}, {0x1p-148});
-  known(TUTTI_BFLOAT16, TUTTI_SUM, {256, 1, 1, 1, 1, 1, 1, 1}, {264});
-  known(TUTTI_FLOAT16, TUTTI_SUM, {65504, 16}, {INFINITY});
-  known(TUTTI_FLOAT16, TUTTI_AVG, Values(9, 60000), {60000});
-  known(TUTTI_FLOAT8_E4M3, TUTTI_SUM, {448, 448}, {448});
-  known(TUTTI_FLOAT8_E4M3, TUTTI_PROD, {0x3p-9, 0.5}, {0x1p-8});
-  known(TUTTI_FLOAT8_E5M2, TUTTI_PROD, {-1024, 1024}, {-57344});
-  known(TUTTI_FLOAT64, TUTTI_MIN, {0, -0.0}, {-0.0});
-  known(TUTTI_FLOAT64, TUTTI_MAX, {-0.0, 0}, {0});
-  known(TUTTI_FLOAT16, TUTTI_MIN, {-INFINITY, NAN, 1}, {NAN});
-  known(TUTTI_COMPLEX64, TUTTI_MAX, {1, 9, 2, 3, 2, 4}, {2, 4});
-  known(TUTTI_COMPLEX128, TUTTI_MIN, {1, 1, 5, NAN}, {5, NAN});
-  known(TUTTI_COMPLEX128, TUTTI_PROD, {1, 2, 3, 4}, {-5, 10});
+  expect_known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p24, 1, 1, 1}, {0x1p24 + 2});
+  expect_known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p24, 0, 0, 0, 1, 1}, {0x1p24 + 2});
+  expect_known(TUTTI_FLOAT32, TUTTI_SUM, {0x1p-149, 0x1p-149}, {0x1p-148});
+  expect_known(TUTTI_BFLOAT16, TUTTI_SUM, {256, 1, 1, 1, 1, 1, 1, 1}, {264});
+  expect_known(TUTTI_FLOAT16, TUTTI_SUM, {65504, 16}, {INFINITY});
+  expect_known(TUTTI_FLOAT16, TUTTI_AVG, Values(9, 60000), {60000});
+  expect_known(TUTTI_FLOAT8_E4M3, TUTTI_SUM, {448, 448}, {448});
+  expect_known(TUTTI_FLOAT8_E4M3, TUTTI_PROD, {0x3p-9, 0.5}, {0x1p-8});
+  expect_known(TUTTI_FLOAT8_E5M2, TUTTI_PROD, {-1024, 1024}, {-57344});
+  expect_known(TUTTI_FLOAT64, TUTTI_MIN, {0, -0.0}, {-0.0});
+  expect_known(TUTTI_FLOAT64, TUTTI_MAX, {-0.0, 0}, {0});
+  expect_known(TUTTI_FLOAT16, TUTTI_MIN, {-INFINITY, NAN, 1}, {NAN});
+  expect_known(TUTTI_COMPLEX64, TUTTI_MAX, {1, 9, 2, 3, 2, 4}, {2, 4});
+  expect_known(TUTTI_COMPLEX128, TUTTI_MIN, {1, 1, 5, NAN}, {5, NAN});
+  expect_known(TUTTI_COMPLEX128, TUTTI_PROD, {1, 2, 3, 4}, {-5, 10});
   // A fused multiply and add would leave 2^-26 in the real part.
-  known(TUTTI_COMPLEX64, TUTTI_PROD, Values(4, 1 + 0x1p-13), {0, 2 + 0x1p-11});
+  expect_known(TUTTI_COMPLEX64, TUTTI_PROD, Values(4, 1 + 0x1p-13), {0, 2 + 0x1p-11});
 }
 
 TEST_CASE("integer means are exact for any number of ranks") {
@@ -434,22 +286,22 @@ TEST_CASE("narrow floats widen exactly and round to nearest even") {
 }
 
 TEST_CASE("a factor multiplies every float") {
-  Trials trials;
-  const Fenced from;
-  const Fenced to;
+  CombineChecker checker;
+  const GuardedMemory from;
+  const GuardedMemory to;
   for (const auto& [dtype, op] : pairs()) {
     if (!is_floating(dtype) || op != TUTTI_SUM) continue;
     for (size_t count = 1; count <= 70; ++count) {
-      const double factor = std::array{0.1, -3.0, 1e-40, 1e300}[trials.below(4)];
-      const Bytes input = trials.elements(dtype, count, 2);
+      const double factor = std::array{0.1, -3.0, 1e-40, 1e300}[checker.below(4)];
+      const Bytes input = checker.elements(dtype, count, 2);
       const bool doubles = dtype == TUTTI_FLOAT64 || dtype == TUTTI_COMPLEX128;
       Values products = decode(dtype, input);
       for (double& x : products)
         x = doubles ? x * factor : static_cast<float>(x) * static_cast<float>(factor);
       for (const VectorLevel& level : vector_levels()) {
         CAPTURE(level.name, types[dtype].name, count, factor);
-        std::byte* in = from.place(input, trials.below(192));
-        std::byte* out = trials.below(2) ? in : to.place(Bytes(input.size()), trials.below(192));
+        std::byte* in = from.place(input, checker.below(192));
+        std::byte* out = checker.below(2) ? in : to.place(Bytes(input.size()), checker.below(192));
         level.scale(out, in, count, dtype, factor);
         CHECK(same_values(dtype, {out, input.size()}, encode(dtype, products)));
       }
@@ -468,13 +320,13 @@ TEST_CASE("the thread's floating-point mode neither matters nor changes") {
                                           [] { std::fesetround(FE_TOWARDZERO); },
                                           [] { set_float_mode(float_mode() | flush_denormals); },
                                           [] { feenableexcept(FE_ALL_EXCEPT); }};
-  Trials trials;
+  CombineChecker checker;
   for (const auto& [dtype, op] : pairs()) {
     for (const size_t terms : {2, 3, 9}) {
       std::vector<Bytes> inputs(terms);
       for (Bytes& input : inputs) {
-        input = trials.elements(dtype, 67, 1);
-        const Bytes plain = trials.elements(dtype, 32, 100);
+        input = checker.elements(dtype, 67, 1);
+        const Bytes plain = checker.elements(dtype, 32, 100);
         const Bytes tiny = encode(dtype, Values{0x1p-130, 0x1p-1050});
         input.insert(input.end(), plain.begin(), plain.end());
         input.insert(input.end(), tiny.begin(), tiny.end());
