@@ -31,17 +31,17 @@ uint64_t mix(uint64_t a, uint64_t b) {
 }
 
 struct Value {
-  uint64_t sum = 0;    // Of random numbers: a missing or doubled term changes it.
+  uint64_t sum = 0;    // The terms are random, so a missing or doubled term changes the sum.
   uint32_t order = 0;  // A hash of the tree of additions.
   int terms = 0;       // 0 where nothing has been written.
 };
 
-Value given(int rank, int block, int tile) {
+Value input_value(int rank, int block, int tile) {
   const uint64_t random = mix(mix(rank, block), tile);
   return {random, static_cast<uint32_t>(random), 1};
 }
 
-// S(first, last)
+// Adds terms `first` to `last` - 1 in the reproducible order, S(first, last).
 template <class Term>
 Value add_up(size_t first, size_t last, const Term& term) {
   if (last - first == 1) return term(first);
@@ -152,7 +152,7 @@ class Simulation {
   }
 
  private:
-  struct Parcel {
+  struct Message {
     const Step* step;
     int tile;
     int readers;
@@ -160,9 +160,9 @@ class Simulation {
     std::vector<Value> values;
   };
 
-  // Parcels stay where they are in their sender's outbox.
+  // One direction of a link. The messages themselves stay in their sender's outbox.
   struct Queue {
-    std::array<Parcel*, link_depth> parcels{};
+    std::array<Message*, link_depth> messages{};
     int sent = 0;
     int received = 0;
   };
@@ -173,9 +173,9 @@ class Simulation {
     int outputs = 0;
     std::vector<Value> output;
     std::vector<Value> scratch;
-    std::vector<Queue*> queues;  // For each operand.
-    std::deque<Parcel> outbox;
-    int window = 0;  // The blocks in the outbox.
+    std::vector<Queue*> queues;  // One for each operand of the plan.
+    std::deque<Message> outbox;
+    int window = 0;  // How many blocks the outbox holds.
   };
 
   [[nodiscard]] int output_count(int rank) const {
@@ -190,7 +190,8 @@ class Simulation {
     return (collective != allgather && collective != gather) || block == rank;
   }
 
-  // In tiles. In alltoall it depends on the two ends, and in place on neither's being the sender.
+  // A block's length in tiles. In alltoall it depends on the pair of ranks, and in place it is the
+  // same in both directions.
   [[nodiscard]] int length(int from, int to, int block) const {
     if (trial_.uneven == 0) return trial_.tiles;
     if (trial_.in_place && from > to) std::swap(from, to);
@@ -229,19 +230,19 @@ class Simulation {
     }
     require(has_input(rank, block), "no such input");
     const Value* alias = trial_.in_place ? output_cell(rank, block, tile) : nullptr;
-    return alias != nullptr && alias->terms > 0 ? *alias : given(rank, block, tile);
+    return alias != nullptr && alias->terms > 0 ? *alias : input_value(rank, block, tile);
   }
 
   Value expected(int rank, int block, int tile) {
     if (reduces(job_.collective)) {
       Value& sum = sums_[tile * blocks_ + block];
       if (sum.terms == 0)
-        sum = add_up(0, size_, [&](int term) { return given(term, block, tile); });
+        sum = add_up(0, size_, [&](int term) { return input_value(term, block, tile); });
       return sum;
     }
-    if (job_.collective == alltoall) return given(block, rank, tile);
+    if (job_.collective == alltoall) return input_value(block, rank, tile);
     const bool rooted = job_.collective == broadcast || job_.collective == scatter;
-    return given(rooted ? job_.root : block, block, tile);
+    return input_value(rooted ? job_.root : block, block, tile);
   }
 
   void write(int rank, Place place, int block, int tile, const Value& value) {
@@ -320,22 +321,22 @@ class Simulation {
   // Appends the oldest message's values to `terms_`, and releases it.
   void receive(int rank, const Step& step, const Operand& source) {
     Queue& link = *queue(rank, source);
-    Parcel& parcel = *link.parcels[link.received++ % link_depth];
-    const Plan& theirs = job_.plans[source.peer];
-    require(parcel.step->blocks.count == step.blocks.count,
+    Message& message = *link.messages[link.received++ % link_depth];
+    const Plan& sender_plan = job_.plans[source.peer];
+    require(message.step->blocks.count == step.blocks.count,
             "the ends count the blocks differently");
-    require(theirs.destinations(*parcel.step).front().partial == source.partial,
+    require(sender_plan.destinations(*message.step).front().partial == source.partial,
             "the ends have different partial flags");
-    require(parcel.values.size() == live_.size(), "the ends have different lengths");
-    if (parcel.lent) {
-      list_live(source.peer, *parcel.step, parcel.tile, borrowed_);
+    require(message.values.size() == live_.size(), "the ends have different lengths");
+    if (message.lent) {
+      list_live(source.peer, *message.step, message.tile, borrowed_);
       for (int block : borrowed_)
-        terms_.push_back(read(source.peer, Place::input, block, parcel.tile));
+        terms_.push_back(read(source.peer, Place::input, block, message.tile));
     } else {
-      terms_.insert(terms_.end(), parcel.values.begin(), parcel.values.end());
+      terms_.insert(terms_.end(), message.values.begin(), message.values.end());
     }
 
-    --parcel.readers;
+    --message.readers;
     Rank& sender = ranks_[source.peer];
     while (!sender.outbox.empty() && sender.outbox.front().readers == 0) {
       sender.window -= static_cast<int>(sender.outbox.front().step->blocks.count);
@@ -343,19 +344,19 @@ class Simulation {
     }
   }
 
-  // An output never changes once written, so only a loan of the input differs from a copy.
+  // An output never changes once it is written, so lending differs from copying only for the input.
   void send(int rank, const Step& step, int tile) {
     const Plan& plan = job_.plans[rank];
     Rank& state = ranks_[rank];
     const bool lent = step.sources.count == 1 && plan.sources(step).front().place == Place::input &&
                       (!trial_.in_place || plan.lends_input_in_place);
-    Parcel& parcel = state.outbox.emplace_back(Parcel{&step, tile, 0, lent, results_});
+    Message& message = state.outbox.emplace_back(Message{&step, tile, 0, lent, results_});
     state.window += static_cast<int>(step.blocks.count);
     for (const Operand& destination : plan.destinations(step)) {
       Queue* link = queue(rank, destination);
       if (link == nullptr) continue;
-      link->parcels[link->sent++ % link_depth] = &parcel;
-      ++parcel.readers;
+      link->messages[link->sent++ % link_depth] = &message;
+      ++message.readers;
     }
   }
 
@@ -401,10 +402,10 @@ class Simulation {
   int blocks_;
   std::vector<Rank> ranks_;
   std::unordered_map<int64_t, Queue> links_;
-  // For each tile and block: the right sum, and the first that a rank arrived at.
+  // For each tile and block: the expected sum, and the first result that any rank wrote.
   std::vector<Value> sums_;
   std::vector<Value> orders_;
-  // Of the step being performed.
+  // Working space for the current step.
   std::vector<int> live_;
   std::vector<int> borrowed_;
   std::vector<Value> terms_;

@@ -1,6 +1,6 @@
-// Runs all the ranks' plans as the executor does, on symbolic values and over the smallest queues
-// that a transport may offer. A step that can run stays able to, so one schedule that finishes
-// shows that none deadlocks.
+// Runs all the ranks' plans as the executor does, on symbolic values and over the shortest queues
+// that a transport may offer. A step that is ready stays ready until it runs, so if one schedule
+// finishes, no schedule deadlocks.
 #pragma once
 
 #include <cstdint>
@@ -14,21 +14,21 @@ namespace tutti::checker {
 struct Job {
   Collective collective = Collective::barrier;
   int root = 0;
-  bool ordered = false;  // Its sums must have the order S(0, size).
+  bool ordered = false;  // If true, sums must have the reproducible order, S(0, size).
   std::vector<Plan> plans;
 };
 
 struct Trial {
   int tiles = 1;
   bool in_place = false;
-  // Unless 0, it seeds a length for each block, from no tiles to `tiles`.
+  // If not 0, the seed that gives each block its own length, from 0 to `tiles` tiles.
   uint64_t uneven = 0;
 };
 
-// Returns the first fault, or nothing.
+// Describes the first fault in the plans. Empty if there is none.
 std::string find_fault(const Job& job, const Trial& trial);
 
-// How many ranks finish while one has not started.
+// How many ranks finish if rank `absent` never starts.
 int finishers_without(const Job& job, int absent);
 
 }  // namespace tutti::checker

@@ -1,5 +1,5 @@
-// Proves the plans with the checker, shows that the checker catches broken ones, and tests what the
-// plans promise about rounds and traffic and what the cost model picks.
+// Runs the plans through the checker, and shows that the checker catches broken ones. Also tests
+// the plans' rounds and traffic, and the cost model's choices.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -26,7 +26,7 @@ constexpr std::array collectives{barrier,   allreduce, reduce, broadcast, reduce
 constexpr size_t kib = 1024;
 constexpr size_t mib = kib * kib;
 
-// Ranks are dealt to the hosts in turn.
+// Ranks are placed on the hosts round-robin.
 Cluster interleaved(int size, int hosts = 1) {
   Cluster cluster;
   for (int rank = 0; rank < size; ++rank) cluster.sites.push_back({rank % hosts});
@@ -58,7 +58,7 @@ Job job_of(const Cluster& cluster, const Algorithm& algorithm, int root = 0) {
   return job;
 }
 
-void prove(const Job& job, const Algorithm& algorithm, const Trial& trial) {
+void check_plans(const Job& job, const Algorithm& algorithm, const Trial& trial) {
   const std::string fault = find_fault(job, trial);
   if (fault.empty()) return;
   FAIL(fmt::format("{} of collective {}, {} ranks, root {}, {} tiles, in place {}, uneven {}: {}",
@@ -71,28 +71,28 @@ bool has_root(Collective collective) {
          collective == scatter;
 }
 
-void prove_all(const Cluster& cluster) {
+void check_all_plans(const Cluster& cluster) {
   const int size = static_cast<int>(cluster.sites.size());
   for (const Collective collective : collectives) {
     const auto roots = has_root(collective) ? std::set{0, size / 3, size - 1} : std::set{0};
     for (const Algorithm& algorithm : algorithms::catalogue(collective)) {
       for (const int root : roots) {
         const Job job = job_of(cluster, algorithm, root);
-        // Enough to fill the pipeline, and then a link.
+        // Enough tiles to fill the pipeline and then a link's queue.
         const int many = std::ranges::max(job.plans, {}, &Plan::stages).stages + 4;
         for (const int tiles : {1, 2, many}) {
-          for (const bool in_place : {false, true}) prove(job, algorithm, {tiles, in_place});
+          for (const bool in_place : {false, true}) check_plans(job, algorithm, {tiles, in_place});
         }
         if (collective == alltoall && algorithm.trait != Algorithm::pairwise) continue;
-        prove(job, algorithm, {many, size % 2 == 0, mib + size + root});
+        check_plans(job, algorithm, {many, size % 2 == 0, mib + size + root});
       }
     }
   }
   SUCCEED();
 }
 
-// The blocks that go from each rank to each other, for one tile. A partial one counts `ratio`
-// times.
+// How many blocks each rank sends to each other rank, for one tile. A block of partial sums counts
+// `ratio` times.
 std::map<std::pair<int, int>, int> traffic_of(const Job& job, int ratio = 1) {
   std::map<std::pair<int, int>, int> blocks;
   for (int rank = 0; rank < std::ssize(job.plans); ++rank) {
@@ -125,28 +125,28 @@ std::span<Operand> operands(Plan& plan, Run run) {
 }  // namespace
 
 TEST_CASE("every plan is right for 1 to 12 ranks") {
-  for (int size = 1; size <= 12; ++size) prove_all(interleaved(size));
+  for (int size = 1; size <= 12; ++size) check_all_plans(interleaved(size));
 }
 
 TEST_CASE("every plan is right on small random topologies") {
   std::mt19937 random(1);
-  for (int i = 0; i < 25; ++i) prove_all(random_cluster(random, 10));
+  for (int i = 0; i < 25; ++i) check_all_plans(random_cluster(random, 10));
 }
 
 #ifdef TUTTI_HEAVY_TESTS
 
 TEST_CASE("every plan is right for 13 to 64 ranks", "[heavy]") {
-  for (int size = 13; size <= 64; ++size) prove_all(interleaved(size));
+  for (int size = 13; size <= 64; ++size) check_all_plans(interleaved(size));
 }
 
 TEST_CASE("every plan is right for some larger sizes", "[heavy]") {
-  prove_all(interleaved(100, 7));
-  prove_all(interleaved(129));
+  check_all_plans(interleaved(100, 7));
+  check_all_plans(interleaved(129));
 }
 
 TEST_CASE("every plan is right on larger random topologies", "[heavy]") {
   std::mt19937 random(2);
-  for (int i = 0; i < 40; ++i) prove_all(random_cluster(random, 40));
+  for (int i = 0; i < 40; ++i) check_all_plans(random_cluster(random, 40));
 }
 
 TEST_CASE("the logarithmic and hierarchical plans are right for 4096 ranks", "[heavy]") {
@@ -157,7 +157,7 @@ TEST_CASE("the logarithmic and hierarchical plans are right for 4096 ranks", "[h
       // An alltoall's plans for that many would take gigabytes.
       const Job job = job_of(collective == alltoall ? interleaved(512, 64) : cluster, algorithm,
                              has_root(collective) ? 1234 : 0);
-      prove(job, algorithm, {job.plans[0].shape.blocks > 2 ? 1 : 24, true});
+      check_plans(job, algorithm, {job.plans[0].shape.blocks > 2 ? 1 : 24, true});
     }
   }
   SUCCEED();
@@ -177,7 +177,7 @@ TEST_CASE("no rank leaves a barrier before all have entered") {
 }
 
 TEST_CASE("the checker catches plans that are broken on purpose") {
-  // Breaks the allreduce of each of 4 ranks.
+  // Applies `damage` to the allreduce plan of each of 4 ranks, and returns what the checker finds.
   const auto fault = [](std::string_view name, const Trial& trial,
                         const std::function<void(Plan&, int)>& damage) {
     Job job = job_of(interleaved(4, 2), named(allreduce, name));
@@ -300,7 +300,7 @@ TEST_CASE("a large allreduce makes each of H hosts send 2(H - 1)/H of the buffer
     for (const int size : {hosts, 2 * hosts, 2 * hosts + 1, 4 * hosts}) {
       CAPTURE(hosts, size);
       Cluster cluster = interleaved(size, hosts);
-      // With more ranks on two cores, the processors would be the limit, and not the links.
+      // With more ranks on two cores, the CPUs would be the limit, and not the links.
       cluster.oversubscription = size <= 8 ? size / 2.0 : 1;
       const Algorithm& chosen = Planner(cluster).choose({allreduce, 32 * mib});
       CAPTURE(chosen.name);
@@ -335,7 +335,7 @@ TEST_CASE("on one host a shape has partial sums only if some rank's plan does") 
   }
 }
 
-TEST_CASE("a price grows with the bytes that wider partial sums add on the wire") {
+TEST_CASE("the predicted time grows with the bytes that wider partial sums add on the wire") {
   using Case = std::tuple<Collective, const char*, int>;
   for (const auto& [collective, name, hosts] :
        {Case{allreduce, "ring", 8}, Case{allreduce, "ring", 2}, Case{allreduce, "butterfly", 8},
@@ -357,7 +357,7 @@ TEST_CASE("a price grows with the bytes that wider partial sums add on the wire"
   }
 }
 
-TEST_CASE("wide partial sums turn the choice to a plan that has none") {
+TEST_CASE("wide partial sums make the planner choose a plan that has none") {
   const Planner planner(interleaved(64, 64));
   Query query{allreduce, 256 * kib};
   CHECK(name_of(planner.choose(query)) == "butterfly");
@@ -365,7 +365,7 @@ TEST_CASE("wide partial sums turn the choice to a plan that has none") {
   CHECK(name_of(planner.choose(query)) == "two_shot");
 }
 
-TEST_CASE("crowded ranks over TCP meet in a star") {
+TEST_CASE("oversubscribed ranks over TCP use the star algorithm") {
   Cluster cluster = interleaved(8);
   cluster.shared_memory = false;
   cluster.oversubscription = 4;
@@ -382,7 +382,7 @@ TEST_CASE("many hosts take logarithmic rounds for small reproducible sums") {
   }
 }
 
-TEST_CASE("the choice is the cheapest candidate that meets the demand") {
+TEST_CASE("the choice is the cheapest candidate that satisfies the query") {
   std::mt19937 random(4);
   const auto names = algorithm_names();
   CHECK(names.front() == "auto");

@@ -8,7 +8,8 @@
 
 #include "tests/support/trial.hpp"
 
-// The call is refused, with a text that has each of the further arguments as a whole word.
+// Checks that `call` returns TUTTI_INVALID_ARGUMENT, and that the error text has each further
+// argument as a whole word.
 #define REFUSED(call, ...) check_refusal({__FILE__, __LINE__, #call}, call, {__VA_ARGS__})
 
 namespace tutti::testing {
@@ -66,7 +67,8 @@ TEST_CASE("a collective's bad argument is named, and the communicator stays usab
 
 TEST_CASE("a count whose bytes overflow is refused") {
   refuse_on_rank_0([](tutti_comm* comm, float* in, float* out) {
-    // The second wraps to 4 bytes, and the third does once it is multiplied by the two ranks.
+    // In bytes, the second count wraps around to 4. The alltoall's count below overflows only when
+    // it is multiplied by the two ranks.
     for (size_t count : {SIZE_MAX, SIZE_MAX / 4 + 2}) {
       REFUSED(tutti_allreduce(comm, in, out, count, f32, TUTTI_SUM, nullptr, nullptr), "count");
       REFUSED(tutti_send(comm, in, count, f32, 1, 0, nullptr, nullptr), "count");
@@ -93,7 +95,7 @@ TEST_CASE("buffers that overlap other than in place are refused") {
   });
 }
 
-TEST_CASE("an uneven form's bad argument is named") {
+TEST_CASE("a v collective's bad argument is named") {
   refuse_on_rank_0([](tutti_comm* comm, float* in, float* out) {
     const std::array<const void*, 2> ins{in, in + 4};
     const std::array<void*, 2> outs{out, out + 4};
@@ -147,7 +149,8 @@ TEST_CASE("a bad option is named") {
     const tutti_options halved{.struct_size = size, .flags = TUTTI_USE_FACTOR, .factor = 0.5};
     RANK_FAILS(allreduce(halved, TUTTI_INT32), TUTTI_UNSUPPORTED, "factor");
     RANK_FAILS(allreduce(halved, f32, TUTTI_MAX), TUTTI_UNSUPPORTED, "factor");
-    // With no GPU that is unsupported, and with one the buffer is of the wrong kind.
+    // The status depends on the machine: with no GPU the call is unsupported, and with one the
+    // buffer is of the wrong kind.
     RANK_CHECK(allreduce({.struct_size = size, .memory = TUTTI_MEMORY_CUDA}) != TUTTI_OK &&
                contains(tutti_last_error(), "CUDA memory"));
 
@@ -213,7 +216,7 @@ TEST_CASE("labels must agree, and an error quotes them") {
       std::string label(TUTTI_LABEL_MAX, 'x');
       tutti_work* work = nullptr;
       RANK_OK(trial.post(&work, {.label = label.c_str()}));
-      label.assign(label.size(), static_cast<char>('a' + me.rank));  // it was copied
+      label.assign(label.size(), static_cast<char>('a' + me.rank));  // tutti has copied the label.
       RANK_OK(finish(work));
       trial.verify();
       me.meet("agreed");
@@ -224,7 +227,7 @@ TEST_CASE("labels must agree, and an error quotes them") {
   }
 }
 
-TEST_CASE("a bad setting is refused with the right ones, and case and spaces do not matter") {
+TEST_CASE("a bad setting's error lists the valid choices, and case and spaces do not matter") {
   run_alone([](Rank&) {
     const ConfigPointer config =
         make_config({{"transports", " TCP , shm"}, {"algorithm", "Ring "}});
@@ -249,7 +252,7 @@ TEST_CASE("a bad setting is refused with the right ones, and case and spaces do 
   });
 }
 
-TEST_CASE("variables give the settings, and the config wins over them") {
+TEST_CASE("environment variables give the settings, and the config overrides them") {
   run({.init = false}, [](Rank& me) {
     setenv("TUTTI_ADDRESS", me.settings["address"].c_str(), 1);
     setenv("TUTTI_SIZE", "2", 1);

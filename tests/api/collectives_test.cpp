@@ -16,10 +16,11 @@ namespace {
 constexpr size_t mebi = 1 << 20;
 const Settings reproducible{{"reproducible", "1"}};
 
-// Runs `body` on each transport with each algorithm. Its `turn(n)` is true at every n-th use,
-// starting elsewhere in each job, so that the jobs share out the calls that cost too much for all.
-using Turn = std::function<bool(int)>;
-void sweep(int size, const std::function<void(Rank&, const Turn&)>& body) {
+// Runs `body` on each transport with each algorithm. `sampled(n)` is true at every n-th use, with a
+// different offset in each job, so the jobs divide the calls that are too slow for each job to
+// make.
+using Sampler = std::function<bool(int)>;
+void sweep(int size, const std::function<void(Rank&, const Sampler&)>& body) {
   int start = 0;
   for (const JobOptions& job : with_each_algorithm(size)) {
     run(job, [&](Rank& me) {
@@ -30,7 +31,7 @@ void sweep(int size, const std::function<void(Rank&, const Turn&)>& body) {
   }
 }
 
-// Every rank's `bytes` equal those of the first rank that gave any under this key.
+// Checks that all ranks pass the same `bytes` under this key.
 void check_same_everywhere(const Rank& me, const std::string& key,
                            std::span<const std::byte> bytes) {
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -52,11 +53,11 @@ TEST_CASE("eight ranks reduce values from 0 to 10 within each type's tolerance",
     for (double& value : drawn) value = std::uniform_real_distribution<double>(0, 10)(random);
     return drawn;
   };
-  sweep(8, [&](Rank& me, const Turn& turn) {
+  sweep(8, [&](Rank& me, const Sampler& sampled) {
     for (const auto& [dtype, tolerance] : tolerances) {
       for (tutti_op op : {TUTTI_SUM, TUTTI_MIN, TUTTI_MAX}) {
         for (size_t count : {size_t{7}, size_t{10}, size_t{1024}, mebi}) {
-          if (!turn(count == mebi ? 17 : 1)) continue;
+          if (!sampled(count == mebi ? 17 : 1)) continue;
           check(me, {.count = count,
                      .dtype = dtype,
                      .op = op,
@@ -70,12 +71,12 @@ TEST_CASE("eight ranks reduce values from 0 to 10 within each type's tolerance",
 
 TEST_CASE("every type is gathered, and reduced by every operator that has a meaning for it",
           "[slow]") {
-  sweep(GENERATE(2, 3, 4), [](Rank& me, const Turn& turn) {
+  sweep(GENERATE(2, 3, 4), [](Rank& me, const Sampler& sampled) {
     for (tutti_dtype dtype : all_dtypes) {
       for (size_t count : {0, 1, 3, 35, 1001}) {
-        if (turn(1)) check(me, {Operation::allgather, count, dtype});
+        if (sampled(1)) check(me, {Operation::allgather, count, dtype});
         for (tutti_op op : all_ops) {
-          if (has_meaning(dtype, op) && turn(1))
+          if (has_meaning(dtype, op) && sampled(1))
             check(me, {Operation::allreduce, count, dtype, op});
         }
       }
@@ -95,24 +96,24 @@ TEST_CASE("64 MiB are reduced and gathered", "[slow]") {
 }
 
 TEST_CASE("every operation moves many tiles, in place and not") {
-  sweep(3, [](Rank& me, const Turn& turn) {
+  sweep(3, [](Rank& me, const Sampler& sampled) {
     for (Operation operation : all_operations) {
       for (bool in_place : {false, true}) {
-        if (turn(3)) check(me, {operation, 300'007, TUTTI_FLOAT32, TUTTI_AVG, 1, 2}, {in_place});
+        if (sampled(3)) check(me, {operation, 300'007, TUTTI_FLOAT32, TUTTI_AVG, 1, 2}, {in_place});
       }
     }
   });
 }
 
 TEST_CASE("few elements, odd alignments and buffers that end at a guard page") {
-  sweep(5, [](Rank& me, const Turn& turn) {
+  sweep(5, [](Rank& me, const Sampler& sampled) {
     uint64_t seed = 0;
     for (Operation operation : all_operations) {
       for (tutti_dtype dtype : {TUTTI_INT8, TUTTI_BFLOAT16, TUTTI_FLOAT32, TUTTI_COMPLEX128}) {
         for (size_t count : {0, 1, 4, 67, 4099}) {
           const int root = static_cast<int>(++seed / 5 % 5);
           const Memory memory = (seed + me.rank) % 2 == 0 ? Memory::fenced : Memory::heap;
-          if (!turn(3)) continue;
+          if (!sampled(3)) continue;
           check(me, {operation, count, dtype, TUTTI_SUM, root, seed},
                 {seed % 7 < 2, memory, memory, (seed + me.rank) % 16});
         }
@@ -124,7 +125,7 @@ TEST_CASE("few elements, odd alignments and buffers that end at a guard page") {
 TEST_CASE("a sum of random floats has the same bits on every rank, and again on a rerun",
           "[slow]") {
   for (const JobOptions& options : with_each_algorithm(sanitized ? 3 : 5)) {
-    // The rerun differs in all that must not matter: the buffers and the floating-point mode.
+    // The rerun changes what must not affect the result: the buffers and the floating-point mode.
     const auto bits_of_sum = [&](const Placement& placement, int rounding_mode) {
       Job job(options, [&](Rank& me) {
         const Trial trial(me.comm, {.count = 4099, .rounding = true}, placement);
@@ -141,37 +142,38 @@ TEST_CASE("a sum of random floats has the same bits on every rank, and again on 
   }
 }
 
-TEST_CASE("NaN, negative zero and overflow follow the rules at each rank and lane") {
-  sweep(3, [](Rank& me, const Turn& turn) {
-    // Each rank has `odd` in every seventh number, which brings it to each lane of any vector.
-    const auto one_odd = [](double odd, double usual) {
+TEST_CASE("NaN, negative zero and overflow follow the rules at each rank and SIMD position") {
+  sweep(3, [](Rank& me, const Sampler& sampled) {
+    // Every seventh number is `special`, so it appears at every position of a SIMD vector.
+    const auto with_special = [](double special, double usual) {
       return [=](int rank) {
         std::vector<double> values(14, usual);
-        values[rank] = values[rank + 7] = odd;
+        values[rank] = values[rank + 7] = special;
         return values;
       };
     };
-    const auto check_lanes = [&](tutti_dtype dtype, tutti_op op, double odd, double usual) {
-      if (!turn(1)) return;
-      check(me, {.count = 7 * 67, .dtype = dtype, .op = op, .values = one_odd(odd, usual)});
+    const auto check_positions = [&](tutti_dtype dtype, tutti_op op, double special, double usual) {
+      if (!sampled(1)) return;
+      check(me,
+            {.count = 7 * 67, .dtype = dtype, .op = op, .values = with_special(special, usual)});
     };
     for (tutti_dtype dtype : all_dtypes) {
       for (tutti_op op : {TUTTI_SUM, TUTTI_MIN, TUTTI_MAX}) {
         if (!is_floating(dtype)) continue;
-        if (!is_complex(dtype) || op == TUTTI_SUM) check_lanes(dtype, op, NAN, 1);
-        check_lanes(dtype, op, -0.0, 0.0);
-        check_lanes(dtype, op, 0.0, -0.0);
+        if (!is_complex(dtype) || op == TUTTI_SUM) check_positions(dtype, op, NAN, 1);
+        check_positions(dtype, op, -0.0, 0.0);
+        check_positions(dtype, op, 0.0, -0.0);
       }
     }
-    check_lanes(TUTTI_INT8, TUTTI_SUM, 127, 100);
-    check_lanes(TUTTI_UINT8, TUTTI_SUM, 255, 200);
-    check_lanes(TUTTI_INT16, TUTTI_SUM, -32768, -30000);
-    check_lanes(TUTTI_UINT16, TUTTI_SUM, 65535, 60000);
+    check_positions(TUTTI_INT8, TUTTI_SUM, 127, 100);
+    check_positions(TUTTI_UINT8, TUTTI_SUM, 255, 200);
+    check_positions(TUTTI_INT16, TUTTI_SUM, -32768, -30000);
+    check_positions(TUTTI_UINT16, TUTTI_SUM, 65535, 60000);
     for (tutti_dtype dtype : {TUTTI_UINT8, TUTTI_UINT16, TUTTI_UINT32, TUTTI_UINT64}) {
-      check_lanes(dtype, TUTTI_MIN, 1, std::ldexp(1, 8 * element_size(dtype) - 1));
+      check_positions(dtype, TUTTI_MIN, 1, std::ldexp(1, 8 * element_size(dtype) - 1));
     }
-    check_lanes(TUTTI_FLOAT16, TUTTI_AVG, 60000, 60000);
-    check_lanes(TUTTI_FLOAT8_E4M3, TUTTI_SUM, 448, 256);
+    check_positions(TUTTI_FLOAT16, TUTTI_AVG, 60000, 60000);
+    check_positions(TUTTI_FLOAT8_E4M3, TUTTI_SUM, 448, 256);
   });
 }
 
@@ -228,7 +230,7 @@ TEST_CASE("mapped buffers are freed and made again between calls, and mix with p
   }
 }
 
-TEST_CASE("registered memory serves as any other, before and after it is deregistered") {
+TEST_CASE("registered memory gives the right results, before and after it is deregistered") {
   for (const JobOptions& job : on_each_transport(2)) {
     run(job, [](Rank& me) {
       std::vector<int32_t> data(100'000, me.rank + 1);
@@ -286,8 +288,9 @@ TEST_CASE("threads gather unequal rows, and scatter them by the balanced partiti
   });
 }
 
-// Each call goes to the whole job or to this rank's part of it. Ranks throw `shared` alike, and
-// `own` decides what a rank may decide alone, such as whether to block.
+// Each call uses either the whole job's communicator or this rank's subcommunicator. `shared` has
+// the same seed on all ranks. `own` makes the choices in which ranks may differ, such as whether to
+// block.
 void run_random_program(Rank& me, uint64_t seed) {
   Dice shared(seed);
   Dice own(seed * 31 + me.rank + 1);

@@ -1,4 +1,4 @@
-// Work handles, callbacks, the ways to make a communicator, and who may outlive whom.
+// Work handles, callbacks, the ways to create a communicator, and which objects may outlive which.
 #include <atomic>
 #include <catch2/catch.hpp>
 #include <cmath>
@@ -23,7 +23,8 @@ TEST_CASE("work advances with no further call") {
   for (const JobOptions& job : on_each_transport(3)) {
     run(job, [](Rank& me) {
       for (int poster = 0; poster < me.size; ++poster) {
-        // The others can end their barrier only once the poster has done its part of everything.
+        // The other ranks can finish their barrier only after all the poster's operations have
+        // progressed.
         const std::string key = fmt::format("others done {}", poster);
         const Message message{(poster + (me.rank == poster ? 1 : 0)) % me.size, 0, 1 << 20};
         if (me.rank != poster) {
@@ -118,7 +119,8 @@ TEST_CASE("destroy finishes posted work, whose handles may be released before or
   }
 }
 
-// Doubles a number on two ranks again and again, each allreduce posted by the last one's callback.
+// Doubles a number on two ranks repeatedly. Each allreduce is posted by the callback of the one
+// before.
 struct Chain {
   void post() {
     RANK_OK(tutti_allreduce(me.comm, &value, &value, 1, TUTTI_INT64, TUTTI_SUM, nullptr, &work));
@@ -209,7 +211,7 @@ std::vector<int> members(const Rank& me, tutti_comm* part) {
   return ranks;
 }
 
-TEST_CASE("split orders a part by key, then by rank, and leaves out a negative color") {
+TEST_CASE("split orders the new ranks by key, then by rank, and leaves out a negative color") {
   for (const JobOptions& job : on_each_transport(5)) {
     run(job, [](Rank& me) {
       const auto check_split = [&](int color, int key, const std::vector<int>& expected) {
@@ -228,7 +230,7 @@ TEST_CASE("split orders a part by key, then by rank, and leaves out a negative c
   }
 }
 
-TEST_CASE("dozens of parts, and parts of parts, outlive their parent") {
+TEST_CASE("dozens of subcommunicators, some of them nested, outlive their parent") {
   for (const JobOptions& job : on_each_transport(4)) {
     run(job, [](Rank& me) {
       std::vector<tutti_comm*> parts(sanitized ? 12 : 48);
@@ -243,7 +245,7 @@ TEST_CASE("dozens of parts, and parts of parts, outlive their parent") {
   }
 }
 
-TEST_CASE("communicators advance apart, whatever the order in which ranks start them") {
+TEST_CASE("communicators progress independently, whatever the order in which ranks start them") {
   for (const JobOptions& job : on_each_transport(2)) {
     run(job, [](Rank& me) {
       std::vector comms{me.comm, split(me.comm, 0, 0)};
@@ -299,7 +301,7 @@ TEST_CASE("a second init gives the same ranks, while the first communicator live
   });
 }
 
-TEST_CASE("ranks meet through a ticket") {
+TEST_CASE("ranks bootstrap through a ticket") {
   run({.size = 3, .init = false}, [](Rank& me) {
     if (me.rank == 0) {
       std::string ticket(TUTTI_TICKET_SIZE, '\0');
@@ -319,9 +321,9 @@ TEST_CASE("ranks meet through a ticket") {
 
 tutti_store store_on(Board& board) {
   const auto set = [](void* context, const char* key, const void* value, size_t size) {
-    Board& notices = *static_cast<Board*>(context);
-    RANK_CHECK(notices.count(key) == 0, "{} is written twice", key);
-    notices.post(key, {static_cast<const char*>(value), size});
+    Board& table = *static_cast<Board*>(context);
+    RANK_CHECK(table.count(key) == 0, "{} is written twice", key);
+    table.post(key, {static_cast<const char*>(value), size});
     return TUTTI_OK;
   };
   const auto get = [](void* context, const char* key, void* value, size_t capacity, size_t* size) {
@@ -343,7 +345,7 @@ ConfigPointer config_with_store(const tutti_store& store, int rank, int size, co
   return config;
 }
 
-TEST_CASE("ranks meet through the caller's store, several of one process at once") {
+TEST_CASE("ranks bootstrap through the caller's store, several of one process at once") {
   const int threads_each = GENERATE(1, 3);
   run({.size = 2, .init = false}, [&](Rank& me) {
     const auto be_rank = [&](int rank) {
@@ -376,7 +378,7 @@ TEST_CASE("a store that fails ends init") {
   });
 }
 
-// A config whose interrupt callback says yes once `pressed` is set.
+// A config whose interrupt callback returns true once `pressed` is set.
 ConfigPointer interruptible(const Rank& me, std::atomic<bool>& pressed) {
   ConfigPointer config = make_config(me.settings);
   const auto ask = [](void* flag) -> int { return *static_cast<std::atomic<bool>*>(flag); };

@@ -8,7 +8,7 @@ namespace tutti::testing {
 namespace {
 
 constexpr size_t small = 24;
-constexpr size_t large = 3 << 20;  // beyond anything that is sent before its receive is posted
+constexpr size_t large = 3 << 20;  // too large to be sent eagerly
 
 void run_on_each_transport(int size, const RankFunction& body) {
   for (const JobOptions& job : on_each_transport(size)) run(job, body);
@@ -104,7 +104,7 @@ TEST_CASE("a probe gives the next unclaimed message's count and type, and leaves
   });
 }
 
-TEST_CASE("a large message that nobody has asked for holds up no other tag and no collective") {
+TEST_CASE("a large message with no receive posted blocks no other tag and no collective") {
   run_on_each_transport(2, [](Rank& me) {
     Send unclaimed(me, {1 - me.rank, 1, large});
     Send other(me, {1 - me.rank, 2, large, 2});
@@ -116,7 +116,7 @@ TEST_CASE("a large message that nobody has asked for holds up no other tag and n
   });
 }
 
-TEST_CASE("messages pass a collective that still waits for a rank") {
+TEST_CASE("messages overtake a collective that still waits for a rank") {
   run_on_each_transport(2, [](Rank& me) {
     const Trial trial(me.comm, {.count = 100'000});
     tutti_work* work = nullptr;
@@ -189,7 +189,7 @@ TEST_CASE("a receive that differs from its message fails, and the message is dro
   });
 }
 
-TEST_CASE("a batch fuses small allreduces, and can be filled again") {
+TEST_CASE("a batch coalesces small allreduces, and can be filled again") {
   for (const Settings& settings : {Settings{}, Settings{{"reproducible", "1"}}}) {
     for (const JobOptions& job : on_each_transport(3, settings)) {
       run(job, [&](Rank& me) {

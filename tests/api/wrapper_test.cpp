@@ -34,7 +34,7 @@ void check_throws(tutti_status status, std::string_view phrase,
   RANK_CHECK(false, "nothing was thrown about \"{}\"", phrase);
 }
 
-TEST_CASE("the wrapper makes each even collective") {
+TEST_CASE("the wrapper makes each collective with equal counts") {
   run_pair([](Rank&, Comm& comm) {
     const bool first = comm.rank() == 0;
     const Ints in = first ? Ints{1, 2} : Ints{10, 20};
@@ -62,7 +62,7 @@ TEST_CASE("the wrapper makes each even collective") {
   });
 }
 
-TEST_CASE("the wrapper makes each uneven collective") {
+TEST_CASE("the wrapper makes each v collective") {
   run_pair([](Rank& me, Comm& comm) {
     const Lists blocks{{1}, {2, 3}};
     const Ints& mine = blocks[me.rank];

@@ -22,7 +22,7 @@ void keep_mounts_private() {
   RANK_CHECK(unshare(CLONE_NEWNS) == 0 && mount("", "/", "", MS_REC | MS_PRIVATE, "") == 0);
 }
 
-// Ranks take turns on the hosts. Each host has a name service that never answers within a test.
+// Ranks are placed on the hosts round-robin. Each host's DNS server never answers.
 class Network {
  public:
   explicit Network(int count, int links = 1) : hosts(count, links), count_(count) {
@@ -47,7 +47,7 @@ class Network {
     cover("resolv.conf", "/etc/resolv.conf");
   }
 
-  // One question to the name service would outlast the timeout.
+  // A single DNS query would outlast the timeout.
   JobOptions job(int size, const std::string& address, Settings settings = {}) const {
     settings.insert({{"address", address}, {"timeout", "20"}});
     return {.size = size, .settings = settings, .before_init = [this](Rank& me) { enter(me); }};
@@ -88,14 +88,15 @@ TEST_CASE("a name that cannot be resolved is quoted at the timeout") {
           network.job(1, "nowhere:5000", {{"rank", "1"}, {"size", "2"}, {"timeout", "0.3"}})),
       [](Rank& me) {
         RANK_FAILS(me.init(), TUTTI_TIMEOUT, "\"nowhere\" cannot be resolved");
-        _exit(0);  // The question is still open, on a thread of its own.
+        _exit(0);  // The DNS query is still running on its own thread.
       });
 }
 
 TEST_CASE("an address that every host has misleads nobody") {
   if (!Hosts::available()) return;
   const Network network(3, 2);
-  // The hosts' first interface becomes such a bridge, and they are joined by the second.
+  // Each host's first interface becomes a docker0 bridge with the same address. The second
+  // interface joins the hosts.
   for (int host = 0; host < 3; ++host) {
     network.hosts.cut(host);
     network.hosts.run(
@@ -106,7 +107,7 @@ TEST_CASE("an address that every host has misleads nobody") {
   run(network.job(6, Hosts::ipv4(0, 1) + ":5000"), check_job);
 }
 
-TEST_CASE("a ticket finds its way past addresses that lead nowhere") {
+TEST_CASE("a ticket works although some of its addresses are unreachable") {
   if (!Hosts::available()) return;
   const Network network(3, 2);
   for (int host = 0; host < 3; ++host) network.hosts.cut(host);
@@ -150,7 +151,8 @@ TEST_CASE("with no path to rank 0, the error lists the addresses tried") {
   });
 }
 
-// Drops the packets that a host sends to any port but these. Answers come from them, and pass.
+// Drops the TCP packets that a host sends, unless their destination is one of `ports`. Replies have
+// one of `ports` as their source, and pass too.
 void allow_only(const Hosts& hosts, int host, const std::string& ports) {
   hosts.run(host,
             fmt::format("for ip in 'ip -4' 'ip -6'; do $ip route add blackhole default table 9 "

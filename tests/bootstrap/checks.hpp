@@ -1,4 +1,4 @@
-// What the tests of the rendezvous ask of a rank.
+// Helpers for the tests of the bootstrap.
 #pragma once
 
 #include <chrono>
@@ -23,7 +23,8 @@ inline void check_group(tutti_comm* comm, int rank, int size, size_t count = 1) 
 
 inline void check_job(Rank& me) { check_group(me.comm, me.rank, me.size); }
 
-// As a launcher would leave it: with these variables, and none of the three settings.
+// Sets up a rank as a launcher would: with these environment variables, and without the settings
+// `rank`, `size` and `address`.
 inline void launch_with(Rank& me, const Settings& variables) {
   for (const char* key : {"rank", "size", "address"}) me.settings.erase(key);
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);

@@ -1,5 +1,5 @@
-// Init with no setting under the real launchers. They listen on every address, so each runs on a
-// host of the test's own.
+// Init with no settings under the real launchers. Launchers listen on every address, so each runs
+// in the test's own network namespaces.
 #include <fmt/core.h>
 
 #include <catch2/catch.hpp>
@@ -31,10 +31,11 @@ bool can_run(const std::string& program) {
   return false;
 }
 
-// Two hosts. Scripts run on the first, and `./hop HOST COMMAND` does what ssh would.
-class Site {
+// Scripts run on the first host, and `./hop HOST COMMAND` runs a command on the second, as ssh
+// would.
+class TwoHosts {
  public:
-  Site() {
+  TwoHosts() {
     folder_.write("hop", fmt::format("#!/bin/bash\nwhile [[ $1 = -* ]]; do shift; done\nshift\n"
                                      "exec nsenter -t {} -n -u bash -c \"$*\"\n",
                                      second_.pid()));
@@ -58,7 +59,8 @@ class Site {
     CHECK(outcome.status == 0);
   }
 
-  // Starts a one-node Slurm, which ends with the commands since they are its namespace's init.
+  // Wraps `commands` so that they run in a one-node Slurm cluster. Their shell is the init process
+  // of a PID namespace, so the daemons end with it.
   std::string in_slurm(const std::string& commands) const {
     folder_.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");
     folder_.write("slurm.conf", fmt::format(R"(
@@ -99,44 +101,44 @@ const std::string mpiexec = "mpiexec.mpich";
 
 TEST_CASE("mpirun starts a job, which may init again") {
   if (!can_run(mpirun)) return;
-  const Site site;
-  site.expect(mpirun + " -n 3 member sum sum sum", sums(3, 3));
-  site.expect(mpirun + " -n 1 member sum", sums(1));
+  const TwoHosts hosts;
+  hosts.expect(mpirun + " -n 3 member sum sum sum", sums(3, 3));
+  hosts.expect(mpirun + " -n 1 member sum", sums(1));
   // Other launchers that speak PMIx have no variable for the size.
-  site.expect(mpirun + " -n 2 env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE member sum",
-              sums(2));
+  hosts.expect(mpirun + " -n 2 env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE member sum",
+               sums(2));
 }
 
 TEST_CASE("mpirun starts a job on two hosts, before or after MPI") {
   if (!can_run(mpirun)) return;
-  const Site site;
+  const TwoHosts hosts;
   const std::string command = fmt::format(
       "{} --mca plm_rsh_agent $PWD/hop --mca rtc ^hwloc --mca pml ob1 --mca btl self,tcp "
       "-H {}:2,{}:2 member ",
       mpirun, Hosts::ipv4(0), Hosts::ipv4(1));
-  site.expect(command + "sum sum mpi=libmpi.so.40 sum", sums(4, 3));
-  site.expect(command + "mpi=libmpi.so.40 sum sum", sums(4, 2));
+  hosts.expect(command + "sum sum mpi=libmpi.so.40 sum", sums(4, 3));
+  hosts.expect(command + "mpi=libmpi.so.40 sum sum", sums(4, 2));
 }
 
 TEST_CASE("mpiexec starts a job, which may init again, on two hosts, and beside MPI") {
   if (!can_run(mpiexec)) return;
-  const Site site;
-  site.expect(mpiexec + " -n 3 member sum sum sum", sums(3, 3));
-  site.expect(fmt::format("{0} -launcher ssh -launcher-exec $PWD/hop -localhost {1} "
-                          "-hosts {1}:2,{2}:2 -n 4 member sum sum",
-                          mpiexec, Hosts::ipv4(0), Hosts::ipv4(1)),
-              sums(4, 2));
-  site.expect(mpiexec + " -n 2 member sum mpi=libmpich.so.12 sum", sums(2, 2));
-  site.expect(mpiexec + " -n 2 member mpi=libmpich.so.12 sum", sums(2));
+  const TwoHosts hosts;
+  hosts.expect(mpiexec + " -n 3 member sum sum sum", sums(3, 3));
+  hosts.expect(fmt::format("{0} -launcher ssh -launcher-exec $PWD/hop -localhost {1} "
+                           "-hosts {1}:2,{2}:2 -n 4 member sum sum",
+                           mpiexec, Hosts::ipv4(0), Hosts::ipv4(1)),
+               sums(4, 2));
+  hosts.expect(mpiexec + " -n 2 member sum mpi=libmpich.so.12 sum", sums(2, 2));
+  hosts.expect(mpiexec + " -n 2 member mpi=libmpich.so.12 sum", sums(2));
 }
 
 TEST_CASE("under mpirun and mpiexec a rank that never calls init is named") {
   const auto [launcher, variable] =
       GENERATE(std::pair(mpirun, "PMIX_RANK"), std::pair(mpiexec, "PMI_RANK"));
   if (!can_run(launcher)) return;
-  const Site site;
+  const TwoHosts hosts;
   for (const int absent : {0, 1}) {
-    const Outcome outcome = site.run(
+    const Outcome outcome = hosts.run(
         fmt::format("TUTTI_TIMEOUT=2 {} -n 2 member absent={}={} sum", launcher, variable, absent));
     CHECK(outcome.status != 0);
     CHECK_THAT(outcome.out,
@@ -146,66 +148,68 @@ TEST_CASE("under mpirun and mpiexec a rank that never calls init is named") {
 
 TEST_CASE("a launcher whose connection is out of reach is an error, unless an address is set") {
   if (!can_run(mpiexec)) return;
-  const Site site;
+  const TwoHosts hosts;
   const std::string closed = mpiexec + " -n 2 bash -c 'exec {PMI_FD}>&-; member sum'";
-  CHECK_THAT(site.run(closed).out, Contains("PMI_FD") && Contains("set address"));
-  site.expect("TUTTI_ADDRESS=localhost:5000 " + closed, sums(2));
+  CHECK_THAT(hosts.run(closed).out, Contains("PMI_FD") && Contains("set address"));
+  hosts.expect("TUTTI_ADDRESS=localhost:5000 " + closed, sums(2));
 }
 
 TEST_CASE("the innermost launcher wins, whichever it is") {
   if (!can_run(mpirun) || !can_run(mpiexec)) return;
-  const Site site;
-  site.expect(mpirun + " -n 1 " + mpiexec + " -n 3 member sum", sums(3));
-  site.expect(mpiexec + " -n 1 " + mpirun + " -n 3 member sum", sums(3));
-  site.expect("TORCHELASTIC_RUN_ID=outer RANK=0 WORLD_SIZE=1 " + mpiexec + " -n 2 member sum",
-              sums(2));
-  site.expect(mpiexec +
-                  " -n 1 bash -c 'export WORLD_SIZE=2 MASTER_ADDR=host0 MASTER_PORT=5000; "
-                  "RANK=0 member sum & RANK=1 member sum; wait'",
-              sums(2));
+  const TwoHosts hosts;
+  hosts.expect(mpirun + " -n 1 " + mpiexec + " -n 3 member sum", sums(3));
+  hosts.expect(mpiexec + " -n 1 " + mpirun + " -n 3 member sum", sums(3));
+  hosts.expect("TORCHELASTIC_RUN_ID=outer RANK=0 WORLD_SIZE=1 " + mpiexec + " -n 2 member sum",
+               sums(2));
+  hosts.expect(mpiexec +
+                   " -n 1 bash -c 'export WORLD_SIZE=2 MASTER_ADDR=host0 MASTER_PORT=5000; "
+                   "RANK=0 member sum & RANK=1 member sum; wait'",
+               sums(2));
 }
 
 TEST_CASE("srun starts a job with PMIx and without") {
   if (!can_run("slurmd")) return;
-  const Site site;
-  site.expect(site.in_slurm(R"(
+  const TwoHosts hosts;
+  hosts.expect(hosts.in_slurm(R"(
     export TUTTI_LOG=debug
     srun -n 3 --mpi=pmix member sum sum 2>log; grep -q 'from srun with PMIx' log
     srun -n 3 --mpi=none member sum sum
     srun -n 3 --mpi=pmi2 member sum
     srun -n 3 --mpi=none --resv-ports=2 member sum
     srun -n 1 --mpi=pmix mpiexec.mpich -launcher fork -n 3 member sum)"),
-              sums(3, 7));
+               sums(3, 7));
 }
 
 TEST_CASE("a batch script of Slurm is a group of one") {
   if (!can_run("slurmd")) return;
-  const Site site;
-  site.expect(site.in_slurm("sbatch -Q -n 4 -o out --wrap 'member sum' >/dev/null\n"
-                            "until [ -s out ]; do sleep 0.1; done; cat out"),
-              sums(1));
+  const TwoHosts hosts;
+  hosts.expect(hosts.in_slurm("sbatch -Q -n 4 -o out --wrap 'member sum' >/dev/null\n"
+                              "until [ -s out ]; do sleep 0.1; done; cat out"),
+               sums(1));
 }
 
 TEST_CASE("torchrun starts a job on two hosts, though its store holds the port", "[torch]") {
   if (!can_run("torchrun")) return;
   const std::string torchrun = fmt::format(
       "torchrun --nnodes 2 --nproc-per-node 2 --master-addr {} --no-python", Hosts::ipv4(0));
-  Site().expect(fmt::format("./hop host1 {0} --node-rank 1 member sum sum >other &\n"
-                            "{0} --node-rank 0 member sum sum; wait $!; cat other",
-                            torchrun),
-                sums(4, 2));
+  TwoHosts().expect(fmt::format("./hop host1 {0} --node-rank 1 member sum sum >other &\n"
+                                "{0} --node-rank 0 member sum sum; wait $!; cat other",
+                                torchrun),
+                    sums(4, 2));
 }
 
-// At first rank 1 fails while rank 0 waits, which leaves a ticket behind. Then rank 0 comes last.
-TEST_CASE("torchrun inside srun restarts a job whose first ticket is still posted", "[torch]") {
+// In the first attempt rank 1 fails while rank 0 waits, which leaves a stale ticket in the store.
+// In the second attempt rank 0 starts last.
+TEST_CASE("torchrun inside srun restarts a job whose first ticket is still in the store",
+          "[torch]") {
   if (!can_run("torchrun") || !can_run("slurmd")) return;
-  const Site site;
-  site.expect(site.in_slurm(R"(
+  const TwoHosts hosts;
+  hosts.expect(hosts.in_slurm(R"(
     srun -n 1 --mpi=pmix torchrun --master-addr 127.0.0.1 --master-port 5000 \
       --nproc-per-node 2 --max-restarts 1 --no-python bash -c '
       case $TORCHELASTIC_RESTART_COUNT$RANK in 01) sleep 1; exit 1;; 10) sleep 1;; esac
       exec member sum')"),
-              sums(2));
+               sums(2));
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Init on one host: ranks that are missing, differ or leave, strangers, and scarce descriptors.
+// Init on one host: ranks that are missing, differ or leave, stray connections, and too few
+// descriptors.
 #include <arpa/inet.h>
 #include <malloc.h>
 #include <sodium.h>
@@ -22,9 +23,10 @@ namespace fs = std::filesystem;
 Descriptor connect_to(int port) {
   const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
   for (;; std::this_thread::sleep_for(2ms)) {
-    Descriptor caller(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
-    if (connect(caller.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
-      return caller;
+    Descriptor connection(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+    if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) ==
+        0) {
+      return connection;
     }
   }
 }
@@ -40,12 +42,13 @@ ptrdiff_t entries_of(const char* folder) {
 
 TEST_CASE("a rank that never starts is named on every other rank") {
   const int absent = GENERATE(0, 1);
-  // Whoever has the short timeout ends the others' wait too.
-  const int hasty = GENERATE(0, 2);
+  // The rank with the short timeout ends the other ranks' waits too.
+  const int short_timeout_rank = GENERATE(0, 2);
   run({.size = 3, .init = false}, [&](Rank& me) {
     me.meet("started");
     if (me.rank == absent) return;
-    if (me.rank == hasty || absent == 0) me.settings["timeout"] = absent == 0 ? "0.2" : "1";
+    if (me.rank == short_timeout_rank || absent == 0)
+      me.settings["timeout"] = absent == 0 ? "0.2" : "1";
     RANK_FAILS(me.init(), TUTTI_TIMEOUT, fmt::format("waiting for rank {}", absent));
     RANK_CHECK(me.comm == nullptr && !contains(tutti_last_error(), "rank 2"));
   });
@@ -72,7 +75,8 @@ TEST_CASE("a rank that exits straight after init fails nobody's init") {
 TEST_CASE("a rank that dies in init is named") {
   const int victim = GENERATE(0, 1);
   Job job({.size = 3, .settings = {{"size", "4"}}, .init = false}, [&](Rank& me) {
-    // By its fifth question a guest has been waiting for long enough to be seated.
+    // By the fifth call of its interrupt callback, a client has waited long enough for the root to
+    // have registered it.
     const auto config = make_config(me.settings);
     const auto asked = [](void* rank) {
       return static_cast<Rank*>(rank)->signal(
@@ -92,26 +96,26 @@ TEST_CASE("a rank that dies in init is named") {
 TEST_CASE("the interrupt callback ends init") {
   const std::string rank = GENERATE("0", "1");
   run({.size = 1, .settings = {{"rank", rank}, {"size", "2"}}, .init = false}, [](Rank& me) {
-    int questions = 0;
+    int calls = 0;
     const auto config = make_config(me.settings);
     const auto third = [](void* count) -> int { return ++*static_cast<int*>(count) == 3; };
-    RANK_OK(tutti_config_set_interrupt(config.get(), third, &questions));
+    RANK_OK(tutti_config_set_interrupt(config.get(), third, &calls));
     RANK_FAILS(tutti_comm_init(config.get(), &me.comm), TUTTI_ABORTED, "interrupted");
   });
 }
 
 TEST_CASE("ranks that differ fail init, and all are told how") {
   struct Difference {
-    Settings odd;
+    Settings changes;
     std::string first, second;
   };
-  const auto [odd, first, second] =
+  const auto [changes, first, second] =
       GENERATE(Difference{{{"algorithm", "ring"}}, "algorithm=auto", "algorithm=ring"},
                Difference{{{"reproducible", "1"}}, "reproducible=0", "reproducible=1"},
                Difference{{{"size", "4"}}, "differ in size", "has 4"},
                Difference{{{"rank", "1"}}, "two processes claim one rank", "rank 1 (host"});
-  run({.size = 3, .init = false}, [&, odd = odd, first = first, second = second](Rank& me) {
-    for (const auto& [key, value] : me.rank == 2 ? odd : Settings()) me.settings[key] = value;
+  run({.size = 3, .init = false}, [&, changes = changes, first = first, second = second](Rank& me) {
+    for (const auto& [key, value] : me.rank == 2 ? changes : Settings()) me.settings[key] = value;
     me.meet("started");
     RANK_FAILS(me.init(), TUTTI_MISMATCH, first, second);
   });
@@ -124,7 +128,8 @@ TEST_CASE("ranks with no transport in common fail init") {
   });
 }
 
-// The frame and the start of a hello are the same in every version, and this spells them out.
+// The frame header and the start of a hello are the same in every wire version. This test builds
+// them by hand, so it fails if they change.
 TEST_CASE("a rank of another wire version is told so") {
   run({.size = 2, .init = false}, [](Rank& me) {
     if (me.rank == 0)
@@ -160,7 +165,7 @@ TEST_CASE("ranks init again and again at one address, one of them slowly") {
   });
 }
 
-TEST_CASE("a part goes on after rank 0 has left") {
+TEST_CASE("a subcommunicator goes on after rank 0 has left") {
   Job job({.size = 4}, [](Rank& me) {
     tutti_comm* part = nullptr;
     RANK_OK(tutti_comm_split(me.comm, me.rank == 0 ? -1 : 0, 0, nullptr, &part));
@@ -203,36 +208,38 @@ TEST_CASE("a busy port is named") {
   });
 }
 
-// They connect and close, stay silent, stop halfway, or claim lengths that are too great.
-std::vector<Descriptor> bother(int port) {
+// Opens connections that close at once, stay silent, send junk, stop halfway through a frame, or
+// claim too great a length.
+std::vector<Descriptor> open_stray_connections(int port) {
   using namespace std::string_literals;
   const std::string seal(16, 's');
-  std::vector<Descriptor> callers;
+  std::vector<Descriptor> connections;
   for (const std::string& text :
        {""s, "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"s, "tuti"s, "tuti\xff\xff\xff\xff" + seal,
         "tuti\x08\0\0\0"s + seal + "half", "tuti\x04\0\0\0"s + seal + "junk"}) {
     connect_to(port);
     for (int copy = 0; copy < 40; ++copy) {
-      send(callers.emplace_back(connect_to(port)).get(), text.data(), text.size(), MSG_NOSIGNAL);
+      send(connections.emplace_back(connect_to(port)).get(), text.data(), text.size(),
+           MSG_NOSIGNAL);
     }
   }
-  return callers;
+  return connections;
 }
 
-// A silent stranger is dropped only after 5 s, so a job that waited for one would time out.
-TEST_CASE("strangers at the rendezvous and at a rank's listener do not hold up the job") {
+// A silent connection is dropped only after 5 s, so a job that waited for one would time out.
+TEST_CASE("stray connections to the root and to a rank's listener do not block the job") {
   const ReservedPort own;
   run({.size = 3, .settings = {{"transports", "tcp"}, {"secret", "ours"}}, .init = false},
       [&](Rank& me) {
-        std::vector<Descriptor> strangers;
+        std::vector<Descriptor> strays;
         if (me.rank == 0) me.settings["ports"] = std::to_string(own.number());
-        if (me.rank == 1) strangers = bother(std::stoi(port_of(me)));
+        if (me.rank == 1) strays = open_stray_connections(std::stoi(port_of(me)));
         if (me.rank != 0) me.settings["timeout"] = "4";
-        if (me.rank == 1) me.signal("bothered");
-        if (me.rank == 2) me.await("bothered");
+        if (me.rank == 1) me.signal("strays connected");
+        if (me.rank == 2) me.await("strays connected");
         RANK_OK(me.init());
-        if (me.rank == 2) strangers = bother(own.number());
-        me.meet("bothered again");
+        if (me.rank == 2) strays = open_stray_connections(own.number());
+        me.meet("more strays connected");
         check_job(me);
       });
 }
@@ -291,20 +298,20 @@ TEST_CASE("when rank 0 has too few descriptors, all hear of the limit and the ne
 
 TEST_CASE("wherever in init a rank runs out of descriptors, it names the limit") {
   if (sanitized) return;  // A sanitizer needs descriptors of its own to check an exception's type.
-  const int poor = GENERATE(0, 1);
+  const int limited_rank = GENERATE(0, 1);
   for (int spare = 0, succeeded = 0; succeeded == 0; ++spare) {
     REQUIRE(spare < 32);
     Job job({.size = 2, .settings = {{"timeout", "30"}}, .init = false}, [&](Rank& me) {
-      if (me.rank == poor) {
+      if (me.rank == limited_rank) {
         const int lowest = Descriptor(dup(0), "dup").get();
         limit_descriptors(lowest + spare);
       }
       const tutti_status status = me.init();
-      if (me.rank != poor) pause();
+      if (me.rank != limited_rank) pause();
       if (status != TUTTI_OK) RANK_FAILS(status, TUTTI_SYSTEM_ERROR, "ulimit -n");
       _exit(status == TUTTI_OK ? 0 : 1);
     });
-    succeeded = job.wait(poor) == 0 ? 1 : 0;
+    succeeded = job.wait(limited_rank) == 0 ? 1 : 0;
   }
 }
 

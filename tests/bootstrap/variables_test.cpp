@@ -1,4 +1,4 @@
-// Jobs that only variables describe, and processes that no launcher has started.
+// Jobs that only environment variables describe, and processes that no launcher has started.
 #include <catch2/catch.hpp>
 
 #include "tests/bootstrap/checks.hpp"
@@ -30,7 +30,7 @@ TEST_CASE("with no launcher a process is a group of one, unless it is strict") {
   });
 }
 
-TEST_CASE("variables that show several ranks and no way to meet are an error") {
+TEST_CASE("variables that show several ranks and no root address are an error") {
   expect_refusal({{"RANK", "1"}, {"WORLD_SIZE", "2"}}, {"address", "MASTER_ADDR"});
   expect_refusal({{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "localhost"}},
                  {"address", "MASTER_PORT"});

@@ -1,5 +1,6 @@
-// Seeded faults strike seeded programs of real processes, which then recover as users would.
-// CHAOS_SEED, CHAOS_RUNS and CHAOS_JOBS choose the first seed, how many, and how many run at once.
+// Injects seeded faults into seeded programs of real processes, which then recover as a user's
+// would. CHAOS_SEED, CHAOS_RUNS and CHAOS_JOBS choose the first seed, the number of runs, and how
+// many run at once.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,17 +13,17 @@
 namespace tutti::testing::chaos {
 namespace {
 
-class Tally {
+class Statistics {
  public:
   void add(const Scenario& scenario, const RunResult& result) {
     ++runs_;
     for (size_t index = 0; index < scenario.faults.size(); ++index) {
-      const std::optional<Phase> phase = result.struck.at(index);
+      const std::optional<Phase> phase = result.injected_in.at(index);
       if (!phase) continue;
-      ++strikes_.at(static_cast<size_t>(scenario.faults[index].kind))
+      ++injections_.at(static_cast<size_t>(scenario.faults[index].kind))
             .at(static_cast<size_t>(*phase));
     }
-    ++by_faults_.at(result.struck[0].has_value() + result.struck[1].has_value());
+    ++by_faults_.at(result.injected_in[0].has_value() + result.injected_in[1].has_value());
     shrinks_ += result.shrinks;
     rejoins_ += result.rejoins;
     repeated_ += result.repeats > 0;
@@ -35,7 +36,7 @@ class Tally {
     for (const char* phase : phase_names) fmt::print("{:>11}", phase);
     for (size_t kind = 0; kind < fault_names.size(); ++kind) {
       fmt::print("\n{:9}", fault_names.at(kind));
-      for (const int count : strikes_.at(kind)) fmt::print("{:11}", count);
+      for (const int count : injections_.at(kind)) fmt::print("{:11}", count);
     }
     fmt::print(
         "\n{} runs: {} with one fault, {} with two, {} ended before their fault. Ranks shrank {} "
@@ -49,7 +50,7 @@ class Tally {
   bool was_mostly_checked() const { return 2 * too_loaded_ <= runs_; }
 
  private:
-  std::array<std::array<int, phase_names.size()>, fault_names.size()> strikes_{};
+  std::array<std::array<int, phase_names.size()>, fault_names.size()> injections_{};
   std::array<int, 3> by_faults_{};
   int runs_ = 0;
   int shrinks_ = 0;
@@ -59,7 +60,7 @@ class Tally {
   std::string failed_;
 };
 
-// Runs those of the chosen seeds that need network namespaces, or those that do not.
+// Runs the chosen seeds that need network namespaces if `with_hosts`, and otherwise the rest.
 void run_seeds(bool with_hosts) {
   const uint64_t first = from_environment("CHAOS_SEED", 1);
   const uint64_t runs = from_environment("CHAOS_RUNS", sanitized ? 20 : 120);
@@ -71,14 +72,14 @@ void run_seeds(bool with_hosts) {
     std::shared_ptr<void> memory;
   };
   std::map<pid_t, Running> running;
-  Tally tally;
+  Statistics statistics;
   const auto collect_one = [&] {
     int status = 0;
     const auto ended = running.extract(wait(&status));
     REQUIRE(status == 0);
     const auto& [scenario, memory] = ended.mapped();
     const auto& result = *static_cast<const RunResult*>(memory.get());
-    tally.add(scenario, result);
+    statistics.add(scenario, result);
     if (result.report[0] == 0) return;
     fmt::print("\nCHAOS_SEED={} CHAOS_RUNS=1 failed: {}\n", scenario.seed, result.report.data());
   };
@@ -95,9 +96,10 @@ void run_seeds(bool with_hosts) {
     running.emplace(supervisor, Running{scenario, memory});
   }
   while (!running.empty()) collect_one();
-  tally.print();
-  CHECK(tally.failed_seeds() == "");  // NOLINT(readability-container-size-empty): shows the seeds
-  CHECK(tally.was_mostly_checked());
+  statistics.print();
+  CHECK(statistics.failed_seeds() ==
+        "");  // NOLINT(readability-container-size-empty): shows the seeds
+  CHECK(statistics.was_mostly_checked());
 }
 
 TEST_CASE("after kills, stops and resets, nothing is wrong, lost or stuck") { run_seeds(false); }

@@ -15,8 +15,8 @@ constexpr size_t unbuffered_bytes = 256 << 10;
 
 // What all the processes did with one communicator.
 struct CommHistory {
-  Events attempts;  // The calls that were to make it.
-  Events members;   // Those of them that succeeded.
+  Events attempts;  // The init, split or shrink calls that tried to create it.
+  Events members;   // The attempts that succeeded.
   Events calls;
 };
 
@@ -69,7 +69,8 @@ class Checker {
  private:
   // Safety.
 
-  // One group comes of one init, shrink or color of a split, and its ranks keep their order.
+  // An init, a shrink or one color of a split creates exactly one group, whose ranks keep their
+  // order.
   void check_members(const CommHistory& comm) {
     for (const Event* one : comm.members) {
       std::set<int> callers;
@@ -87,8 +88,8 @@ class Checker {
     }
   }
 
-  // Survivors agree on each call. A rank that they have left out may differ in that one call, and
-  // succeeds in nothing later.
+  // Survivors agree on each call. A rank that they have excluded may disagree about the call that
+  // excluded it, and none of its later calls succeeds.
   void check_masks(const CommHistory& comm) {
     std::map<int, Events> calls;
     std::map<int, int> first_call;
@@ -116,7 +117,8 @@ class Checker {
       const bool rejoined =
           shared_.journals.at(event->process).rejoins && event->comm == first_comm;
       if (rejoined && !first_call.contains(event->process)) continue;
-      // A shrink after a failure is later than all that the others did with the communicator.
+      // A shrink that follows a failure counts as later than all the other ranks' calls on this
+      // communicator.
       const bool recovers =
           event->phase == Phase::shrink && has_failed(comm, event->process, event->began);
       for (const auto& [call, events] : calls) {
@@ -130,30 +132,33 @@ class Checker {
   }
 
   void check_mismatch(const CommHistory& comm) {
-    const auto found = std::ranges::find_if(comm.calls, &Event::is_odd);
+    const auto found = std::ranges::find_if(comm.calls, &Event::is_mismatched);
     if (found == comm.calls.end()) return;
-    const Event& odd = **found;
+    const Event& mismatched = **found;
     for (const Event* event : comm.calls) {
-      if (event->needs_all && event->call == odd.call && event->succeeded() &&
-          has_rank(event->mask, odd.rank) && std::popcount(event->mask) > 1) {
-        unsafe("a call succeeded although the ranks differ in it", *event, &odd);
+      if (event->needs_all && event->call == mismatched.call && event->succeeded() &&
+          has_rank(event->mask, mismatched.rank) && std::popcount(event->mask) > 1) {
+        unsafe("a call succeeded although the ranks differ in it", *event, &mismatched);
       }
       const std::string_view error = event->error.data();
       if (event->failed() && event->status == TUTTI_MISMATCH &&
-          !(contains(error, " differs") && contains(error, fmt::format("rank {} ", odd.rank)))) {
-        unexplained("the text of a mismatch does not name the odd rank", *event, &odd);
+          !(contains(error, " differs") &&
+            contains(error, fmt::format("rank {} ", mismatched.rank)))) {
+        unexplained("the text of a mismatch does not name the rank that differs", *event,
+                    &mismatched);
       }
     }
-    if (shared_.strikes[1].time == 0 &&
+    if (shared_.injections[1].time == 0 &&
         !any_of(comm.calls, [](const Event& event) { return event.status == TUTTI_MISMATCH; })) {
-      unexplained("no rank was told of a mismatch", odd);
+      unexplained("no rank was told of a mismatch", mismatched);
     }
   }
 
-  // A send that did not fail arrives, or one of its ends is told, or one of its ends was lost.
+  // A send that did not fail must arrive, unless the sender or the receiver got an error or was
+  // lost.
   void check_delivery(const CommHistory& comm, const Event& send) {
     if (!send.succeeded() && !send.is_dropped) return;
-    if (was_told(comm, send.process, send.began) || !has_destroyed(comm, send.process)) return;
+    if (saw_failure(comm, send.process, send.began) || !has_destroyed(comm, send.process)) return;
     const auto is_partner = [&](const Event& event) { return are_partners(send, event); };
     if (send.is_dropped && send.bytes > unbuffered_bytes && !any_of(comm.calls, is_partner)) {
       return unsafe("destroy succeeded although nobody received a send", send);
@@ -163,7 +168,7 @@ class Checker {
     }
     for (const Event* receive : comm.calls) {
       if (is_partner(*receive) && has_destroyed(comm, receive->process) &&
-          !was_told(comm, receive->process, 0)) {
+          !saw_failure(comm, receive->process, 0)) {
         return unsafe("a message is lost, and neither end was told", send, receive);
       }
     }
@@ -171,7 +176,7 @@ class Checker {
 
   void check_receive(const CommHistory& comm, const Event& receive) {
     if (receive.is_dropped && receive.received < 0 && has_destroyed(comm, receive.process) &&
-        !was_told(comm, receive.process, receive.began)) {
+        !saw_failure(comm, receive.process, receive.began)) {
       return unsafe("destroy succeeded although a receive did not", receive);
     }
     if (receive.received < 0) return;
@@ -195,7 +200,7 @@ class Checker {
     }
   }
 
-  // Liveness: each failure needs a cause among the faults.
+  // Liveness: an injected fault must explain each failure.
 
   void check_init_failure(const Event& event) {
     const bool retries = scenario_.breaks_init() && scenario_.replaces;
@@ -205,10 +210,10 @@ class Checker {
     }
     using enum FaultKind;
     if (event.phase == Phase::init) {
-      if (has_struck({kill, stop, cut, reset}, event.ended)) return;
+      if (was_injected({kill, stop, cut, reset}, event.ended)) return;
       findings_.has_short_timeout |= event.status == TUTTI_TIMEOUT && scenario_.breaks_init();
       unexplained("init failed", event);
-    } else if (!may_be_silent(event.ended) && !is_troubled(event.process, event.ended) &&
+    } else if (!may_be_silent(event.ended) && !is_faulty(event.process, event.ended) &&
                count_present(comms_[first_comm], event.ended) > 0) {
       unexplained("a replacement was turned away from a running job", event);
     }
@@ -217,69 +222,69 @@ class Checker {
   void check_failure(const CommHistory& comm, const Event& event) {
     using enum FaultKind;
     const double time = event.ended;
-    if (event.status == TUTTI_ABORTED && has_struck({abort}, time)) {
+    if (event.status == TUTTI_ABORTED && was_injected({abort}, time)) {
       if (!contains(event.error.data(), "chaos")) unsafe("the abort's reason is missing", event);
       if (event.phase != Phase::shrink) return;
-    } else if (event.status == TUTTI_ABORTED && has_struck({interrupt}, time)) {
+    } else if (event.status == TUTTI_ABORTED && was_injected({interrupt}, time)) {
       if (!scenario_.survives && event.phase != Phase::shrink) return;
-    } else if (event.status == TUTTI_MISMATCH && has_struck({mismatch}, time)) {
+    } else if (event.status == TUTTI_MISMATCH && was_injected({mismatch}, time)) {
       if (event.phase != Phase::shrink) return;
     } else if (event.status == TUTTI_TIMEOUT) {
       const bool is_short = scenario_.breaks_messages() && contains(event.error.data(), "tag");
-      if (scenario_.breaks_init() || (is_short && has_struck({reset, stop, cut, late}, time)))
+      if (scenario_.breaks_init() || (is_short && was_injected({reset, stop, cut, late}, time)))
         return;
       findings_.has_short_timeout |= is_short;
       return unexplained("a wait ended only by its timeout", event);
     } else if (event.status != TUTTI_PEER_LOST) {
       return unsafe("no fault explains this status", event);
     }
-    if (is_troubled(event.process, time)) return;
+    if (is_faulty(event.process, time)) return;
 
     if (event.phase == Phase::shrink) {
       if (must_go_on(comm, time)) unexplained("shrink failed for a healthy rank", event);
     } else if (is_untouched(comm, time)) {
       unexplained("a call failed although no fault touched its communicator", event);
     } else if (event.phase == Phase::message && !event.is_fatal) {
-      if (!has_struck({reset}, time) && has_healthy_partner(comm, event)) {
+      if (!was_injected({reset}, time) && has_healthy_partner(comm, event)) {
         unexplained("a message between two healthy ranks failed", event);
       }
     } else if (scenario_.survives && event.phase != Phase::destroy &&
                (event.is_fatal || event.phase != Phase::collective) && must_go_on(comm, time)) {
-      unexplained("another rank's trouble failed a healthy survivor", event);
+      unexplained("another rank's fault failed a healthy survivor", event);
     }
     check_blame(comm, event);
   }
 
-  // After one kill or stop, the first communicator's errors name the victim, whoever has left
-  // since.
+  // After a single kill, stop or lasting cut, errors on the first communicator must blame the
+  // victim, even if other ranks have exited since.
   void check_blame(const CommHistory& comm, const Event& event) {
     const Fault& fault = scenario_.faults.front();
     const bool is_plain = fault.kind == FaultKind::kill || fault.kind == FaultKind::stop ||
                           (fault.kind == FaultKind::cut && fault.until == Until::others_end);
-    if (!is_plain || shared_.strikes[1].time != 0 || init_failed_ || event.comm != first_comm)
+    if (!is_plain || shared_.injections[1].time != 0 || init_failed_ || event.comm != first_comm)
       return;
     for (int process = 0; process < shared_.processes; ++process) {
       const pid_t pid = shared_.journals.at(process).pid;
       if (!contains(event.error.data(), fmt::format("pid {}) is lost", pid))) continue;
-      const bool is_lost = scenario_.survives ? is_troubled(process, event.ended) ||
+      const bool is_lost = scenario_.survives ? is_faulty(process, event.ended) ||
                                                     has_failed(comm, process, INFINITY)
                                               : is_victim(process, event.ended);
       if (!is_lost) unexplained("an error blames a healthy rank", event);
     }
   }
 
-  // A fault fails the messages in flight, and perhaps those of the exchange that finds it out.
-  // Later ones between ranks that are both still there must pass.
+  // A fault may fail the messages in flight, and those of the exchange that detects it. Later
+  // messages between two running ranks must succeed.
   void check_links_recover(const CommHistory& comm) {
-    double calm = 0;
-    for (const Strike& strike : shared_.strikes)
-      calm = std::max({calm, strike.time.load(), strike.ended.load()});
+    double faults_ended = 0;
+    for (const Injection& injection : shared_.injections)
+      faults_ended = std::max({faults_ended, injection.time.load(), injection.ended.load()});
     std::set<int> tags;
     for (const Event* event : comm.calls) {
       if (event->phase != Phase::message || !event->failed() || event->is_fatal) continue;
       const bool has_partner = any_of(comm.calls, [&](const Event& other) {
         return (are_partners(*event, other) || are_partners(other, *event)) &&
-               std::min(event->began, other.began) > calm;
+               std::min(event->began, other.began) > faults_ended;
       });
       if (has_partner && tags.insert(event->call).second && tags.size() > 2) {
         findings_.has_short_timeout |= event->status == TUTTI_TIMEOUT;
@@ -290,11 +295,11 @@ class Checker {
 
   // What the faults explain.
 
-  bool has_struck(std::initializer_list<FaultKind> kinds, double before, double after = 0) const {
+  bool was_injected(std::initializer_list<FaultKind> kinds, double before, double after = 0) const {
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
-      const Strike& strike = shared_.strikes.at(index);
-      if (std::ranges::count(kinds, scenario_.faults[index].kind) > 0 && strike.time != 0 &&
-          strike.time < before && std::max<double>(strike.time, strike.ended) > after) {
+      const Injection& injection = shared_.injections.at(index);
+      if (std::ranges::count(kinds, scenario_.faults[index].kind) > 0 && injection.time != 0 &&
+          injection.time < before && std::max<double>(injection.time, injection.ended) > after) {
         return true;
       }
     }
@@ -303,41 +308,43 @@ class Checker {
 
   bool is_victim(int process, double time) const {
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
-      const Strike& strike = shared_.strikes.at(index);
+      const Injection& injection = shared_.injections.at(index);
       const FaultKind kind = scenario_.faults[index].kind;
-      if (strike.time == 0 || strike.time > time) continue;
+      if (injection.time == 0 || injection.time > time) continue;
       if ((kind == FaultKind::kill || kind == FaultKind::stop || kind == FaultKind::interrupt) &&
-          strike.process == process)
+          injection.process == process)
         return true;
       if (kind == FaultKind::cut &&
-          shared_.journals.at(process).host == shared_.journals.at(strike.process).host) {
+          shared_.journals.at(process).host == shared_.journals.at(injection.process).host) {
         return true;
       }
     }
     return false;
   }
 
-  bool is_troubled(int process, double time) const {
+  bool is_faulty(int process, double time) const {
     const double left = shared_.journals.at(process).left;
     return is_victim(process, time) || (left != 0 && left < time);
   }
 
-  // Whether some rank may be absent and not known to be dead, so that a majority is needed. A death
-  // is known only through a lifeline, which is tied at the end of init and again after a reset.
+  // Whether some rank may be unreachable without being known to be dead, so that a majority is
+  // needed. Only a lifeline shows a death, and lifelines are connected at the end of init and again
+  // after a reset.
   bool may_be_silent(double time) const {
     using enum FaultKind;
-    if (init_failed_ || has_struck({stop, cut}, time) || has_struck({kill}, inits_ended_))
+    if (init_failed_ || was_injected({stop, cut}, time) || was_injected({kill}, inits_ended_))
       return true;
-    return scenario_.has(kill) && has_struck({reset}, time) &&
-           std::abs(shared_.strikes[1].time - shared_.strikes[0].time) < scenario_.silence / 2;
+    return scenario_.has(kill) && was_injected({reset}, time) &&
+           std::abs(shared_.injections[1].time - shared_.injections[0].time) <
+               scenario_.silence / 2;
   }
 
   bool is_healthy(const Event& member, double time) const {
-    return member.phase != Phase::rejoin && !is_troubled(member.process, time);
+    return member.phase != Phase::rejoin && !is_faulty(member.process, time);
   }
 
-  // The seats that no healthy process has held from the start.
-  int count_troubled(const CommHistory& comm, double time) const {
+  // How many ranks have not been the same healthy process since the communicator was created.
+  int count_faulty(const CommHistory& comm, double time) const {
     const auto healthy = [&](const Event* member) { return is_healthy(*member, time); };
     return comm.members.front()->child_size -
            static_cast<int>(std::ranges::count_if(comm.members, healthy));
@@ -355,10 +362,11 @@ class Checker {
     return static_cast<int>(std::ranges::count_if(comm.members, present));
   }
 
-  // The rule of docs/survival.md, with every troubled rank counted as silent if any may be.
+  // Whether the majority rule requires the healthy ranks to continue. If any rank may be silent,
+  // every faulty rank counts as silent.
   bool must_go_on(const CommHistory& comm, double time) const {
     if (!may_be_silent(time)) return true;
-    const int lead = count_present(comm, time) - count_troubled(comm, time);
+    const int lead = count_present(comm, time) - count_faulty(comm, time);
     return lead > 0 || (lead == 0 && any_of(comm.members, [&](const Event& member) {
                           return member.child_rank == 0 && is_present(comm, member, time);
                         }));
@@ -366,16 +374,16 @@ class Checker {
 
   bool is_untouched(const CommHistory& comm, double time) const {
     using enum FaultKind;
-    const double born = std::ranges::min(comm.attempts, {}, &Event::began)->began;
-    return count_troubled(comm, time) == 0 && !has_struck({reset, abort, mismatch}, time, born);
+    const double created = std::ranges::min(comm.attempts, {}, &Event::began)->began;
+    return count_faulty(comm, time) == 0 && !was_injected({reset, abort, mismatch}, time, created);
   }
 
   bool has_healthy_partner(const CommHistory& comm, const Event& message) const {
     return !has_failed(comm, message.process, INFINITY) &&
-           !is_troubled(message.process, message.ended) &&
+           !is_faulty(message.process, message.ended) &&
            any_of(comm.calls, [&](const Event& other) {
              return (are_partners(message, other) || are_partners(other, message)) &&
-                    !is_troubled(other.process, message.ended) &&
+                    !is_faulty(other.process, message.ended) &&
                     !has_failed(comm, other.process, INFINITY);
            });
   }
@@ -386,11 +394,11 @@ class Checker {
     });
   }
 
-  // A rank that aborts needs no telling.
-  [[nodiscard]] bool was_told(const CommHistory& comm, int process, double after) const {
-    const Strike& strike = shared_.strikes[0];
+  // Whether the process got an error after the time `after`. Calling abort counts as getting one.
+  [[nodiscard]] bool saw_failure(const CommHistory& comm, int process, double after) const {
+    const Injection& injection = shared_.injections[0];
     const bool has_aborted = scenario_.faults.front().kind == FaultKind::abort &&
-                             strike.process == process && strike.time > after;
+                             injection.process == process && injection.time > after;
     if (has_aborted) return true;
     return any_of(comm.calls, [&](const Event& event) {
       return event.process == process && event.failed() && event.ended > after;

@@ -1,4 +1,4 @@
-// Judges the journals of a chaos run whose processes have all ended.
+// Checks the journals of a chaos run whose processes have all ended.
 #pragma once
 
 #include "tests/chaos/journal.hpp"
@@ -8,9 +8,11 @@ namespace tutti::testing::chaos {
 struct Findings {
   // What must never happen, however slow the machine is.
   std::vector<std::string> safety;
-  // Failures that the faults do not explain. A rank that load has kept from running would.
+  // Failures that no injected fault explains. Machine load can cause them, by keeping a rank from
+  // running.
   std::vector<std::string> liveness;
-  // One of those is a short timeout that ran out, for which many small stalls are cause enough.
+  // True if one of the liveness failures is a short timeout, which many small stalls are enough to
+  // cause.
   bool has_short_timeout = false;
 };
 

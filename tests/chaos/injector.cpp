@@ -32,7 +32,7 @@ std::vector<int> find_connections() {
   return connections;
 }
 
-// To connect a TCP socket to AF_UNSPEC sends a reset, and both ends then get ECONNRESET.
+// Connecting a TCP socket to AF_UNSPEC sends a reset, and both ends then get ECONNRESET.
 void reset_connection(int descriptor) {
   // The library may close the descriptor and reuse its number at any time.
   const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
@@ -66,16 +66,17 @@ bool Injector::enter(Phase phase, tutti_comm* comm, bool is_last_step) {
     const std::lock_guard lock(mutex_);
     comm_ = phase == Phase::destroy ? nullptr : comm;
   }
-  // Only a rank that waits is asked about an interrupt, so the others make the victim wait.
+  // tutti calls the interrupt callback only during a wait, so the other ranks sleep to make the
+  // victim wait.
   if (const Fault& first = scenario_.faults.front();
-      first.kind == FaultKind::interrupt && !is_mine(first) && shared_.strikes[0].due != 0 &&
-      !std::exchange(has_delayed_, true)) {
+      first.kind == FaultKind::interrupt && !is_mine(first) && shared_.injections[0].due != 0 &&
+      !std::exchange(has_slept_, true)) {
     sleep_seconds(0.3);
   }
   for (size_t index = 0; index < scenario_.faults.size(); ++index) {
     const Fault& fault = scenario_.faults[index];
     if (!is_mine(fault) || fault.phase != phase) continue;
-    if (index > 0 && shared_.strikes[0].time == 0) continue;
+    if (index > 0 && shared_.injections[0].time == 0) continue;
     if (fault.occurrence == Fault::last_step && !is_last_step) continue;
     if (entries_.at(index)++ != std::max(fault.occurrence, 0)) continue;
 
@@ -90,17 +91,17 @@ bool Injector::enter(Phase phase, tutti_comm* comm, bool is_last_step) {
       sleep_seconds(fault.duration);
       continue;
     }
-    // A lifeline that was reset needs time to be tied again, before it can show a death.
+    // A lifeline that was reset must reconnect before it can show a death.
     if (index > 0 && scenario_.faults[0].kind == FaultKind::reset && scenario_.survives) {
       sleep_seconds(scenario_.silence / 2);
     }
-    shared_.strikes.at(index).due = now() + fault.delay * slowness();
+    shared_.injections.at(index).due = now() + fault.delay * slowness();
     journal_.injector.post();
   }
   return false;
 }
 
-// Under load a call takes many times as long, and a fixed delay would reach only its beginning.
+// Under load a call takes many times as long, and a fixed delay would hit only its beginning.
 double Injector::slowness() const {
   if (journal_.init_ended == 0) return 1;
   const Event& init = journal_.events().front();
@@ -109,9 +110,9 @@ double Injector::slowness() const {
 
 bool Injector::interrupts() {
   const Fault& fault = scenario_.faults.front();
-  const Strike& strike = shared_.strikes[0];
-  if (fault.kind != FaultKind::interrupt || !is_mine(fault) || strike.due == 0 ||
-      strike.time != 0) {
+  const Injection& injection = shared_.injections[0];
+  if (fault.kind != FaultKind::interrupt || !is_mine(fault) || injection.due == 0 ||
+      injection.time != 0) {
     return false;
   }
   record(0, now());
@@ -122,25 +123,26 @@ void Injector::watch() {
   prctl(PR_SET_TIMERSLACK, 1);
   std::array<double, 2> tried{};
   for (double awake = now(); !finished_;) {
-    double nap = heartbeat_seconds;
+    double sleep_time = heartbeat_seconds;
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
       const Fault& fault = scenario_.faults[index];
-      const double due = shared_.strikes.at(index).due;
+      const double due = shared_.injections.at(index).due;
       if (!is_mine(fault) || due == tried.at(index)) continue;
-      nap = std::clamp(due - now(), 0.0, nap);
+      sleep_time = std::clamp(due - now(), 0.0, sleep_time);
       if (due > now()) continue;
       tried.at(index) = due;
-      strike(index);
-      // These two take long by design. A pause that load has made too long counts as a stall.
+      inject(index);
+      // A stop and an abort are meant to take long, so they are not stalls. A pause that load has
+      // stretched counts as a stall.
       if (fault.kind == FaultKind::stop || fault.kind == FaultKind::abort) awake = now();
     }
-    journal_.injector.wait_for(nap);
+    journal_.injector.wait_for(sleep_time);
     const double before = std::exchange(awake, now());
-    journal_.longest_stall = std::max<double>(journal_.longest_stall, awake - before - nap);
+    journal_.longest_stall = std::max<double>(journal_.longest_stall, awake - before - sleep_time);
   }
 }
 
-void Injector::strike(size_t index) {
+void Injector::inject(size_t index) {
   const double time = now();
   switch (scenario_.faults[index].kind) {
     case FaultKind::kill:
@@ -160,7 +162,7 @@ void Injector::strike(size_t index) {
         RANK_OK(tutti_comm_abort(comm_, "chaos"));
       }
       return;
-    case FaultKind::interrupt:  // It strikes when the callback is next asked.
+    case FaultKind::interrupt:  // Injected by interrupts(), when tutti next calls the callback.
       return;
     default:  // The supervisor cuts the network.
       return record(index, time);
@@ -172,23 +174,23 @@ void Injector::reset(size_t index) {
   std::vector<int> connections = find_connections();
   if (connections.empty()) {
     // Links are made when a call first needs them.
-    shared_.strikes.at(index).due = now() + retry_seconds;
+    shared_.injections.at(index).due = now() + retry_seconds;
     return;
   }
   Dice dice(derive(scenario_.seed, 10 + index));
   if (dice.one_in(2)) connections = {dice.pick(connections)};
   record(index, now());
   std::ranges::for_each(connections, reset_connection);
-  shared_.strikes.at(index).ended = now();
+  shared_.injections.at(index).ended = now();
 }
 
 void Injector::record(size_t index, double time) {
-  Strike& strike = shared_.strikes.at(index);
-  strike.process = process_;
-  strike.phase = journal_.phase.load();
-  strike.time = time;
+  Injection& injection = shared_.injections.at(index);
+  injection.process = process_;
+  injection.phase = journal_.phase.load();
+  injection.time = time;
   if (const Fault& last = scenario_.faults.back(); index == 0 && last.phase == Phase::none) {
-    shared_.strikes[1].due = time + last.delay;
+    shared_.injections[1].due = time + last.delay;
     shared_.journals.at(last.victim).injector.post();
   }
   const FaultKind kind = scenario_.faults[index].kind;

@@ -1,6 +1,6 @@
-// Strikes one process of a chaos run with its faults. It does so from a thread of that process,
-// since only so can a fault land within a call that takes microseconds. The same thread measures
-// how long the machine's load keeps the process from running.
+// Injects the faults of one process of a chaos run. A thread of that process does so, since nothing
+// else can hit a call that takes microseconds. The same thread measures how long the machine's load
+// keeps the process from running.
 #pragma once
 
 #include <mutex>
@@ -15,19 +15,19 @@ class Injector {
   Injector(const Scenario& scenario, SharedState& shared, int process);
   ~Injector() { finish(); }
 
-  // The program is about to make a call of `phase` on `comm`. Returns whether that call is to
-  // differ from the peers'.
+  // Announces a call of `phase` on `comm`. Returns true if the caller must make that call differ
+  // from its peers' calls.
   bool enter(Phase phase, tutti_comm* comm, bool is_last_step = false);
-  // The answer of the interrupt callback.
+  // The value that the interrupt callback returns.
   bool interrupts();
-  // No fault strikes after this.
+  // No fault is injected after this call.
   void finish();
 
  private:
   bool is_mine(const Fault& fault) const;
   double slowness() const;
   void watch();
-  void strike(size_t index);
+  void inject(size_t index);
   void reset(size_t index);
   void record(size_t index, double time);
 
@@ -36,9 +36,9 @@ class Injector {
   const int process_;
   Journal& journal_;
   std::array<int, 2> entries_{};  // For each fault, how often its phase has been entered.
-  bool has_delayed_ = false;
+  bool has_slept_ = false;
   std::mutex mutex_;
-  tutti_comm* comm_ = nullptr;  // The one to abort. The mutex keeps it from being destroyed.
+  tutti_comm* comm_ = nullptr;  // The communicator to abort. mutex_ keeps it from being destroyed.
   std::atomic<bool> finished_{false};
   std::thread thread_;
 };

@@ -48,7 +48,8 @@ std::string describe(const Event& event, double origin) {
                         event.index, event.bytes, event.call, event.peer);
   } else {
     text += name_of(event.phase);
-    if (event.call >= 0) text += fmt::format(" {}{}", event.call, event.is_odd ? ", odd" : "");
+    if (event.call >= 0)
+      text += fmt::format(" {}{}", event.call, event.is_mismatched ? ", mismatched" : "");
   }
   if (event.is_dropped) text += ", handle dropped";
   if (event.received >= 0) text += fmt::format(", got {}", event.received);

@@ -25,8 +25,8 @@ class Semaphore {
   sem_t semaphore_{};
 };
 
-// Communicators are named by their descent, so two groups that each believe that they are the
-// successor of one communicator have one name.
+// A communicator's name is derived from its parent's. So if two groups each believe that they are
+// the successor of one communicator, they have the same name, and the checks notice.
 inline constexpr uint64_t first_comm = 1;
 
 // One call of tutti.
@@ -41,30 +41,30 @@ struct Event {
   int process = 0;
   uint64_t comm = 0;  // 0 in init and rejoin
   int rank = 0;
-  int call = -1;  // The place among the communicator's collective calls; for a message, its tag.
+  int call = -1;  // The index among the communicator's collective calls, or a message's tag.
 
-  // Of a collective or admit.
+  // Fields of a collective or an admit.
   uint32_t mask = 0;  // A bit for each active rank, or 0 if the communicator has failed.
   uint32_t admitted = 0;
-  bool needs_all = false;  // No rank can finish it without every other.
-  bool is_odd = false;     // The fault `mismatch` has changed it.
+  bool needs_all = false;      // No rank can finish the call until every rank has entered it.
+  bool is_mismatched = false;  // The fault `mismatch` has changed the call.
 
-  // Of a message. Several have one tag, and each carries its index.
+  // Fields of a send or receive. Several messages share a tag, and each carries its index.
   bool sends = false;
-  bool is_dropped = false;  // Its handle was released at once, so it has no status of its own.
+  bool is_dropped = false;  // The handle was released at once, so there is no status.
   int peer = 0;
   int index = 0;
-  int received = -1;  // The index of the message that is whole in the buffer.
+  int received = -1;  // The index of the message that arrived intact, or -1.
   size_t bytes = 0;
 
-  // Of a call that makes a communicator.
+  // Fields of a call that creates a communicator.
   uint64_t child = 0;
   int key = 0;
   int child_rank = 0;
   int child_size = 0;
 
   tutti_status status = TUTTI_OK;
-  bool is_fatal = false;  // The communicator had failed when the call did.
+  bool is_fatal = false;  // The whole communicator had failed, and not only this call.
   std::array<char, 400> error{};
   double began = 0;
   double ended = 0;  // Written last.
@@ -83,7 +83,7 @@ struct Journal {
   pid_t pid = 0;
   std::atomic<Phase> phase{Phase::none};
   std::atomic<double> init_ended{0};
-  std::atomic<double> left{0};  // When it chose to leave the job before the program's end.
+  std::atomic<double> left{0};  // When the process left the job early, or 0.
   // The longest time for which a thread of the process was ready and did not run.
   std::atomic<double> longest_stall{0};
   std::array<char, TUTTI_TICKET_SIZE> ticket{};  // Written before `init_ended`.
@@ -94,8 +94,8 @@ struct Journal {
   };
 };
 
-// What became of a fault.
-struct Strike {
+// When and where one of the scenario's faults was injected.
+struct Injection {
   std::atomic<double> due{0};
   std::atomic<double> time{0};
   std::atomic<int> process{0};
@@ -104,17 +104,18 @@ struct Strike {
 };
 
 struct SharedState {
-  // Process r is rank r's first, and each rank has at most one more.
+  // Process r is the first process of rank r. Each rank has at most one replacement.
   std::array<Journal, 2 * max_ranks> journals;
   std::atomic<int> processes{0};
-  std::array<Strike, 2> strikes;
+  std::array<Injection, 2> injections;
   Semaphore supervisor;
-  // Some ranks have shrunk a communicator, or have finished a call without a rank.
+  // When some rank last shrank a communicator, or finished a call without a lost rank.
   std::atomic<double> went_on{0};
-  // The ranks that a mask of the first communicator has lacked, and a host that saw such a mask.
+  // A bit for each rank that the first communicator has lost, and the host of a rank that saw the
+  // loss.
   std::atomic<uint32_t> lost{0};
   std::atomic<int> survivors_host{0};
-  // The ranks whose replacement has come, or will never come.
+  // A bit for each rank whose replacement has joined, or never will.
   std::atomic<uint32_t> settled{0};
 };
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "tests/chaos/player.hpp"
+#include "tests/chaos/call_runner.hpp"
 
 namespace tutti::testing::chaos {
 namespace {
@@ -16,9 +16,9 @@ constexpr int max_generation = 8;
 
 enum class Next { finish, shrink, leave };
 
-class Program : Player {
+class Program : CallRunner {
  public:
-  using Player::Player;
+  using CallRunner::CallRunner;
 
   void run(const Settings& settings) {
     tutti_comm* comm = init(settings);
@@ -57,10 +57,10 @@ class Program : Player {
       Next next = run_steps(group);
       std::optional<Group> successor;
       if (next == Next::shrink) {
-        successor = shrink(group, group.is_side);
+        successor = shrink(group, group.is_temporary);
         if (!successor) next = Next::leave;
       }
-      if (next == Next::leave && !group.is_side) leave();
+      if (next == Next::leave && !group.is_temporary) leave();
       destroy(group);
       if (!successor) return;
       note_going_on();
@@ -68,7 +68,8 @@ class Program : Player {
     }
   }
 
-  // May exit, with communicators and posted work as they are.
+  // Leaves the job early. The process may exit here, without destroying its communicators or
+  // waiting for posted work.
   void leave() {
     journal_.left = now();
     if (own_.one_in(2)) return;
@@ -77,7 +78,8 @@ class Program : Player {
     _exit(EXIT_SUCCESS);
   }
 
-  // The program would end within milliseconds. A rank that comes back should find it running.
+  // Tells the supervisor that the job has continued without a rank. The program would end within
+  // milliseconds, so it sleeps if a stopped or cut-off rank is to come back and find it running.
   void note_going_on() {
     shared_.went_on = now();
     shared_.supervisor.post();
@@ -92,17 +94,17 @@ class Program : Player {
       if (!admit(group, true)) return group.failed ? Next::shrink : Next::leave;
       ++group.step;
     }
-    const int steps = is_first ? scenario_.steps : group.is_side ? 2 : 3;
+    const int steps = is_first ? scenario_.steps : group.is_temporary ? 2 : 3;
     for (; group.step < steps; ++group.step) {
       Dice dice(derive(derive(scenario_.seed, group.name), group.step));
       const bool is_last = is_first && group.step == steps - 1;
       const uint32_t mask_before = group.mask;
       if (is_first && group.step == scenario_.shrink_step) {
-        std::optional<Group> side = shrink(group, true);
-        if (!side) return Next::leave;
-        use(std::move(*side));
+        std::optional<Group> temporary = shrink(group, true);
+        if (!temporary) return Next::leave;
+        use(std::move(*temporary));
       }
-      if (is_first ? group.step == scenario_.split_step : !group.is_side && dice.one_in(6)) {
+      if (is_first ? group.step == scenario_.split_step : !group.is_temporary && dice.one_in(6)) {
         split(group, dice);
       }
       if (!group.failed) run_collectives(group, dice, is_last);
@@ -118,7 +120,7 @@ class Program : Player {
           shared_.lost |= group.everybody & ~group.mask;
         }
         note_going_on();
-        if (!group.is_side && own_.one_in(12)) return Next::leave;
+        if (!group.is_temporary && own_.one_in(12)) return Next::leave;
         if (is_first && scenario_.replaces && !scenario_.breaks_init()) {
           admit(group, false);
         } else if (dice.one_in(2)) {
@@ -141,11 +143,11 @@ class Program : Player {
     Event& event = begin(group, {.phase = Phase::split, .child = name, .key = key});
     const tutti_status status = tutti_comm_split(group.comm, color, key, nullptr, &part);
     if (!end(event, status, &group, part)) return;
-    use({.comm = part, .name = name, .generation = group.generation + 1, .is_side = true});
+    use({.comm = part, .name = name, .generation = group.generation + 1, .is_temporary = true});
   }
 
   // Some ranks try again after a failure, which must not help one that is fenced.
-  std::optional<Group> shrink(Group& group, bool is_side) {
+  std::optional<Group> shrink(Group& group, bool is_temporary) {
     const uint64_t name = derive(group.name, group.shrinks);
     for (int tries = own_.one_in(2) ? 2 : 1; tries > 0; --tries) {
       tutti_comm* part = nullptr;
@@ -154,14 +156,17 @@ class Program : Player {
       const tutti_status status = tutti_comm_shrink(group.comm, nullptr, &part);
       if (!end(event, status, nullptr, part)) continue;
       ++group.shrinks;
-      return Group{
-          .comm = part, .name = name, .generation = group.generation + 1, .is_side = is_side};
+      return Group{.comm = part,
+                   .name = name,
+                   .generation = group.generation + 1,
+                   .is_temporary = is_temporary};
     }
     return std::nullopt;
   }
 
-  // Admits until no lost rank's replacement is on its way, and tells newcomers where the program
-  // is. Returns false if the communicator fails, or if all who knew that are lost.
+  // Calls admit until no more replacements are expected, and tells the admitted ones how far the
+  // program has got. Returns false if the communicator fails, or if every rank that knew the
+  // program's position is lost.
   bool admit(Group& group, bool is_new) {
     for (double pause = 0.002;; pause = std::min(1.5 * pause, 0.2)) {
       std::vector<int32_t> admitted(group.size);

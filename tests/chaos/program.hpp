@@ -5,8 +5,8 @@
 
 namespace tutti::testing::chaos {
 
-// Returns, or exits with status 0, whatever tutti's calls give: the journal is judged afterwards.
-// Only wrong data ends the process with another status.
+// Returns, or exits with status 0, even if tutti's calls fail, since the journal is checked
+// afterwards. Only wrong data ends the process with another status.
 void run_program(const Scenario& scenario, SharedState& shared, int process,
                  const Settings& settings);
 

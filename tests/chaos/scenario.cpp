@@ -66,7 +66,7 @@ Fault Scenario::draw_fault(Dice& dice, FaultKind kind, Phase phase) const {
               .delay = draw_delay(dice, phase)};
   if (kind == FaultKind::stop || kind == FaultKind::cut) {
     fault.until = dice.pick<Until>({Until::duration, Until::others_go_on, Until::others_end});
-    // Half of these end just as the others give up.
+    // Half of these faults end at about the time when the other ranks declare the victim silent.
     fault.duration = silence * (0.9 + fraction(dice) * (dice.one_in(2) ? 0.4 : 3));
   } else {
     fault.duration = silence * (kind == FaultKind::late ? 1.5 : fraction(dice) / 10);
@@ -119,7 +119,7 @@ void Scenario::draw_second_fault(Dice& dice) {
   if (second.victim == first.victim && first.kind != reset)
     second.victim = (first.victim + 1) % size;
   if (phase == admit) second.occurrence = static_cast<int>(dice.below(3));
-  // The recovery from a stop or a cut begins only when the silence is over.
+  // The recovery from a stop or a cut begins only after `silence` seconds.
   if (phase == none && (first.kind == stop || first.kind == cut)) {
     second.delay += silence * (1 + fraction(dice) / 4);
   }

@@ -30,7 +30,7 @@ enum class FaultKind : uint8_t {
   cut,        // the victim's host loses all packets, for about `silence` or longer
   reset,      // one TCP connection of the victim, or all
   abort,      // tutti_comm_abort from another thread
-  mismatch,   // the victim makes another collective than its peers
+  mismatch,   // the victim's collective differs from its peers'
   interrupt,  // the victim's interrupt callback ends a wait
   // No call may fail because of these three.
   pause,   // a stop that is much shorter than `silence`
@@ -43,7 +43,7 @@ inline constexpr std::array fault_names{"kill",     "stop",      "cut",   "reset
 inline const char* name_of(Phase phase) { return phase_names.at(static_cast<size_t>(phase)); }
 inline const char* name_of(FaultKind kind) { return fault_names.at(static_cast<size_t>(kind)); }
 
-// When a stopped rank is resumed, or a cut is mended.
+// When a stopped rank is resumed, or a cut link is restored.
 enum class Until : uint8_t { duration, others_go_on, others_end };
 
 struct Fault {
@@ -51,9 +51,9 @@ struct Fault {
 
   FaultKind kind = FaultKind::kill;
   int victim = 0;  // A rank's first process; in the phase `rejoin`, the first replacement.
-  // The fault strikes `delay` seconds after the victim enters `phase` for the `occurrence`th time.
-  // Load stretches the delay.
-  // A second fault counts from the first one's strike, and with no phase it needs no call.
+  // The fault is injected `delay` seconds after the victim enters `phase` for the `occurrence`th
+  // time. Load stretches the delay. A second fault counts only the calls after the first fault. If
+  // its phase is `none`, its delay starts at the first fault.
   Phase phase = Phase::none;
   int occurrence = 0;
   double delay = 0;
@@ -66,10 +66,11 @@ struct Scenario {
   explicit Scenario(uint64_t its_seed, double slowdown = 1);
 
   bool has(FaultKind kind) const;
-  // An init that a rank has left or never reached can end only by its timeout, so that is short.
+  // Whether a fault hits init. An init that a rank has left or never reached can end only by its
+  // timeout, so such a run has a short one.
   bool breaks_init() const;
-  // A message that fails at one end leaves the other end waiting, so these too have a short
-  // timeout.
+  // Whether a fault can fail a message at one end and leave the other end waiting. Messages then
+  // have a short timeout.
   bool breaks_messages() const;
   // The rank that comes late to the last messages or collective, or -1.
   int late_rank() const;

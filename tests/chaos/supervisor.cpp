@@ -37,10 +37,10 @@ class Supervisor {
     for (int rank = 0; rank < scenario_.size; ++rank) {
       start(rank, hosts_ ? rank % scenario_.hosts : 0, false);
     }
-    std::vector<std::string> accidents;
-    while (reap(accidents) && accidents.empty()) {
-      if (is_stuck()) accidents.emplace_back("a wait does not end");
-      for (size_t index = 0; index < scenario_.faults.size(); ++index) tend_fault(index);
+    std::vector<std::string> errors;
+    while (reap(errors) && errors.empty()) {
+      if (is_stuck()) errors.emplace_back("a wait does not end");
+      for (size_t index = 0; index < scenario_.faults.size(); ++index) advance_fault(index);
       if (scenario_.replaces) replace_lost_ranks();
       shared_.supervisor.wait_for(poll_seconds);
     }
@@ -49,21 +49,22 @@ class Supervisor {
       kill(process.pid, SIGKILL);
       waitpid(process.pid, nullptr, 0);
     }
-    if (!accidents.empty()) return {.safety = accidents};
+    if (!errors.empty()) return {.safety = errors};
     return check_journals(scenario_, shared_, origin_);
   }
 
-  // A probe needs a few turns on a CPU at each end, so one stall of a fraction of `silence` is
-  // enough to suspect that a healthy rank looked silent. An init or an exchange needs dozens.
+  // A probe needs a few time slices at each end, so one stall of a fraction of `silence` may make a
+  // healthy rank look silent. An init or an exchange needs dozens of time slices, so a much shorter
+  // stall may explain its timeout.
   bool may_be_due_to_load(const Findings& findings) const {
     return longest_stall() > scenario_.silence / (findings.has_short_timeout ? 30 : 4);
   }
 
   void count(RunResult& result) const {
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
-      const Strike& strike = shared_.strikes.at(index);
-      result.struck.at(index) =
-          strike.time != 0 ? std::optional<Phase>(strike.phase) : std::nullopt;
+      const Injection& injection = shared_.injections.at(index);
+      result.injected_in.at(index) =
+          injection.time != 0 ? std::optional<Phase>(injection.phase) : std::nullopt;
     }
     result.shrinks = result.rejoins = 0;
     for (const Journal& journal : journals()) {
@@ -80,12 +81,13 @@ class Supervisor {
     for (const std::string& finding : findings) text += finding + "\n";
     text += fmt::format("{}\nlongest stall {:.3f} s\n", scenario_.describe(), longest_stall());
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
-      const Strike& strike = shared_.strikes.at(index);
-      if (strike.time == 0) continue;
+      const Injection& injection = shared_.injections.at(index);
+      if (injection.time == 0) continue;
       text +=
           fmt::format("{} of process {} at {:.4f}, in {}", name_of(scenario_.faults[index].kind),
-                      strike.process.load(), strike.time - origin_, name_of(strike.phase));
-      text += strike.ended == 0 ? "\n" : fmt::format(", until {:.4f}\n", strike.ended - origin_);
+                      injection.process.load(), injection.time - origin_, name_of(injection.phase));
+      text +=
+          injection.ended == 0 ? "\n" : fmt::format(", until {:.4f}\n", injection.ended - origin_);
     }
     for (size_t index = 0; index < processes_.size(); ++index) {
       const Journal& journal = shared_.journals.at(index);
@@ -157,9 +159,9 @@ class Supervisor {
 
   bool was_killed(int process) const {
     for (size_t index = 0; index < scenario_.faults.size(); ++index) {
-      const Strike& strike = shared_.strikes.at(index);
-      if (scenario_.faults[index].kind == FaultKind::kill && strike.time != 0 &&
-          strike.process == process) {
+      const Injection& injection = shared_.injections.at(index);
+      if (scenario_.faults[index].kind == FaultKind::kill && injection.time != 0 &&
+          injection.process == process) {
         return true;
       }
     }
@@ -167,7 +169,7 @@ class Supervisor {
   }
 
   // Returns whether any process is left, or is about to be started.
-  bool reap(std::vector<std::string>& accidents) {
+  bool reap(std::vector<std::string>& errors) {
     for (int index = 0; index < std::ssize(processes_); ++index) {
       Process& process = processes_[index];
       int status = 0;
@@ -177,10 +179,9 @@ class Supervisor {
       // Survivors do not wait for a replacement that is dead or stopped.
       if (index >= scenario_.size) shared_.settled |= 1U << shared_.journals.at(index).rank;
       if (WIFEXITED(status) && WEXITSTATUS(status) != 0) {
-        accidents.push_back(fmt::format("process {} failed a check; see its log", index));
+        errors.push_back(fmt::format("process {} failed a check; see its log", index));
       } else if (WIFSIGNALED(status) && !(WTERMSIG(status) == SIGKILL && was_killed(index))) {
-        accidents.push_back(
-            fmt::format("process {} crashed: {}", index, strsignal(WTERMSIG(status))));
+        errors.push_back(fmt::format("process {} crashed: {}", index, strsignal(WTERMSIG(status))));
       }
     }
     return !std::ranges::all_of(processes_, &Process::has_ended);
@@ -194,35 +195,37 @@ class Supervisor {
     return ++idle_polls_ * poll_seconds > 2 * scenario_.timeout();
   }
 
-  void tend_fault(size_t index) {
+  void advance_fault(size_t index) {
     using enum FaultKind;
     const Fault& fault = scenario_.faults[index];
-    Strike& strike = shared_.strikes.at(index);
-    if (strike.time == 0 || strike.ended != 0) return;
+    Injection& injection = shared_.injections.at(index);
+    if (injection.time == 0 || injection.ended != 0) return;
     const bool others_ended = std::ranges::all_of(
         processes_, [](const Process& process) { return process.has_ended || process.is_stopped; });
-    const bool is_over = others_ended ||
-                         (fault.until == Until::duration && now() > strike.time + fault.duration) ||
-                         (fault.until == Until::others_go_on && shared_.went_on > strike.time);
+    const bool is_over =
+        others_ended ||
+        (fault.until == Until::duration && now() > injection.time + fault.duration) ||
+        (fault.until == Until::others_go_on && shared_.went_on > injection.time);
 
     if (fault.kind == stop || fault.kind == pause) {
-      Process& victim = processes_.at(strike.process);
+      Process& victim = processes_.at(injection.process);
       if (!victim.is_stopped || !is_over) return;
       victim.is_stopped = false;
-      strike.ended = now();
+      injection.ended = now();
       ::kill(victim.pid, SIGCONT);
     } else if (fault.kind == cut || fault.kind == outage) {
-      const int host = shared_.journals.at(strike.process).host;
+      const int host = shared_.journals.at(injection.process).host;
       if (!std::exchange(has_cut_, true)) {
         hosts_->cut(host);
       } else if (is_over) {
         hosts_->mend(host);
-        strike.ended = now();
+        injection.ended = now();
       }
     }
   }
 
-  // A killed rank is started again at once, and any other when the job has gone on without it.
+  // A killed rank is restarted at once. Any other lost rank is restarted once the job has continued
+  // without it.
   void replace_lost_ranks() {
     const auto is_in_init = [&](int index) { return shared_.journals.at(index).init_ended == 0; };
     bool has_begun = true;
@@ -250,10 +253,11 @@ class Supervisor {
     double longest = 0;
     for (const Journal& journal : journals())
       longest = std::max<double>(longest, journal.longest_stall);
-    // An outage lasts until the commands that end it have had their turn.
-    if (const Strike& strike = shared_.strikes[0];
-        scenario_.has(FaultKind::outage) && strike.time != 0) {
-      longest = std::max(longest, (strike.ended != 0 ? strike.ended.load() : now()) - strike.time);
+    // Load also stretches an outage, which lasts until the command that ends it gets to run.
+    if (const Injection& injection = shared_.injections[0];
+        scenario_.has(FaultKind::outage) && injection.time != 0) {
+      longest = std::max(longest,
+                         (injection.ended != 0 ? injection.ended.load() : now()) - injection.time);
     }
     return longest;
   }
@@ -278,7 +282,7 @@ class Supervisor {
   int idle_polls_ = 0;
 };
 
-// Returns the report of what is wrong, or nothing.
+// Returns a report of what went wrong, or an empty string.
 std::string supervise(uint64_t seed, RunResult& result) {
   for (double slowdown = 1;; slowdown *= 2, ++result.repeats) {
     const Scenario scenario(seed, slowdown);
@@ -306,14 +310,14 @@ void perform_run(uint64_t seed, RunResult& result) {
 }
 
 pid_t fork_child() {
-  std::fflush(nullptr);  // or the child would write the buffered output again
+  std::fflush(nullptr);  // Otherwise the child would write the buffered output again.
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) throw std::system_error(errno, std::generic_category(), "fork");
   if (child > 0) return child;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(EXIT_FAILURE);
-  // Catch2 handles the fatal ones, and a test runner may ignore SIGPIPE.
+  // Catch2 has handlers for the fatal signals, and a test runner may ignore SIGPIPE.
   for (const int number : {SIGINT, SIGILL, SIGFPE, SIGSEGV, SIGTERM, SIGABRT, SIGPIPE}) {
     std::signal(number, SIG_DFL);
   }

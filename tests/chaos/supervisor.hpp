@@ -1,5 +1,5 @@
 // Performs one chaos run: starts its processes as a launcher would, resumes and replaces them, cuts
-// and mends the network, and has the journals judged.
+// and restores the network, and checks the journals.
 #pragma once
 
 #include <optional>
@@ -10,12 +10,12 @@ namespace tutti::testing::chaos {
 
 // Plain data, so that it can lie in shared memory.
 struct RunResult {
-  // For each fault that struck, the call that its victim was in.
-  std::array<std::optional<Phase>, 2> struck;
-  int shrinks = 0;  // The ranks' calls that succeeded.
+  // For each fault that was injected, the call that its victim was in.
+  std::array<std::optional<Phase>, 2> injected_in;
+  int shrinks = 0;  // Counts successful calls, over all ranks. So does `rejoins`.
   int rejoins = 0;
   int repeats = 0;          // How often load made it necessary to run again with longer times.
-  bool too_loaded = false;  // Even the last repeat allowed only the checks of safety.
+  bool too_loaded = false;  // Load disturbed the last repeat too, so only safety was checked.
   std::array<char, 100'000> report{};  // Empty if all is well.
 };
 

@@ -1,4 +1,5 @@
-// Whatever goes wrong, the streams go on, and the handle and the communicator say why.
+// Failures of calls on CUDA memory. The stream must never hang, and the handle and the communicator
+// must report the cause.
 #include <catch2/catch.hpp>
 
 #include "tests/cuda/on_gpu.hpp"
@@ -7,14 +8,16 @@
 namespace tutti::testing {
 namespace {
 
-// Each has its own way to wait: a kernel that spins, a stream that waits for a peer's kernel, and
-// one that waits for the host, without circles and with them.
-enum class Waiting : uint8_t { kernel, bell, host, hosts };
+// The ways in which a call waits: in a kernel that spins; in a stream that waits for a flag from a
+// peer's kernel; and in a stream that waits for the host, on one host without cuda_ipc or on two
+// hosts with it.
+enum class Waiting : uint8_t { kernel, flag, host, hosts };
 
-// Four ranks, which have made one call on their GPUs when `body` begins.
+// Runs four ranks for each way of waiting. Each rank has made one call on its GPU when `body`
+// begins.
 void with_each_wait(const Settings& settings, const std::function<void(Rank&, OnGpu&)>& body,
-                    const std::function<void(Job&)>& meddle = {}) {
-  const Waiting waiting = GENERATE(Waiting::kernel, Waiting::bell, Waiting::host, Waiting::hosts);
+                    const std::function<void(Job&)>& inject_fault = {}) {
+  const Waiting waiting = GENERATE(Waiting::kernel, Waiting::flag, Waiting::host, Waiting::hosts);
   CAPTURE(waiting);
   JobOptions options{.size = 4, .settings = settings + Settings{{"cuda_buffer", "256"}}};
   std::optional<Hosts> hosts;
@@ -24,12 +27,12 @@ void with_each_wait(const Settings& settings, const std::function<void(Rank&, On
     options = across(hosts.emplace(2), 2, 4, options.settings);
   }
   Job job(options, [&](Rank& me) {
-    OnGpu gpu(waiting == Waiting::bell ? 0 : me.rank);
+    OnGpu gpu(waiting == Waiting::flag ? 0 : me.rank);
     check(me, gpu, {});
     me.meet("begun");
     body(me, gpu);
   });
-  if (meddle) meddle(job);
+  if (inject_fault) inject_fault(job);
   job.finish();
 }
 
@@ -83,11 +86,11 @@ TEST_CASE("a kill in the middle of calls on registered buffers gives no wrong re
   });
 }
 
-TEST_CASE("calls that differ on a device are spelt out") {
-  const Call odd = GENERATE(Call{.count = 999}, Call{.count = 100'000},
-                            Call{.operation = Operation::allgather, .count = 1000});
+TEST_CASE("calls that differ on a GPU are shown in the error") {
+  const Call different = GENERATE(Call{.count = 999}, Call{.count = 100'000},
+                                  Call{.operation = Operation::allgather, .count = 1000});
   with_each_wait(patient, [&](Rank& me, OnGpu& gpu) {
-    check_fails(me, gpu, me.rank == 3 ? odd : Call{.count = 1000}, TUTTI_MISMATCH,
+    check_fails(me, gpu, me.rank == 3 ? different : Call{.count = 1000}, TUTTI_MISMATCH,
                 {"differs: rank", "allreduce(1000 x float32, sum)", "rank 3 in all"});
   });
 }

@@ -45,7 +45,8 @@ std::byte* OnGpu::upload(std::span<const std::byte> bytes) {
   return copy;
 }
 
-// The copy comes after the wait, since inside it the driver may keep other threads out.
+// The wait comes before the copy, because a copy that waits inside the driver may block other
+// threads' CUDA calls.
 void OnGpu::download(std::span<std::byte> bytes, const void* from) const {
   synchronize();
   if (bytes.empty()) return;

@@ -1,5 +1,5 @@
-// Ranks with buffers on a GPU. These use CUDA's driver API, and so work on the stand-in and on the
-// real driver alike.
+// Helpers for ranks with buffers on a GPU. They use CUDA's driver API, so they work on the stand-in
+// and on the real driver alike.
 #pragma once
 
 #include <dlfcn.h>
@@ -8,7 +8,7 @@
 #include "tests/support/trial.hpp"
 
 #define RANK_CUDA(call) ::tutti::testing::check_cuda({__FILE__, __LINE__, #call}, call)
-// A function of the stand-in's own, or null with the real driver.
+// One of the stand-in's control functions, or null with the real driver.
 #define STAND_IN(name) \
   reinterpret_cast<decltype(&stand_in_##name)>(dlsym(RTLD_DEFAULT, "stand_in_" #name))
 
@@ -19,7 +19,8 @@ void check_cuda(const CheckSite& site, CUresult result);
 // Whether the driver is the stand-in. If not, it says that the test is skipped, and why.
 bool has_stand_in();
 
-// How the ranks of a job lie. With fewer GPUs than ranks, some share all the same.
+// How a job's ranks are placed on processes and GPUs. If there are fewer GPUs than ranks, some
+// ranks share a GPU even without `one_gpu`.
 struct Arrangement {
   const char* name;
   bool threads;
@@ -70,7 +71,7 @@ class OnGpu {
   size_t used_ = 0;
 };
 
-// Holds up all that is put on a stream after it, until it is opened.
+// Blocks all later work on a stream until open() is called.
 class Gate {
  public:
   explicit Gate(CUstream stream);
@@ -87,7 +88,7 @@ class GpuTrial {
 
   tutti_status post(tutti_work** work = nullptr) const { return post(work, gpu_.options()); }
   tutti_status post(tutti_work** work, const tutti_options& options) const;
-  // These wait for the stream.
+  // Both checks wait for the stream first.
   void verify() const { fetch().verify(); }
   void verify_surroundings() const { fetch().verify_surroundings(); }
 

@@ -1,4 +1,4 @@
-// What the collectives give on CUDA memory, against the scalar reference.
+// Compares the results of collectives on CUDA memory with the scalar reference.
 #include <catch2/catch.hpp>
 
 #include "tests/cuda/on_gpu.hpp"
@@ -28,8 +28,8 @@ void check_operations(const Rank& me, OnGpu& gpu, bool rounding) {
   }
 }
 
-// Each rank chooses for itself where its buffers lie, and whether it takes a handle. Several calls
-// are under way at once, so that a fast rank runs into the staging of a slow one.
+// Each rank chooses where its buffers lie, and whether it takes a handle. Several calls are in
+// flight at once, so that a fast rank reaches staging memory that a slow rank is still using.
 void check_random_calls(const Rank& me, OnGpu& gpu, uint64_t seed, int rounds, bool any_floats) {
   Dice common(seed);
   Dice own(seed * 100 + me.rank);
@@ -57,7 +57,7 @@ void check_random_calls(const Rank& me, OnGpu& gpu, uint64_t seed, int rounds, b
 
 }  // namespace
 
-TEST_CASE("every operation works however the ranks lie") {
+TEST_CASE("every operation works with processes or threads, on one GPU or several") {
   const Arrangement arrangement = GENERATE(from_range(arrangements));
   const int size = GENERATE(2, 3);
   INFO(size << " " << arrangement.name);
@@ -77,7 +77,7 @@ TEST_CASE("one rank copies, and scales") {
   });
 }
 
-TEST_CASE("large calls are shared between many blocks") {
+TEST_CASE("large calls are shared between many thread blocks") {
   const Arrangement arrangement = GENERATE(processes_apart, processes_together, threads_together);
   INFO(arrangement.name);
   run({.size = 3, .threads = arrangement.threads}, [&](Rank& me) {
@@ -110,8 +110,9 @@ TEST_CASE("every type and operator gives the bits of the reproducible order") {
       });
 }
 
-// Random bytes have every kind of number: denormals, infinities, NaNs, both zeros, bools that are
-// neither 0 nor 1. Two ranks bring every pair of bytes, and one of them every code of two bytes.
+// Random bytes contain every kind of number: denormals, infinities, NaNs, both zeros, and bools
+// that are neither 0 nor 1. With two ranks, the inputs also cover every pair of 8-bit floats, and
+// rank 0's covers every 16-bit float.
 TEST_CASE("any bytes give on the GPU what they give on the host") {
   const int size = GENERATE(2, 3);
   run({.size = size, .settings = {{"reproducible", "1"}}}, [](Rank& me) {
@@ -125,7 +126,7 @@ TEST_CASE("any bytes give on the GPU what they give on the host") {
         if (width == 1) input[at] = std::byte(at >> 8 * me.rank);
         if (width == 2 && me.rank == 0) input[at] = std::byte(at / 2 >> 8 * (at % 2));
       }
-      // Wide floats are all but never special by chance.
+      // Random bytes almost never make a special value of a wide float, so some are put in.
       if (width > 2 && is_floating(dtype)) {
         Dice dice(dtype * 8 + me.rank);
         std::vector<double> values(is_complex(dtype) ? count : count / 2);
@@ -172,7 +173,7 @@ TEST_CASE("random calls agree with the reference, with some ranks' buffers regis
   });
 }
 
-TEST_CASE("ranks that cannot form a circle go through the host") {
+TEST_CASE("ranks that cannot use CUDA IPC go through the host") {
   const auto [size, transports] = GENERATE(std::pair(3, "shm"), std::pair(9, "cuda_ipc,shm"));
   const Settings settings{
       {"transports", transports}, {"cuda_buffer", "256"}, {"reproducible", "1"}};
@@ -185,7 +186,8 @@ TEST_CASE("ranks that cannot form a circle go through the host") {
 
 TEST_CASE("several hosts give the same results") {
   if (!Hosts::available()) return;
-  // Two on each host form circles, even if they are not neighbours. Three on two hosts do not.
+  // With two ranks on each host, the ranks of a host use CUDA IPC, even if their numbers are not
+  // adjacent. Three ranks on two hosts go through host memory.
   const auto [size, reproducible] =
       GENERATE(std::pair(4, false), std::pair(4, true), std::pair(3, false));
   const Hosts hosts(2);

@@ -1,4 +1,5 @@
-// How calls on CUDA memory keep to their streams, what they refuse, and what they hold.
+// Calls on CUDA memory: their order on streams, the arguments that they refuse, and the memory that
+// they use.
 #include <catch2/catch.hpp>
 
 #include "tests/cuda/on_gpu.hpp"
@@ -14,7 +15,7 @@ tutti_status add_up(const Rank& me, int32_t* data, size_t count, const tutti_opt
   return tutti_allreduce(me.comm, data, data, count, TUTTI_INT32, TUTTI_SUM, &options, work);
 }
 
-TEST_CASE("a call does not hold up the host, and calls keep their order on any streams") {
+TEST_CASE("a call does not block the host, and calls keep their order on any streams") {
   const Arrangement arrangement = GENERATE(from_range(arrangements));
   INFO(arrangement.name);
   run({.threads = arrangement.threads}, [&](Rank& me) {
@@ -147,13 +148,14 @@ TEST_CASE("with no device, a call says what is missing") {
   });
 }
 
-TEST_CASE("peers read a registered buffer where it lies, and no other") {
+TEST_CASE("peers read a buffer directly only while it is registered") {
   if (!has_stand_in()) return;
   const Arrangement arrangement = GENERATE(processes_apart, threads_apart);
   run({.settings = {{"cuda_buffer", "64"}}, .threads = arrangement.threads}, [&](Rank& me) {
     OnGpu gpu(me, arrangement);
     const auto pool = reinterpret_cast<CUdeviceptr>(gpu.pool.data());
-    // Whether all ranks' pools were read, all of them: half as input, and half as output.
+    // Whether, on every rank, peers read a whole buffer's worth of the pool directly: half from the
+    // input, and half from the output.
     const auto is_lent = [&] {
       const size_t before = STAND_IN(bytes_read_by_peers)(pool);
       check(me, gpu, {.count = 80'000});
@@ -198,7 +200,8 @@ TEST_CASE("destroy finishes what is on the stream, and communicators leave no me
       RANK_OK(finish(work));
       trial.verify();
     }
-    // The pool, and perhaps the last area, which the peer still had open.
+    // Two allocations may remain: the pool, and the last communicator's staging memory if the peer
+    // still had it mapped.
     if (has_stand_in()) RANK_CHECK(STAND_IN(blocks)() <= 2, "{}", STAND_IN(blocks)());
   });
 }

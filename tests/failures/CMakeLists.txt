@@ -4,7 +4,7 @@ tutti_test(failures
   LIBRARIES tutti_test_support)
 target_compile_options(failures_test PRIVATE -O0)
 
-# A sanitizer has nothing to say about processes that are killed.
+# These tests kill their processes, so a sanitizer could report nothing.
 if(NOT TUTTI_SANITIZE)
   tutti_test(leftovers SOURCES leftovers_test.cpp LIBRARIES tutti_test_support tutti_test_program)
   target_compile_options(leftovers_test PRIVATE -O0)

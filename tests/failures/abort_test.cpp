@@ -1,4 +1,4 @@
-// Abort: who it releases, and what they are told.
+// tutti_comm_abort: which waits it ends, and the errors that they return.
 #include <catch2/catch.hpp>
 #include <future>
 
@@ -71,7 +71,7 @@ TEST_CASE("a rank that aborts and exits at once still gives its reason") {
   }
 }
 
-TEST_CASE("the first cause stays, and a reason stays text") {
+TEST_CASE("the first abort's reason is kept, and its control characters are escaped") {
   run({.settings = patient}, [](Rank& me) {
     const std::string reason = "{} %s\n\x1b[2J" + std::string(100'000, 'x');
     if (me.rank == 0) RANK_OK(tutti_comm_abort(me.comm, reason.c_str()));

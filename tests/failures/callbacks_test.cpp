@@ -29,12 +29,13 @@ bool sleeps_in_poll(pid_t task) {
   return call == SYS_ppoll;
 }
 
-// Runs `action` the first time that rank 0's wait asks its interrupt callback.
-struct Handler {
+// Runs `action` the first time that tutti calls the interrupt callback.
+struct InterruptHook {
   void init(Rank& me) {
     const ConfigPointer config = make_config(me.settings);
     const auto ask = [](void* self) -> int {
-      if (const auto once = std::exchange(static_cast<Handler*>(self)->action, nullptr)) once();
+      if (const auto once = std::exchange(static_cast<InterruptHook*>(self)->action, nullptr))
+        once();
       return 0;
     };
     RANK_OK(tutti_config_set_interrupt(config.get(), ask, this));
@@ -48,14 +49,13 @@ TEST_CASE("a call that would block is refused in every kind of callback") {
   const std::string kind = GENERATE("interrupt", "completion", "abort");
   CAPTURE(kind);
   run({.settings = patient, .init = false}, [&](Rank& me) {
-    Handler handler;
-    handler.init(me);
+    InterruptHook hook;
+    hook.init(me);
     const tutti_callback try_to_block = [](void* rank, tutti_status, const char*) {
       check_that_nothing_blocks(*static_cast<Rank*>(rank));
     };
     tutti_work* work = nullptr;
-    if (me.rank == 0 && kind == "interrupt")
-      handler.action = [&] { check_that_nothing_blocks(me); };
+    if (me.rank == 0 && kind == "interrupt") hook.action = [&] { check_that_nothing_blocks(me); };
     if (me.rank == 1 && kind == "interrupt") me.await("refused");
     RANK_OK(tutti_barrier(me.comm, nullptr, &work));
     if (kind == "completion") RANK_OK(tutti_work_on_done(work, try_to_block, &me));
@@ -71,7 +71,8 @@ TEST_CASE("a call that would block is refused in every kind of callback") {
   });
 }
 
-// ThreadSanitizer objects to any call of the library in a handler.
+// Tagged [slow] to keep it out of sanitizer builds: ThreadSanitizer reports any call of the library
+// in a signal handler.
 TEST_CASE("a signal handler cannot wait for the call that it has interrupted", "[slow]") {
   Job job({.settings = patient}, [](Rank& me) {
     static Rank* rank;
@@ -97,14 +98,14 @@ TEST_CASE("a signal handler cannot wait for the call that it has interrupted", "
 }
 
 TEST_CASE(
-    "while the interrupt callback runs, the call that it interrupts is left whole and can end") {
+    "while the interrupt callback runs, the call that it interrupts stays intact and can finish") {
   run({.settings = patient, .init = false}, [](Rank& me) {
-    Handler handler;
-    handler.init(me);
+    InterruptHook hook;
+    hook.init(me);
     const Trial nested(me.comm, {.operation = Operation::alltoallv, .count = 300, .seed = 2});
     tutti_work* work = nullptr;
     if (me.rank == 0) {
-      handler.action = [&] {
+      hook.action = [&] {
         RANK_OK(nested.post(&work));
         RANK_FAILS(tutti_work_wait(work), TUTTI_INVALID_ARGUMENT, "callback");
         me.signal("posted");

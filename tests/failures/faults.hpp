@@ -1,4 +1,4 @@
-// What the tests of failures share.
+// Helpers for the tests of failures.
 #pragma once
 
 #include <unistd.h>
@@ -14,12 +14,14 @@ namespace tutti::testing {
 using namespace std::chrono_literals;
 using std::this_thread::sleep_for;
 
-// A `silence` or a timeout that a test can wait out, and that a crowded machine does not trip.
+// A `silence` or a timeout that is short enough for a test to wait for, and long enough not to
+// expire on a loaded machine.
 inline constexpr double short_seconds = sanitized ? 3 : 1.5;
 inline const std::string short_setting = std::to_string(short_seconds);
 inline constexpr std::chrono::duration<double> beyond_short{short_seconds + 1};
 
-// With these, only the job's deadline ends a wait whose cause tutti fails to find.
+// With no timeouts, a failure that tutti does not detect hangs the job until its deadline, and so
+// fails the test.
 inline const Settings patient{{"timeout", "inf"}, {"silence", "inf"}};
 
 inline Settings operator+(Settings base, const Settings& more) {
@@ -34,8 +36,9 @@ inline std::vector<JobOptions> as_processes(int size, const Settings& settings =
   return jobs;
 }
 
-// Jobs start slowly under a sanitizer, so there a test with dozens of them runs only every fifth.
-inline bool takes_turn() {
+// Whether to run the next job. Jobs start slowly under a sanitizer, so there a test with dozens of
+// them runs only every fifth.
+inline bool is_sampled() {
   static int turn = 0;
   return !sanitized || turn++ % 5 == 0;
 }
@@ -60,8 +63,8 @@ inline int blamed_rank() {
 
 inline tutti_status barrier(const Rank& me) { return tutti_barrier(me.comm, nullptr, nullptr); }
 
-// Makes a blocking call. If it succeeds its result is right, and in any case it stays within its
-// buffers, which are then overwritten under any peer that might still read them.
+// Makes a blocking call. Checks its result if it succeeds, and its inputs and guard bytes in any
+// case. Then overwrites the buffers, so that a peer that still reads them gets a wrong result.
 inline tutti_status attempt(const Rank& me, const Call& call, const Placement& placement = {},
                             const tutti_options& options = {}) {
   me.note(describe(call, placement));
@@ -72,8 +75,8 @@ inline tutti_status attempt(const Rank& me, const Call& call, const Placement& p
   return status;
 }
 
-// Reduces large buffers until a call fails or, on rank 0's word, until "enough" is signalled. The
-// ranks signal "under way" after the first call.
+// Reduces large buffers until a call fails, or until rank 0 sees the signal "enough". Each rank
+// signals "under way" after its first call.
 inline tutti_status keep_reducing(const Rank& me, const Placement& placement = {}) {
   for (uint64_t round = 0;; ++round) {
     tutti_status status = attempt(me, {.count = 400'000, .seed = round}, placement);

@@ -1,4 +1,4 @@
-// What is left of a job after a kill.
+// A job that is killed must leave no process, file or shared memory behind.
 #include <sched.h>
 #include <sys/mount.h>
 
@@ -11,7 +11,8 @@
 namespace tutti::testing {
 namespace {
 
-// So that what the job leaves is told from what the rest of the machine does.
+// Gives the job its own /dev/shm and System V IPC, so that other processes' segments are not
+// mistaken for the job's.
 void isolate_shared_memory() {
   RANK_CHECK(unshare(CLONE_NEWNS | CLONE_NEWIPC) == 0 &&
              mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&

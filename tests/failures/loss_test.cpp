@@ -25,7 +25,7 @@ TEST_CASE("a rank that is killed in mid-transfer is named by every survivor") {
   const Settings settings{{"algorithm", algorithm},
                           {"single_copy", algorithm == "ring" ? "1" : "0"}};
   for (const JobOptions& options : as_processes(5, patient + settings)) {
-    if (!takes_turn()) continue;
+    if (!is_sampled()) continue;
     Job job(options, [&](Rank& me) { RANK_BLAMES(keep_reducing(me, {false, memory, memory}), 2); });
     job.await("under way", options.size);
     job.kill(2);
@@ -59,7 +59,7 @@ TEST_CASE("survivors that exit as soon as they have the error are not blamed") {
   for (const JobOptions& job : as_processes(12, patient + Settings{{"algorithm", algorithm}})) {
     run(job, [](Rank& me) {
       if (me.rank == 7) _exit(0);
-      // Latecomers first try to reach their peers when those have gone.
+      // Some ranks start late, so they first connect to peers that have already exited.
       sleep_for(me.rank % 3 * 150ms);
       RANK_BLAMES(attempt(me, {.count = 1000}), 7);
       _exit(0);
@@ -141,7 +141,7 @@ TEST_CASE("a death fails queued work, and reaches a rank that waits for nobody")
   }
 }
 
-TEST_CASE("a death spares the parts that the rank was not in") {
+TEST_CASE("a death spares the subcommunicators that the rank was not in") {
   for (const JobOptions& job : as_processes(4)) {
     run(job, [](Rank& me) {
       tutti_comm* part = nullptr;

@@ -1,4 +1,4 @@
-// Messages that time out, are received late, or lose their connection, and what destroy says of
+// Messages that time out, are received late, or lose their connection, and how destroy reports
 // them.
 #include <catch2/catch.hpp>
 #include <deque>
@@ -10,7 +10,7 @@
 namespace tutti::testing {
 namespace {
 
-constexpr size_t offered = 64 << 10;  // beyond what is sent before its receive is posted
+constexpr size_t beyond_eager = 64 << 10;  // too large to be sent eagerly
 constexpr tutti_options brief{.struct_size = sizeof brief, .timeout = 0.2};
 const Settings over_tcp{{"transports", "tcp"}};
 
@@ -21,7 +21,7 @@ TEST_CASE("more sends than a link holds time out alone, and no later receive or 
       if (me.rank == 0) {
         std::deque<Send> sends;
         for (uint64_t tag = 0; tag < 200; ++tag)
-          sends.emplace_back(me, Message{1, tag, offered}, &brief);
+          sends.emplace_back(me, Message{1, tag, beyond_eager}, &brief);
         for (Send& posted : sends) RANK_FAILS(posted.finish(), TUTTI_TIMEOUT, "rank 1");
       }
       me.meet("timed out");
@@ -29,11 +29,11 @@ TEST_CASE("more sends than a link holds time out alone, and no later receive or 
         size_t count = 0;
         tutti_dtype dtype = TUTTI_BOOL;
         RANK_FAILS(tutti_probe(me.comm, &count, &dtype, 0, 1, &brief, nullptr), TUTTI_TIMEOUT);
-        RANK_FAILS(Receive(me, {0, 0, offered}, &brief).finish(), TUTTI_TIMEOUT);
+        RANK_FAILS(Receive(me, {0, 0, beyond_eager}, &brief).finish(), TUTTI_TIMEOUT);
         RANK_FAILS(Receive(me, {0, 2, 8}, &brief).finish(), TUTTI_TIMEOUT);
       }
       check(me, {});
-      me.rank == 0 ? send(me, {1, 0, offered, 1}) : receive(me, {0, 0, offered, 1});
+      me.rank == 0 ? send(me, {1, 0, beyond_eager, 1}) : receive(me, {0, 0, beyond_eager, 1});
     });
   }
 }
@@ -67,12 +67,12 @@ TEST_CASE("no receive gets a later message in place of one that was lost with it
   for (const JobOptions& options : as_processes(2)) {
     Job job(options, [](Rank& me) {
       if (me.rank == 0) {
-        const Send never_moves(me, {1, 0, offered, 1});
+        const Send never_moves(me, {1, 0, beyond_eager, 1});
         send(me, {1, 0, 8, 2});
         _exit(0);
       }
       RANK_BLAMES(Receive(me, {0, 1, 8}).finish(), 0);
-      RANK_BLAMES(Receive(me, {0, 0, offered, 1}).finish(), 0);
+      RANK_BLAMES(Receive(me, {0, 0, beyond_eager, 1}).finish(), 0);
       receive(me, {0, 0, 8, 2});
     });
     job.finish();
@@ -129,9 +129,9 @@ TEST_CASE("destroy returns a failure that nobody has seen, and no other") {
   CAPTURE(handle);
   Job job({}, [&](Rank& me) {
     if (me.rank == 1) return void(me.await("destroyed"));
-    const Buffer in(offered);
+    const Buffer in(beyond_eager);
     tutti_work* work = nullptr;
-    RANK_OK(tutti_send(me.comm, in.data(), offered, TUTTI_UINT8, 1, 7, &brief, &work));
+    RANK_OK(tutti_send(me.comm, in.data(), beyond_eager, TUTTI_UINT8, 1, 7, &brief, &work));
     if (handle == "waited for") RANK_FAILS(tutti_work_wait(work), TUTTI_TIMEOUT);
     if (handle == "given a callback") {
       RANK_OK(tutti_work_on_done(
@@ -162,7 +162,7 @@ TEST_CASE("messages go on after an idle connection is reset") {
   const int resetter = GENERATE(0, 1);
   run({.settings = over_tcp + patient}, [&](Rank& me) {
     for (int round = 0; round < 3; ++round) {
-      for (const size_t size : {size_t{8}, offered}) {
+      for (const size_t size : {size_t{8}, beyond_eager}) {
         const Message message{1 - me.rank, 0, size, round};
         me.rank == round % 2 ? send(me, message) : receive(me, message);
       }
@@ -173,7 +173,8 @@ TEST_CASE("messages go on after an idle connection is reset") {
   });
 }
 
-// Rank 0's service thread is held in a log callback, with rank 1's reply to its dial still unread.
+// A log callback blocks rank 0's service thread while rank 1's reply to its connection request is
+// still unread.
 TEST_CASE("a reset while a link is being made is noticed by the end that has not got the link") {
   Job job({.size = 3, .settings = over_tcp + patient + Settings{{"log", "info"}}}, [](Rank& me) {
     const auto hold = [](void* rank, tutti_log_level /*level*/, const char* text) {
@@ -212,12 +213,12 @@ TEST_CASE("a reset while a link is being made is noticed by the end that has not
 TEST_CASE("a reset fails the receives whose messages it lost, and none gets another's") {
   run({.settings = over_tcp + patient}, [](Rank& me) {
     send_more_than_the_peer_holds(me);
-    std::optional<Send> open_offer;
-    if (me.rank == 0) open_offer.emplace(me, Message{1, 2, offered, 9});
+    std::optional<Send> unmatched;
+    if (me.rank == 0) unmatched.emplace(me, Message{1, 2, beyond_eager, 9});
     if (me.rank == 0) RANK_CHECK(reset_tcp_connections() > 0);
     me.meet("reset");
     if (me.rank == 0) {
-      RANK_OK(open_offer->finish());  // It had not arrived, so it is made again.
+      RANK_OK(unmatched->finish());  // Its envelope had not arrived, so tutti sends that again.
       me.await("received");
       return send(me, {1, 0, 30'000, 8});
     }
@@ -228,7 +229,7 @@ TEST_CASE("a reset fails the receives whose messages it lost, and none gets anot
       lost += status != TUTTI_OK ? 1 : 0;
     }
     RANK_CHECK(lost > 0);
-    receive(me, {0, 2, offered, 9});
+    receive(me, {0, 2, beyond_eager, 9});
     me.signal("received");
     receive(me, {0, 0, 30'000, 8});
   });
@@ -241,11 +242,11 @@ TEST_CASE("messages go on with a rank that was silent and has come back") {
       me.rank == 0 ? send(me, message) : receive(me, message);
       if (me.rank == 1) {
         raise(SIGSTOP);
-        return receive(me, {0, 0, offered, 1});
+        return receive(me, {0, 0, beyond_eager, 1});
       }
       RANK_BLAMES(Receive(me, message).finish(), 1, "silent");
       me.signal("given up");
-      while (Send(me, {1, 0, offered, 1}).finish() != TUTTI_OK) sleep_for(10ms);
+      while (Send(me, {1, 0, beyond_eager, 1}).finish() != TUTTI_OK) sleep_for(10ms);
     });
     job.await("given up");
     job.resume(1);

@@ -9,23 +9,24 @@ namespace {
 
 const Placement fenced{.in = Memory::fenced, .out = Memory::fenced};
 
-struct Side {
+struct DescribedCall {
   Call call;
   const char* text;
 };
 
-// Rank 2 makes the odd call as its third. A rank that needs nothing from it learns at the next one.
-void disagree(const JobOptions& job, const Side& usual, const Side& odd) {
-  if (!takes_turn()) return;
-  INFO(usual.text << " against " << odd.text);
+// Rank 2's third call is `different`. A rank that needs no data from rank 2 in that call gets the
+// error in its next one.
+void disagree(const JobOptions& job, const DescribedCall& usual, const DescribedCall& different) {
+  if (!is_sampled()) return;
+  INFO(usual.text << " against " << different.text);
   REQUIRE_NOTHROW(run(job, [&](Rank& me) {
     check(me, usual.call);
     check(me, usual.call);
     me.meet("agreed");
-    tutti_status status = attempt(me, me.rank == 2 ? odd.call : usual.call, fenced);
+    tutti_status status = attempt(me, me.rank == 2 ? different.call : usual.call, fenced);
     if (usual.call.operation != Operation::allreduce && status == TUTTI_OK) status = barrier(me);
-    RANK_FAILS(status, TUTTI_MISMATCH, "call 3 differs", "rank 2 ", usual.text, odd.text);
-    RANK_FAILS(barrier(me), TUTTI_MISMATCH, "failed earlier: ", usual.text, odd.text);
+    RANK_FAILS(status, TUTTI_MISMATCH, "call 3 differs", "rank 2 ", usual.text, different.text);
+    RANK_FAILS(barrier(me), TUTTI_MISMATCH, "failed earlier: ", usual.text, different.text);
   }));
 }
 
@@ -33,12 +34,12 @@ Call broadcast_of(size_t count, int root) {
   return {.operation = Operation::broadcast, .count = count, .root = root};
 }
 
-const Side allreduce{{.count = 10'000}, "allreduce(10000 x float32, sum)"};
-const Side much_longer{{.count = 800'000}, "allreduce(800000 x float32, sum)"};
-const Side broadcast{{Operation::broadcast, 10'000}, "broadcast(10000 x float32, root 0)"};
+const DescribedCall allreduce{{.count = 10'000}, "allreduce(10000 x float32, sum)"};
+const DescribedCall much_longer{{.count = 800'000}, "allreduce(800000 x float32, sum)"};
+const DescribedCall broadcast{{Operation::broadcast, 10'000}, "broadcast(10000 x float32, root 0)"};
 
 TEST_CASE("another count, type, operator, root or collective is a mismatch that shows both calls") {
-  const std::vector<std::pair<Side, Side>> pairs{
+  const std::vector<std::pair<DescribedCall, DescribedCall>> pairs{
       {allreduce, {{.count = 9998}, "allreduce(9998 x float32, sum)"}},
       {allreduce, much_longer},
       {much_longer, allreduce},
@@ -55,7 +56,7 @@ TEST_CASE("another count, type, operator, root or collective is a mismatch that 
        {{Operation::gather, 101}, "gather(101 x float32, root 0)"}},
   };
   for (const JobOptions& job : on_each_transport(4, patient)) {
-    for (const auto& [usual, odd] : pairs) disagree(job, usual, odd);
+    for (const auto& [usual, different] : pairs) disagree(job, usual, different);
   }
 }
 
@@ -84,7 +85,7 @@ TEST_CASE("two ranks that each send as the root learn of it in destroy at the la
   }
 }
 
-TEST_CASE("a call that differs from that of a rank which has left is spelt out too") {
+TEST_CASE("a call that differs from that of a rank which has left is shown in the error too") {
   for (const JobOptions& job : on_each_transport(2, patient)) {
     run(job, [](Rank& me) {
       if (me.rank == 0) {
@@ -117,7 +118,7 @@ TEST_CASE("a mismatch is found though the root has run hundreds of calls ahead")
   }
 }
 
-TEST_CASE("the two ends of an uneven block must agree on its count") {
+TEST_CASE("the two ends of an alltoallv block must agree on its count") {
   const auto [sent, expected] = GENERATE(table<size_t, size_t>(
       {{100, 99}, {99, 100}, {0, 100}, {100, 0}, {1 << 18, 1 << 19}, {1 << 19, 1 << 18}}));
   for (const JobOptions& job : on_each_transport(2, patient)) {

@@ -1,4 +1,4 @@
-// Life in somebody else's process: signals and forks.
+// The library inside an application that uses signals and forks.
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -13,7 +13,7 @@ namespace {
 
 std::atomic<int> alarms;
 
-// With no SA_RESTART, so each one interrupts a system call.
+// The handler has no SA_RESTART, so each alarm interrupts a system call.
 void start_alarms(Rank& /*me*/) {
   struct sigaction action {};
   action.sa_handler = [](int) { ++alarms; };
@@ -37,7 +37,7 @@ TEST_CASE("a storm of signals disturbs neither init, calls, waits nor destroy") 
   }
 }
 
-TEST_CASE("signals neither hasten a timeout nor put it off") {
+TEST_CASE("signals neither shorten nor extend a timeout") {
   run({.before_init = start_alarms}, [](Rank& me) {
     if (me.rank == 0) {
       const Timer timer;
@@ -59,7 +59,7 @@ TEST_CASE("the library takes no signal, and leaves every handler alone") {
       for (const int number : {SIGPIPE, SIGINT, SIGTERM, SIGCHLD, SIGALRM, SIGUSR1}) {
         RANK_CHECK(std::signal(number, SIG_DFL) == SIG_DFL);
       }
-      // A thread that was open to this signal would take it, and so end the process.
+      // If a thread of the library had this signal unblocked, the signal would end the process.
       sigset_t one;
       sigemptyset(&one);
       sigaddset(&one, SIGUSR1);

@@ -1,4 +1,4 @@
-// What a job says, with no setting, when it fails or stands still.
+// What a job reports by default when it fails or hangs.
 #include <catch2/catch.hpp>
 
 #include "tests/failures/faults.hpp"

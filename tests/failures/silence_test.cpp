@@ -86,7 +86,7 @@ TEST_CASE("time for which the whole job was stopped is neither silence nor laten
     job->stop(1);
   }
   for (const auto& job : jobs) job->signal("stopped");
-  sleep_for(250ms);  // Rank 0 has now asked rank 1, and waits for the answer.
+  sleep_for(250ms);  // Rank 0 has now probed rank 1, and waits for the reply.
   for (const auto& job : jobs) job->stop(0);
   sleep_for(beyond_short);
   for (const auto& job : jobs) job->resume(0);
@@ -151,14 +151,14 @@ TEST_CASE("a host that is cut off is named after the silence, and fails too") {
 
 TEST_CASE("a timeout names the rank that never came and its last call, not those between") {
   const std::string algorithm = GENERATE("auto", "ring");
-  const int impatient = GENERATE(-1, 0);
+  const int short_timeout_rank = GENERATE(-1, 0);
   run_all(on_each_transport(4, {{"algorithm", algorithm}}), [&](Rank& me) {
     for (int call = 1; call < 16; ++call) check(me, {});
     check(me, {Operation::allgather, 3});
     me.meet("sixteen");
     if (me.rank == 2) me.await("timed out", 3);
-    const bool hurries = impatient < 0 || me.rank == impatient;
-    RANK_FAILS(attempt(me, {.count = 1000}, {}, hurries ? short_timeout : tutti_options{}),
+    const bool has_timeout = short_timeout_rank < 0 || me.rank == short_timeout_rank;
+    RANK_FAILS(attempt(me, {.count = 1000}, {}, has_timeout ? short_timeout : tutti_options{}),
                TUTTI_TIMEOUT, "call 17", "rank 2 (host", "has not arrived",
                "call 16, allgather(3 x float32)");
     me.signal("timed out");

@@ -1,5 +1,5 @@
-// What a network can do to the TCP connections of the calling process. These are bare system calls,
-// since ThreadSanitizer would take their use of the library's descriptors for a race.
+// Network faults for the TCP connections of the calling process. The functions make raw system
+// calls, since ThreadSanitizer would report their use of the library's descriptors as a race.
 #pragma once
 
 #include <netinet/in.h>
@@ -24,7 +24,7 @@ inline std::vector<int> tcp_connections() {
   return sockets;
 }
 
-// Both ends see a reset, and what was not yet acknowledged is lost. Returns how many there were.
+// Both ends see a reset, and unacknowledged data is lost. Returns the number of connections.
 inline size_t reset_tcp_connections() {
   const std::vector<int> sockets = tcp_connections();
   const sockaddr nowhere{AF_UNSPEC};

@@ -1,4 +1,4 @@
-// What waiting costs. The limits are on processor time, which a slow machine hardly changes.
+// The CPU cost of waiting. The limits are on CPU time, which a slow machine hardly changes.
 #include <catch2/catch.hpp>
 #include <filesystem>
 #include <fstream>
@@ -27,7 +27,7 @@ void reduce_one(const Rank& me, tutti_work** work = nullptr) {
   RANK_CHECK(value == me.size);
 }
 
-TEST_CASE("ranks that wait for a latecomer use under 2% of a core") {
+TEST_CASE("ranks that wait for a late rank use under 2% of a core") {
   for (const JobOptions& job : as_processes(4, {})) {
     run(job, [](Rank& me) {
       reduce_one(me);
@@ -60,7 +60,7 @@ bool write_to(const std::filesystem::path& file, const std::string& text) {
   return static_cast<bool>(std::ofstream(file, std::ios::in) << text << std::flush);
 }
 
-// A control group, below the test's own, whose processes share half a core.
+// A cgroup, below the test's own, whose processes share half a core.
 class HalfACore {
  public:
   HalfACore() {
@@ -94,7 +94,7 @@ class HalfACore {
     return std::filesystem::create_directory(folder_, ignored);
   }
 
-  // A group has a controller only if each group above it passes that on.
+  // A cgroup has a controller only if each of its ancestors enables it for its children.
   bool hand_down_cpu_controller(const std::string& own) {
     std::filesystem::path group = "/sys/fs/cgroup";
     for (const auto& name : std::filesystem::path("./" + own)) {
@@ -112,7 +112,7 @@ class HalfACore {
   bool made_ = false;
 };
 
-// A rank that spun until its peer's next turn would spend milliseconds on each call.
+// A rank that spun until its peer's next time slice would spend milliseconds on each call.
 TEST_CASE("under a quota of half a core, a call costs well under a millisecond of it") {
   const HalfACore group;
   if (!group.made()) {

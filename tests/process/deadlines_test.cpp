@@ -1,4 +1,4 @@
-// Waits for what lies outside the job: locks on files, modules, and the caller's callbacks.
+// Waits for things outside the job: file locks, modules, and the caller's callbacks.
 #include <fcntl.h>
 #include <sys/file.h>
 
@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// As a rank does that is stopped in mid-write.
+// Holds a file's lock, as a rank does if it is stopped in the middle of a write.
 Descriptor hold_lock(const std::string& path) {
   Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), "open");
   REQUIRE(flock(file.get(), LOCK_EX) == 0);
@@ -28,7 +28,7 @@ TEST_CASE("a lock on the trace that is never released blocks no rank, and loses 
   Job job({.settings = {{"trace", folder.path()}}}, [](Rank& me) {
     me.signal("begun");
     me.await("locked");
-    // Enough for several writes.
+    // Enough events for several writes to the trace.
     for (int call = 0; call < 3000; ++call) RANK_OK(tutti_barrier(me.comm, nullptr, nullptr));
   });
   job.await("begun", 2);
@@ -55,7 +55,7 @@ TEST_CASE("a lock on the contacts file that is never released blocks neither ini
   });
   job.await("joined", 2);
   job.kill(1);
-  // What a longer text leaves behind, when a rank that was stopped writes its own over it.
+  // A stopped rank that resumes and overwrites a longer text leaves a tail like this one.
   folder.write("contacts", folder.read("contacts") + "\"]},\"version\":1}\n");
   job.replace(1, {{"rejoin", "1"}});
   job.finish();
@@ -91,7 +91,7 @@ TEST_CASE("a module that blocks over one buffer does not block the registration 
 
 tutti_status set_nothing(void*, const char*, const void*, size_t) { return TUTTI_OK; }
 
-// Its context counts the calls.
+// A store's `get` that takes 2 s, and counts its calls in the context.
 tutti_status get_slowly(void* calls, const char*, void*, size_t, size_t*) {
   ++*static_cast<int*>(calls);
   std::this_thread::sleep_for(2s);
@@ -105,7 +105,7 @@ tutti_status init_with_store(const Settings& settings, const tutti_store& store)
   return tutti_comm_init(config.get(), &comm);
 }
 
-// If each call counted for half a second, there would be six.
+// If init counted only half a second for each call of `get`, it would make six calls.
 TEST_CASE("the time for which a store's get waits counts towards init's timeout") {
   run({.init = false}, [](Rank& me) {
     Settings settings{{"rank", "1"}, {"size", "20"}, {"timeout", "3"}};
@@ -135,7 +135,7 @@ TEST_CASE("the time for which a process is stopped inside a store's get does not
   job.finish();
 }
 
-// If each call counted for half a second, there would be seven.
+// If the wait counted only half a second for each callback, it would make seven calls.
 TEST_CASE("the time for which an interrupt callback blocks counts towards a call's timeout") {
   run({.init = false}, [](Rank& me) {
     static int calls = 0;

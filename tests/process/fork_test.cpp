@@ -1,4 +1,4 @@
-// What a forked child gets of the memory from tutti_mem_alloc, and of the log callback.
+// What a forked child inherits: memory from tutti_mem_alloc, and the log callback.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -27,7 +27,7 @@ bool is_filled(std::span<const char> bytes, char value) {
   return bytes[0] == value && std::memcmp(bytes.data(), &bytes[1], bytes.size() - 1) == 0;
 }
 
-// The kernel reports what would be a SIGSEGV in user code.
+// write() fails with EFAULT where a read in user code would raise SIGSEGV.
 bool is_readable(const char* byte) {
   std::array<int, 2> ends{};
   RANK_CHECK(pipe(ends.data()) == 0);
@@ -114,7 +114,8 @@ TEST_CASE("beyond 64 MiB the largest allocations are absent from a child, with o
   });
 }
 
-TEST_CASE("the input that survival keeps takes nothing from what a child gets", "[slow]") {
+TEST_CASE("the copy of the input that survive=1 keeps does not count towards a child's 64 MiB",
+          "[slow]") {
   run({.settings = {{"survive", "1"}}}, [](Rank& me) {
     int warnings = 0;
     count_warnings(warnings);
@@ -125,7 +126,7 @@ TEST_CASE("the input that survival keeps takes nothing from what a child gets", 
     finish_child(start_child([&] { RANK_CHECK(is_filled(all, char(me.rank))); }));
     RANK_CHECK(warnings == 0);
 
-    // Peers still read the parent's memory where it lies.
+    // After the fork, peers can still read the parent's memory directly.
     const std::span block = all.first(4 * mebibyte);
     std::ranges::fill(block, char(10 + me.rank));
     std::vector<char> sum(block.size());

@@ -1,4 +1,4 @@
-// Compares the reduction kernels of every instruction set that this processor has with the scalar
+// Compares the reduction kernels of every instruction set that this CPU has with the scalar
 // reference, and both with values worked out from the definitions.
 #include "lib/reduce/reduce.hpp"
 
@@ -38,7 +38,7 @@ std::vector<std::pair<tutti_dtype, tutti_op>> pairs(bool meaningful = true) {
   return found;
 }
 
-// The final result of the callers' own elements.
+// Reduces inputs that are not partial results, and returns the final result.
 Bytes combine(const VectorLevel& level, tutti_dtype dtype, tutti_op op,
               const std::vector<Bytes>& inputs, int ranks) {
   std::vector<Term> terms(inputs.size());
@@ -57,7 +57,8 @@ void expect(tutti_dtype dtype, tutti_op op, const std::vector<Bytes>& inputs,
   }
 }
 
-// Holds the kernels and the reference to a known result. `values` has one element of each rank.
+// Checks both the kernels and the reference against a known result. `values` has one element for
+// each rank.
 void expect_known(tutti_dtype dtype, tutti_op op, const Values& values, const Values& result) {
   CAPTURE(values, result);
   std::vector<Bytes> inputs;
@@ -79,12 +80,12 @@ Bytes every_code(tutti_dtype dtype) {
 
 }  // namespace
 
-TEST_CASE("only pairs with a meaning can be reduced") {
+TEST_CASE("only the defined pairs of type and operator can be reduced") {
   for (const auto& [dtype, op] : pairs()) CHECK(can_reduce(dtype, op));
   for (const auto& [dtype, op] : pairs(false)) CHECK_FALSE(can_reduce(dtype, op));
 }
 
-TEST_CASE("the best level serves the library") {
+TEST_CASE("the library uses the best vector level") {
   CHECK(vector_levels().back().name == "baseline");
   CHECK(find_reduction(TUTTI_FLOAT32, TUTTI_SUM, false).combine ==
         vector_levels().front().find_reduction(TUTTI_FLOAT32, TUTTI_SUM, false).combine);
@@ -137,7 +138,7 @@ TEST_CASE("streamed results match the reference at any alignment") {
   }
 }
 
-TEST_CASE("no elements need no memory") {
+TEST_CASE("a count of zero accepts null pointers") {
   const std::vector<Term> terms(9, Term{nullptr, false});
   for (const VectorLevel& level : vector_levels()) {
     for (const auto& [dtype, op] : pairs()) {
@@ -208,7 +209,8 @@ TEST_CASE("a mean of extreme integers is exact for the most ranks that a job may
   constexpr int ranks = (1 << 20) - 1;
   for (const auto& [dtype, op] : pairs()) {
     if (is_floating(dtype) || op != TUTTI_AVG) continue;
-    // The two ends of the type's range. One rank brings a value that is 1 nearer to the middle.
+    // The inputs are the type's maximum and minimum. One rank's are 1 nearer to the middle of the
+    // range.
     const size_t size = element_size(dtype);
     const bool is_signed = types[dtype].name.starts_with("int");
     const uint64_t least = is_signed ? uint64_t{1} << (8 * size - 1) : 0;
@@ -236,7 +238,7 @@ TEST_CASE("a mean of extreme integers is exact for the most ranks that a job may
   }
 }
 
-TEST_CASE("every narrow float meets others under every operator") {
+TEST_CASE("every bit pattern of a narrow float matches the reference under every operator") {
   std::mt19937 random(31);
   for (const tutti_dtype dtype : narrow_floats) {
     std::vector<Bytes> inputs(2, every_code(dtype));

@@ -1,4 +1,4 @@
-// The notice board: an append-only list in an anonymous shared mapping.
+// The board is an append-only list in an anonymous shared mapping.
 #include "tests/support/board.hpp"
 
 #include <sys/mman.h>
@@ -21,7 +21,7 @@ struct Text {
   std::array<char, Capacity> bytes;
 };
 
-struct Notice {
+struct Entry {
   bool has(std::string_view wanted) const { return written && key.view() == wanted; }
 
   std::atomic<bool> written;
@@ -31,13 +31,13 @@ struct Notice {
 
 // The mapping's zeros are its initial state, so pages that are never used cost nothing.
 struct Board::Shared {
-  std::span<const Notice> posted() const {
-    return {notices.data(), std::min(taken.load(), notices.size())};
+  std::span<const Entry> posted() const {
+    return {entries.data(), std::min(taken.load(), entries.size())};
   }
 
   std::atomic<size_t> taken;
   std::array<Text<512>, 256> notes;
-  std::array<Notice, 4096> notices;
+  std::array<Entry, 4096> entries;
 };
 
 Board::Board() {
@@ -50,23 +50,23 @@ Board::Board() {
 Board::~Board() { munmap(shared_, sizeof(Shared)); }
 
 void Board::post(std::string_view key, std::string_view value) {
-  Notice& notice = shared_->notices.at(shared_->taken++);
-  notice.key.assign(key);
-  notice.value.assign(value);
-  if (notice.key.size < key.size() || notice.value.size < value.size()) {
-    throw std::length_error("the notice is too long for the board");
+  Entry& entry = shared_->entries.at(shared_->taken++);
+  entry.key.assign(key);
+  entry.value.assign(value);
+  if (entry.key.size < key.size() || entry.value.size < value.size()) {
+    throw std::length_error("the key or value is too long for the board");
   }
-  notice.written = true;
+  entry.written = true;
 }
 
 int Board::count(std::string_view key) const {
-  return static_cast<int>(std::ranges::count_if(
-      shared_->posted(), [&](const Notice& notice) { return notice.has(key); }));
+  return static_cast<int>(
+      std::ranges::count_if(shared_->posted(), [&](const Entry& entry) { return entry.has(key); }));
 }
 
 std::optional<std::string> Board::find(std::string_view key) const {
-  for (const Notice& notice : shared_->posted()) {
-    if (notice.has(key)) return std::string(notice.value.view());
+  for (const Entry& entry : shared_->posted()) {
+    if (entry.has(key)) return std::string(entry.value.view());
   }
   return std::nullopt;
 }

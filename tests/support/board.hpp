@@ -1,5 +1,5 @@
-// A notice board in shared memory, on which a test and the ranks that it forks signal each other
-// and pass values without the help of tutti.
+// A key-value table in shared memory. A test and the ranks that it forks use it to signal each
+// other and to pass values without tutti.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace tutti::testing {
 
-// Made before the fork. It takes no lock, so a killed or stopped process holds up nobody.
+// Create the board before the fork. It takes no lock, so a killed or stopped process blocks nobody.
 class Board {
  public:
   Board();
@@ -22,7 +22,7 @@ class Board {
   // The first value that was posted under `key`.
   std::optional<std::string> find(std::string_view key) const;
 
-  // One line for each rank, which says what it is doing and replaces the line before.
+  // Each rank has one note, which says what the rank is doing. A new note replaces the old one.
   void set_note(int rank, std::string_view text);
   std::string note(int rank) const;
 

@@ -1,4 +1,3 @@
-// Guarded buffers and repeating patterns.
 #include "tests/support/buffer.hpp"
 
 #include <sys/mman.h>

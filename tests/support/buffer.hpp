@@ -1,5 +1,4 @@
-// Buffers for a rank to hand to tutti, which notice a write beyond their ends, and data to fill
-// them with.
+// Buffers with guard bytes that detect a write beyond either end, and patterns to fill them with.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +12,14 @@ namespace tutti::testing {
 enum class Memory {
   heap,
   mapped,  // from tutti_mem_alloc
-  fenced,  // ends at a page that may not even be read
+  fenced,  // ends at a guard page, so even a read beyond the end faults
 };
 
 // Copies share the memory. An empty buffer has a null pointer.
 class Buffer {
  public:
-  // `skew` shifts the start off its natural alignment, unless a fence fixes the end.
+  // `skew` shifts the start off its natural alignment. It has no effect on Memory::fenced, whose
+  // end is fixed.
   explicit Buffer(size_t size, Memory memory = Memory::heap, size_t skew = 0);
 
   std::span<std::byte> bytes() const { return bytes_; }

@@ -21,11 +21,12 @@ class Dice {
   std::mt19937_64 random_;
 };
 
-// With `any_floats`, sums may depend on their order.
+// With `any_floats`, the inputs may be floats whose sum depends on the order of the additions.
 Call random_call(Dice& dice, int size, bool any_floats);
 Placement random_placement(Dice& dice);
 
-// The number in the variable `name`, by which a test's seeds can be chosen.
+// The number in the environment variable `name`, or `otherwise` if that is unset. Tests read their
+// seeds this way.
 uint64_t from_environment(const char* name, uint64_t otherwise);
 
 }  // namespace tutti::testing

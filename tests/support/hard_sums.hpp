@@ -1,5 +1,5 @@
-// Reductions of narrow floats that float32 does exactly in any order, and that the type itself gets
-// wrong if it holds a partial result.
+// Reductions of narrow floats that are exact in any order if partial results are kept in float32,
+// and wrong if they are kept in the narrow type.
 #pragma once
 
 #include <array>
@@ -11,8 +11,8 @@ namespace tutti::testing {
 
 struct NarrowFloat {
   tutti_dtype dtype;
-  double absorbing;  // Adding 1 to it changes nothing.
-  double large;      // Twice this is beyond the type's range, or else absorbs the other terms.
+  double absorbing;  // Adding 1 to this value does not change it.
+  double large;      // Twice this value overflows the type, or absorbs the other terms.
 };
 
 inline constexpr std::array<NarrowFloat, 4> narrow_types{{{TUTTI_FLOAT16, 2048, 40960},
@@ -20,13 +20,15 @@ inline constexpr std::array<NarrowFloat, 4> narrow_types{{{TUTTI_FLOAT16, 2048, 
                                                           {TUTTI_FLOAT8_E4M3, 16, 320},
                                                           {TUTTI_FLOAT8_E5M2, 8, 40960}}};
 
-// For up to 8 ranks. Each kind of element starts once at every rank.
+// Works for up to 8 ranks. The inputs are rotated, so that each rank has each of them in some
+// element.
 inline Call hard_sum(const NarrowFloat& type, tutti_op op, int size, size_t count) {
   const auto values = [=](int rank) {
     std::vector<double> all;
     for (int first = 0; first < size; ++first) {
       const int place = (rank + first) % size;
-      // The first half of the ranks cancel the second. An odd one is left over.
+      // The first half of the ranks cancels the second half. With an odd size, one rank is left
+      // over.
       const int sign = place < size / 2 ? 1 : place < size / 2 * 2 ? -1 : 0;
       if (op == TUTTI_PROD) {
         all.insert(all.end(), {1.25, std::ldexp(1, 8 * sign)});

@@ -16,17 +16,18 @@ void require(bool succeeded, const char* action) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), action);
 }
 
-// Runs `action` with this thread in another network namespace, which its children inherit.
+// Runs `action` after `move` has put this thread in another network namespace, and then moves the
+// thread back. Children that `action` starts inherit the other namespace.
 template <class Move, class Action>
-auto elsewhere(Move move, Action action) {
-  const auto go_back = [](std::FILE* home) {
+auto in_namespace(Move move, Action action) {
+  const auto restore = [](std::FILE* home) {
     if (setns(fileno(home), CLONE_NEWNET) != 0) std::abort();
     std::fclose(home);
   };
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> home(std::fopen("/proc/thread-self/ns/net", "re"),
                                                        std::fclose);
   require(home && move() == 0, "cannot change the network namespace");
-  const std::unique_ptr<std::FILE, decltype(go_back)> returning(home.release());
+  const std::unique_ptr<std::FILE, decltype(restore)> restorer(home.release());
   return action();
 }
 
@@ -132,18 +133,18 @@ void Hosts::limit(int host, const std::string& rate, int link) const {
 }
 
 Hosts::Namespace Hosts::make_namespace() {
-  return elsewhere([] { return unshare(CLONE_NEWNET); },
-                   [] {
-                     Namespace made(std::fopen("/proc/thread-self/ns/net", "re"), std::fclose);
-                     require(bool(made), "cannot open a network namespace");
-                     return made;
-                   });
+  return in_namespace([] { return unshare(CLONE_NEWNET); },
+                      [] {
+                        Namespace made(std::fopen("/proc/thread-self/ns/net", "re"), std::fclose);
+                        require(bool(made), "cannot open a network namespace");
+                        return made;
+                      });
 }
 
 std::string Hosts::run_in(const Namespace& place, const std::string& command) {
   const std::string script = "exec 2>&1; PATH=$PATH:/usr/sbin:/sbin; " + command;
-  std::FILE* shell = elsewhere([&] { return setns(fileno(place.get()), CLONE_NEWNET); },
-                               [&] { return popen(script.c_str(), "re"); });
+  std::FILE* shell = in_namespace([&] { return setns(fileno(place.get()), CLONE_NEWNET); },
+                                  [&] { return popen(script.c_str(), "re"); });
   require(shell != nullptr, "popen");
   std::string output;
   for (int letter = 0; (letter = std::fgetc(shell)) != EOF;) output += char(letter);

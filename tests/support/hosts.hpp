@@ -1,5 +1,5 @@
-// "Hosts" for a test: network namespaces joined by a bridge, which lies in a namespace of its own.
-// Only descriptors hold them, so they never touch the machine's network, and vanish with the test.
+// Simulated hosts: network namespaces, joined by a bridge in a namespace of its own. They never
+// touch the machine's network. Only descriptors keep them alive, so they vanish with the test.
 //
 //   if (!Hosts::available()) return;
 //   Hosts hosts(2);

@@ -76,7 +76,7 @@ void leave_test_process(pid_t parent, int output) noexcept {
   if (getppid() != parent) _exit(EXIT_FAILURE);
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
-  // Catch2 handles the fatal ones, and a test runner may ignore SIGPIPE.
+  // Catch2 has handlers for the fatal signals, and a test runner may ignore SIGPIPE.
   for (int number : {SIGINT, SIGILL, SIGFPE, SIGSEGV, SIGTERM, SIGABRT, SIGPIPE}) {
     std::signal(number, SIG_DFL);
   }
@@ -194,7 +194,7 @@ Job::Process Job::start(int rank, Settings settings) {
                      {"size", std::to_string(options_.size)},
                      {"address", port_.address()}});
   }
-  std::fflush(nullptr);  // or the child would write the test's buffered output again
+  std::fflush(nullptr);  // Otherwise the child would write the buffered output again.
   const pid_t parent = getpid();
   const pid_t child = checked(fork(), "fork");
   if (child == 0) {
@@ -222,7 +222,7 @@ std::string Job::await(std::string_view key, int times) {
 void Job::kill(int rank, int signal_number) {
   Process& process = processes_.at(index_of(rank));
   if (signal_number == SIGKILL) process.may_fail = true;
-  // The id of a process that has been reaped may be another's by now.
+  // The pid of a reaped process may belong to another process by now.
   if (!process.end) checked(::kill(process.pid, signal_number), "kill");
 }
 

@@ -22,12 +22,13 @@
 
 #include "tests/support/board.hpp"
 
-// These work on any thread of a rank. A failure ends the rank's process and fails the test.
+// The RANK_ macros work on any thread of a rank. A failure ends the rank's process and fails the
+// test.
 #define RANK_CHECK(condition, ...)            \
   ((condition) ? void()                       \
                : ::tutti::testing::fail_rank( \
                      {__FILE__, __LINE__, #condition} __VA_OPT__(, fmt::format(__VA_ARGS__))))
-// `call` returns `status`, and tutti_last_error() contains each of the further arguments.
+// Checks that `call` returns `status`, and that tutti_last_error() contains each further argument.
 #define RANK_FAILS(call, status, ...) \
   ::tutti::testing::check_status({__FILE__, __LINE__, #call}, call, status, {__VA_ARGS__})
 #define RANK_OK(call) \
@@ -57,12 +58,12 @@ inline bool contains(std::string_view text, std::string_view phrase) {
 using Settings = std::map<std::string, std::string>;
 using ConfigPointer = std::unique_ptr<tutti_config, decltype(&tutti_config_destroy)>;
 
-// For use in a rank, which fails if a setting is refused.
+// Call this only in a rank. A setting that tutti refuses fails the rank.
 ConfigPointer make_config(const Settings& settings);
 
 class Descriptor {
  public:
-  // Throws if `number` is the failure of the system call `origin`.
+  // `number` is the result of the system call named `origin`. Throws if it is negative.
   Descriptor(int number, const char* origin);
   Descriptor(Descriptor&& other) noexcept;
   Descriptor& operator=(Descriptor&& other) noexcept;
@@ -95,7 +96,7 @@ struct Rank {
   void signal(std::string_view key, std::string_view value = {}) const;
   // Sleeps until `key` has been signalled `times` times, and returns its first value.
   std::string await(std::string_view key, int times = 1) const;
-  // A barrier of all the job's ranks. Each key serves once.
+  // A barrier of all the job's ranks that does not use tutti. Each key can be used once.
   void meet(std::string_view key) const;
   // Says what this rank is doing, for the report if the job fails or hangs.
   void note(std::string_view text) const;
@@ -103,9 +104,10 @@ struct Rank {
   int rank;
   int size;
   Board& board;
-  // The job's, and for processes `rank`, `size` and `address` unless the job sets them.
+  // The job's settings. A rank that is a process also gets `rank`, `size` and `address`, unless the
+  // job sets them.
   Settings settings;
-  // Destroyed after the body, which must succeed, unless it is null by then.
+  // Unless this is null after the body, it is destroyed then, and the destroy must succeed.
   tutti_comm* comm = nullptr;
 };
 
@@ -114,7 +116,7 @@ using RankFunction = std::function<void(Rank&)>;
 struct JobOptions {
   int size = 2;
   Settings settings;
-  // One process whose ranks come from tutti_comm_init_all.
+  // If true, the ranks are threads of one process, and come from tutti_comm_init_all.
   bool threads = false;
   // If false, the body starts with no communicator.
   bool init = true;
@@ -123,9 +125,9 @@ struct JobOptions {
   std::chrono::seconds deadline{120};
 };
 
-// Whatever goes wrong in a job reaches Catch2 as an exception, whose text has each rank's end,
-// last note and output. Any of the waits throws at the deadline, or once a rank has failed a check
-// or drawn a sanitizer's report. The destructor kills the ranks that are left.
+// Any failure of a job reaches Catch2 as an exception, whose text has each rank's exit status, last
+// note and output. Every wait throws at the deadline, or once a rank has failed a check or a
+// sanitizer has reported an error. The destructor kills the ranks that are left.
 class Job {
  public:
   Job(JobOptions options, const RankFunction& body);
@@ -140,16 +142,17 @@ class Job {
   std::string await(std::string_view key, int times = 1);
 
   void kill(int rank, int signal_number = SIGKILL);
-  // Returns once the rank has stopped.
+  // Sends SIGSTOP, and returns once the rank has stopped.
   void stop(int rank);
-  // For a rank that stops itself.
+  // Waits until the rank has stopped itself.
   void await_stop(int rank);
   void resume(int rank) { kill(rank, SIGCONT); }
 
   // Waits for the rank to end, and runs the body in a new process with some settings changed.
   void replace(int rank, const Settings& changes);
 
-  // The rank's exit status, or minus the signal that ended it. finish() then accepts that end.
+  // Waits for the rank to end. Returns its exit status, or minus the signal that ended it. finish()
+  // then accepts any status from this rank.
   int wait(int rank);
   // Waits for all the ranks. Each must exit with status 0, unless it was killed or waited for.
   void finish();

@@ -13,7 +13,7 @@ struct Message {
   Memory memory = Memory::heap;
 };
 
-// Posted when it is made.
+// The constructors of Send and Receive post the operation, and finish() waits for it.
 class Send {
  public:
   Send(const Rank& me, const Message& message, const tutti_options* options = nullptr)

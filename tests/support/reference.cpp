@@ -136,7 +136,8 @@ Bytes reduce_integers(tutti_dtype dtype, tutti_op op, std::span<const Bytes> inp
   return result;
 }
 
-// S(a, b), where x(rank) is an input and `join` stands for the operator.
+// Reduces ranks a to b - 1 in the order that reproducible=1 promises, which the manual calls S(a,
+// b). x(rank) is an input, and `join` is the operator.
 template <class Input, class Join>
 auto in_order(size_t a, size_t b, const Input& x, const Join& join) -> decltype(x(a)) {
   if (b - a == 1) return x(a);

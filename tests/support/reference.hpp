@@ -1,5 +1,6 @@
-// The rules of docs/numbers.md, written plainly and one element at a time, for tests to compare
-// with. It shares no code with the library, and expects the default floating-point mode.
+// The scalar reference: the manual's rules of arithmetic, written plainly and one element at a
+// time, for tests to compare with. It shares no code with the library, and expects the default
+// floating-point mode.
 #pragma once
 
 #include <tutti/tutti.h>

@@ -1,4 +1,4 @@
-// Every collective as one model: blocks go from senders to receivers, and may be reduced there.
+// One model covers every collective: blocks go from senders to receivers, which may reduce them.
 #include "tests/support/trial.hpp"
 
 #include <algorithm>
@@ -57,7 +57,8 @@ uint64_t seed_of(const Call& call, int from, int to) {
   return (call.seed * 1009 + from) * 1009 + to;
 }
 
-// Up to nine whole numbers of this size have exact partial sums, even after their factors.
+// Up to nine integers of at most this magnitude have exact partial sums in `dtype`, even after each
+// rank's factor is applied.
 int exact_limit(tutti_dtype dtype) {
   if (element_size(dtype) == 1) return 1;
   if (dtype == TUTTI_BFLOAT16) return 7;
@@ -97,7 +98,8 @@ bool matches(const Call& call, std::span<const std::byte> got, std::span<const s
              [&](double a, double b) { return std::abs(a - b) <= call.tolerance * std::abs(b); });
 }
 
-// The first element of `block` that differs from the repeated pattern, in words, or nothing.
+// Describes the first element of `block` that differs from the repeated pattern. Empty if none
+// does.
 std::string difference(const Call& call, std::span<const std::byte> block, const Bytes& pattern) {
   const size_t width = element_size(call.dtype);
   std::span<const std::byte> accepted = pattern;
@@ -255,7 +257,8 @@ tutti_status Trial::post(tutti_work** work, tutti_options options,
     options.flags = TUTTI_USE_FACTOR;
     options.factor = factor(rank_);
   }
-  // These end with this function, so asynchronous calls show that tutti has copied them.
+  // These arrays are freed when this function returns, so an asynchronous call also tests that
+  // tutti copies them.
   const Arguments in(ins_, call_.dtype, relocate);
   const Arguments out(outs_, call_.dtype, relocate);
   const size_t count = call_.count;

@@ -34,24 +34,26 @@ extern const std::vector<tutti_op> all_ops;
 
 bool reduces(Operation operation);
 
-// What all the ranks agree on.
+// The arguments that are the same on all ranks.
 struct Call {
   Operation operation = Operation::allreduce;
-  size_t count = 1;  // in an uneven form, the most that a block may have
+  size_t count = 1;  // in a v collective, the largest count that a block may have
   tutti_dtype dtype = TUTTI_FLOAT32;
   tutti_op op = TUTTI_SUM;
   int root = 0;
   uint64_t seed = 0;
-  // Floats whose sum depends on the order. By default any order gives the same bits.
+  // If true, the inputs are floats whose sum depends on the order. Otherwise any order gives the
+  // same bits.
   bool rounding = false;
-  // Gives each rank a factor of its own. Not together with `rounding`.
+  // If true, each rank has its own factor. Cannot be combined with `rounding`.
   bool factors = false;
-  // In place of seeded data: the values that repeat through a rank's input.
+  // If set, this replaces the seeded data. The values that it returns repeat through the rank's
+  // input.
   std::function<std::vector<double>(int rank)> values;
   double tolerance = 0;  // relative; zero asks for the reference's bits
 };
 
-// What each rank may choose for itself.
+// Where a rank's buffers lie. Ranks may differ in this.
 struct Placement {
   bool in_place = false;
   Memory in = Memory::heap;
@@ -66,14 +68,15 @@ class Trial {
  public:
   Trial(tutti_comm* comm, Call call, const Placement& placement = {});
 
-  // `relocate` gives tutti copies of the buffers in their place, such as those on a GPU.
+  // `relocate` maps each buffer's address to the one that tutti gets, such as that of a copy on a
+  // GPU.
   tutti_status post(tutti_work** work = nullptr, tutti_options options = {},
                     const std::function<void*(void*)>& relocate = std::identity()) const;
   const std::vector<Buffer>& buffers() const { return buffers_; }
-  // The outputs are right, the inputs unchanged, and the bytes around them untouched. With a mask,
-  // only the ranks that have a 1 took part.
+  // Checks that the outputs are right, the inputs unchanged, and the guard bytes intact. `active`,
+  // if given, has a 1 for each rank that took part.
   void verify(std::span<const int32_t> active = {}) const;
-  // All of that but the outputs, which a failure leaves undefined.
+  // Checks only the inputs and the guard bytes, since a failed call leaves its outputs undefined.
   void verify_surroundings() const;
   // Overwrites the buffers, as their owner may once the call has ended.
   void spoil() const;
@@ -106,10 +109,10 @@ void check(const Rank& me, const Call& call, const Placement& placement = {},
 // Waits for the work, releases it, and returns its status.
 tutti_status finish(tutti_work* work);
 
-// A job on each way that ranks connect: shared memory, TCP, both at once, and threads. If the
-// variable TRANSPORT_UNDER_TEST names a module, a job on that alone.
+// One job for each way that ranks connect: shared memory, TCP, both at once, and threads. If the
+// variable TRANSPORT_UNDER_TEST names a module, the only job uses that module.
 std::vector<JobOptions> on_each_transport(int size, const Settings& settings = {});
-// The same for `auto` and for each algorithm by name.
+// The jobs of on_each_transport, once for `auto` and once for each named algorithm.
 std::vector<JobOptions> with_each_algorithm(int size);
 
 }  // namespace tutti::testing

@@ -1,7 +1,8 @@
 tutti_test(agreement SOURCES agreement_test.cpp simulator.cpp LIBRARIES tutti_membership tutti_test_support)
 
 tutti_test(survival
-  SOURCES alone_test.cpp kills_test.cpp loss_test.cpp rejoin_test.cpp shrink_test.cpp split_test.cpp
+  SOURCES isolation_test.cpp kills_test.cpp loss_test.cpp rejoin_test.cpp shrink_test.cpp
+          unreachable_test.cpp
   LIBRARIES tutti_test_support)
 target_compile_options(survival_test PRIVATE -O0)
 

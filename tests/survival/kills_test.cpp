@@ -1,5 +1,5 @@
 // Jobs of random calls whose ranks are killed at random moments, and sometimes replaced. RUNS and
-// FIRST_SEED choose other runs.
+// FIRST_SEED choose the number of runs and the first seed.
 #include <catch2/catch.hpp>
 #include <deque>
 #include <numeric>
@@ -12,7 +12,8 @@ namespace {
 
 constexpr uint64_t no_step = UINT64_MAX;
 
-// A few collectives, queued or one by one. Returns who took part in each.
+// Runs a few collectives, asynchronous or blocking. Returns each call's active mask and status, as
+// text.
 std::string make_calls(const Rank& me, uint64_t seed) {
   Dice shared(seed);
   Dice own(seed * 31 + me.rank);
@@ -22,7 +23,7 @@ std::string make_calls(const Rank& me, uint64_t seed) {
   std::vector<tutti_work*> works(1 + shared.below(3));
   for (tutti_work*& work : works) {
     Call& call = calls.emplace_back(random_call(shared, me.size, false));
-    call.seed *= 2;  // So that it can be in place.
+    call.seed *= 2;  // An even seed lets an alltoallv be in place.
     trials.emplace_back(me.comm, call, random_placement(own));
     if (queued) RANK_OK(trials.back().post(&work));
   }
@@ -52,7 +53,8 @@ void keep_calling(Rank& me, uint64_t seed) {
   for (bool over = false; !over;) {
     Mask admitted(me.size);
     RANK_OK(tutti_comm_admit(me.comm, admitted.data()));
-    // Those who have a state have the same, and the least of all is that.
+    // All old members have the same state, and a replacement passes the maximum, so the minimum
+    // gives that state to everyone.
     State least = state.step == no_step ? State{no_step, no_step} : state;
     RANK_OK(tutti_allreduce(me.comm, &least, &least, 2, TUTTI_UINT64, TUTTI_MIN, nullptr, nullptr));
     if (state.step == no_step) {
@@ -97,7 +99,7 @@ TEST_CASE("through random kills, the survivors agree on every call and its resul
     std::iota(ranks.begin(), ranks.end(), 0);
     std::ranges::shuffle(ranks, std::mt19937_64(seed));
     const std::span victims = std::span(ranks).first(1 + dice.below(size - 1));
-    // Some kills fall into the recovery from the one before.
+    // Some kills hit the recovery from the previous kill.
     for (const int victim : victims) {
       sleep_for(1us * dice.below(dice.one_in(2) ? 3'000 : 30'000));
       job.kill(victim);
@@ -106,7 +108,7 @@ TEST_CASE("through random kills, the survivors agree on every call and its resul
     const std::span replaced = victims.first(dice.below(victims.size() + 1));
     for (const int rank : replaced) job.replace(rank, {{"rejoin", "1"}, {"ticket", ticket}});
     for (const int rank : replaced) job.await(fmt::format("rank {} is back", rank));
-    // This one may fall into the last call, which others have left by then.
+    // The last kill may hit the final call, after some ranks have already finished it.
     job.signal("enough");
     sleep_for(1us * dice.below(5'000));
     if (!replaced.empty()) job.kill(ranks.back());

@@ -1,4 +1,4 @@
-// What the survivors get once ranks have died or left.
+// The survivors' results after ranks have died or left.
 #include <catch2/catch.hpp>
 
 #include "tests/survival/survivors.hpp"
@@ -6,7 +6,7 @@
 namespace tutti::testing {
 namespace {
 
-TEST_CASE("with nobody lost, every collective is as it always is") {
+TEST_CASE("with nobody lost, every collective gives its usual result") {
   for (const JobOptions& job : on_each_transport(3, surviving)) {
     run(job, [](Rank& me) {
       for (const Operation operation : all_operations) {
@@ -20,7 +20,7 @@ TEST_CASE("with nobody lost, every collective is as it always is") {
 TEST_CASE("every collective goes on without the lost ranks, with every algorithm") {
   const std::vector<int> lost{0, 3};
   for (JobOptions job : with_each_algorithm(7)) {
-    if (job.threads || job.settings.at("transports") == "shm,tcp" || !takes_turn()) continue;
+    if (job.threads || job.settings.at("transports") == "shm,tcp" || !is_sampled()) continue;
     job.settings = job.settings + surviving + patient;
     run(job, [&](Rank& me) {
       if (me.rank == 0 || me.rank == 3) _exit(0);
@@ -129,7 +129,7 @@ TEST_CASE("a mismatch, an abort and a timeout still fail every survivor") {
   });
 }
 
-TEST_CASE("a part has the ranks that are left, and survives in its turn") {
+TEST_CASE("a subcommunicator has the ranks that are left, and survives losses too") {
   for (const JobOptions& job : as_processes(5, surviving + patient)) {
     run(job, [](Rank& me) {
       if (me.rank == 0) _exit(0);

@@ -1,4 +1,4 @@
-// Processes that take the numbers of lost ranks.
+// Replacements: new processes that rejoin the job in place of lost ranks.
 #include <catch2/catch.hpp>
 #include <fstream>
 
@@ -24,15 +24,15 @@ tutti_store store_on(Board& board) {
     static_cast<Board*>(context)->post(key, {static_cast<const char*>(value), size});
     return TUTTI_OK;
   };
-  const auto get = [](void* context, const char* key, void* value, size_t room, size_t* size) {
+  const auto get = [](void* context, const char* key, void* value, size_t capacity, size_t* size) {
     const std::optional<std::string> found = static_cast<Board*>(context)->find(key);
-    if (found) *size = found->copy(static_cast<char*>(value), room);
+    if (found) *size = found->copy(static_cast<char*>(value), capacity);
     return found ? TUTTI_OK : TUTTI_TIMEOUT;
   };
   return {sizeof(tutti_store), &board, set, get};
 }
 
-// A file that has no name but this one, and so leaves nothing behind.
+// An unlinked file, reached through /proc, so that it leaves nothing behind.
 class ScratchFile {
  public:
   std::string path() const { return fmt::format("/proc/{}/fd/{}", owner_, fileno(file_.get())); }
@@ -42,8 +42,8 @@ class ScratchFile {
   pid_t owner_ = getpid();
 };
 
-// After each admission, the whole job adds up, and passes a message round.
-void welcome(Rank& me, int rank) {
+// Admits `rank`, and then checks an allreduce and a ring of sends on the whole job.
+void admit_and_check(Rank& me, int rank) {
   Mask expected(me.size);
   expected[rank] = 1;
   RANK_MASK(admit_somebody(me), expected);
@@ -75,7 +75,7 @@ TEST_CASE("every rank is replaced in turn, found by ticket, store or file") {
     post_ticket(me, fmt::format("ticket {} {}", me.rank, is_replacement(me)));
     for (int turn = is_replacement(me) ? me.rank : 0; turn < size; ++turn) {
       if (turn == me.rank && !is_replacement(me)) _exit(0);
-      welcome(me, turn);
+      admit_and_check(me, turn);
     }
     tutti_comm* part = nullptr;
     RANK_OK(tutti_comm_split(me.comm, 0, 0, nullptr, &part));
@@ -97,7 +97,7 @@ TEST_CASE("a replacement on another host finds the job at a survivor's address")
   options.before_init = [&](Rank& me) { hosts.enter(is_replacement(me) ? 2 : me.rank); };
   Job job(options, [](Rank& me) {
     if (me.rank == 0 && !is_replacement(me)) _exit(0);
-    welcome(me, 0);
+    admit_and_check(me, 0);
   });
   job.wait(0);
   job.replace(0, rejoining + Settings{{"address", Hosts::ipv4(1) + ":7000"}});
@@ -106,27 +106,27 @@ TEST_CASE("a replacement on another host finds the job at a survivor's address")
 
 TEST_CASE("a replacement waits until the survivors choose to admit it") {
   Job job({.size = 2, .settings = surviving + patient}, [](Rank& me) {
-    if (is_replacement(me)) return me.signal("admitted"), welcome(me, 1);
+    if (is_replacement(me)) return me.signal("admitted"), admit_and_check(me, 1);
     if (me.rank == 1) _exit(0);
     post_ticket(me, "ticket");
     me.await("started");
     for (const Timer timer; timer.seconds() < 0.3;) RANK_MASK(take_part(me), all_but(2, {1}));
     RANK_CHECK(me.board.count("admitted") == 0);
-    welcome(me, 1);
+    admit_and_check(me, 1);
   });
   job.replace(1, rejoining + Settings{{"ticket", job.await("ticket")}});
   job.signal("started");
   job.finish();
 }
 
-struct Obstacle {
+struct Rejection {
   Settings settings;
   tutti_status status;
-  std::string words;
+  std::string phrase;
 };
 
-TEST_CASE("a replacement that cannot come in is told why, and the job goes on") {
-  const std::vector<Obstacle> obstacles{
+TEST_CASE("a replacement that cannot join is told why, and the job goes on") {
+  const std::vector<Rejection> rejections{
       {{{"size", "3"}}, TUTTI_MISMATCH, "size 3"},
       {{{"reproducible", "1"}}, TUTTI_MISMATCH, "reproducible=1"},
       {{{"secret", "another"}}, TUTTI_PEER_LOST, "another secret"},
@@ -136,9 +136,9 @@ TEST_CASE("a replacement that cannot come in is told why, and the job goes on") 
   };
   Job job({.size = 2, .settings = surviving + patient, .init = false}, [&](Rank& me) {
     if (is_replacement(me)) {
-      for (const Obstacle& obstacle : obstacles) {
-        RANK_FAILS(tutti_comm_init(make_config(me.settings + obstacle.settings).get(), &me.comm),
-                   obstacle.status, obstacle.words);
+      for (const Rejection& rejection : rejections) {
+        RANK_FAILS(tutti_comm_init(make_config(me.settings + rejection.settings).get(), &me.comm),
+                   rejection.status, rejection.phrase);
       }
       me.signal("tried");
       me.await("ended");
@@ -159,13 +159,13 @@ TEST_CASE("a replacement that cannot come in is told why, and the job goes on") 
 
 TEST_CASE("a contacts file opens as it was written or re-saved, and any other is refused") {
   const ScratchFile file;
-  const auto attempt_with = [&](const std::string& text, tutti_status status, const char* words) {
+  const auto attempt_with = [&](const std::string& text, tutti_status status, const char* phrase) {
     std::ofstream(file.path()) << text;
     const Settings settings = surviving + rejoining + Settings{{"contacts", file.path()}};
     run({.size = 1, .settings = settings, .init = false}, [&](Rank& me) {
       me.settings["size"] = "2";
       me.settings.erase("address");
-      RANK_FAILS(me.init(), status, words);
+      RANK_FAILS(me.init(), status, phrase);
     });
   };
   const ReservedPort closed;

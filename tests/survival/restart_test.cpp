@@ -1,4 +1,4 @@
-// tutti-run --restart, with the example of training as its program.
+// tutti-run --restart, with examples/survive.cpp and freezing.c as its programs.
 #include <catch2/catch.hpp>
 
 #include "tests/tools/program.hpp"

@@ -22,7 +22,7 @@ TEST_CASE("shrink renumbers the ranks that are left, again and again") {
   for (const JobOptions& job : as_processes(5, patient + (survives ? surviving : Settings()))) {
     run(job, [&](Rank& me) {
       if (me.rank == 0 || me.rank == 2) _exit(0);
-      // Not every rank has met the loss, and one is late.
+      // Not every rank has noticed the loss, and one is late.
       if (me.rank == 1 && !survives) RANK_FAILS(barrier(me), TUTTI_PEER_LOST);
       if (me.rank == 3) sleep_for(150ms);
       shrink(me, me.rank == 1 ? 0 : me.rank - 2, 3);
@@ -230,7 +230,7 @@ TEST_CASE("a rank that was stopped and cut off until the others had ended does n
   job.finish();
 }
 
-TEST_CASE("a rank that has met its peers since it was stopped goes on alone when they die") {
+TEST_CASE("a rank that has heard from its peers since it was stopped goes on alone when they die") {
   if (!Hosts::available()) return;
   const Hosts hosts(2);
   Job job(across(hosts, 2, 3, {{"silence", short_setting}}), [&](Rank& me) {
@@ -246,7 +246,7 @@ TEST_CASE("a rank that has met its peers since it was stopped goes on alone when
   job.await_stop(1);
   sleep_for(beyond_short);
   job.resume(1);
-  sleep_for(beyond_short);  // Nothing shows when the rank's probes have been answered.
+  sleep_for(beyond_short);  // The test cannot observe when the rank's probes have been answered.
   job.signal("resumed");
   job.finish();
 }
@@ -268,7 +268,7 @@ TEST_CASE("a rank on another host that died before it had a link counts as dead,
   job.finish();
 }
 
-TEST_CASE("split and shrink refuse a setting that a part cannot have, and take the parent's") {
+TEST_CASE("split and shrink refuse a change to an inherited setting, and accept the same value") {
   run({.settings = {{"transports", "shm,tcp"}}}, [](Rank& me) {
     tutti_comm* part = nullptr;
     const Settings changes{{"transports", "tcp"},

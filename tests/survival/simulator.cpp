@@ -11,11 +11,11 @@ namespace tutti::testing {
 namespace {
 
 constexpr uint64_t last_call = 9;
-constexpr int max_calm_steps = 200'000;
+constexpr int max_steps_after_faults = 200'000;
 
-bool asks_for_newcomers(uint64_t call) { return call % 3 == 0; }
+bool is_admit(uint64_t call) { return call % 3 == 0; }
 
-void insist(bool holds, const char* fault) {
+void require(bool holds, const char* fault) {
   if (!holds) throw std::logic_error(fault);
 }
 
@@ -28,7 +28,7 @@ struct Process final : Agreement::World {
   Process(Simulation& of, MemberId as, const View& view)
       : simulation(of), id(as), agreement(*this, as, view), lane(view), applied_in(view) {}
 
-  void send(int to, const PaxosRequest& motion) override;
+  void send(int to, const PaxosRequest& request) override;
   VoterState freeze() override;
   void contest(uint32_t epoch) override;
   void install(const View& view) override;
@@ -48,10 +48,11 @@ struct Process final : Agreement::World {
   uint64_t committed = 0;
   bool frozen = false, voted = false;
   Progress admitting;
-  std::map<uint64_t, std::vector<MemberId>> results;  // Whose inputs each call's result has.
+  // For each call, the members whose inputs are in its result.
+  std::map<uint64_t, std::vector<MemberId>> results;
 
-  DeathRecord last_words;
-  std::vector<std::pair<MemberId, DeathRecord>> mourned;
+  DeathRecord death_record;
+  std::vector<std::pair<MemberId, DeathRecord>> known_deaths;
   View applied_in;
   std::vector<const Process*> candidates;
 };
@@ -68,37 +69,38 @@ class Simulation {
     const uint64_t odds = 5 + dice_.below(60);
     for (uint64_t steps = dice_.below(1500); steps > 0; --steps) {
       step();
-      if (dice_.one_in(odds)) strike();
+      if (dice_.one_in(odds)) inject_fault();
     }
-    stormy_ = false;
+    injects_faults_ = false;
     for (Process& process : processes_) process.paused = false, process.side = 0;
     for (int steps = 0; !is_over(); ++steps) {
-      insist(steps < max_calm_steps, "the ranks hang");
+      require(steps < max_steps_after_faults, "the ranks hang");
       step();
     }
     compare_results();
   }
 
-  void send(Process& from, int to, const PaxosRequest& motion) {
+  void send(Process& from, int to, const PaxosRequest& request) {
     const MemberId* id = from.agreement.view().find(to);
-    Process& peer = holder_of(id != nullptr ? *id : latest_seat(to, from.agreement.view()));
+    Process& peer = process_of(id != nullptr ? *id : latest_member(to, from.agreement.view()));
     const SenderInfo sender = from.agreement.sender();
-    events_.emplace_back([=, this, &from, &peer] { return deliver(from, peer, sender, motion); });
+    events_.emplace_back([=, this, &from, &peer] { return deliver(from, peer, sender, request); });
   }
 
   void note_view(const View& view) {
-    insist(views_.try_emplace(view.epoch, view).first->second == view, "an epoch has two views");
-    chronicle.epochs = std::max(chronicle.epochs, view.epoch);
-    chronicle.admissions = std::max<int>(chronicle.admissions, static_cast<int>(view.admissions));
+    require(views_.try_emplace(view.epoch, view).first->second == view, "an epoch has two views");
+    result.epochs = std::max(result.epochs, view.epoch);
+    result.admissions = std::max<int>(result.admissions, static_cast<int>(view.admissions));
   }
 
-  // Its lifelines close. Where the network is sound, that is seen before any refusal.
+  // The dead process's lifelines close. If the only faults are deaths, every peer sees that before
+  // any refused connection.
   void on_death(const Process& gone) {
     for (Process& witness : processes_) {
-      const auto tell = [this, &witness, &gone, words = gone.last_words] {
+      const auto tell = [this, &witness, &gone, record = gone.death_record] {
         if (!witness.is_running()) return true;
         if (witness.paused || witness.side != gone.side) return false;
-        witness.mourned.emplace_back(gone.id, words);
+        witness.known_deaths.emplace_back(gone.id, record);
         if (!only_deaths_) witness.agreement.on_death();
         return true;
       };
@@ -111,68 +113,69 @@ class Simulation {
     }
   }
 
-  void note_retirement() {
-    insist(!only_deaths_, "a rank was fenced, though others had only died");
-    ++chronicle.retirements;
+  void note_fenced() {
+    require(!only_deaths_, "a rank was fenced, though others had only died");
+    ++result.fenced_ranks;
   }
 
   const Flaw flaw;
-  Chronicle chronicle;
+  SimulationResult result;
 
  private:
-  // Returns false if it cannot happen yet.
+  // An event returns false if it cannot happen yet.
   using Event = std::function<bool()>;
   using enum Agreement::Absence;
   using enum Process::Phase;
 
-  Process& holder_of(MemberId id) { return *std::ranges::find(processes_, id, &Process::id); }
-  MemberId latest_seat(int rank, const View& up_to) {
+  Process& process_of(MemberId id) { return *std::ranges::find(processes_, id, &Process::id); }
+  MemberId latest_member(int rank, const View& up_to) {
     uint32_t epoch = up_to.epoch;
     while (views_.at(epoch).find(rank) == nullptr) --epoch;
     return *views_.at(epoch).find(rank);
   }
-  static bool in_touch(const Process& one, const Process& other) {
+  static bool can_reach(const Process& one, const Process& other) {
     return one.side == other.side && !one.paused && !other.paused;
   }
-  // Even a healthy rank may be too slow, or a firewall refuse for it.
-  bool misjudges() { return stormy_ && !only_deaths_ && dice_.one_in(200); }
+  // Even a healthy rank may look absent: it may be too slow, or a firewall may refuse its
+  // connections.
+  bool misjudges() { return injects_faults_ && !only_deaths_ && dice_.one_in(200); }
 
-  void on_no_reply(Process& from, const Process& peer, const PaxosRequest& motion,
+  void on_no_reply(Process& from, const Process& peer, const PaxosRequest& request,
                    Agreement::Absence absence) {
     events_.emplace_back([=, &from, rank = peer.id.rank] {
-      if (from.alive && !from.paused) from.agreement.on_no_reply(rank, motion, absence);
+      if (from.alive && !from.paused) from.agreement.on_no_reply(rank, request, absence);
       return !from.paused || !from.alive;
     });
   }
 
   // A request may still arrive after its sender has died or has given up.
-  bool deliver(Process& from, Process& peer, const SenderInfo& sender, const PaxosRequest& motion,
+  bool deliver(Process& from, Process& peer, const SenderInfo& sender, const PaxosRequest& request,
                bool awaited = true) {
     if (!peer.alive && peer.side == from.side) {
-      if (awaited) on_no_reply(from, peer, motion, refused);
+      if (awaited) on_no_reply(from, peer, request, refused);
       return true;
     }
     if (peer.paused || peer.side != from.side || misjudges()) {
       if (!awaited || !dice_.one_in(4)) return false;
-      on_no_reply(from, peer, motion, dice_.one_in(8) ? refused : silent);
+      on_no_reply(from, peer, request, dice_.one_in(8) ? refused : silent);
       if (dice_.one_in(2)) return true;
       events_.emplace_back(
-          [=, this, &from, &peer] { return deliver(from, peer, sender, motion, false); });
+          [=, this, &from, &peer] { return deliver(from, peer, sender, request, false); });
       return true;
     }
     const PaxosReply vote = peer.agreement.check_sender(from.id.rank, sender)
-                                ? peer.agreement.answer(motion)
+                                ? peer.agreement.answer(request)
                                 : PaxosReply();
     if (!awaited) return true;
     events_.emplace_back([=, this, &from, &peer, theirs = peer.agreement.sender()] {
       if (!from.alive) return true;
       if (from.paused) return false;
       if (from.side != peer.side) {
-        from.agreement.on_no_reply(peer.id.rank, motion, silent);
+        from.agreement.on_no_reply(peer.id.rank, request, silent);
       } else if (from.agreement.check_sender(peer.id.rank, theirs)) {
-        from.agreement.on_reply(peer.id.rank, motion, vote);
+        from.agreement.on_reply(peer.id.rank, request, vote);
       } else {
-        from.agreement.on_no_reply(peer.id.rank, motion, refused);
+        from.agreement.on_no_reply(peer.id.rank, request, refused);
       }
       return true;
     });
@@ -194,7 +197,7 @@ class Simulation {
     dice_.one_in(4) ? process.agreement.tick() : drive(process);
   }
 
-  void strike() {
+  void inject_fault() {
     Process& victim = anyone();
     const uint64_t kind = dice_.below(only_deaths_ ? 2 : 7);
     if (kind == 0 && victim.alive) end(victim, victim.phase == outside && dice_.one_in(2));
@@ -209,12 +212,12 @@ class Simulation {
     }
   }
 
-  void end(Process& process, bool in_good_order) {
+  void end(Process& process, bool is_orderly) {
     process.alive = process.paused = false;
     if (process.fenced) return;
-    process.left = in_good_order;
-    if (in_good_order && flaw != Flaw::leaves_without_a_word) {
-      process.last_words.committed = process.committed;
+    process.left = is_orderly;
+    if (is_orderly && flaw != Flaw::omits_death_record) {
+      process.death_record.committed = process.committed;
     }
     on_death(process);
   }
@@ -225,12 +228,13 @@ class Simulation {
     const MemberId id{lost.id.rank, processes_.size()};
     Process& candidate = processes_.emplace_back(*this, id, contact.agreement.view());
     candidate.side = contact.side;
-    // It would not have lifelines to those that ended before it came.
-    if (only_deaths_) candidate.mourned = contact.mourned;
+    // The replacement has no lifelines to processes that ended before it started, so it learns of
+    // them from its contact.
+    if (only_deaths_) candidate.known_deaths = contact.known_deaths;
     contact.candidates.push_back(&candidate);
   }
 
-  // One move of a lane.
+  // Advances the process's lane by one step.
   void drive(Process& process) {
     if (!process.is_member()) return;
     if (process.frozen) return resume(process);
@@ -243,7 +247,7 @@ class Simulation {
       process.phase = moving;
     } else if (process.phase == moving && has_all(process, entered)) {
       process.phase = holding;
-      if (!asks_for_newcomers(call)) return void(holders.insert(process.id.rank));
+      if (!is_admit(call)) return void(holders.insert(process.id.rank));
       process.admitting = {call, true};
       process.frozen = true;
       process.agreement.request_view_change();
@@ -252,11 +256,12 @@ class Simulation {
     }
   }
 
-  // A lane that waits looks at the ranks that it waits for, and may end the epoch.
+  // Whether all members are in `arrived`. Like a waiting lane, this also checks one member, and may
+  // end the epoch if that member is absent.
   bool has_all(Process& process, const std::set<int>& arrived) {
     const MemberId awaited = process.lane.members[dice_.below(process.lane.members.size())];
-    Process& peer = holder_of(awaited);
-    if (!peer.alive || !in_touch(process, peer)) {
+    Process& peer = process_of(awaited);
+    if (!peer.alive || !can_reach(process, peer)) {
       if (dice_.one_in(2))
         give_up(process, peer.alive ? std::optional(awaited.rank) : std::nullopt);
     } else if (!process.agreement.check_sender(awaited.rank, peer.agreement.sender())) {
@@ -285,15 +290,14 @@ class Simulation {
     if (!process.lane.has(process.id)) {
       process.committed = view.start.committed;
     } else if (view.start.committed > process.committed) {
-      insist(view.start.committed == process.committed + 1, "a view skips a call");
-      insist(
-          process.phase == (asks_for_newcomers(view.start.committed) ? process.phase : holding) &&
-              process.phase != outside,
-          "a view commits a call whose result a member lacks");
-      ++chronicle.calls_settled_by_a_view;
+      require(view.start.committed == process.committed + 1, "a view skips a call");
+      require(process.phase == (is_admit(view.start.committed) ? process.phase : holding) &&
+                  process.phase != outside,
+              "a view commits a call whose result a member lacks");
+      ++result.calls_settled_by_a_view;
       finish(process);
     }
-    insist(view.start.committed == process.committed, "a view undoes a committed call");
+    require(view.start.committed == process.committed, "a view undoes a committed call");
     process.lane = view;
     process.phase = outside;
     process.frozen = process.voted;
@@ -313,14 +317,14 @@ class Simulation {
       const bool is_whole = process.left && (only_deaths_ || last.has(process.id));
       for (const auto& [call, inputs] : process.results) {
         if (!is_whole && call == process.committed) continue;
-        insist(agreed.try_emplace(call, inputs).first->second == inputs, "two results differ");
+        require(agreed.try_emplace(call, inputs).first->second == inputs, "two results differ");
       }
     }
   }
 
   Dice dice_;
   const bool only_deaths_;
-  bool stormy_ = true;
+  bool injects_faults_ = true;
   std::deque<Process> processes_;
   std::vector<Event> events_;
   std::map<uint32_t, View> views_;
@@ -328,16 +332,16 @@ class Simulation {
   std::map<std::pair<uint32_t, uint64_t>, std::set<int>> entered_, holders_;
 };
 
-void Process::send(int to, const PaxosRequest& motion) { simulation.send(*this, to, motion); }
+void Process::send(int to, const PaxosRequest& request) { simulation.send(*this, to, request); }
 
 VoterState Process::freeze() {
   voted = true;
   frozen |= simulation.flaw != Flaw::commits_after_voting;
   const View& view = agreement.view();
   VoterState voter{admitting.committed > view.start.committed ? admitting : Progress{committed}};
-  for (auto [dead, words] : mourned) {
-    words.rank = dead.rank;
-    if (view.has(dead)) voter.dead.push_back(words);
+  for (auto [dead, record] : known_deaths) {
+    record.rank = dead.rank;
+    if (view.has(dead)) voter.dead.push_back(record);
   }
   for (const Process* candidate : candidates) {
     if (candidate->alive && candidate->applied_in.admissions == view.admissions) {
@@ -348,7 +352,7 @@ VoterState Process::freeze() {
 }
 
 void Process::contest(uint32_t epoch) {
-  if (simulation.flaw != Flaw::hides_contests) last_words.contested = epoch + 1;
+  if (simulation.flaw != Flaw::hides_contests) death_record.contested = epoch + 1;
 }
 
 void Process::install(const View& view) {
@@ -359,20 +363,20 @@ void Process::install(const View& view) {
 
 void Process::fence(Agreement::FenceCause /*why*/, const std::vector<int>& /*absent*/) {
   fenced = true;
-  simulation.note_retirement();
+  simulation.note_fenced();
   simulation.on_death(*this);
 }
 
 }  // namespace
 
-Chronicle simulate(uint64_t seed, Flaw flaw) {
+SimulationResult simulate(uint64_t seed, Flaw flaw) {
   Simulation simulation(seed, flaw);
   try {
     simulation.run();
   } catch (const std::logic_error& error) {
-    simulation.chronicle.fault = error.what();
+    simulation.result.fault = error.what();
   }
-  return simulation.chronicle;
+  return simulation.result;
 }
 
 }  // namespace tutti::testing

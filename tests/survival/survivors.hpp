@@ -1,4 +1,4 @@
-// What the tests of communicators that survive share.
+// Helpers for the tests of communicators with survive=1.
 #pragma once
 
 #include <fmt/format.h>
@@ -23,7 +23,7 @@ inline Mask active_in(tutti_comm* comm) {
   return mask;
 }
 
-// Makes a blocking call, checks its result against the mask, and returns that.
+// Makes a blocking call, checks its result against the active mask, and returns the mask.
 inline Mask take_part(const Rank& me, const Call& call = {.count = 1000},
                       const Placement& placement = {}) {
   me.note(describe(call, placement));

@@ -99,7 +99,7 @@ TEST_CASE("ranks fill the hosts' slots in order, over one connection for each ho
   CHECK(outcome.out + outcome.err == expected + "\n");
 }
 
-TEST_CASE("a bad list of hosts is refused, and the place is named") {
+TEST_CASE("a bad list of hosts is refused, and the error says where") {
   const auto [options, file, text] = GENERATE(table<std::string, std::string, std::string>({
       {"--hosts=-oBatchMode", "", "\"-oBatchMode\" is not a host"},
       {"--hosts me@-v", "", "is not a host"},
@@ -218,7 +218,7 @@ TEST_CASE("over ssh, the ranks end with the launcher or the connection") {
 
   Script interrupted = start("");
   interrupted.await_lines(2);
-  kill(-interrupted.pid(), SIGINT);  // as a terminal does, to ssh too
+  kill(-interrupted.pid(), SIGINT);  // A terminal signals the whole process group, ssh included.
   CHECK_THAT(interrupted.finish().err, Contains("was killed by signal 2"));
   await_deaths(interrupted.out());
 

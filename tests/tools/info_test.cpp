@@ -66,7 +66,7 @@ TEST_CASE("docs/settings.md lists the settings as the library defines them") {
   CHECK(written == info("tutti-info settings --markdown"));
 }
 
-TEST_CASE("a plan follows the imagined hosts") {
+TEST_CASE("a plan follows the given layout of hosts") {
   const std::string ring = "tutti-info plan AllGather --algorithm ring -n 2x2 --rank 1";
   CHECK_THAT(info(ring).at(0), Contains("4 ranks on 2 hosts"));
   CHECK_THAT(line_with(info(ring), "chosen"), Contains("ring"));
@@ -190,16 +190,16 @@ TEST_CASE("a failed job shows its cause, the rank that differed and the one that
   job.finish();
 }
 
-TEST_CASE("bound ranks tell each other their node and cache") {
+TEST_CASE("bound ranks tell each other their NUMA node and cache") {
   cpu_set_t allowed;
   REQUIRE(sched_getaffinity(0, sizeof allowed, &allowed) == 0);
   std::vector<int> cpus;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
   }
-  if (cpus.size() < 2) return fmt::print("Skipped, because it needs two processors\n");
+  if (cpus.size() < 2) return fmt::print("Skipped, because it needs two CPUs\n");
   const auto bind = [&](Rank& me) {
-    // Each processor has a cache of its own, and two make a node.
+    // Each CPU has its own cache, and two CPUs make a NUMA node.
     setenv("HWLOC_SYNTHETIC", "package:512 [numa] l3:2 pu:1", 1);
     CPU_ZERO(&allowed);
     CPU_SET(cpus[me.rank], &allowed);

@@ -1,4 +1,3 @@
-// Scripts, their folders and their processes.
 #include "tests/tools/program.hpp"
 
 #include <fmt/core.h>
@@ -54,7 +53,7 @@ Script::Script(const Folder& folder, const std::string& text, const std::functio
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setpgid(0, 0);
     for (const int signal : {SIGHUP, SIGPIPE})
-      std::signal(signal, SIG_DFL);  // a runner may ignore them
+      std::signal(signal, SIG_DFL);  // A test runner may ignore these signals.
     std::filesystem::current_path(folder.path());
     if (prepare) prepare();
     execl("/bin/bash", "bash", "-c", whole.c_str(), nullptr);

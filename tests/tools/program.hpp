@@ -26,11 +26,11 @@ class Folder {
 };
 
 struct Outcome {
-  int status;  // as a shell has it
+  int status;  // as in a shell's $?
   std::string out, err;
 };
 
-// A script that ends in `exec PROGRAM` lends that program its process id.
+// If a script ends in `exec PROGRAM`, pid() and kill() refer to that program.
 class Script {
  public:
   // `prepare` runs in the child.
@@ -58,11 +58,11 @@ inline Outcome run_script(const Folder& folder, const std::string& text) {
 std::vector<std::string> lines_of(const std::string& text);
 std::vector<std::string> sorted_lines(const std::string& text);
 
-// Polls, and throws after a minute.
+// Polls until `reached` returns true, and throws after a minute.
 void await(const std::string& goal, const std::function<bool()>& reached);
 // The letter of a process's state in /proc; X if it has gone or is a zombie.
 char state_of(pid_t pid);
-// Waits for the end of each process whose id is among these words.
+// Waits for the end of each process in `pids`, a list separated by white space.
 void await_deaths(const std::string& pids);
 
 }  // namespace tutti::testing

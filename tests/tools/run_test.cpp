@@ -22,7 +22,7 @@ namespace {
 Outcome run(const std::string& script) { return run_script(Folder(), script); }
 
 // Each rank prints the ids of its agent, of itself, of a child and of a daemon, and then waits.
-constexpr const char* family =
+constexpr const char* rank_with_children =
     R"(sh -c 'sleep 600 & echo $PPID $$ $! $(setsid sleep 600 >/dev/null & echo $!); wait')";
 
 int try_to_listen(int port, int reuse_address) {
@@ -104,7 +104,7 @@ TEST_CASE("a mistake in the command is one line that names it") {
   CHECK_THAT(outcome.err, Contains(text));
 }
 
-TEST_CASE("ranks are bound within the processors that the launcher may use") {
+TEST_CASE("ranks are bound within the CPUs that the launcher may use") {
   cpu_set_t allowed;
   REQUIRE(sched_getaffinity(0, sizeof allowed, &allowed) == 0);
   Lines cpus;
@@ -157,7 +157,8 @@ TEST_CASE("a last line needs no newline") {
 }
 
 TEST_CASE("an endless line passes in bounded memory") {
-  // The peak of the agent and of the launcher, in KiB, after 100 MB. Freed memory is not held back.
+  // The rank prints how much the peak memory of the agent and the launcher grows, in KiB, over 100
+  // MB of output. AddressSanitizer's quarantine is off, since it would keep freed memory.
   const Outcome outcome = run(R"(ASAN_OPTIONS=quarantine_size_mb=0 tutti-run -n 1 sh -c '
       peak() { launcher=$(cut -d" " -f4 /proc/$PPID/stat)
                awk "/VmHWM/ {sum += \$2} END {print sum}" /proc/$PPID/status /proc/$launcher/status; }
@@ -181,7 +182,7 @@ TEST_CASE("stdin goes to rank 0") {
   CHECK(run("tutti-run -n 2 sh -c 'cat; echo a' <&- 2>&-").out == "a\na\n");
 }
 
-TEST_CASE("the first failure gives the status, and the others have their grace") {
+TEST_CASE("the first failure gives the status, and the others get the grace period") {
   const Outcome outcome = run(R"(tutti-run -n 3 --grace 600 sh -c '
       if [ $TUTTI_RANK = 1 ]; then echo $$ >next; mv next pid; echo dying >&2; kill -KILL $$; fi
       until [ -e pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.01; done; echo noticed; exit 4')");
@@ -190,7 +191,7 @@ TEST_CASE("the first failure gives the status, and the others have their grace")
   CHECK(outcome.out == "noticed\nnoticed\n");
 }
 
-TEST_CASE("after the grace, ranks are terminated and then killed") {
+TEST_CASE("after the grace period, ranks are terminated and then killed") {
   const Outcome outcome = run(R"(tutti-run -n 2 --grace 0.1 sh -c '
       if [ $TUTTI_RANK = 1 ]; then until [ -e ready ]; do sleep 0.01; done; exit 3; fi
       trap "echo terminated" TERM; touch ready; while :; do :; done')");
@@ -217,7 +218,7 @@ TEST_CASE("signals are passed on") {
 
 TEST_CASE("no descendant is left, however the job ends") {
   const Folder folder;
-  Script job(folder, fmt::format("exec tutti-run -n 3 --grace 0 {}", family));
+  Script job(folder, fmt::format("exec tutti-run -n 3 --grace 0 {}", rank_with_children));
   const std::string line = job.await_lines(3)[0];
   int status = 128 + SIGKILL;
   SECTION("the launcher is terminated") {
@@ -253,7 +254,8 @@ TEST_CASE("a launcher that is killed at a random moment leaves nothing") {
   std::mt19937 random(7);
   for (int round = 0; round < 20; ++round) {
     // Every process of the job inherits the lock, which is free once the last has gone.
-    Script job(folder, fmt::format("exec 9>lock; flock 9; echo; exec tutti-run -n 8 {}", family));
+    Script job(folder, fmt::format("exec 9>lock; flock 9; echo; exec tutti-run -n 8 {}",
+                                   rank_with_children));
     job.await_lines(1);
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 60'000));
     job.kill(SIGKILL);
@@ -262,7 +264,7 @@ TEST_CASE("a launcher that is killed at a random moment leaves nothing") {
   }
 }
 
-TEST_CASE("trouble with stdout ends the job") {
+TEST_CASE("a write error on stdout ends the job") {
   const Outcome closed = run("set -o pipefail; tutti-run -n 2 yes | head -n 1");
   CHECK(closed.status == 128 + SIGPIPE);
   CHECK(closed.out + closed.err == "y\n");

@@ -41,7 +41,7 @@ TEST_CASE("tutti-tune measures the links that the job has, and a later job reads
   CHECK_THAT(unwritable.err, Contains("absent/file.json"));
 }
 
-// Where bytes are dear, even a tiny allreduce is worth cutting up.
+// With very low bandwidth, even a tiny allreduce is worth splitting into blocks.
 TEST_CASE("a tuning file changes what auto picks") {
   const Folder folder;
   folder.write("slow.json", slow_links);

@@ -72,33 +72,35 @@ TEST_CASE("a timeout during an agreement names the rank that keeps silent") {
   CHECK(job.wait(0) == 0);
 }
 
-struct Parting {
+struct NetworkPartition {
   int size;  // Rank r is on host r % 2.
   std::vector<int> killed;
   int winning_host;
 };
 
-TEST_CASE("when the network splits, only the side with the majority goes on") {
+TEST_CASE("in a network partition, only the side with the majority goes on") {
   if (!Hosts::available()) return;
-  // A majority; a tie, which the lowest rank wins; and the dead, who do not count against it.
-  const Parting parting =
-      GENERATE(Parting{5, {}, 0}, Parting{4, {}, 0}, Parting{7, {0, 2}, 1}, Parting{5, {0}, 1});
-  CAPTURE(parting.size, parting.killed);
+  // The cases: a majority; a tie, which the side with the lowest rank wins; and two with dead
+  // ranks, which do not count against a majority.
+  const NetworkPartition network =
+      GENERATE(NetworkPartition{5, {}, 0}, NetworkPartition{4, {}, 0},
+               NetworkPartition{7, {0, 2}, 1}, NetworkPartition{5, {0}, 1});
+  CAPTURE(network.size, network.killed);
   const Hosts hosts(2);
-  Job job(across(hosts, 2, parting.size, impatient), [&](Rank& me) {
+  Job job(across(hosts, 2, network.size, impatient), [&](Rank& me) {
     take_part(me);
     me.signal("under way");
     me.await("cut");
-    if (me.rank % 2 != parting.winning_host) {
+    if (me.rank % 2 != network.winning_host) {
       return RANK_FAILS(attempt(me, {}), TUTTI_PEER_LOST, "is fenced", "majority");
     }
     Mask side(me.size);
-    for (int rank = parting.winning_host; rank < me.size; rank += 2) side[rank] = 1;
+    for (int rank = network.winning_host; rank < me.size; rank += 2) side[rank] = 1;
     RANK_MASK(take_part(me), side);
   });
-  job.await("under way", parting.size);
-  for (const int rank : parting.killed) job.kill(rank), job.wait(rank);
-  sleep_for(100ms);  // For the ends of their connections to cross the network.
+  job.await("under way", network.size);
+  for (const int rank : network.killed) job.kill(rank), job.wait(rank);
+  sleep_for(100ms);  // Lets the killed ranks' connections close on the other host too.
   hosts.cut(1);
   job.signal("cut");
   job.finish();

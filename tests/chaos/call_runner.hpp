@@ -18,7 +18,7 @@ struct Group {
   tutti_comm* comm;
   uint64_t name;
   int generation = 0;
-  bool is_side = false;  // The rank returns to another communicator after this one.
+  bool is_temporary = false;  // The rank goes back to the parent communicator after this one.
   int rank = tutti_comm_rank(comm);
   int size = tutti_comm_size(comm);
   uint32_t everybody = (1U << size) - 1;
@@ -31,15 +31,16 @@ struct Group {
 };
 
 uint32_t to_bits(std::span<const int32_t> mask);
-// The index of the message that the buffer holds whole, or -1.
+// The index of the message that is intact in the buffer, or -1.
 int identify(const Transfer& transfer);
 
-class Player {
+class CallRunner {
  public:
-  Player(const Scenario& scenario, SharedState& shared, int process);
+  CallRunner(const Scenario& scenario, SharedState& shared, int process);
 
  protected:
-  // A few collectives, each of which a rank may block in or queue. All ranks throw `dice` alike.
+  // Runs a few collectives, each either blocking or asynchronous. `dice` has the same seed on all
+  // ranks.
   void run_collectives(Group& group, Dice& dice, bool is_last_step);
   // Each rank sends some messages with one tag to the rank at some distance.
   void exchange(Group& group, Dice& dice, bool is_last_step);
@@ -55,7 +56,7 @@ class Player {
   SharedState& shared_;
   const int process_;
   Journal& journal_;
-  Dice own_;  // For what each rank may choose for itself.
+  Dice own_;  // Makes the choices in which ranks may differ.
   Injector injector_;
 
  private:

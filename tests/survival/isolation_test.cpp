@@ -1,4 +1,4 @@
-// With `survive`, one rank's trouble loses that rank alone.
+// With `survive`, a failure of one rank removes only that rank.
 #include <sys/resource.h>
 
 #include <catch2/catch.hpp>
@@ -34,7 +34,7 @@ TEST_CASE("a rank whose wait is interrupted leaves, and the others go on") {
   }
 }
 
-// A sanitizer needs address space of its own.
+// Tagged [slow] to keep it out of sanitizer builds, which need address space of their own.
 TEST_CASE("a rank that runs out of memory leaves, and the others go on", "[slow]") {
   run({.size = 3, .settings = surviving + patient}, [](Rank& me) {
     take_part(me);
@@ -58,13 +58,14 @@ TEST_CASE("a rank that runs out of memory leaves, and the others go on", "[slow]
   });
 }
 
-// The part's rank 0 would win a tie, if it were not known to be dead.
-TEST_CASE("a rank that dies inside a split is known to be dead in its part") {
+// The subcommunicator's rank 0 would win a tie, if it were not known to be dead.
+TEST_CASE("a rank that dies inside a split is known to be dead in its subcommunicator") {
   Job job({.size = 3, .settings = surviving + patient}, [](Rank& me) {
     take_part(me);
     tutti_comm* part = nullptr;
     if (me.rank == 0) {
-      // It dies as soon as it has its part's doorbells, which are made before the first barrier.
+      // Rank 0 dies as soon as it has the subcommunicator's doorbells, which are created before the
+      // first barrier.
       const auto descriptors = [] {
         return std::ranges::count_if(
             std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
@@ -86,17 +87,17 @@ TEST_CASE("a rank that dies inside a split is known to be dead in its part") {
   job.finish();
 }
 
-TEST_CASE("lifelines that were reset are tied again, so that later deaths are known") {
+TEST_CASE("lifelines that were reset are reconnected, so that later deaths are known") {
   if (!Hosts::available()) return;
   const Hosts hosts(2);
   Job job(across(hosts, 2, 2, surviving + patient), [](Rank& me) {
     if (me.rank == 1) RANK_CHECK(reset_tcp_connections() > 0);
     me.meet("reset");
     take_part(me);
-    // One connection is the link, and this rank's own dial is the second.
+    // One connection is the link, and the second is the lifeline that this rank has reopened.
     while (tcp_connections().size() < 2) sleep_for(1ms);
     sleep_for(beyond_short);
-    me.meet("tied");
+    me.meet("reconnected");
     if (me.rank == 0) _exit(0);
     RANK_MASK(take_part(me), all_but(2, {0}));
   });

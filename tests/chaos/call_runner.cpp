@@ -1,8 +1,9 @@
-#include "tests/chaos/player.hpp"
+#include "tests/chaos/call_runner.hpp"
 
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <utility>
 
 namespace tutti::testing::chaos {
 namespace {
@@ -15,7 +16,7 @@ Call draw_call(Dice& dice, int size) {
   return call;
 }
 
-// The bytes of a message, after its first, which is its index.
+// A message's first byte is its index. This pattern fills the rest.
 Bytes pattern_of(const Event& event, int index) {
   const int sender = event.sends ? event.rank : event.peer;
   return random_bytes(derive(derive(event.comm, event.call), sender * 256 + index));
@@ -35,7 +36,7 @@ int identify(const Transfer& transfer) {
   return whole ? index : -1;
 }
 
-Player::Player(const Scenario& scenario, SharedState& shared, int process)
+CallRunner::CallRunner(const Scenario& scenario, SharedState& shared, int process)
     : scenario_(scenario),
       shared_(shared),
       process_(process),
@@ -43,7 +44,7 @@ Player::Player(const Scenario& scenario, SharedState& shared, int process)
       own_(derive(scenario.seed, 100 + process)),
       injector_(scenario, shared, process) {}
 
-Event& Player::begin(const Event& event) {
+Event& CallRunner::begin(const Event& event) {
   RANK_CHECK(journal_.count < Journal::capacity, "the program does not come to an end");
   Event& slot = *new (&journal_.slots[journal_.count]) Event(event);
   slot.process = process_;
@@ -53,7 +54,7 @@ Event& Player::begin(const Event& event) {
   return slot;
 }
 
-Event& Player::begin(Group& group, Event event) {
+Event& CallRunner::begin(Group& group, Event event) {
   event.comm = group.name;
   event.rank = group.rank;
   if (event.phase == Phase::message) {
@@ -64,7 +65,7 @@ Event& Player::begin(Group& group, Event event) {
   return begin(event);
 }
 
-bool Player::end(Event& event, tutti_status status, Group* group, tutti_comm* child) {
+bool CallRunner::end(Event& event, tutti_status status, Group* group, tutti_comm* child) {
   journal_.phase = Phase::none;
   event.status = status;
   if (status != TUTTI_OK) {
@@ -80,7 +81,7 @@ bool Player::end(Event& event, tutti_status status, Group* group, tutti_comm* ch
   return status == TUTTI_OK;
 }
 
-std::vector<int32_t> Player::read_mask(Group& group, Event& event, tutti_work* work) {
+std::vector<int32_t> CallRunner::read_mask(Group& group, Event& event, tutti_work* work) {
   std::vector<int32_t> mask(group.size);
   RANK_OK(work != nullptr ? tutti_work_active(work, mask.data())
                           : tutti_comm_active(group.comm, mask.data()));
@@ -88,11 +89,11 @@ std::vector<int32_t> Player::read_mask(Group& group, Event& event, tutti_work* w
   return mask;
 }
 
-tutti_options Player::options(double timeout) {
+tutti_options CallRunner::options(double timeout) {
   return {.struct_size = sizeof(tutti_options), .timeout = timeout};
 }
 
-void Player::run_collectives(Group& group, Dice& dice, bool is_last_step) {
+void CallRunner::run_collectives(Group& group, Dice& dice, bool is_last_step) {
   struct Posted {
     Trial trial;
     Event* event;
@@ -125,15 +126,17 @@ void Player::run_collectives(Group& group, Dice& dice, bool is_last_step) {
     tutti_options given = options(scenario_.timeout());
     const Placement placement = random_placement(own_);
     Trial trial(group.comm, call, placement);
-    const bool is_odd = injector_.enter(Phase::collective, group.comm, is_last_step && left == 1);
-    if (is_odd) {
+    const bool is_mismatched =
+        injector_.enter(Phase::collective, group.comm, is_last_step && left == 1);
+    if (is_mismatched) {
       alter(call, given, group.size);
       trial = Trial(group.comm, call, placement);
     }
     const bool needs_all =
         call.operation == Operation::allreduce || call.operation == Operation::barrier;
     Event& event =
-        begin(group, {.phase = Phase::collective, .needs_all = needs_all, .is_odd = is_odd});
+        begin(group,
+              {.phase = Phase::collective, .needs_all = needs_all, .is_mismatched = is_mismatched});
     Posted posted{std::move(trial), &event};
     const tutti_status status = posted.trial.post(own_.one_in(2) ? &posted.work : nullptr, given);
     if (posted.work != nullptr) {
@@ -148,8 +151,8 @@ void Player::run_collectives(Group& group, Dice& dice, bool is_last_step) {
   finish_queued();
 }
 
-// The odd call has other data too, so a peer that takes any of it gets a wrong result.
-void Player::alter(Call& call, tutti_options& given, int size) {
+// The mismatched call also has different data, so a peer that uses any of it gets a wrong result.
+void CallRunner::alter(Call& call, tutti_options& given, int size) {
   const Operation usual = call.operation;
   ++call.seed;
   if (usual != Operation::barrier && usual < Operation::reduce_scatterv && own_.one_in(2)) {
@@ -161,12 +164,14 @@ void Player::alter(Call& call, tutti_options& given, int size) {
   }
 }
 
-void Player::exchange(Group& group, Dice& dice, bool is_last_step) {
+void CallRunner::exchange(Group& group, Dice& dice, bool is_last_step) {
   const bool may_break = scenario_.breaks_messages();
-  // Nobody waits for the late rank's messages, so its sender goes on to destroy.
+  // The late rank sends nothing, so no rank waits for it, and the rank that sends to it goes on to
+  // destroy.
   const int late_rank = is_last_step ? scenario_.late_rank() : -1;
   const int distance = may_break ? 1 : 1 + static_cast<int>(dice.below(group.size - 1));
-  // Eager messages, so many that they fill a socket or a ring; offered ones; or small ones.
+  // Three kinds of exchange: a burst of eager messages that fills a socket or a ring, messages too
+  // large to be eager, or small messages.
   const bool is_burst = dice.one_in(is_last_step ? 2 : 8) || late_rank >= 0;
   const bool is_large = !is_burst && dice.one_in(3);
   const int count = is_burst ? 8 : 1 + static_cast<int>(dice.below(3));
@@ -189,7 +194,7 @@ void Player::exchange(Group& group, Dice& dice, bool is_last_step) {
           {.phase = Phase::message, .sends = sends, .peer = peer, .index = index, .bytes = bytes});
       Transfer transfer = start_transfer(group, event, mode, given);
       if (transfer.work != nullptr) posted.push_back(std::move(transfer));
-      // Each further one would wait for the whole timeout again.
+      // Each further message would wait for the whole timeout again.
       if (event.status == TUTTI_TIMEOUT) break;
     }
   };
@@ -204,7 +209,8 @@ void Player::exchange(Group& group, Dice& dice, bool is_last_step) {
   }
   if (!may_break || group.failed || is_last_step) return;
 
-  // No rank may start the next exchange's short timeout while its peer waits out this one's.
+  // Without this barrier, a rank could start the next exchange's short timeout while its peer is
+  // still waiting for this exchange to time out.
   const tutti_options patient = options(scenario_.timeout());
   Event& event = begin(group, {.phase = Phase::collective, .needs_all = true});
   const tutti_status status = tutti_barrier(group.comm, &patient, nullptr);
@@ -212,8 +218,9 @@ void Player::exchange(Group& group, Dice& dice, bool is_last_step) {
   end(event, status, &group);
 }
 
-// The result has a work if the caller is to wait for it.
-Transfer Player::start_transfer(Group& group, Event& event, Mode mode, const tutti_options& given) {
+// The returned transfer has a work handle if the caller must wait for it.
+Transfer CallRunner::start_transfer(Group& group, Event& event, Mode mode,
+                                    const tutti_options& given) {
   Transfer transfer{&event, Buffer(event.bytes, own_.one_in(4) ? Memory::mapped : Memory::heap)};
   std::byte* const data = transfer.buffer.data();
   if (event.sends) {
@@ -237,7 +244,7 @@ Transfer Player::start_transfer(Group& group, Event& event, Mode mode, const tut
   return transfer;
 }
 
-void Player::end_transfer(Group& group, const Transfer& transfer, tutti_status status) {
+void CallRunner::end_transfer(Group& group, const Transfer& transfer, tutti_status status) {
   Event& event = *transfer.event;
   if (status == TUTTI_OK && !event.sends) {
     event.received = identify(transfer);
