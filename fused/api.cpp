@@ -1,5 +1,6 @@
 // The C ABI of libtutti_fused.
 #include <mutex>
+#include <tutti/transport.hpp>
 
 #include "fused/cpu/cpu.hpp"
 #include "fused/cuda/module.hpp"
@@ -26,6 +27,9 @@ namespace {
 
 Error as_error(const std::exception& failure) {
   if (const auto* error = dynamic_cast<const Error*>(&failure)) return *error;
+  if (const auto* from_driver = dynamic_cast<const Failure*>(&failure)) {
+    return {from_driver->status(), from_driver->what()};
+  }
   const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&failure) != nullptr;
   return {TUTTI_SYSTEM_ERROR, lacks_memory ? "out of memory" : failure.what()};
 }

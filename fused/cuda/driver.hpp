@@ -1,13 +1,15 @@
 // What a fused call needs of CUDA's driver. An error of CUDA's is thrown with its text.
 #pragma once
 
-#include <cuda.h>
-
 #include <tutti/tutti.hpp>
 
 #include "fused/cuda/passes.hpp"
+#include "transports/cuda_ipc/driver_api.hpp"
 
 namespace tutti::fused::cuda {
+
+// The classes below must be created, used and destroyed within such a scope.
+using tutti::cuda::ContextScope;
 
 struct Named {
   const char* name;
@@ -17,20 +19,6 @@ struct Named {
 // The primary context in which a call runs: `earlier` if there is one, or else that of the buffers
 // or of the stream. It refuses what does not belong there, and a stream that is being captured.
 CUcontext context_for(std::initializer_list<Named> buffers, CUstream stream, CUcontext earlier);
-
-// Makes a context current for a while, and lets this thread allocate while another one captures a
-// graph. All that follows is made and used under it.
-class Current {
- public:
-  explicit Current(CUcontext context);
-  Current(const Current&) = delete;
-  Current& operator=(const Current&) = delete;
-  ~Current();
-
- private:
-  bool pushed_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 // Memory that is kept from call to call. What it outgrows is kept too, since a stream may still
 // use it, and freeing would wait for the whole device.

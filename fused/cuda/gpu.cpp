@@ -21,7 +21,7 @@ template <class T>
 struct InContext {
   ~InContext() {
     if (!value) return;
-    const Current current(context);
+    const ContextScope scope(context);
     value.reset();
   }
 
@@ -42,7 +42,7 @@ struct Packed {
 struct GpuWeights : tutti_weights {
   GpuWeights(const Matrix& b, CUstream stream) : tutti_weights(b, TUTTI_MEMORY_CUDA) {
     packed.context = context_for({{"b", start_of(b)}}, stream, nullptr);
-    const Current current(packed.context);
+    const ContextScope scope(packed.context);
     packed.value.emplace(b, stream);
   }
 
@@ -205,7 +205,7 @@ class Gpu final : public Processor {
   void run(const Problem& problem) override {
     const Tiling tiling(problem, channel_.comm().size(), channel_.shares_memory(), appetite);
     channel_.begin(problem, tiling);
-    const Current current(pipeline_.context);
+    const ContextScope scope(pipeline_.context);
     Pipeline& pipeline = pipeline_.value ? *pipeline_.value : pipeline_.value.emplace();
     try {
       pipeline.run(channel_, problem, tiling);

@@ -207,6 +207,15 @@ TEST_CASE("a fused call refuses memory and streams that are not its GPU's") {
     RANK_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
     RANK_FAILS(even.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
     RANK_CUDA(cuStreamEndCapture(gpu.stream, &graph));
+
+    // The legacy stream would wait for a blocking stream, so it is refused during its capture too.
+    Even on_legacy(gpu, 8, 1);
+    on_legacy.options.stream = nullptr;
+    CUstream blocking = nullptr;
+    RANK_CUDA(cuStreamCreate(&blocking, CU_STREAM_DEFAULT));
+    RANK_CUDA(cuStreamBeginCapture(blocking, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    RANK_FAILS(on_legacy.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
+    RANK_CUDA(cuStreamEndCapture(blocking, &graph));
     RANK_OK(even.run_on(fused));
     RANK_CHECK(even.gave(2 * 8));
     refuses("than the first call", [&](Even& x) { x.call.a = other.pool.data(); });

@@ -12,25 +12,26 @@ if(NOT TARGET CUDA::cuda_driver)
   return()
 endif()
 
-# One PTX serves every architecture, so the front end runs once.
-list(GET TUTTI_CUDA_ARCHITECTURES 0 oldest)
-list(TRANSFORM TUTTI_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE codes)
-list(JOIN codes , codes)
-set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernel.fatbin)
-add_custom_command(OUTPUT ${fatbin}
-  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++20
-          -arch=compute_${oldest} -code=${codes},compute_${oldest} -fmad=false -Werror all-warnings
-          -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
-          ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu -o ${fatbin}
-  DEPENDS kernel.cu kernel.hpp arithmetic.hpp launch.hpp
-  VERBATIM)
+# tutti_cuda_module(TARGET NAME source...): a module whose driver.cpp embeds the kernels of NAME.cu.
+function(tutti_cuda_module target name)
+  # One PTX serves every architecture, so the front end runs once.
+  list(GET TUTTI_CUDA_ARCHITECTURES 0 oldest)
+  list(JOIN TUTTI_CUDA_ARCHITECTURES ,sm_ codes)
+  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
+  add_custom_command(OUTPUT ${fatbin} DEPENDS ${name}.cu DEPFILE ${fatbin}.d VERBATIM
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++20 -fmad=false -Werror all-warnings
+            -arch=compute_${oldest} -code=sm_${codes},compute_${oldest} -MD -MF ${fatbin}.d
+            -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
+            ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu -o ${fatbin})
+  add_library(${target} MODULE driver.cpp ${ARGN} ${fatbin})
+  set_source_files_properties(driver.cpp PROPERTIES
+    COMPILE_DEFINITIONS TUTTI_FATBIN="${fatbin}" OBJECT_DEPENDS ${fatbin} SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(${target} PRIVATE tutti_internal CUDA::cuda_driver)
+  # The toolkit's libcuda.so is a stub, which no search path may lead to at run time.
+  set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+endfunction()
 
-add_library(tutti_cuda_ipc MODULE driver.cpp ${fatbin})
-target_compile_definitions(tutti_cuda_ipc PRIVATE TUTTI_FATBIN="${fatbin}")
-set_source_files_properties(driver.cpp PROPERTIES OBJECT_DEPENDS ${fatbin})
-target_link_libraries(tutti_cuda_ipc PRIVATE tutti_internal CUDA::cuda_driver)
-# The toolkit's libcuda.so is a stub, which no search path may lead to at run time.
-set_target_properties(tutti_cuda_ipc PROPERTIES
-  OUTPUT_NAME cuda_ipc PREFIX "" UNITY_BUILD OFF BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/.."
+tutti_cuda_module(tutti_cuda_ipc kernel)
+set_target_properties(tutti_cuda_ipc PROPERTIES OUTPUT_NAME cuda_ipc PREFIX "" INSTALL_RPATH "$ORIGIN/.."
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tutti)
 install(TARGETS tutti_cuda_ipc DESTINATION ${CMAKE_INSTALL_LIBDIR}/tutti)

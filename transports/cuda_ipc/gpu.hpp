@@ -16,13 +16,13 @@ using Stream = void*;
 using IpcHandle = std::array<char, 64>;
 
 struct Identity {
-  int ordinal = 0;  // It differs between processes, where the UUID does not.
+  int ordinal = 0;  // May differ between processes, unlike the UUID.
   std::array<char, 16> uuid{};
   int multiprocessors = 0;
 };
 
 struct StreamFacts {
-  uint64_t id = 0;  // Never used again, unlike the handle.
+  uint64_t id = 0;  // CUDA never reuses an id, though it may reuse a handle.
   bool is_legacy = false;
 };
 
@@ -32,70 +32,63 @@ struct Export {
   uint64_t offset = 0;
 };
 
-// One device, in its primary context. Any thread may call, and keeps its current device.
+// One device, in its primary context. Any thread may call; its current device is not changed.
 class Gpu {
  public:
-  Gpu() = default;
-  Gpu(const Gpu&) = delete;
-  Gpu& operator=(const Gpu&) = delete;
   virtual ~Gpu() = default;
 
   [[nodiscard]] virtual const Identity& identity() const = 0;
   // Refuses a stream of another context, and one that is being captured.
   virtual StreamFacts inspect(Stream stream) = 0;
-  // Throws the error that has ruined the context, if one has.
+  // Throws the context's sticky error, if it has one.
   virtual void check() = 0;
 
-  // Those that give something back may wait for all the work on the device, and never throw.
+  // free, free_pinned, unpin and close may wait for all the work on the device, and never throw.
   virtual Address allocate(size_t bytes, size_t zeroed_bytes) = 0;
   virtual void free(Address memory) = 0;
-  // The host and the device know such memory by the same address.
+  // The host and the device know this pinned memory by the same address.
   virtual void* allocate_pinned(size_t bytes) = 0;
   virtual void free_pinned(void* memory) = 0;
   virtual Address pin(void* memory, size_t bytes) = 0;
   virtual void unpin(void* memory) = 0;
 
-  // Nothing, unless the bytes lie in one allocation of cudaMalloc's.
+  // Returns nothing unless the bytes lie within one cudaMalloc allocation.
   virtual std::optional<Export> export_memory(Address memory, size_t bytes) = 0;
-  // Only in another process. Gives the start of the allocation.
+  // Maps an allocation that another process exported, and returns its start.
   virtual Address open(const IpcHandle& handle) = 0;
   virtual void close(Address start) = 0;
-  // Lets kernels reach the memory of another device of this process.
+  // Enables peer access, so that kernels can use the memory of another device of this process.
   virtual void reach(int ordinal) = 0;
 
-  // These put something on the stream. A word lies in pinned memory.
+  // These enqueue work on the stream. `word` must lie in pinned memory.
   virtual void launch(Stream stream, const Launch& launch, uint32_t blocks) = 0;
   virtual void copy(Stream stream, Address to, Address from, size_t bytes) = 0;
   virtual void write(Stream stream, Address word, uint32_t value) = 0;
-  // Holds the stream until int32_t(*word - value) >= 0.
+  // Blocks the stream until int32_t(*word - value) >= 0.
   virtual void wait(Stream stream, Address word, uint32_t value) = 0;
   virtual void synchronize(Stream stream) = 0;
 };
 
 struct Whereabouts {
-  bool known = false;  // CUDA allocated or pinned it.
-  // Managed and pinned memory have no owner, since any device can use them.
-  std::optional<int> owner;
+  bool known = false;  // Whether CUDA allocated or pinned the memory.
+  std::optional<int> owner;  // Empty for managed and pinned memory, which any device can use.
 };
 
 class Driver {
  public:
-  Driver() = default;
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
   virtual ~Driver() = default;
 
   virtual Whereabouts locate(Address memory) = 0;
-  // For a special stream, this thread's current device.
+  // A default stream belongs to this thread's current device.
   virtual int device_of(Stream stream) = 0;
-  // It lives as long as the process.
+  // The object lives as long as the process.
   virtual Gpu& gpu(int ordinal) = 0;
-  // A line for each device.
+  // Describes each device in one line.
   virtual std::vector<std::string> survey() = 0;
 };
 
 struct Entry {
-  // Changes whenever this header or launch.hpp does.
+  // Changes whenever the interface in this header or in launch.hpp does.
   static constexpr int current_version = 1;
 
   int version = current_version;

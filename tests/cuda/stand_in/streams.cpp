@@ -197,8 +197,14 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
 
 CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureStatus) {
   return call("cuStreamIsCapturing", [&] {
-    *captureStatus = stream_for(hStream).capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                                   : CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUstream_st& stream = stream_for(hStream);
+    // The legacy stream is unusable while a blocking stream of its context is being captured.
+    for (CUstream other : streams_of(*stream.context)) {
+      require(&stream != stream.context->legacy || !other->blocking || !other->capturing,
+              CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    }
+    *captureStatus =
+        stream.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   });
 }
 
