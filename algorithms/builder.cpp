@@ -96,7 +96,7 @@ void Builder::interleave_stages() {
 
 Plan Builder::finish() && {
   for (int block = 0; block < plan_.shape.blocks; ++block) keep({&block, 1});
-  // An input that leaves by a send alone cannot be summed, and so overwritten, before it is read.
+  // An input that is sent and not also added here cannot be overwritten before the peer reads it.
   plan_.lends_input_in_place =
       collective_ != Collective::alltoall && std::ranges::none_of(values_, [](const Value& value) {
         return value.input_sent && value.input_added;

@@ -28,16 +28,16 @@ class Builder {
   // This rank's current value. The builder counts its terms.
   [[nodiscard]] Addend own() const { return {rank_}; }
 
-  // Only saves time, in a long plan.
+  // Reserves room for the steps, which only saves time in building a long plan.
   void reserve(size_t steps);
 
-  // Joins the step before if that was about the same blocks, so that they are staged once and a
+  // Merges into the previous step if that has the same blocks, so that they are staged once and a
   // value that is only passed on is never stored.
   void send(Blocks blocks, int peer);
-  // Takes the blocks' final value.
+  // Receives the blocks' final value.
   void receive(Blocks blocks, int peer);
   void reduce(Blocks blocks, const std::vector<Addend>& addends);
-  // Copies to the output those blocks that belong there. `finish` does it for all that are left.
+  // Copies to the output those blocks that belong there. `finish` does so for all the rest.
   void keep(Blocks blocks);
   // For an algorithm in which a block's number does not identify its contents.
   void move(Blocks blocks, Operand source, Operand destination);
@@ -46,7 +46,7 @@ class Builder {
   // on one link must be received the same number of stages after they were sent.
   void set_stage(int stage) { stage_ = stage; }
   void next_stage() { ++stage_; }
-  // Lets the steps of this stage and the earlier ones take turns. No step may follow, and neither
+  // Alternates the steps of this stage with those of earlier ones. No step may follow, and neither
   // part may use scratch.
   void interleave_stages();
 

@@ -17,7 +17,7 @@ namespace {
 
 using enum Collective;
 using enum Algorithm::Trait;
-using enum Carrying;
+using enum Payload;
 
 // The buffer as one block.
 constexpr std::array whole{0};
@@ -39,10 +39,10 @@ Shape by_subtrees(const Layout& l) {
   const int others = std::max(1, l.size - 1);
   return {l.size, others, others, others};
 }
-// The most blocks in the lanes of a rank that has company on its host.
-int lane_blocks(const Layout& l) {
-  const int company = std::max(2, l.smallest_host);
-  return std::min(l.size, (l.largest_host + company - 1) / company * l.hosts());
+// The most blocks in the cross teams of any rank that shares its host with another.
+int cross_blocks(const Layout& l) {
+  const int fewest = std::max(2, l.smallest_host);
+  return std::min(l.size, (l.largest_host + fewest - 1) / fewest * l.hosts());
 }
 
 // When a plan may have partial sums. Over hosts of one rank each, `lanes` is `two_shot`.
@@ -68,8 +68,8 @@ Tree pipelined(const Builder& p, const Layout& l, int arity) {
 }
 
 // One way round the ring.
-Price lap(const Model& m) { return (m.n - 1) * m.ring().exchange(1, 1 / m.n); }
-Price summing_lap(const Model& m) {
+Price ring_pass(const Model& m) { return (m.n - 1) * m.ring().exchange(1, 1 / m.n); }
+Price summing_ring_pass(const Model& m) {
   return (m.n - 1) * m.ring().exchange(1, m.ring().width(m.layout.size - 1) / m.n);
 }
 Price halves(const Model& m) { return m.all().doubling(1 - 1 / m.n); }
@@ -78,22 +78,22 @@ Price summing_halves(const Model& m) {
   return m.all().doubling(1 - 1 / m.n + (m.ratio - 1) * (0.5 - 1 / m.n));
 }
 // The bytes of log n successive messages of a reduction, each of the whole buffer.
-double log_sums(const Scope& s) { return s.rounds() * s.width(s.rounds()); }
+double log_sums(const TeamModel& s) { return s.rounds() * s.width(s.rounds()); }
 Price ordered_sum(const Model& m) { return m.all().binomial(m.all().width(m.all().rounds())); }
-Price lanes_in(const Model& m, int lanes) {
-  const Scope lane = m.across(lanes);
-  return m.local().exchange(1.0 / lanes) + lane.exchange(lane.width(1) / lanes / m.layout.hosts());
+Price cross_reduce_scatter(const Model& m, int teams) {
+  const TeamModel cross = m.across(teams);
+  return m.local().exchange(1.0 / teams) + cross.exchange(cross.width(1) / teams / m.layout.hosts());
 }
-Price lanes_out(const Model& m, int lanes) {
-  return m.across(lanes).share(1.0 / lanes / m.layout.hosts()) + m.local().share(1.0 / lanes);
+Price cross_allgather(const Model& m, int teams) {
+  return m.across(teams).allgather(1.0 / teams / m.layout.hosts()) + m.local().allgather(1.0 / teams);
 }
 
 constexpr std::array allreduces{
   Algorithm{allreduce, "one_shot", "direct", ordered, one_block<2>,
-    [](const Model& m) { return m.all().share(1) + m.add(1); },
+    [](const Model& m) { return m.all().allgather(1) + m.add(1); },
     [](Builder& p, const Layout& l) { one_shot_allreduce(p, everyone(p, l), whole); }},
   Algorithm{allreduce, "star", "direct", ordered, one_block<3>,
-    [](const Model& m) { return m.all().collect(1) + m.add(1) + m.all().announce(1); },
+    [](const Model& m) { return m.all().gather(1) + m.add(1) + m.all().broadcast(1); },
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, around_root(p, l)); }},
   Algorithm{allreduce, "doubling", "halving", ordered, one_block<2, 1>,
     [](const Model& m) {
@@ -109,12 +109,12 @@ constexpr std::array allreduces{
     above_two_ranks},
   Algorithm{allreduce, "leaders", "hierarchical", plain, one_block<3, 1>,
     [](const Model& m) {
-      return m.local().collect(1) + m.in_lockstep(m.across().doubling(log_sums(m.across()))) +
-             m.add(1 + m.across().rounds()) + m.local().announce(1);
+      return m.local().gather(1) + m.in_lockstep(m.across().doubling(log_sums(m.across()))) +
+             m.add(1 + m.across().rounds()) + m.local().broadcast(1);
     },
     [](Builder& p, const Layout& l) { leaders_allreduce(p, l, whole); },
     across_hosts},
-  // Those above also serve as barriers.
+  // The entries above also serve as barriers.
   Algorithm{allreduce, "ordered_tree", "ordered_tree", ordered, one_block<2, 1>,
     [](const Model& m) {
       return m.in_lockstep(ordered_sum(m) + m.all().binomial(1)) + m.add(m.all().rounds());
@@ -125,7 +125,7 @@ constexpr std::array allreduces{
     [](const Model& m) {
       // The sum is read again to be shared, which the wire or the waits for memory would hide.
       const Price reread = m.copy(m.stays_in_cache() ? 1 / m.n : 0);
-      return m.all().exchange(1 / m.n) + m.add(1 / m.n) + reread + m.all().share(1 / m.n);
+      return m.all().exchange(1 / m.n) + m.add(1 / m.n) + reread + m.all().allgather(1 / m.n);
     },
     [](Builder& p, const Layout& l) { two_shot_allreduce(p, everyone(p, l)); }},
   Algorithm{allreduce, "butterfly", "halving", ordered, by_halves<true>,
@@ -133,7 +133,7 @@ constexpr std::array allreduces{
     [](Builder& p, const Layout& l) { butterfly_allreduce(p, everyone(p, l)); },
     above_two_ranks},
   Algorithm{allreduce, "ring", "ring", plain, by_rank<3>,
-    [](const Model& m) { return m.in_lockstep(summing_lap(m) + lap(m), 2) + m.add(1); },
+    [](const Model& m) { return m.in_lockstep(summing_ring_pass(m) + ring_pass(m), 2) + m.add(1); },
     [](Builder& p, const Layout& l) { ring_allreduce(p, neighbours(p, l)); },
     above_two_ranks},
   Algorithm{allreduce, "binary", "tree", plain, one_block<4>,
@@ -150,9 +150,9 @@ constexpr std::array allreduces{
       return Shape{blocks, l.hosts(), 2 * (blocks + l.hosts()), 2 * l.hosts()};
     },
     [](const Model& m) {
-      return lanes_in(m, m.layout.smallest_host) + m.add(1) + lanes_out(m, m.layout.smallest_host);
+      return cross_reduce_scatter(m, m.layout.smallest_host) + m.add(1) + cross_allgather(m, m.layout.smallest_host);
     },
-    lanes_allreduce, across_shared_hosts},
+    two_level_allreduce, across_shared_hosts},
 };
 
 constexpr auto barriers = [] {
@@ -164,10 +164,10 @@ constexpr auto barriers = [] {
 
 constexpr std::array reductions{
   Algorithm{reduce, "one_shot", "direct", ordered, one_block<1>,
-    [](const Model& m) { return m.all().collect(1) + m.add(1); },
+    [](const Model& m) { return m.all().gather(1) + m.add(1); },
     [](Builder& p, const Layout& l) { direct_reduce_scatter(p, around_root(p, l)); }},
   Algorithm{reduce, "two_shot", "direct", ordered, all_at_once,
-    [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.all().collect(1 / m.n); },
+    [](const Model& m) { return m.all().exchange(1 / m.n) + m.add(1 / m.n) + m.all().gather(1 / m.n); },
     [](Builder& p, const Layout& l) {
       const Team team = everyone(p, l);
       direct_reduce_scatter(p, team);
@@ -193,7 +193,7 @@ constexpr std::array reductions{
 
 constexpr std::array broadcasts{
   Algorithm{broadcast, "one_shot", "direct", plain, one_block<1>,
-    [](const Model& m) { return m.all().announce(1); },
+    [](const Model& m) { return m.all().broadcast(1); },
     [](Builder& p, const Layout& l) { direct_allgather(p, around_root(p, l)); }},
   Algorithm{broadcast, "binomial", "tree", plain, one_block<1>,
     [](const Model& m) { return m.binomial(elements); },
@@ -205,10 +205,10 @@ constexpr std::array broadcasts{
     [](const Model& m) { return m.pipeline(elements, 1); },
     [](Builder& p, const Layout& l) { tree_broadcast(p, pipelined(p, l, 1), whole); }},
   Algorithm{broadcast, "leaders", "hierarchical", plain, one_block<1>,
-    [](const Model& m) { return m.across().binomial(1) + m.local().announce(1); },
+    [](const Model& m) { return m.across().binomial(1) + m.local().broadcast(1); },
     [](Builder& p, const Layout& l) { leaders_broadcast(p, l, whole); }},
   Algorithm{broadcast, "relay", "hierarchical", plain, one_block<1>,
-    [](const Model& m) { return m.across().pipeline(1, 1) + m.local().announce(1); },
+    [](const Model& m) { return m.across().pipeline(1, 1) + m.local().broadcast(1); },
     [](Builder& p, const Layout& l) { relay_broadcast(p, l, whole); }},
 };
 
@@ -221,18 +221,18 @@ constexpr std::array reduce_scatters{
     [](Builder& p, const Layout& l) { butterfly_reduce_scatter(p, everyone(p, l)); },
     above_two_ranks},
   Algorithm{reduce_scatter, "ring", "ring", plain, by_rank<2>,
-    [](const Model& m) { return m.in_lockstep(summing_lap(m)) + m.add(1); },
+    [](const Model& m) { return m.in_lockstep(summing_ring_pass(m)) + m.add(1); },
     [](Builder& p, const Layout& l) { ring_reduce_scatter(p, neighbours(p, l)); },
     above_two_ranks},
   Algorithm{reduce_scatter, "lanes", "hierarchical", plain,
-    [](const Layout& l) { return Shape{l.size, lane_blocks(l), 2 * l.size, 2 * lane_blocks(l)}; },
-    [](const Model& m) { return lanes_in(m, m.layout.largest_host) + m.add(1) + m.copy(1); },
-    lanes_reduce_scatter, across_shared_hosts},
+    [](const Layout& l) { return Shape{l.size, cross_blocks(l), 2 * l.size, 2 * cross_blocks(l)}; },
+    [](const Model& m) { return cross_reduce_scatter(m, m.layout.largest_host) + m.add(1) + m.copy(1); },
+    two_level_reduce_scatter, across_shared_hosts},
 };
 
 constexpr std::array allgathers{
   Algorithm{allgather, "one_shot", "direct", plain, by_rank<2>,
-    [](const Model& m) { return m.all().share(1 / m.n); },
+    [](const Model& m) { return m.all().allgather(1 / m.n); },
     [](Builder& p, const Layout& l) { direct_allgather(p, everyone(p, l)); }},
   Algorithm{allgather, "bruck", "halving", plain, by_halves<false>,
     [](const Model& m) {
@@ -241,12 +241,12 @@ constexpr std::array allgathers{
     },
     [](Builder& p, const Layout& l) { bruck_allgather(p, neighbours(p, l)); }},
   Algorithm{allgather, "ring", "ring", plain, by_rank<2>,
-    [](const Model& m) { return m.in_lockstep(lap(m)); },
+    [](const Model& m) { return m.in_lockstep(ring_pass(m)); },
     [](Builder& p, const Layout& l) { ring_allgather(p, neighbours(p, l)); }},
   Algorithm{allgather, "lanes", "hierarchical", plain,
-    [](const Layout& l) { return Shape{l.size, lane_blocks(l), 2 * (lane_blocks(l) + 1)}; },
-    [](const Model& m) { return lanes_out(m, m.layout.largest_host) + m.copy(1); },
-    lanes_allgather},
+    [](const Layout& l) { return Shape{l.size, cross_blocks(l), 2 * (cross_blocks(l) + 1)}; },
+    [](const Model& m) { return cross_allgather(m, m.layout.largest_host) + m.copy(1); },
+    two_level_allgather},
 };
 
 constexpr std::array alltoalls{
@@ -269,19 +269,19 @@ constexpr std::array alltoalls{
 
 constexpr std::array gathers{
   Algorithm{gather, "one_shot", "direct", pairwise, by_rank<1>,
-    [](const Model& m) { return m.all().collect(1 / m.n); },
+    [](const Model& m) { return m.all().gather(1 / m.n); },
     [](Builder& p, const Layout& l) { direct_gather(p, everyone(p, l)); }},
   Algorithm{gather, "binomial", "tree", plain, by_subtrees,
-    [](const Model& m) { return m.gathering(); },
+    [](const Model& m) { return m.binomial_gather(); },
     [](Builder& p, const Layout& l) { tree_gather(p, binomial(p, l)); }},
 };
 
 constexpr std::array scatters{
   Algorithm{scatter, "one_shot", "direct", pairwise, by_rank<1>,
-    [](const Model& m) { return m.all().deal(1 / m.n); },
+    [](const Model& m) { return m.all().scatter(1 / m.n); },
     [](Builder& p, const Layout& l) { direct_scatter(p, everyone(p, l)); }},
   Algorithm{scatter, "binomial", "tree", plain, by_subtrees,
-    [](const Model& m) { return m.gathering(); },
+    [](const Model& m) { return m.binomial_gather(); },
     [](Builder& p, const Layout& l) { tree_scatter(p, binomial(p, l)); }},
 };
 

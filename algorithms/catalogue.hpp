@@ -17,7 +17,7 @@ struct Algorithm {
   };
 
   Collective collective;
-  // The `algorithm` setting takes either.
+  // The `algorithm` setting takes a name or a family.
   std::string_view name;
   std::string_view family;
   Trait trait;
@@ -30,7 +30,7 @@ struct Algorithm {
 
 namespace algorithms {
 
-// Of two with the same price, the earlier is preferred. The first suits every demand.
+// Of two algorithms with the same price, the earlier is preferred. The first suits every query.
 std::span<const Algorithm> catalogue(Collective collective);
 
 }  // namespace algorithms

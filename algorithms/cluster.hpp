@@ -8,7 +8,7 @@
 
 namespace tutti {
 
-// Where a rank runs. Equal numbers mean the same thing; NUMA nodes and caches are numbered within
+// Where a rank runs. Equal numbers mean the same place; NUMA nodes and caches are numbered within
 // their host. A rank that is not bound to one node or cache has -1 there.
 struct Site {
   int host = 0;
@@ -19,7 +19,7 @@ struct Site {
 struct Cluster {
   std::vector<Site> sites;    // One for each rank.
   bool shared_memory = true;  // Otherwise the ranks of one host talk through TCP.
-  // Ranks for each core on the most crowded host. Above 1, ranks take turns.
+  // Ranks per core on the most oversubscribed host. Above 1, ranks take turns on a core.
   double oversubscription = 1;
   Costs costs;
 };

@@ -8,7 +8,7 @@ namespace tutti {
 
 struct LinkCosts {
   double latency;  // From the end of a send until the message can be received.
-  double send;     // The processor's time for a message, at each end.
+  double send;     // The CPU time for a message at the sender; `receive` is that at the receiver.
   double receive;
   double bandwidth;  // What a rank can send while it receives as much.
 };
@@ -26,7 +26,7 @@ struct Costs {
   double copy = 20e9;
   // Counts only what a sum costs beyond the reading of the messages that go into it.
   double reduce = 160e9;
-  // What each round waits on a crowded core, for each rank on that core.
+  // How long each round waits on an oversubscribed core, for each rank on that core.
   double turn = 1.5e-6;
 };
 

@@ -1,5 +1,4 @@
-// The direct algorithms. A rank starts with its neighbour, so that not all address one rank at
-// once.
+// The direct algorithms. Each rank sends to its neighbour first, so that no rank gets all at once.
 #include "algorithms/direct.hpp"
 
 namespace tutti::algorithms {
@@ -7,14 +6,14 @@ namespace {
 
 void send_shares(Builder& plan, const Team& team) {
   for (int distance = 1; distance < team.size(); ++distance) {
-    const Member& peer = team[team.me + distance];
+    const TeamMember& peer = team[team.me + distance];
     plan.send(peer.share, peer.rank);
   }
 }
 
 void receive_shares(Builder& plan, const Team& team) {
   for (int distance = 1; distance < team.size(); ++distance) {
-    const Member& peer = team[team.me - distance];
+    const TeamMember& peer = team[team.me - distance];
     plan.receive(peer.share, peer.rank);
   }
 }
@@ -26,7 +25,7 @@ void direct_reduce_scatter(Builder& plan, const Team& team) {
   plan.next_stage();
   std::vector<Addend> addends;
   addends.reserve(team.members.size());
-  for (const Member& member : team.members) addends.push_back({member.rank, member.terms});
+  for (const TeamMember& member : team.members) addends.push_back({member.rank, member.terms});
   plan.reduce(team[team.me].share, addends);
 }
 
@@ -63,11 +62,11 @@ void direct_alltoall(Builder& plan, const Team& team) {
 void pairwise_alltoall(Builder& plan, const Team& team) {
   for (int turn = 0; turn < team.size() + pairwise_lookahead; ++turn) {
     if (turn < team.size()) {
-      const Member& peer = team[turn - team.me];
+      const TeamMember& peer = team[turn - team.me];
       if (peer.rank != plan.rank()) plan.send(peer.share, peer.rank);
     }
     if (turn >= pairwise_lookahead) {
-      const Member& peer = team[turn - pairwise_lookahead - team.me];
+      const TeamMember& peer = team[turn - pairwise_lookahead - team.me];
       if (peer.rank != plan.rank()) plan.receive(peer.share, peer.rank);
     }
   }
@@ -75,7 +74,7 @@ void pairwise_alltoall(Builder& plan, const Team& team) {
 
 // A reduce-scatter in which everybody's share is everything.
 void one_shot_allreduce(Builder& plan, Team team, Blocks blocks) {
-  for (Member& member : team.members) member.share = blocks;
+  for (TeamMember& member : team.members) member.share = blocks;
   direct_reduce_scatter(plan, team);
 }
 

@@ -10,7 +10,7 @@ namespace tutti::algorithms {
 namespace {
 
 // The member of a half of `count` that is responsible for offset `offset` of a full one.
-int stand_in(int offset, int count) {
+int responsible_member(int offset, int count) {
   int member = 0;
   while (!std::has_single_bit(static_cast<unsigned>(count))) {
     const int half = static_cast<int>(std::bit_floor(static_cast<unsigned>(count)));
@@ -28,7 +28,7 @@ struct Pairing {
   int theirs;
 };
 
-// This member's pairings at one distance. There are none if its group has no right half.
+// This rank's pairings at one distance. There are none if its group has no right half.
 std::vector<Pairing> pairings(const Team& team, int distance) {
   const int left = team.me - team.me % (2 * distance);
   const int right = left + distance;
@@ -36,13 +36,13 @@ std::vector<Pairing> pairings(const Team& team, int distance) {
   if (count <= 0) return {};
   if (team.me < right) {
     const int offset = team.me - left;
-    const int partner = team[right + stand_in(offset, count)].rank;
+    const int partner = team[right + responsible_member(offset, count)].rank;
     return {{{partner, team.terms(right, right + count)}, offset, offset + distance}};
   }
   std::vector<Pairing> found;
   const int terms = team.terms(left, right);
   for (int offset = 0; offset < distance; ++offset) {
-    if (right + stand_in(offset, count) != team.me) continue;
+    if (right + responsible_member(offset, count) != team.me) continue;
     found.push_back({{team[left + offset].rank, terms}, offset + distance, offset});
   }
   return found;
@@ -90,11 +90,11 @@ void doubling_allreduce(Builder& plan, const Team& team, Blocks blocks) {
   for (int distance = 1; distance < team.size(); distance *= 2) {
     const std::vector<Pairing> pairs = pairings(team, distance);
     if (pairs.empty()) continue;
-    // All of a half hold the same sum, so a member needs that of its first partner only.
+    // All members of a half hold the same sum, so a member needs only its first partner's.
     const Pairing& first = pairs.front();
-    const bool unheard = first.mine < first.theirs && team.me + distance >= team.size();
+    const bool is_unneeded = first.mine < first.theirs && team.me + distance >= team.size();
     for (const Pairing& pair : pairs) {
-      if (!unheard) plan.send(blocks, pair.partner.rank);
+      if (!is_unneeded) plan.send(blocks, pair.partner.rank);
     }
     add_in_order(plan, blocks, first);
   }
@@ -133,7 +133,7 @@ void bruck_allgather(Builder& plan, const Team& team) {
   }
 }
 
-// A block that has k positions to go makes one hop for each bit of k. Wherever it rests, it takes
+// A block that has k positions to go makes one hop for each bit of k. Between hops, it takes
 // the slot of the block that had as far to go from there. A message has one destination, so the
 // blocks that arrive and those that only pass through travel apart.
 void bruck_alltoall(Builder& plan, const Team& team) {
@@ -158,8 +158,8 @@ void bruck_alltoall(Builder& plan, const Team& team) {
   }
 }
 
-// The last member is in the shortest right halves. Each round that it joins halves its duties.
-int most_partners(int size) {
+// The last member is in the shortest right halves. Each round that it joins halves its partners.
+int max_partners(int size) {
   int partners = 0;
   int rounds = 0;
   int joined = 0;

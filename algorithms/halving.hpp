@@ -11,13 +11,13 @@ void doubling_allreduce(Builder& plan, const Team& team, Blocks blocks);
 // Recursive halving: partners split their blocks, and each sums one half.
 void butterfly_reduce_scatter(Builder& plan, const Team& team);
 // Recursive halving, then the same messages backwards. It takes the team's shares to be blocks 0 to
-// size - 1, and deals them out anew.
+// size - 1, and reassigns them.
 void butterfly_allreduce(Builder& plan, Team team);
 
 void bruck_allgather(Builder& plan, const Team& team);
 void bruck_alltoall(Builder& plan, const Team& team);
 
 // The most partners that one member has in a doubling or a halving, over all its rounds.
-int most_partners(int size);
+int max_partners(int size);
 
 }  // namespace tutti::algorithms

@@ -24,40 +24,40 @@ struct Leaders {
   Team across;
 };
 
-class Lanes {
+class CrossTeams {
  public:
-  // `share_of(host, lane)` gives the blocks that the host's member of a lane owns.
+  // `share_of(host, cross)` gives the blocks that the host's member of a cross team owns.
   template <class ShareOf>
-  Lanes(const Builder& plan, const Layout& layout, int count, const ShareOf& share_of)
-      : local_(host_team(plan, layout)), duties_(local_.size()) {
-    for (int lane = 0; lane < count; ++lane) {
+  CrossTeams(const Builder& plan, const Layout& layout, int count, const ShareOf& share_of)
+      : local_(host_team(plan, layout)), blocks_of_(local_.size()) {
+    for (int cross = 0; cross < count; ++cross) {
       Team team{.me = layout.host_of(plan.rank())};
       for (int host = 0; host < layout.hosts(); ++host) {
         const std::span<const int> ranks = layout.ranks_of(host_tier, host);
         team.members.push_back(
-            {ranks[lane % ranks.size()], share_of(host, lane), static_cast<int>(ranks.size())});
+            {ranks[cross % ranks.size()], share_of(host, cross), static_cast<int>(ranks.size())});
       }
-      const int agent = lane % local_.size();
-      for (int block : team.shares(0, team.size())) duties_[agent].push_back(block);
-      if (agent == local_.me) across_.push_back(std::move(team));
+      const int member = cross % local_.size();
+      for (int block : team.shares(0, team.size())) blocks_of_[member].push_back(block);
+      if (member == local_.me) across_.push_back(std::move(team));
     }
-    for (int i = 0; i < local_.size(); ++i) local_.members[i].share = duties_[i];
+    for (int i = 0; i < local_.size(); ++i) local_.members[i].share = blocks_of_[i];
   }
 
   // Stages 0 to 2.
   void reduce_scatter(Builder& plan) const {
     direct_reduce_scatter(plan, local_);
-    for (const Team& lane : across_) {
+    for (const Team& cross : across_) {
       plan.set_stage(1);
-      direct_reduce_scatter(plan, lane);
+      direct_reduce_scatter(plan, cross);
     }
   }
 
   // Stages 2 to 4.
   void allgather(Builder& plan) const {
-    for (const Team& lane : across_) {
+    for (const Team& cross : across_) {
       plan.set_stage(2);
-      direct_allgather(plan, lane);
+      direct_allgather(plan, cross);
     }
     plan.set_stage(3);
     direct_allgather(plan, local_);
@@ -65,15 +65,15 @@ class Lanes {
 
  private:
   Team local_;
-  std::vector<std::vector<int>> duties_;  // For each rank of this host, the blocks of its lanes.
-  std::vector<Team> across_;              // This rank's lanes.
+  std::vector<std::vector<int>> blocks_of_;  // For each local rank, its cross teams' blocks.
+  std::vector<Team> across_;                 // This rank's cross teams.
 };
 
-// Where blocks belong to ranks, each lies in its owner's first lane.
-Lanes lanes_by_rank(const Builder& plan, const Layout& layout) {
-  return {plan, layout, layout.largest_host, [&](int host, size_t lane) {
+// Where blocks belong to ranks, each lies in its owner's first cross team.
+CrossTeams cross_teams_by_rank(const Builder& plan, const Layout& layout) {
+  return {plan, layout, layout.largest_host, [&](int host, size_t cross) {
             const Blocks ranks = layout.ranks_of(host_tier, host);
-            return lane < ranks.size() ? ranks.subspan(lane, 1) : Blocks{};
+            return cross < ranks.size() ? ranks.subspan(cross, 1) : Blocks{};
           }};
 }
 
@@ -100,20 +100,20 @@ void relay_broadcast(Builder& plan, const Layout& layout, Blocks blocks) {
   direct_allgather(plan, teams.local);
 }
 
-void lanes_reduce_scatter(Builder& plan, const Layout& layout) {
-  lanes_by_rank(plan, layout).reduce_scatter(plan);
+void two_level_reduce_scatter(Builder& plan, const Layout& layout) {
+  cross_teams_by_rank(plan, layout).reduce_scatter(plan);
 }
 
-void lanes_allgather(Builder& plan, const Layout& layout) {
-  lanes_by_rank(plan, layout).allgather(plan);
+void two_level_allgather(Builder& plan, const Layout& layout) {
+  cross_teams_by_rank(plan, layout).allgather(plan);
 }
 
-void lanes_allreduce(Builder& plan, const Layout& layout) {
-  const Lanes lanes(plan, layout, layout.smallest_host, [&](int host, int lane) {
-    return Blocks(layout.ranks).subspan(lane * layout.hosts() + host, 1);
+void two_level_allreduce(Builder& plan, const Layout& layout) {
+  const CrossTeams teams(plan, layout, layout.smallest_host, [&](int host, int cross) {
+    return Blocks(layout.ranks).subspan(cross * layout.hosts() + host, 1);
   });
-  lanes.reduce_scatter(plan);
-  lanes.allgather(plan);
+  teams.reduce_scatter(plan);
+  teams.allgather(plan);
 }
 
 }  // namespace tutti::algorithms

@@ -6,18 +6,18 @@
 
 namespace tutti::algorithms {
 
-// For small messages, and for a broadcast, one leader speaks for each host.
+// For small messages, and for a broadcast, one leader on each host talks to the other hosts.
 void leaders_allreduce(Builder& plan, const Layout& layout, Blocks blocks);
-// The leaders form a binomial tree, or a chain.
+// The leaders form a binomial tree in the first of these, and a chain in the second.
 void leaders_broadcast(Builder& plan, const Layout& layout, Blocks blocks);
 void relay_broadcast(Builder& plan, const Layout& layout, Blocks blocks);
 
-// For large messages the ranks of a host share the work. Lane l is the team of the l-th rank of
-// each host, where a host that is short of ranks counts round again.
-void lanes_reduce_scatter(Builder& plan, const Layout& layout);
-void lanes_allgather(Builder& plan, const Layout& layout);
-// It uses only the lanes that every host can fill, each with a block for each host, so that every
-// host sends the same however many ranks it has.
-void lanes_allreduce(Builder& plan, const Layout& layout);
+// For large messages the ranks of a host share the work. Cross team i has the i-th rank of each
+// host, wrapping around on a host with fewer ranks. The `algorithm` setting calls these "lanes".
+void two_level_reduce_scatter(Builder& plan, const Layout& layout);
+void two_level_allgather(Builder& plan, const Layout& layout);
+// Uses only the cross teams that every host can fill. Each has a block for each host, so every host
+// sends the same amount however many ranks it has.
+void two_level_allreduce(Builder& plan, const Layout& layout);
 
 }  // namespace tutti::algorithms

@@ -9,14 +9,14 @@
 namespace tutti::algorithms {
 namespace {
 
-// The tier in which two ranks meet.
-int meeting_tier(const Site& a, const Site& b) {
+// The lowest tier at which two ranks are in one team.
+int common_tier(const Site& a, const Site& b) {
   if (a.host != b.host) return host_tier;
   if (a.numa != b.numa) return 2;
   return a.cache != b.cache ? 1 : 0;
 }
 
-// Ranks that may wander between caches or nodes pay for the worst case.
+// Ranks that are not bound to a cache or a NUMA node are priced at the worst case.
 LinkCosts link_of(const Cluster& cluster, int tier) {
   const auto all_bound = [&](int Site::*to) {
     return std::ranges::all_of(cluster.sites, [&](const Site& site) { return site.*to >= 0; });
@@ -29,7 +29,7 @@ LinkCosts link_of(const Cluster& cluster, int tier) {
 
 }  // namespace
 
-int Tier::holding(int position) const {
+int Tier::unit_at(int position) const {
   return static_cast<int>(std::ranges::upper_bound(starts, position) - starts.begin()) - 1;
 }
 
@@ -54,11 +54,11 @@ Layout::Layout(Cluster agreed)
     tier.starts = {0};
     int width = 1;
     for (int i = 1; i < size; ++i) {
-      const int meeting = meeting_tier(sites[order[i - 1]], sites[order[i]]);
-      if (meeting < level) continue;
+      const int common = common_tier(sites[order[i - 1]], sites[order[i]]);
+      if (common < level) continue;
       tier.starts.push_back(i);
-      tier.teams += meeting > level ? 1 : 0;
-      width = meeting > level ? 1 : width + 1;
+      tier.teams += common > level ? 1 : 0;
+      width = common > level ? 1 : width + 1;
       tier.widest = std::max(tier.widest, width);
     }
     tier.starts.push_back(size);
@@ -72,9 +72,9 @@ Layout::Layout(Cluster agreed)
   }
 }
 
-std::span<const int> Layout::ranks_of(int tier, int thing) const {
+std::span<const int> Layout::ranks_of(int tier, int unit) const {
   const std::vector<int>& starts = tiers[tier].starts;
-  return {order.data() + starts[thing], order.data() + starts[thing + 1]};
+  return {order.data() + starts[unit], order.data() + starts[unit + 1]};
 }
 
 }  // namespace tutti::algorithms

@@ -11,38 +11,38 @@
 namespace tutti::algorithms {
 
 // Tier 0 joins the ranks of a cache, tier 1 the caches of a NUMA node, tier 2 the nodes of a host,
-// and tier 3 the hosts.
+// and tier 3 the hosts. What a tier joins are its units.
 inline constexpr int tier_count = 4;
 inline constexpr int host_tier = 3;
 
 struct Tier {
-  // Where each of the things that it joins starts in the order; then the number of ranks.
+  // The position in `Layout::order` at which each unit starts, followed by the number of ranks.
   std::vector<int> starts;
   int teams = 1;
-  int widest = 1;  // The most things that one team joins.
+  int widest = 1;  // The most units that one team joins.
   LinkCosts link{};
 
   [[nodiscard]] int count() const { return static_cast<int>(starts.size()) - 1; }
-  // The thing that holds a position of the order.
-  [[nodiscard]] int holding(int position) const;
+  // The unit that holds a position of the order.
+  [[nodiscard]] int unit_at(int position) const;
 };
 
 struct Layout {
   explicit Layout(Cluster agreed);
 
   [[nodiscard]] int hosts() const { return tiers[host_tier].count(); }
-  [[nodiscard]] int host_of(int rank) const { return tiers[host_tier].holding(position[rank]); }
-  [[nodiscard]] std::span<const int> ranks_of(int tier, int thing) const;
+  [[nodiscard]] int host_of(int rank) const { return tiers[host_tier].unit_at(position[rank]); }
+  [[nodiscard]] std::span<const int> ranks_of(int tier, int unit) const;
 
   Cluster cluster;
   int size;
   std::vector<int> ranks;  // 0, 1, 2 and so on.
   std::vector<int> order;
-  std::vector<int> position;  // Each rank's, in `order`.
+  std::vector<int> position;  // Each rank's index in `order`.
   std::array<Tier, tier_count> tiers;
   int smallest_host;  // In ranks.
   int largest_host = 1;
-  LinkCosts local_link;  // The farthest kind within a host.
+  LinkCosts local_link;  // The costs between the two most distant ranks of a host.
 };
 
 }  // namespace tutti::algorithms

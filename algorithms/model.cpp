@@ -1,5 +1,5 @@
 // Prices the patterns of traffic. It uses only arithmetic that IEEE 754 defines exactly, so ranks
-// on different processors choose alike.
+// on different CPUs choose alike.
 #include "algorithms/model.hpp"
 
 #include <algorithm>
@@ -21,42 +21,42 @@ Model::Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial
   turn_ = cluster.oversubscription > 1 ? cluster.oversubscription * cluster.costs.turn : 0;
 }
 
-Scope Model::all() const {
+TeamModel Model::all() const {
   if (layout.hosts() == 1) return local();
   const double neighbours = layout.largest_host;
   return {.model = *this,
           .link = layout.cluster.costs.network,
           .size = layout.size,
           .crossing = (n - neighbours) / (n - 1),
-          .sharers = neighbours};
+          .ranks_per_nic = neighbours};
 }
 
-Scope Model::ring() const {
-  Scope scope = all();
-  if (layout.hosts() == 1) return scope;
-  scope.crossing = scope.sharers = 1;
+TeamModel Model::ring() const {
+  TeamModel team = all();
+  if (layout.hosts() == 1) return team;
+  team.crossing = team.ranks_per_nic = 1;
   // A block's way round leaves each host once.
   const double remote = layout.hosts() / n;
-  scope.link.latency = remote * scope.link.latency + (1 - remote) * layout.local_link.latency;
-  return scope;
+  team.link.latency = remote * team.link.latency + (1 - remote) * layout.local_link.latency;
+  return team;
 }
 
-Scope Model::local() const {
+TeamModel Model::local() const {
   return {*this, layout.local_link, layout.largest_host, layout.hosts(),
           layout.cluster.shared_memory};
 }
 
-Scope Model::across(int lanes) const {
+TeamModel Model::across(int teams) const {
   return {.model = *this,
           .link = layout.cluster.costs.network,
           .size = layout.hosts(),
-          .teams = lanes,
+          .teams = teams,
           .crossing = 1,
-          .sharers = static_cast<double>(lanes),
+          .ranks_per_nic = static_cast<double>(teams),
           .has_inputs = layout.largest_host == 1};
 }
 
-Scope Model::tier(int level) const {
+TeamModel Model::tier(int level) const {
   if (level == host_tier) return across();
   const Tier& tier = layout.tiers[level];
   return {.model = *this,
@@ -67,33 +67,33 @@ Scope Model::tier(int level) const {
           .has_inputs = tier.count() == layout.size};
 }
 
-Price Model::binomial(Carrying load) const {
+Price Model::binomial(Payload payload) const {
   Price price;
   for (int level = 0; level < tier_count; ++level) {
-    const Scope scope = tier(level);
-    price = price + scope.binomial(load == Carrying::sums ? scope.width(scope.rounds()) : 1);
+    const TeamModel team = tier(level);
+    price = price + team.binomial(payload == Payload::sums ? team.width(team.rounds()) : 1);
   }
   return price;
 }
 
-Price Model::gathering() const {
+Price Model::binomial_gather() const {
   Price price;
   for (int level = 0; level < tier_count; ++level) {
-    const Scope scope = tier(level);
-    if (scope.size == 1) continue;
-    const double gathered = (scope.size - 1.0) / scope.size / scope.teams;
-    price = price + scope.binomial(gathered / scope.rounds());
+    const TeamModel team = tier(level);
+    if (team.size == 1) continue;
+    const double gathered = (team.size - 1.0) / team.size / team.teams;
+    price = price + team.binomial(gathered / team.rounds());
   }
   return price + copy(0.5);
 }
 
-Price Model::pipeline(Carrying load, int arity, int trees) const {
+Price Model::pipeline(Payload payload, int arity, int trees) const {
   Price price;
   for (int level = 0; level < tier_count; ++level) {
-    const Scope scope = tier(level);
+    const TeamModel team = tier(level);
     // The busiest member gets partial sums, unless all the others are its children.
-    const double sums = scope.size <= arity + 1 ? scope.width(1) : ratio;
-    price = price + scope.pipeline(arity, (load == Carrying::sums ? sums : 1) / trees, trees);
+    const double sums = team.size <= arity + 1 ? team.width(1) : ratio;
+    price = price + team.pipeline(arity, (payload == Payload::sums ? sums : 1) / trees, trees);
   }
   return price;
 }
@@ -126,7 +126,7 @@ double Model::seconds(const Price& price) const {
   return price.waiting + std::max(work, price.wire);
 }
 
-Scope::Message Scope::message(double part) const {
+TeamModel::Message TeamModel::message(double part) const {
   const double bytes = part * model.bytes_;
   const double speed =
       crossing > 0 ? model.layout.cluster.costs.loopback.bandwidth : link.bandwidth;
@@ -138,66 +138,66 @@ Scope::Message Scope::message(double part) const {
           .wire = crossing * bytes / link.bandwidth};
 }
 
-int Scope::rounds() const { return static_cast<int>(std::bit_width(size - 1U)); }
+int TeamModel::rounds() const { return static_cast<int>(std::bit_width(size - 1U)); }
 
-double Scope::width(int hops) const {
+double TeamModel::width(int hops) const {
   return has_inputs && hops > 0 ? (1 + (hops - 1) * model.ratio) / hops : model.ratio;
 }
 
-Price Scope::exchange(double peers, double part) const {
+Price TeamModel::exchange(double peers, double part) const {
   const Message m = message(part);
   const double work = peers * (m.send + m.receive);
-  return {m.waiting, work, teams * size * work, sharers * peers * m.wire};
+  return {m.waiting, work, teams * size * work, ranks_per_nic * peers * m.wire};
 }
 
-Price Scope::share(double part) const {
+Price TeamModel::allgather(double part) const {
   if (size == 1) return {};
   const Message m = message(part);
   const double work = m.send + (size - 2) * m.resend + (size - 1) * m.receive;
-  return {m.waiting, work, teams * size * work, sharers * (size - 1) * m.wire};
+  return {m.waiting, work, teams * size * work, ranks_per_nic * (size - 1) * m.wire};
 }
 
-// The others work side by side, and overlap with the root on all but one tile.
-Price Scope::rooted(const Message& m, double root, double other) const {
+// The other members work in parallel, and overlap with the root on all but one tile.
+Price TeamModel::rooted(const Message& m, double root, double other) const {
   if (size == 1) return {};
   return {m.waiting, root + other / model.tiles_, teams * (root + (size - 1) * other),
           (size - 1) * m.wire};
 }
 
-Price Scope::collect(double part) const {
+Price TeamModel::gather(double part) const {
   const Message m = message(part);
   return rooted(m, (size - 1) * m.receive, m.send);
 }
 
-Price Scope::deal(double part) const {
+Price TeamModel::scatter(double part) const {
   const Message m = message(part);
   return rooted(m, (size - 1) * m.send, m.receive);
 }
 
-Price Scope::announce(double part) const {
+Price TeamModel::broadcast(double part) const {
   const Message m = message(part);
   return rooted(m, m.send + (size - 2) * m.resend, m.receive);
 }
 
-Price Scope::doubling(double volume) const {
+Price TeamModel::doubling(double volume) const {
   if (size == 1) return {};
   Price price = rounds() * exchange(1, volume / rounds());
-  const double unevenness = static_cast<double>(most_partners(size)) / rounds();
+  const double unevenness = static_cast<double>(max_partners(size)) / rounds();
   price.path *= unevenness;
   price.wire *= unevenness;
   return price;
 }
 
-Price Scope::binomial(double part) const {
+Price TeamModel::binomial(double part) const {
   if (size == 1) return {};
   const Message m = message(part);
   const double hop = m.send + m.receive;
   return {rounds() * m.waiting, rounds() * hop, teams * (size - 1) * hop,
-          rounds() * sharers * m.wire};
+          rounds() * ranks_per_nic * m.wire};
 }
 
 // The busiest member sets the pace, and the first tile pays for each level on its way.
-Price Scope::pipeline(int arity, double part, int trees) const {
+Price TeamModel::pipeline(int arity, double part, int trees) const {
   if (size == 1) return {};
   const Message m = message(part);
   const int children = std::min(arity, size - 1);

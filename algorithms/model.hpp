@@ -9,9 +9,9 @@
 
 namespace tutti::algorithms {
 
-// In seconds. The wire works while the processors do, and waiting adds to both.
+// A time in seconds, in parts. The network and the CPUs work in parallel, and waiting adds to both.
 struct Price {
-  double waiting = 0;  // For latency, and for a turn on a crowded core.
+  double waiting = 0;  // For latency, and for a turn on an oversubscribed core.
   double path = 0;     // The work that has to be done one piece after another.
   double total = 0;    // The work of all the ranks, which their cores share.
   double wire = 0;     // The time of the busiest host's link.
@@ -27,10 +27,10 @@ struct Price {
 class Model;
 
 // What goes along a tree: the caller's elements, or a reduction's partial sums, which may be wider.
-enum class Carrying : uint8_t { elements, sums };
+enum class Payload : uint8_t { elements, sums };
 
-// Teams of one kind, which all work at the same time.
-struct Scope {
+// Prices patterns of traffic within teams of one kind, which all work at the same time.
+struct TeamModel {
   // What one message costs, over all its tiles.
   struct Message {
     double waiting;
@@ -42,13 +42,13 @@ struct Scope {
 
   // One round, in which each member sends to some peers and receives from as many.
   [[nodiscard]] Price exchange(double peers, double part) const;
-  // The same with all the others. In `share` they all get the same bytes.
+  // One round with all the other members. In `allgather` they all get the same bytes.
   [[nodiscard]] Price exchange(double part) const { return exchange(size - 1, part); }
-  [[nodiscard]] Price share(double part) const;
-  // One round between the root and all the others. In `announce` they all get the same bytes.
-  [[nodiscard]] Price collect(double part) const;
-  [[nodiscard]] Price deal(double part) const;
-  [[nodiscard]] Price announce(double part) const;
+  [[nodiscard]] Price allgather(double part) const;
+  // One round between the root and all the others. In `broadcast` they all get the same bytes.
+  [[nodiscard]] Price gather(double part) const;
+  [[nodiscard]] Price scatter(double part) const;
+  [[nodiscard]] Price broadcast(double part) const;
   // Partners at distance 1, 2, 4, ..., with `volume` in all of a member's messages together.
   [[nodiscard]] Price doubling(double volume) const;
   // One way along a tree.
@@ -67,9 +67,9 @@ struct Scope {
   int size;
   int teams = 1;
   bool shared_memory = false;
-  double crossing = 0;     // The fraction of the messages that leave their host.
-  double sharers = 1;      // How many members send them through one host's link.
-  bool has_inputs = true;  // Otherwise the members of a reduction start with partial sums.
+  double crossing = 0;       // The fraction of the messages that leave their host.
+  double ranks_per_nic = 1;  // How many members send them through one host's link.
+  bool has_inputs = true;    // Otherwise the members of a reduction start with partial sums.
 };
 
 // Prices one call in plans of one shape.
@@ -78,16 +78,16 @@ class Model {
   Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio);
 
   // All the ranks, with peers anywhere, or with peers next to them in the layout.
-  [[nodiscard]] Scope all() const;
-  [[nodiscard]] Scope ring() const;
-  // The ranks of each host, and teams with one rank from each host.
-  [[nodiscard]] Scope local() const;
-  [[nodiscard]] Scope across(int lanes = 1) const;
+  [[nodiscard]] TeamModel all() const;
+  [[nodiscard]] TeamModel ring() const;
+  // `local` is the ranks of each host; `across` is teams that have one rank from each host.
+  [[nodiscard]] TeamModel local() const;
+  [[nodiscard]] TeamModel across(int teams = 1) const;
 
-  // One way along a tree over all the tiers. In `gathering`, messages grow towards the root.
-  [[nodiscard]] Price binomial(Carrying load) const;
-  [[nodiscard]] Price gathering() const;
-  [[nodiscard]] Price pipeline(Carrying load, int arity, int trees = 1) const;
+  // One way along a tree over all the tiers. In `binomial_gather`, messages grow towards the root.
+  [[nodiscard]] Price binomial(Payload payload) const;
+  [[nodiscard]] Price binomial_gather() const;
+  [[nodiscard]] Price pipeline(Payload payload, int arity, int trees = 1) const;
 
   // Work of the busiest rank on its own memory.
   [[nodiscard]] Price add(double part) const;
@@ -100,11 +100,11 @@ class Model {
 
   const Layout& layout;
   double n;      // The number of ranks.
-  double ratio;  // Demand::partial_ratio, or 1 if the shape has no partial sums.
+  double ratio;  // Query::partial_ratio, or 1 if the shape has no partial sums.
 
  private:
-  friend struct Scope;
-  [[nodiscard]] Scope tier(int level) const;
+  friend struct TeamModel;
+  [[nodiscard]] TeamModel tier(int level) const;
 
   double bytes_;
   double tiles_;

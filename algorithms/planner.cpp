@@ -1,4 +1,4 @@
-// Picks the cheapest algorithm of the catalogue that meets a demand, and runs its builder.
+// Picks the cheapest algorithm of the catalogue that suits a query, and runs its builder.
 #include "algorithms/planner.hpp"
 
 #include <tutti/transport.hpp>
@@ -16,7 +16,7 @@ using algorithms::Layout;
 
 // A message must have room for one element of each of its blocks.
 constexpr size_t largest_element_bytes = 16;
-// The size at which a block is priced when only its two ends know better.
+// The size that the cost model assumes for a block whose true size only its two ends know.
 constexpr size_t typical_block_bytes = size_t{64} << 10;
 
 Shape shape_of(const Algorithm& algorithm, const Layout& layout) {

@@ -1,4 +1,4 @@
-// The door to the algorithms: picks one for a call, and builds a rank's plan with it.
+// The entry point to the algorithms: picks one for a call, and builds a rank's plan with it.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@ struct Algorithm;
 // What the choice of an algorithm depends on.
 struct Query {
   Collective collective = Collective::barrier;
-  size_t bytes = 0;  // In the larger buffer.
+  size_t bytes = 0;  // The size of the larger of the call's two buffers.
   // Only a block's two ends know its size (gatherv, scatterv, alltoallv), so it must travel alone
   // and straight between them. `bytes` is then 0.
   bool pairwise = false;
@@ -48,7 +48,7 @@ class Planner {
   // `root` is 0 for a collective that has none.
   [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
 
-  // Those of which `choose` takes the first with the least predicted time. There is at least one.
+  // The algorithms that suit a query; never empty. `choose` takes the first of the fastest.
   [[nodiscard]] std::vector<const Algorithm*> candidates(const Query& query) const;
   [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Query& query) const;
 

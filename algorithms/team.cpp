@@ -15,34 +15,34 @@ Team team_of(const Builder& plan, std::span<const int> ranks) {
 }
 
 Team owned_by_root(Team team, Blocks blocks) {
-  for (Member& member : team.members) member.share = {};
+  for (TeamMember& member : team.members) member.share = {};
   team.members[team.root].share = blocks;
   return team;
 }
 
 Team leaders_of(const Layout& layout, int tier, int rank, int root, bool backwards) {
-  const Tier& things = layout.tiers[tier];
-  const int mine = things.holding(layout.position[rank]);
-  const int roots = things.holding(layout.position[root]);
+  const Tier& units = layout.tiers[tier];
+  const int mine = units.unit_at(layout.position[rank]);
+  const int roots = units.unit_at(layout.position[root]);
   int first = 0;
-  int last = things.count();
+  int last = units.count();
   if (tier != host_tier) {
     const Tier& above = layout.tiers[tier + 1];
-    const int parent = above.holding(layout.position[rank]);
-    first = things.holding(above.starts[parent]);
-    last = things.holding(above.starts[parent + 1]);
+    const int parent = above.unit_at(layout.position[rank]);
+    first = units.unit_at(above.starts[parent]);
+    last = units.unit_at(above.starts[parent + 1]);
   }
 
   Team team;
   team.members.reserve(last - first);
   for (int i = 0; i < last - first; ++i) {
-    const int thing = backwards ? last - 1 - i : first + i;
-    const std::span<const int> ranks = layout.ranks_of(tier, thing);
-    const int foremost = backwards ? ranks.back() : ranks.front();
+    const int unit = backwards ? last - 1 - i : first + i;
+    const std::span<const int> ranks = layout.ranks_of(tier, unit);
+    const int first_rank = backwards ? ranks.back() : ranks.front();
     team.members.push_back(
-        {thing == roots ? root : foremost, ranks, static_cast<int>(ranks.size())});
-    if (thing == mine) team.me = i;
-    if (thing == roots) team.root = i;
+        {unit == roots ? root : first_rank, ranks, static_cast<int>(ranks.size())});
+    if (unit == mine) team.me = i;
+    if (unit == roots) team.root = i;
   }
   return team;
 }

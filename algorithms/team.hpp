@@ -9,24 +9,24 @@
 
 namespace tutti::algorithms {
 
-struct Member {
+struct TeamMember {
   int rank = 0;
-  // The blocks that it ends with in a reduce-scatter, and starts with in an allgather.
+  // The blocks that the member ends with in a reduce-scatter, and starts with in an allgather.
   Blocks share;
   // How many ranks' inputs it has summed when the team starts.
   int terms = 1;
 };
 
 struct Team {
-  std::vector<Member> members;
+  std::vector<TeamMember> members;
   int me = 0;    // This rank's position.
-  int root = 0;  // The root's.
+  int root = 0;  // The root's position.
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   // Positions wrap round, from -size() up.
-  const Member& operator[](int position) const { return members[(position + size()) % size()]; }
+  const TeamMember& operator[](int position) const { return members[(position + size()) % size()]; }
 
-  // Those of the members at [first, last).
+  // The total terms, and all the shares, of the members at positions [first, last).
   [[nodiscard]] int terms(int first, int last) const {
     int sum = 0;
     for (int position = first; position < last; ++position) sum += (*this)[position].terms;
@@ -48,9 +48,9 @@ Team team_of(const Builder& plan, std::span<const int> ranks);
 // Makes `blocks` the root's share, and leaves the others none.
 Team owned_by_root(Team team, Blocks blocks);
 
-// The team of a tier that stands above `rank`, which need not be in it. Each thing that the team
-// joins is led by `root` if it holds that rank, or else by its first, and the leader stands for all
-// its ranks. `backwards` reads the layout from its end.
+// The team that joins `rank`'s unit to its siblings at a tier; `rank` need not be a member. Each
+// unit is represented by one leader: `root` if the unit holds it, or else the unit's first rank.
+// `backwards` reads the layout from its end.
 Team leaders_of(const Layout& layout, int tier, int rank, int root, bool backwards = false);
 
 }  // namespace tutti::algorithms

@@ -1,4 +1,4 @@
-// Grows binomial and pipelined trees, and moves blocks up and down them.
+// Builds binomial and pipelined trees, and moves blocks up and down them.
 #include "algorithms/tree.hpp"
 
 #include <algorithm>

@@ -13,7 +13,7 @@ namespace tutti::algorithms {
 struct Branch {
   Addend child;
   bool precedes = false;    // Its ranks come before this one in the order of a sum.
-  std::vector<int> shares;  // Of all its ranks. Only a binomial tree lists them.
+  std::vector<int> shares;  // Those of all the branch's ranks; only in a binomial tree.
 };
 
 // One rank's view of a tree.
@@ -22,7 +22,7 @@ struct Tree {
   std::vector<Branch> branches;  // The smallest first.
   std::vector<int> shares;       // As the parent's Branch lists them.
   // All the children's tiles come at the same pace, and a rank at this depth works as many stages
-  // from the root. Otherwise each child is heard in a round of its own.
+  // from the root. Otherwise each child sends in a round of its own.
   bool pipelined = false;
   int depth = 0;
 };
@@ -40,7 +40,7 @@ void tree_allreduce(Builder& plan, const Tree& tree, Blocks blocks);
 void tree_gather(Builder& plan, const Tree& tree);
 void tree_scatter(Builder& plan, const Tree& tree);
 
-// Two binary trees with a block each. What has children in one is a leaf in the other, so that no
+// Two binary trees with a block each. A rank with children in one is a leaf in the other, so no
 // host sends more than twice the buffer.
 void double_tree_allreduce(Builder& plan, const Layout& layout);
 

@@ -10,16 +10,16 @@ using namespace tutti::fused;
 
 struct tutti_fused {
   tutti_fused(tutti_comm* parent, const tutti_config* config)
-      : channel(parent, config), cpu(make_cpu(channel)) {}
+      : tile_comm(parent, config), cpu(make_cpu(tile_comm)) {}
 
-  Processor& processor_for(tutti_memory memory) {
+  Backend& backend_for(tutti_memory memory) {
     if (memory == TUTTI_MEMORY_HOST) return *cpu;
-    if (!gpu) gpu = cuda::load_module().make_processor(channel);
+    if (!gpu) gpu = cuda::load_module().make_backend(tile_comm);
     return *gpu;
   }
 
-  Channel channel;
-  std::unique_ptr<Processor> cpu, gpu;
+  TileComm tile_comm;
+  std::unique_ptr<Backend> cpu, gpu;
   std::mutex mutex;  // Calls share the scratch memory, so they take turns.
 };
 
@@ -63,15 +63,15 @@ tutti_status tutti_fused_create(tutti_comm* comm, const tutti_config* config, tu
 
 tutti_status tutti_fused_status(tutti_fused* fused) {
   return guarded([&] {
-    Channel& channel = required(fused, "fused").channel;
-    const tutti_status status = tutti_comm_status(channel.comm().get());
-    if (status != TUTTI_OK) throw channel.give_up({status, tutti_last_error()});
+    TileComm& tile_comm = required(fused, "fused").tile_comm;
+    const tutti_status status = tutti_comm_status(tile_comm.comm().get());
+    if (status != TUTTI_OK) throw tile_comm.fail({status, tutti_last_error()});
   });
 }
 
 tutti_status tutti_fused_destroy(tutti_fused* fused) {
   if (fused == nullptr) return TUTTI_OK;
-  return guarded([&] { std::unique_ptr<tutti_fused>(fused)->channel.close(); });
+  return guarded([&] { std::unique_ptr<tutti_fused>(fused)->tile_comm.close(); });
 }
 
 tutti_status tutti_weights_create(const tutti_matmul* matmul, const tutti_options* options,
@@ -94,15 +94,15 @@ tutti_status tutti_weights_destroy(tutti_weights* weights) {
 tutti_status tutti_matmul_reduce_scatter(tutti_fused* fused, const tutti_matmul* matmul,
                                          const tutti_options* options) {
   return guarded([&] {
-    const Comm& comm = required(fused, "fused").channel.comm();
+    const Comm& comm = required(fused, "fused").tile_comm.comm();
     const Problem problem = check_problem(matmul, options, comm.rank(), comm.size());
     const std::lock_guard lock(fused->mutex);
-    Processor& processor = fused->processor_for(problem.options.memory);
-    processor.admit(problem);
+    Backend& backend = fused->backend_for(problem.options.memory);
+    backend.validate(problem);
     try {
-      processor.run(problem);
+      backend.run(problem);
     } catch (const std::exception& failure) {
-      throw fused->channel.give_up(as_error(failure));
+      throw fused->tile_comm.fail(as_error(failure));
     }
   });
 }

@@ -1,4 +1,4 @@
-// Checks a call's arguments, so that the code beyond may trust every size.
+// Checks a call's arguments, so that the backends may trust every size.
 #include "fused/problem.hpp"
 
 #include <fmt/format.h>
@@ -9,7 +9,7 @@
 namespace tutti::fused {
 namespace {
 
-// The libraries of products count in int32.
+// oneDNN and cuBLASLt count in int32.
 constexpr size_t max_length = INT32_MAX / 2;
 // One more product of -128 and -128 would overflow an int32.
 constexpr size_t max_int8_k = INT32_MAX / (128 * 128);
@@ -77,7 +77,7 @@ Matrix check_matrix(const void* data, size_t count, size_t length, size_t stride
       {static_cast<const std::byte*>(data), count, length, stride, dtype}, name);
 }
 
-// From the first byte to the end of the last line.
+// The addresses from a matrix's first byte to the end of its last line.
 std::pair<uintptr_t, uintptr_t> extent_of(const auto& lines) {
   if (lines.count == 0 || lines.length == 0) return {};
   const auto begin = reinterpret_cast<uintptr_t>(lines.data);

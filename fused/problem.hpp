@@ -34,7 +34,7 @@ using Matrix = Lines<const std::byte>;
 struct Problem {
   size_t m, k, n;
   Matrix a;
-  Matrix b;  // Without data if there are weights.
+  Matrix b;  // Empty if the call has prepacked weights.
   const tutti_weights* weights;
   Lines<std::byte> out;
   const void* bias_before;
@@ -46,7 +46,7 @@ struct Problem {
   size_t tiles;
   tutti_options options;
 
-  // Whether a sum, as it comes from the collective, is the result.
+  // Whether the reduce-scatter can write straight to `out`, with no bias or conversion to follow.
   [[nodiscard]] bool sums_into_out() const {
     return out.dtype == TUTTI_FLOAT32 && out.stride == n && bias_after == nullptr;
   }
@@ -63,7 +63,7 @@ Problem check_problem(const tutti_matmul* matmul, const tutti_options* options, 
 
 }  // namespace tutti::fused
 
-// Each processor adds its own form of the elements.
+// Each backend derives a class from this that holds B in its own packed form.
 struct tutti_weights {
   tutti_weights(const tutti::fused::Matrix& b, tutti_memory where)
       : k(b.rows()), n(b.columns()), dtype(b.dtype), memory(where) {}

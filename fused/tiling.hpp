@@ -10,30 +10,30 @@
 namespace tutti::fused {
 
 struct Strip {
-  size_t row;          // Its first row in the whole product,
-  size_t row_in_out;   // among its owner's rows,
-  size_t row_in_tile;  // and in its tile.
+  size_t row;          // The index of the strip's first row in the whole product.
+  size_t row_in_out;   // The same row's index in its owner's output.
+  size_t row_in_tile;  // The same row's index in the tile.
   size_t rows;
 };
 
-// What suits a processor.
-struct Appetite {
+// A backend's preferences for the size of tiles.
+struct TilingHints {
   // A product of this many rows runs at full speed, and one of a quarter as many is still worth it
   // for the overlap.
   size_t efficient_rows;
   bool overlaps_when_direct;
 };
 
-// It depends only on what the ranks must agree on, and so not on k.
+// The tiling depends only on what the ranks must agree on, and so not on k.
 class Tiling {
  public:
-  Tiling(const Problem& problem, int ranks, bool shares_memory, const Appetite& appetite)
+  Tiling(const Problem& problem, int ranks, bool shares_memory, const TilingHints& hints)
       : m_(problem.m), ranks_(ranks), direct_(shares_memory && problem.mode != TUTTI_FUSED_HOST) {
-    const size_t bytes = m_ * problem.n * sizeof(float), rows = appetite.efficient_rows;
-    const size_t for_cache = std::min(bytes / least_cached_bytes, m_ / rows);
+    const size_t bytes = m_ * problem.n * sizeof(float), rows = hints.efficient_rows;
+    const size_t for_cache = std::min(bytes / min_cached_bytes, m_ / rows);
     const size_t for_overlap =
-        std::min({bytes / ranks / least_strip_bytes, 4 * m_ / rows, enough_tiles});
-    const bool overlaps = ranks > 1 && (!direct_ || appetite.overlaps_when_direct);
+        std::min({bytes / ranks / min_strip_bytes, 4 * m_ / rows, enough_tiles});
+    const bool overlaps = ranks > 1 && (!direct_ || hints.overlaps_when_direct);
     tiles_ = problem.tiles != 0 || !overlaps ? problem.tiles : std::max(for_cache, for_overlap);
     tiles_ = std::clamp<size_t>(tiles_, 1, std::max<size_t>(edge(m_, ranks_, 1), 1));
   }
@@ -41,7 +41,7 @@ class Tiling {
   [[nodiscard]] bool direct() const { return direct_; }
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] size_t tiles() const { return tiles_; }
-  // The first tile is the highest.
+  // No tile has more rows than the first.
   [[nodiscard]] size_t rows(size_t tile) const { return strip(tile, ranks_).row_in_tile; }
 
   [[nodiscard]] Strip strip(size_t tile, size_t rank) const {
@@ -58,9 +58,9 @@ class Tiling {
   // Only the first tile's product and the last one's transfer overlap with nothing, so t tiles hide
   // all but 1/t of the shorter of the two.
   static constexpr size_t enough_tiles = 16;
-  static constexpr size_t least_strip_bytes = 32 << 10;
+  static constexpr size_t min_strip_bytes = 32 << 10;
   // A tile is summed while it is still in the cache, and bounds the scratch memory.
-  static constexpr size_t least_cached_bytes = 512 << 10;
+  static constexpr size_t min_cached_bytes = 512 << 10;
 
   // The balanced partition, as tutti_partition has it.
   static size_t edge(size_t count, size_t parts, size_t index) {

@@ -13,10 +13,10 @@
 namespace tutti::fused {
 namespace {
 
-// Two would do if products and transfers kept an even pace.
-constexpr size_t most_slots = 4;
+// Two slots would do if products and transfers kept an even pace.
+constexpr size_t max_slots = 4;
 // In the direct mode the caller's core does the sum as well, so more tiles would hide nothing.
-constexpr Appetite appetite{.efficient_rows = 256, .overlaps_when_direct = false};
+constexpr TilingHints hints{.efficient_rows = 256, .overlaps_when_direct = false};
 
 struct CpuWeights : tutti_weights {
   explicit CpuWeights(const Matrix& b) : tutti_weights(b, TUTTI_MEMORY_HOST) {}
@@ -39,25 +39,27 @@ class StandardFloatMode {
   femode_t callers_;
 };
 
-class Cpu final : public Processor {
+class CpuBackend final : public Backend {
  public:
-  explicit Cpu(Channel& channel)
-      : channel_(channel), rank_(channel.comm().rank()), threads_(share_of_cores(channel.comm())) {}
+  explicit CpuBackend(TileComm& tile_comm)
+      : tile_comm_(tile_comm),
+        rank_(tile_comm.comm().rank()),
+        threads_(cpus_per_rank(tile_comm.comm())) {}
 
   void run(const Problem& problem) override {
-    const Tiling tiling(problem, channel_.comm().size(), channel_.shares_memory(), appetite);
-    channel_.begin(problem, tiling);
+    const Tiling tiling(problem, tile_comm_.comm().size(), tile_comm_.shares_memory(), hints);
+    tile_comm_.begin(problem, tiling);
     const StandardFloatMode mode;
     const ThreadLimit limit(threads_);
     const Operand b = operand_b(problem, tiling);
     read_columns(problem);
 
     const size_t tiles = tiling.tiles();
-    const size_t slots = tiling.direct() ? 1 : std::min(tiles, most_slots);
-    // With the row that a product of int8 adds.
+    const size_t slots = tiling.direct() ? 1 : std::min(tiles, max_slots);
+    // An int8 product has one extra row; see product.hpp.
     const size_t slot_size = (tiling.rows(0) + 1) * problem.n;
     float* const memory = slots_.reserve<float>(slots * slot_size);
-    std::array<std::optional<Work>, most_slots> sums;
+    std::array<std::optional<Work>, max_slots> sums;
     for (size_t tile = 0; tile < tiles + slots; ++tile) {
       float* const slot = memory + tile % slots * slot_size;
       std::optional<Work>& sum = sums[tile % slots];
@@ -68,12 +70,12 @@ class Cpu final : public Processor {
       const Strip own = tiling.strip(tile, rank_);
       float* const target =
           problem.place_of_sum(own.row_in_out, slot + own.row_in_tile * problem.n);
-      // A rank that is alone needs no copy either.
+      // With a single rank, the product goes straight to where the sum belongs.
       float* const products = tiling.ranks() == 1 && b.matrix.dtype != TUTTI_INT8 ? target : slot;
       multiply(problem, tiling, tile, b, products);
       const bool overlaps = !tiling.direct() && tile + 1 < tiles;
       tutti_work* work = nullptr;
-      channel_.sum(tiling, tile, products, target, overlaps ? &work : nullptr);
+      tile_comm_.sum(tiling, tile, products, target, overlaps ? &work : nullptr);
       if (overlaps) sum.emplace(work);
     }
   }
@@ -82,7 +84,7 @@ class Cpu final : public Processor {
   Operand operand_b(const Problem& problem, const Tiling& tiling) {
     if (problem.weights != nullptr) return static_cast<const CpuWeights*>(problem.weights)->packed;
     const Operand b = convert_b(problem.b, converted_b_);
-    // Otherwise each tile's product would pack it anew. For bytes that costs little.
+    // oneDNN would pack an unpacked B again for each tile, which is cheap only for int8.
     const bool packs = tiling.tiles() > 2 && b.matrix.dtype != TUTTI_INT8;
     return packs ? pack_b(b, packed_b_) : b;
   }
@@ -101,12 +103,12 @@ class Cpu final : public Processor {
     if (is_int8 && problem.column_scale == nullptr) ones_.resize(problem.n, 1);
   }
 
-  // A product for each strip reads B each time, and one for them all needs them stacked first.
+  // One product per strip reads B once per strip. One per tile must first copy the strips together.
   void multiply_strips(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
                        float* products) {
     const size_t n = b.matrix.columns(), height = tiling.strip(tile, 0).rows;
-    const bool stacking_is_dear = height >= appetite.efficient_rows / 4 && n <= 8 * height;
-    if (tiling.tiles() == 1 || !b.blocked || !serves_as_a(a, b) || !stacking_is_dear) {
+    const bool stacking_costs_more = height >= hints.efficient_rows / 4 && n <= 8 * height;
+    if (tiling.tiles() == 1 || !b.blocked || !serves_as_a(a, b) || !stacking_costs_more) {
       return multiplier_.multiply(convert_a(a, b, tiling, tile, converted_a_), b, products);
     }
     for (int rank = 0; rank < tiling.ranks(); ++rank) {
@@ -148,7 +150,7 @@ class Cpu final : public Processor {
     });
   }
 
-  Channel& channel_;
+  TileComm& tile_comm_;
   const int rank_;
   const int threads_;
   Multiplier multiplier_;
@@ -160,7 +162,9 @@ class Cpu final : public Processor {
 
 }  // namespace
 
-std::unique_ptr<Processor> make_cpu(Channel& channel) { return std::make_unique<Cpu>(channel); }
+std::unique_ptr<Backend> make_cpu(TileComm& tile_comm) {
+  return std::make_unique<CpuBackend>(tile_comm);
+}
 
 std::unique_ptr<tutti_weights> make_cpu_weights(const Matrix& b) {
   const StandardFloatMode mode;

@@ -1,12 +1,12 @@
 // Fused calls in host memory.
 #pragma once
 
-#include "fused/processor.hpp"
+#include "fused/backend.hpp"
 
 namespace tutti::fused {
 
-// Collective.
-std::unique_ptr<Processor> make_cpu(Channel& channel);
+// All ranks must call this together.
+std::unique_ptr<Backend> make_cpu(TileComm& tile_comm);
 std::unique_ptr<tutti_weights> make_cpu_weights(const Matrix& b);
 
 }  // namespace tutti::fused

@@ -2,7 +2,7 @@
 
 #include "fused/elements.hpp"
 
-// The loader picks a version before ThreadSanitizer is ready for it.
+// The dynamic loader picks a clone before ThreadSanitizer has started, so its builds have none.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 #define TUTTI_VECTORISED [[gnu::target_clones("arch=x86-64-v4", "avx2", "default")]]
 #else

@@ -13,7 +13,7 @@ using Type = dnnl::memory::data_type;
 using Order = dnnl::memory::format_tag;
 using Dimension = dnnl::memory::dim;
 
-constexpr size_t most_kernels = 256;
+constexpr size_t max_kernels = 256;
 
 // Never destroyed, since a thread may multiply while the process exits.
 const dnnl::engine& engine() {
@@ -82,7 +82,7 @@ dnnl::matmul::primitive_desc describe_product(size_t m, const Matrix& right, con
 #endif
 }
 
-// oneDNN names its choice only for a whole product, but it serves for any number of rows.
+// oneDNN chooses B's layout only for a whole product, but the layout serves any number of rows.
 Layout blocked_layout(const Matrix& b) {
   const Layout any = dense_layout(b.rows(), b.columns(), type_of(b.dtype), Order::any);
   return describe_product(256, b, any).weights_desc();
@@ -189,7 +189,7 @@ const Multiplier::Kernel& Multiplier::kernel_for(size_t m, const Operand& b) {
   const Key key{m,           right.count,      right.length,         right.stride,
                 right.dtype, right.transposed, omp_get_max_threads()};
   if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
-  if (kernels_.size() == most_kernels) kernels_.clear();
+  if (kernels_.size() == max_kernels) kernels_.clear();
 
   const auto product = describe_product(m, right, b.blocked ? *b.blocked : layout_of(right));
   const auto unbound = [](const Layout& layout) {

@@ -1,8 +1,8 @@
 // Matrix products by oneDNN, and the forms in which it must be given their operands.
 //
-// - Float16 is widened to float32, and so is bfloat16 unless the processor multiplies it.
-// - Bytes go to its integer gemm, since its matmul may pass an int32 through float32. The gemm is
-//   quickest with an unsigned A, so 128 is added to that, and a last row of 128 yields the excess.
+// - Float16 is widened to float32, and so is bfloat16 unless the CPU has instructions for it.
+// - Int8 goes to the integer gemm, since matmul may pass an int32 through float32. The gemm is
+//   fastest with an unsigned A, so 128 is added to A, and an extra row of 128s yields the excess.
 // - Without VNNI, pairs of byte products saturate in 16 bits unless B lies from -64 to 64. So B is
 //   split in two such halves, and [A A] times those, stacked, is the exact product.
 #pragma once
@@ -25,7 +25,7 @@ struct Operand {
 Operand convert_b(const Matrix& b, Scratch& scratch);
 // A copy of a converted B, in the layout that is multiplied fastest.
 Operand pack_b(const Operand& operand, Scratch& scratch);
-// Whether it can be multiplied where it lies.
+// Whether A can be multiplied without a copy.
 bool serves_as_a(const Matrix& a, const Operand& b);
 // The rows of A that belong to a tile, in the form that goes with B.
 Matrix convert_a(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
@@ -37,7 +37,7 @@ class Multiplier {
   void multiply(const Matrix& a, const Operand& b, float* out);
 
  private:
-  // oneDNN compiles one for each shape that goes to its matmul, and each number of threads.
+  // oneDNN compiles a matmul kernel for each shape and each number of threads.
   using Key = std::tuple<size_t, size_t, size_t, size_t, tutti_dtype, bool, int>;
   struct Kernel {
     dnnl::matmul primitive;

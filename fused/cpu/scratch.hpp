@@ -12,7 +12,7 @@ namespace tutti::fused {
 template <class Allocator>
 class BasicScratch {
  public:
-  // What it held may be lost.
+  // The previous contents may be lost.
   template <class T = std::byte>
   T* reserve(size_t count) {
     if (count * sizeof(T) > size_) {
@@ -49,7 +49,7 @@ struct MappedMemory {
 };
 
 using Scratch = BasicScratch<PrivateMemory>;
-// Ranks on this host read it where it lies, and RDMA keeps it pinned.
+// Ranks on this host read mapped memory without a copy, and RDMA keeps it registered.
 using MappedScratch = BasicScratch<MappedMemory>;
 
 }  // namespace tutti::fused

@@ -9,11 +9,11 @@ extern "C" void omp_set_num_threads(int threads);
 
 namespace tutti::fused {
 
-// Collective. This thread's cores, divided by the ranks that may run on any of them. OpenMP's
-// threads spin while they wait, so more threads than that make a product many times slower.
-int share_of_cores(const Comm& comm);
+// This thread's CPUs, divided by the ranks that may run on any of them. All ranks must call this.
+// OpenMP's threads spin while they wait, so more threads make a product many times slower.
+int cpus_per_rank(const Comm& comm);
 
-// Holds for the calling thread while it lives.
+// Limits the calling thread's OpenMP threads until the end of the scope.
 class ThreadLimit {
  public:
   explicit ThreadLimit(int most) { omp_set_num_threads(std::min(most, callers_)); }

@@ -4,14 +4,14 @@ namespace tutti::fused::cuda {
 namespace {
 
 // Enough blocks to fill any GPU, and fewer than a grid may have.
-constexpr uint32_t most_grid_rows = 4096;
+constexpr uint32_t max_grid_rows = 4096;
 
 void start_driver() try { TUTTI_CUDA(cuInit, 0); } catch (const Failure& failure) {
   throw Error(TUTTI_UNSUPPORTED, fmt::format("CUDA memory needs a usable GPU: {}", failure.what()));
 }
 
 // Returns null for managed and pinned memory, which any device can use.
-CUcontext owner_of(const Named& buffer) {
+CUcontext owner_of(const NamedBuffer& buffer) {
   if (buffer.memory == nullptr) return nullptr;
   const auto [known, owner] =
       tutti::cuda::query_pointer(reinterpret_cast<CUdeviceptr>(buffer.memory));
@@ -35,7 +35,8 @@ CUfunction load_kernel(const char* name) {
 
 }  // namespace
 
-CUcontext context_for(std::initializer_list<Named> buffers, CUstream stream, CUcontext earlier) {
+CUcontext context_for(std::initializer_list<NamedBuffer> buffers, CUstream stream,
+                      CUcontext earlier) {
   start_driver();
   CUcontext context = earlier;
   const char* chosen_by = "the first call";
@@ -46,7 +47,7 @@ CUcontext context_for(std::initializer_list<Named> buffers, CUstream stream, CUc
         TUTTI_INVALID_ARGUMENT,
         fmt::format("{} belongs to another CUDA device or context than {}", name, chosen_by));
   };
-  for (const Named& buffer : buffers) agree(buffer.name, owner_of(buffer));
+  for (const NamedBuffer& buffer : buffers) agree(buffer.name, owner_of(buffer));
   if (context == nullptr) context = tutti::cuda::context_of(stream);
 
   const ContextScope scope(context);
@@ -79,7 +80,7 @@ Event::Event() {
 
 void Event::record(CUstream stream) { TUTTI_CUDA(cuEventRecord, event_.get(), stream); }
 
-void Event::hold(CUstream stream) const {
+void Event::block(CUstream stream) const {
   TUTTI_CUDA(cuStreamWaitEvent, stream, event_.get(), CU_EVENT_WAIT_DEFAULT);
 }
 
@@ -95,7 +96,7 @@ void Kernels::launch(CUfunction kernel, CUstream stream, uint32_t rows, uint32_t
                      void* pass) {
   if (rows == 0 || columns == 0) return;
   const CUlaunchConfig grid{.gridDimX = (columns + pass_threads - 1) / pass_threads,
-                            .gridDimY = std::min(rows, most_grid_rows),
+                            .gridDimY = std::min(rows, max_grid_rows),
                             .gridDimZ = 1,
                             .blockDimX = pass_threads,
                             .blockDimY = 1,

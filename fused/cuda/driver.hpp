@@ -11,26 +11,27 @@ namespace tutti::fused::cuda {
 // The classes below must be created, used and destroyed within such a scope.
 using tutti::cuda::ContextScope;
 
-struct Named {
+struct NamedBuffer {
   const char* name;
-  const void* memory;  // It may be null.
+  const void* memory;  // May be null.
 };
 
 // The primary context in which a call runs: `earlier` if there is one, or else that of the buffers
-// or of the stream. It refuses what does not belong there, and a stream that is being captured.
-CUcontext context_for(std::initializer_list<Named> buffers, CUstream stream, CUcontext earlier);
+// or of the stream. Throws if a buffer or the stream belongs to another, or under capture.
+CUcontext context_for(std::initializer_list<NamedBuffer> buffers, CUstream stream,
+                      CUcontext earlier);
 
-// Memory that is kept from call to call. What it outgrows is kept too, since a stream may still
-// use it, and freeing would wait for the whole device.
+// Memory that is kept from call to call. Outgrown blocks are kept too, since a stream may still
+// use them, and freeing would wait for the whole device.
 class Memory {
  public:
-  // Peers read what is `registered` where it lies.
+  // Peers read `registered` memory without a copy.
   explicit Memory(bool registered = false) : registered_(registered) {}
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory();
 
-  // Aligned to 256 bytes. What it held may be lost.
+  // The result is aligned to 256 bytes. The previous contents may be lost.
   template <class T = std::byte>
   T* reserve(size_t count) {
     if (count * sizeof(T) > size_) grow(count * sizeof(T));
@@ -50,7 +51,8 @@ class Event {
  public:
   Event();
   void record(CUstream stream);
-  void hold(CUstream stream) const;
+  // Makes `stream` wait for the recorded point.
+  void block(CUstream stream) const;
 
  private:
   detail::Handle<CUevent_st, cuEventDestroy> event_;
@@ -61,7 +63,7 @@ Stream make_stream();
 
 class Kernels {
  public:
-  // Loading may wait for the device, so it is not left to a launch that a peer waits for.
+  // Loads the kernels now: loading may wait for the device, and a peer may wait for a launch.
   Kernels();
   void launch(CUstream stream, Copy pass) const { launch(copy_, stream, pass); }
   void launch(CUstream stream, Finish pass) const { launch(finish_, stream, pass); }

@@ -7,7 +7,7 @@
 namespace tutti::fused::cuda {
 namespace {
 
-constexpr Appetite appetite{.efficient_rows = 1024, .overlaps_when_direct = true};
+constexpr TilingHints hints{.efficient_rows = 1024, .overlaps_when_direct = true};
 
 CUstream stream_of(const tutti_options& options) { return static_cast<CUstream>(options.stream); }
 
@@ -16,7 +16,7 @@ const void* start_of(const auto& lines) {
   return lines.count * lines.length == 0 ? nullptr : lines.data;
 }
 
-// What is made in a context, and so must be destroyed there.
+// An object that was created in a CUDA context, and so must be destroyed in it.
 template <class T>
 struct InContext {
   ~InContext() {
@@ -54,48 +54,49 @@ const Packed* packed_of(const Problem& problem) {
   return weights != nullptr ? &*weights->packed.value : nullptr;
 }
 
-// Some of a tile's strips, which one launch can take.
-struct Run {
+// Consecutive strips of a tile that have the same height, so that one launch can process them.
+struct StripGroup {
   size_t row, row_in_tile;
   uint32_t rows;
   Stack stack;
 };
 
 // The first ranks may have one row more than the others.
-std::array<Run, 2> runs_of(const Problem& problem, const Tiling& tiling, size_t tile) {
+std::array<StripGroup, 2> groups_of(const Problem& problem, const Tiling& tiling, size_t tile) {
   const size_t ranks = tiling.ranks(), longer = problem.m % ranks;
-  const auto run = [&](size_t first, size_t count, size_t distance) {
+  const auto group = [&](size_t first, size_t count, size_t distance) {
     const Strip strip = tiling.strip(tile, first);
-    return Run{strip.row,
-               strip.row_in_tile,
-               uint32_t(count * strip.rows),
-               {uint32_t(strip.rows), uint32_t(distance)}};
+    return StripGroup{strip.row,
+                      strip.row_in_tile,
+                      uint32_t(count * strip.rows),
+                      {uint32_t(strip.rows), uint32_t(distance)}};
   };
-  return {run(0, longer, problem.m / ranks + 1), run(longer, ranks - longer, problem.m / ranks)};
+  return {group(0, longer, problem.m / ranks + 1),
+          group(longer, ranks - longer, problem.m / ranks)};
 }
 
 class Pipeline {
  public:
-  void run(Channel& channel, const Problem& problem, const Tiling& tiling) {
+  void run(TileComm& tile_comm, const Problem& problem, const Tiling& tiling) {
     CUstream callers = stream_of(problem.options);
-    // The call before may be on another stream, and still use the memory.
-    for (const Event& event : freed_) event.hold(callers);
+    // The previous call may be on another stream, and may still be using the scratch memory.
+    for (const Event& event : freed_) event.block(callers);
     const Matrix b = operand_b(problem, callers);
     for (Event& event : freed_) event.record(callers);
 
     const size_t slot_size = tiling.rows(0) * problem.n;
-    float* const memory = (tiling.direct() ? lent_slots_ : slots_)
+    float* const memory = (tiling.direct() ? registered_slots_ : slots_)
                               .reserve<float>(std::min(tiling.tiles(), freed_.size()) * slot_size);
     for (size_t tile = 0; tile < tiling.tiles(); ++tile) {
       float* const slot = memory + tile % freed_.size() * slot_size;
       Event& freed = freed_[tile % freed_.size()];
-      freed.hold(own_.get());
+      freed.block(own_.get());
       multiply(problem, tiling, tile, b, slot);
       join(callers);
 
-      const Strip own = tiling.strip(tile, channel.comm().rank());
+      const Strip own = tiling.strip(tile, tile_comm.comm().rank());
       float* const sum = problem.place_of_sum(own.row_in_out, slot + own.row_in_tile * problem.n);
-      channel.sum(tiling, tile, slot, sum, nullptr);
+      tile_comm.sum(tiling, tile, slot, sum, nullptr);
       if (!problem.sums_into_out()) deliver(problem, own, sum, callers);
       freed.record(callers);
     }
@@ -103,14 +104,14 @@ class Pipeline {
 
   // Makes the stream wait for the products so far.
   void join(CUstream stream) {
-    made_.record(own_.get());
-    made_.hold(stream);
+    multiplied_.record(own_.get());
+    multiplied_.block(stream);
   }
 
  private:
   Matrix operand_b(const Problem& problem, CUstream stream) {
     if (const Packed* packed = packed_of(problem)) {
-      packed->ready.hold(stream);
+      packed->ready.block(stream);
       return packed->matrix;
     }
     return serves_as_b(problem.b) ? problem.b : copy_b(problem.b, b_, kernels_, stream);
@@ -121,17 +122,17 @@ class Pipeline {
     if (tiling.tiles() == 1 && serves_as_a(a)) return a;
     const size_t k = padded_k(a.length, a.dtype), each = size_of(a.dtype);
     std::byte* const data = a_.reserve(tiling.rows(0) * k * each);
-    for (const Run& run : runs_of(problem, tiling, tile)) {
-      kernels_.launch(own_.get(), Copy{.rows = run.rows,
+    for (const StripGroup& group : groups_of(problem, tiling, tile)) {
+      kernels_.launch(own_.get(), Copy{.rows = group.rows,
                                        .columns = uint32_t(k),
-                                       .to = data + run.row_in_tile * k * each,
-                                       .from = a.length > 0 ? a.line(run.row) : nullptr,
-                                       .from_rows = run.rows,
+                                       .to = data + group.row_in_tile * k * each,
+                                       .from = a.length > 0 ? a.line(group.row) : nullptr,
+                                       .from_rows = group.rows,
                                        .from_columns = uint32_t(a.length),
                                        .row_step = a.stride,
                                        .column_step = 1,
                                        .element_size = uint32_t(each),
-                                       .stack = run.stack});
+                                       .stack = group.stack});
     }
     return {data, tiling.rows(tile), k, k, a.dtype};
   }
@@ -145,21 +146,22 @@ class Pipeline {
 
     const bool is_int8 = b.dtype == TUTTI_INT8;
     if (products == slot && !is_int8 && problem.bias_before == nullptr) return;
-    for (const Run& run : runs_of(problem, tiling, tile)) {
-      const float* row_scale = problem.row_scale != nullptr ? problem.row_scale + run.row : nullptr;
-      kernels_.launch(own_.get(), Finish{.rows = run.rows,
+    for (const StripGroup& group : groups_of(problem, tiling, tile)) {
+      const float* row_scale =
+          problem.row_scale != nullptr ? problem.row_scale + group.row : nullptr;
+      kernels_.launch(own_.get(), Finish{.rows = group.rows,
                                          .columns = uint32_t(n),
-                                         .to = slot + run.row_in_tile * n,
+                                         .to = slot + group.row_in_tile * n,
                                          .to_stride = n,
                                          .to_dtype = TUTTI_FLOAT32,
-                                         .from = products + run.row_in_tile * width,
+                                         .from = products + group.row_in_tile * width,
                                          .from_stride = width,
                                          .from_int32 = is_int8,
                                          .bias = problem.bias_before,
                                          .bias_dtype = problem.bias_dtype,
                                          .column_scale = problem.column_scale,
                                          .row_scale = row_scale,
-                                         .stack = run.stack});
+                                         .stack = group.stack});
     }
   }
 
@@ -179,16 +181,16 @@ class Pipeline {
   const Kernels kernels_;
   Multiplier multiplier_;
   Stream own_ = make_stream();
-  Event made_;
+  Event multiplied_;
   std::array<Event, 2> freed_;  // One for each slot.
-  Memory a_, b_, padded_, slots_, lent_slots_{true};
+  Memory a_, b_, padded_, slots_, registered_slots_{true};
 };
 
-class Gpu final : public Processor {
+class GpuBackend final : public Backend {
  public:
-  explicit Gpu(Channel& channel) : channel_(channel) {}
+  explicit GpuBackend(TileComm& tile_comm) : tile_comm_(tile_comm) {}
 
-  void admit(const Problem& problem) override {
+  void validate(const Problem& problem) override {
     const Packed* packed = packed_of(problem);
     const bool has_columns = problem.n > 0;
     const void* bias = problem.bias_before != nullptr ? problem.bias_before : problem.bias_after;
@@ -203,25 +205,27 @@ class Gpu final : public Processor {
   }
 
   void run(const Problem& problem) override {
-    const Tiling tiling(problem, channel_.comm().size(), channel_.shares_memory(), appetite);
-    channel_.begin(problem, tiling);
+    const Tiling tiling(problem, tile_comm_.comm().size(), tile_comm_.shares_memory(), hints);
+    tile_comm_.begin(problem, tiling);
     const ContextScope scope(pipeline_.context);
     Pipeline& pipeline = pipeline_.value ? *pipeline_.value : pipeline_.value.emplace();
     try {
-      pipeline.run(channel_, problem, tiling);
+      pipeline.run(tile_comm_, problem, tiling);
     } catch (const std::exception&) {
-      // The caller may free the inputs in the order of its stream.
+      // The caller may free the inputs in stream order, so its stream must wait for the products.
       pipeline.join(stream_of(problem.options));
       throw;
     }
   }
 
  private:
-  Channel& channel_;
+  TileComm& tile_comm_;
   InContext<Pipeline> pipeline_;
 };
 
-std::unique_ptr<Processor> make_gpu(Channel& channel) { return std::make_unique<Gpu>(channel); }
+std::unique_ptr<Backend> make_gpu(TileComm& tile_comm) {
+  return std::make_unique<GpuBackend>(tile_comm);
+}
 
 std::unique_ptr<tutti_weights> make_gpu_weights(const Matrix& b, const tutti_options& options) {
   return std::make_unique<GpuWeights>(b, stream_of(options));
@@ -231,5 +235,5 @@ std::unique_ptr<tutti_weights> make_gpu_weights(const Matrix& b, const tutti_opt
 }  // namespace tutti::fused::cuda
 
 const tutti::fused::cuda::Module tutti_fused_cuda{
-    .make_processor = tutti::fused::cuda::make_gpu,
+    .make_backend = tutti::fused::cuda::make_gpu,
     .make_weights = tutti::fused::cuda::make_gpu_weights};

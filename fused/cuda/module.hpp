@@ -2,14 +2,14 @@
 // libtutti_fused needs neither the driver nor cuBLASLt.
 #pragma once
 
-#include "fused/processor.hpp"
+#include "fused/backend.hpp"
 
 namespace tutti::fused::cuda {
 
 struct Module {
   // The two libraries share their classes, and so must be of one release.
   const char* version = TUTTI_RELEASE;
-  std::unique_ptr<Processor> (*make_processor)(Channel& channel);
+  std::unique_ptr<Backend> (*make_backend)(TileComm& tile_comm);
   std::unique_ptr<tutti_weights> (*make_weights)(const Matrix& b, const tutti_options& options);
 };
 

@@ -4,7 +4,7 @@
 namespace tutti::fused::cuda {
 
 static __device__ void run(const auto& pass) {
-  sweep(pass, Plainly(), blockIdx.x * pass_threads + threadIdx.x, blockIdx.y, gridDim.y);
+  sweep(pass, DirectAccess(), blockIdx.x * pass_threads + threadIdx.x, blockIdx.y, gridDim.y);
 }
 
 extern "C" __global__ void tutti_fused_copy(const Copy pass) { run(pass); }

@@ -1,5 +1,5 @@
 // The kernels before and after a product. Each is a pass over a matrix that writes every element
-// once. Memory is reached through a function, so that tests can run this source on the processor.
+// once. Memory is accessed through `at`, so that tests can run this source on the CPU.
 #pragma once
 
 #include "fused/elements.hpp"
@@ -13,7 +13,7 @@ struct Stack {
   uint32_t height = UINT32_MAX;
   uint32_t distance = 0;
 
-  [[nodiscard]] TUTTI_ANYWHERE size_t row(uint32_t index) const {
+  [[nodiscard]] TUTTI_HOST_DEVICE size_t row(uint32_t index) const {
     return size_t{index / height} * distance + index % height;
   }
 };
@@ -23,7 +23,7 @@ struct Copy {
   static constexpr const char* kernel = "tutti_fused_copy";
 
   uint32_t rows, columns;
-  void* to;  // Dense.
+  void* to;  // Has no padding between rows.
   const void* from;
   uint32_t from_rows, from_columns;
   size_t row_step, column_step;
@@ -31,21 +31,21 @@ struct Copy {
   Stack stack;
 
   template <class T>
-  TUTTI_ANYWHERE void move(auto at, uint32_t row, uint32_t column) const {
+  TUTTI_HOST_DEVICE void move(auto at, uint32_t row, uint32_t column) const {
     const bool inside = row < from_rows && column < from_columns;
     const size_t index = stack.row(row) * row_step + column * column_step;
     at(static_cast<T*>(to) + size_t{row} * columns + column) =
         inside ? at(static_cast<const T*>(from) + index) : T{};
   }
 
-  TUTTI_ANYWHERE void operator()(auto at, uint32_t row, uint32_t column) const {
+  TUTTI_HOST_DEVICE void operator()(auto at, uint32_t row, uint32_t column) const {
     if (element_size == 1) return move<uint8_t>(at, row, column);
     if (element_size == 2) return move<uint16_t>(at, row, column);
     move<uint32_t>(at, row, column);
   }
 };
 
-// Adds a bias to float32 or int32, scales that and rounds it. It may work in place.
+// Adds a bias to float32 or int32, scales the sum and rounds it. `to` may equal `from`.
 struct Finish {
   static constexpr const char* kernel = "tutti_fused_finish";
 
@@ -60,9 +60,9 @@ struct Finish {
   tutti_dtype bias_dtype;
   const float* column_scale;
   const float* row_scale;
-  Stack stack;  // Of the row scales.
+  Stack stack;  // Maps a row to its index in `row_scale`.
 
-  TUTTI_ANYWHERE void operator()(auto at, uint32_t row, uint32_t column) const {
+  TUTTI_HOST_DEVICE void operator()(auto at, uint32_t row, uint32_t column) const {
     const float given = at(from + row * from_stride + column);
     float value = biased(from_int32 ? double(same_bits<int32_t>(given)) : double(given),
                          bias_at(bias, bias_dtype, column, at));
@@ -77,8 +77,8 @@ struct Finish {
 };
 
 // One thread's share of a pass: a column, in every `row_step`th row.
-TUTTI_ANYWHERE void sweep(const auto& pass, auto at, uint32_t column, uint32_t row,
-                          uint32_t row_step) {
+TUTTI_HOST_DEVICE void sweep(const auto& pass, auto at, uint32_t column, uint32_t row,
+                             uint32_t row_step) {
   for (; column < pass.columns && row < pass.rows; row += row_step) pass(at, row, column);
 }
 

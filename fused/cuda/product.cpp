@@ -8,7 +8,7 @@ namespace tutti::fused::cuda {
 namespace {
 
 constexpr uint32_t alignment = 16;
-// What NVIDIA advises from Hopper on.
+// NVIDIA advises this size for Hopper and later.
 constexpr uint64_t workspace_bytes = 32 << 20;
 
 void check(cublasStatus_t status, const char* function) {
@@ -58,7 +58,8 @@ bool serves_as_b(const Matrix& b) {
 }
 
 Matrix copy_b(const Matrix& b, Memory& memory, const Kernels& kernels, CUstream stream) {
-  const bool transposed = b.transposed || b.dtype == TUTTI_INT8, turns = transposed != b.transposed;
+  const bool transposed = b.transposed || b.dtype == TUTTI_INT8,
+             transposes = transposed != b.transposed;
   const size_t k = padded_k(b.rows(), b.dtype), n = padded_n(b.columns());
   const size_t count = transposed ? n : k, length = transposed ? k : n;
   std::byte* const data = memory.reserve(k * n * size_of(b.dtype));
@@ -66,10 +67,10 @@ Matrix copy_b(const Matrix& b, Memory& memory, const Kernels& kernels, CUstream 
                               .columns = uint32_t(length),
                               .to = data,
                               .from = b.data,
-                              .from_rows = uint32_t(turns ? b.length : b.count),
-                              .from_columns = uint32_t(turns ? b.count : b.length),
-                              .row_step = turns ? 1 : b.stride,
-                              .column_step = turns ? b.stride : 1,
+                              .from_rows = uint32_t(transposes ? b.length : b.count),
+                              .from_columns = uint32_t(transposes ? b.count : b.length),
+                              .row_step = transposes ? 1 : b.stride,
+                              .column_step = transposes ? b.stride : 1,
                               .element_size = uint32_t(size_of(b.dtype))});
   return {data, count, length, length, b.dtype, transposed};
 }
@@ -85,7 +86,7 @@ Multiplier::Multiplier() {
     TUTTI_CUBLAS(cublasLtMatmulPreferenceSetAttribute, limits, what, &value, sizeof value);
   };
   limit(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  // It would count on 256.
+  // By default cuBLASLt assumes an alignment of 256 bytes.
   limit(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment);
   limit(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment);
   limit(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment);
@@ -100,13 +101,13 @@ void Multiplier::multiply(const Matrix& a, const Matrix& b, float* out, CUstream
   TUTTI_CUBLAS(cublasLtMatmulDescCreate, &product,
                is_int8 ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F, type_of(sums));
   const detail::Handle<cublasLtMatmulDescOpaque_t, cublasLtMatmulDescDestroy> owner(product);
-  const int32_t turn = b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-  TUTTI_CUBLAS(cublasLtMatmulDescSetAttribute, product, CUBLASLT_MATMUL_DESC_TRANSA, &turn,
-               sizeof turn);
+  const int32_t operation = b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+  TUTTI_CUBLAS(cublasLtMatmulDescSetAttribute, product, CUBLASLT_MATMUL_DESC_TRANSA, &operation,
+               sizeof operation);
   const auto left = layout_of(b), right = layout_of(a);
   const auto result = layout_of({nullptr, a.count, b.columns(), b.columns(), sums});
 
-  // cuBLASLt keeps its answers, so asking again costs little.
+  // cuBLASLt caches its heuristics, so asking on every call costs little.
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   TUTTI_CUBLAS(cublasLtMatmulAlgoGetHeuristic, library_.get(), product, left.get(), right.get(),

@@ -16,10 +16,10 @@ namespace tutti::fused::cuda {
 size_t padded_k(size_t k, tutti_dtype dtype);
 size_t padded_n(size_t n);
 
-// Whether it can be multiplied where it lies.
+// Whether an operand can be multiplied without a copy.
 bool serves_as_a(const Matrix& a);
 bool serves_as_b(const Matrix& b);
-// A copy that can.
+// Returns a copy of B that `serves_as_b`.
 Matrix copy_b(const Matrix& b, Memory& memory, const Kernels& kernels, CUstream stream);
 
 class Multiplier {

@@ -1,4 +1,4 @@
-add_library(tutti_reduce STATIC reduce.cpp stages.cpp streaming.cpp)
+add_library(tutti_reduce STATIC chunked.cpp reduce.cpp streaming.cpp)
 target_link_libraries(tutti_reduce PUBLIC tutti_internal)
 
 # Compiles the kernels into the namespace tutti::<name>, with the given flags.
@@ -16,7 +16,7 @@ if(TUTTI_SANITIZE)
                      -fno-sanitize-address-use-after-scope)
 else()
   # Optimised in every build type: a function from outside a level's namespace must be inlined, or
-  # else the linker could hand this copy of it to a processor that lacks the instructions.
+  # else the linker could hand this copy of it to a CPU that lacks the instructions.
   tutti_vector_level(baseline -O2)
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     tutti_vector_level(avx2 -O2 -mavx2 -mf16c)

@@ -34,11 +34,10 @@ inline void set_float_mode(FloatMode mode) {
 #error "tutti supports x86-64 and aarch64"
 #endif
 
-// Reading the mode is cheap and setting it is not, so the kernels ask first.
+// Reading the mode is cheap and setting it is not, so the kernels check it first.
 inline bool mode_is_standard() { return (float_mode() & ~exception_flags) == standard_mode; }
 
-// Compilers move arithmetic across a change of mode, but not out of a call that they cannot see
-// into.
+// Compilers move arithmetic across a change of mode, but not out of an opaque call.
 template <class... Arguments>
 [[gnu::noinline]] static void call_in_standard_mode(void (*function)(Arguments...),
                                                     Arguments... arguments) {

@@ -19,7 +19,7 @@ using Floats = Vector<float>;
 using Doubles = Vector<double>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
-using Halves = Vector<uint16_t, lanes<Floats>>;
+using Halves = Vector<uint16_t, length<Floats>>;
 
 template <class T>
 struct Plain {
@@ -33,9 +33,9 @@ struct Plain {
 // vectors of integers.
 template <class T>
 struct IntegerAsDouble {
-  using Stored = Vector<T, lanes<Doubles>>;
-  // The processor converts only between float64 and 32 bits.
-  using Extended = Vector<std::conditional_t<sizeof(T) == 4, T, int32_t>, lanes<Doubles>>;
+  using Stored = Vector<T, length<Doubles>>;
+  // The CPU converts only between float64 and 32 bits.
+  using Extended = Vector<std::conditional_t<sizeof(T) == 4, T, int32_t>, length<Doubles>>;
   static Doubles decode(Stored x) {
     return __builtin_convertvector(__builtin_convertvector(x, Extended), Doubles);
   }
@@ -95,7 +95,7 @@ struct Ordered {
   static Stored encode(Stored x) { return ordinal<L>(x); }
 };
 
-// Adds what makes dropping the low `Bits` bits round to nearest even.
+// Biases x so that dropping its low `Bits` bits rounds to nearest even.
 template <int Bits, class V>
 V round_off(V x) {
   return x + ((1 << (Bits - 1)) - 1) + ((x >> Bits) & 1);
@@ -104,13 +104,13 @@ V round_off(V x) {
 // A float with a smaller range than float32, converted in software.
 template <class L, bool Saturates>
 struct SmallFloat {
-  using Stored = Vector<Unsigned<sizeof(typename L::Bits)>, lanes<Floats>>;
+  using Stored = Vector<Unsigned<sizeof(typename L::Bits)>, length<Floats>>;
 
   static constexpr int shift = Float32Layout::fraction_bits - L::fraction_bits;
   static constexpr int32_t rebias = (Float32Layout::bias - L::bias) << Float32Layout::fraction_bits;
   static constexpr int32_t first_normal = 1 << L::fraction_bits;
   // The last bit of this float32 is worth the smallest denormal of L. Its fraction can thus hold
-  // the code of a denormal, and the processor's addition does the rounding.
+  // the code of a denormal, and the CPU's addition does the rounding.
   static constexpr int32_t anchor_bits = rebias + ((shift + 1) << Float32Layout::fraction_bits);
   static constexpr float anchor = std::bit_cast<float>(anchor_bits);
 
@@ -191,7 +191,7 @@ struct Bfloat16 {
   }
 };
 
-// A faster bfloat16 for when no float32 is read or written, so that the order of lanes is free:
+// A faster bfloat16 for when no float32 is read or written, so that the order of scalars is free:
 // shifts and masks then do the work of shuffles. The low bits of any NaN that can arise are zero,
 // so rounding leaves it a NaN.
 struct Bfloat16Pairs {

@@ -1,9 +1,9 @@
 // The loops of the reductions, and the table that gives each type and operator its loop. This file
 // is compiled once for each instruction set, into the namespace that TUTTI_LEVEL names.
+#include "lib/reduce/chunked.hpp"
 #include "lib/reduce/float_mode.hpp"
 #include "lib/reduce/levels.hpp"
 #include "lib/reduce/operators.hpp"
-#include "lib/reduce/stages.hpp"
 
 #define TUTTI_QUOTE(name) #name
 #define TUTTI_NAME(name) TUTTI_QUOTE(name)
@@ -15,16 +15,16 @@ using std::byte;
 using Terms = std::span<const Term>;
 
 template <class Format>
-constexpr size_t lane_size = sizeof(Lane<typename Format::Stored>);
+constexpr size_t scalar_size = sizeof(Scalar<typename Format::Stored>);
 
 template <class Format>
 auto load_values(const byte* data, size_t at, auto count) {
-  return Format::decode(load<typename Format::Stored>(data + at * lane_size<Format>, count));
+  return Format::decode(load<typename Format::Stored>(data + at * scalar_size<Format>, count));
 }
 
 template <class Format>
 void store_values(byte* data, size_t at, auto count, auto values) {
-  store(data + at * lane_size<Format>, count, Format::encode(values));
+  store(data + at * scalar_size<Format>, count, Format::encode(values));
 }
 
 // S(First, First + Width) of term(0), term(1) and so on, cut short where the terms end. There are
@@ -46,17 +46,18 @@ auto in_order(size_t terms, auto term) {
 template <class Format, class Op>
 struct Loops {
   using Values = decltype(Format::decode(typename Format::Stored{}));
-  static constexpr size_t width = lanes<typename Format::Stored>;
+  static constexpr size_t width = length<typename Format::Stored>;
   static constexpr Count<width> whole{};
-  // Only the reductions that programs spend their time in are worth the long code.
-  static constexpr bool unrolled = lane_size<Format> > 1 && (std::is_same_v<Op, Sum> ||
-                                                             std::is_same_v<Op, FloatMean<float>>);
+  // Only the reductions that programs spend their time in are worth unrolling.
+  static constexpr bool unrolled = scalar_size<Format> > 1 &&
+                                   (std::is_same_v<Op, Sum> ||
+                                    std::is_same_v<Op, FloatMean<float>>);
 
-  // Conversions fill the processor's window, which then has too few loads under way.
+  // Conversions fill the CPU's reorder buffer, which leaves too few loads in flight.
   template <size_t Vectors>
   static void look_ahead(const byte* data, size_t at) {
     if constexpr (!std::is_same_v<Values, typename Format::Stored>) {
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + at * lane_size<Format> + 1024;
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + at * scalar_size<Format> + 1024;
       for (size_t i = 0; i < Vectors * sizeof(typename Format::Stored); i += 64) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));
       }
@@ -117,7 +118,7 @@ struct Loops {
 
 template <class From, class To>
 [[gnu::flatten]] void transform(byte* out, const byte* in, size_t count, auto function) {
-  constexpr size_t width = lanes<typename From::Stored>;
+  constexpr size_t width = length<typename From::Stored>;
   auto step = [=](size_t at, auto n) {
     store_values<To>(out, at, n, function(load_values<From>(in, at, n)));
   };
@@ -131,21 +132,21 @@ void convert(byte* out, const byte* in, size_t count) {
   transform<From, To>(out, in, count, [](auto x) { return x; });
 }
 
-// Reduction::combine for elements that are combined at their own size, of Parts lanes each.
+// Reduction::combine for elements that are combined at their own size, of Parts scalars each.
 template <class Format, class Op, size_t Parts>
 void combine(byte* out, Terms terms, size_t count, int ranks) {
   if (terms.size() <= kernel_terms) [[likely]]
     return Loops<Format, Op>::run(out, terms, count * Parts, ranks);
-  constexpr size_t size = lane_size<Format> * Parts;
-  static constexpr Stages stages{combine<Format, Op, Parts>, size, size};
-  combine_in_stages(out, terms, count, ranks, stages);
+  constexpr size_t size = scalar_size<Format> * Parts;
+  static constexpr ChunkKernels kernels{combine<Format, Op, Parts>, size, size};
+  combine_in_chunks(out, terms, count, ranks, kernels);
 }
 
 // One pass over two terms, where they and the result do not all have one format.
 template <class A, class B, class Result, class Op>
 [[gnu::flatten, gnu::noinline]] void join_formats(byte* out, const byte* a, const byte* b,
                                                   size_t count, int ranks) {
-  constexpr size_t width = lanes<typename Result::Stored>;
+  constexpr size_t width = length<typename Result::Stored>;
   auto finish = Op::finisher(ranks);
   auto step = [=](size_t at, auto n) {
     store_values<Result>(out, at, n,
@@ -178,7 +179,7 @@ void join_with_partials(byte* out, Term a, Term b, size_t count, int ranks) {
 
 // The float32 or float64 in which a format's elements are combined.
 template <class Format>
-using Widened = Lane<decltype(Format::decode(typename Format::Stored{}))>;
+using Widened = Scalar<decltype(Format::decode(typename Format::Stored{}))>;
 
 // Reduction::combine for elements that are combined in a wider type.
 template <class Format, class Op, bool WidePartials>
@@ -186,7 +187,7 @@ void combine_narrow(byte* out, Terms terms, size_t count, int ranks) {
   using Wide = Plain<Widened<Format>>;
   constexpr bool is_float = std::is_same_v<Wide, Plain<float>>;
   // The time of float8 goes into its conversions, so loops of its own would gain little.
-  if constexpr (!is_float || lane_size<Format> == 2) {
+  if constexpr (!is_float || scalar_size<Format> == 2) {
     bool direct = terms.size() <= kernel_terms && !(WidePartials && ranks == 0);
     for (const Term& term : terms) direct = direct && !(WidePartials && term.partial);
     using Direct = std::conditional_t<std::is_same_v<Format, Bfloat16>, Bfloat16Pairs, Format>;
@@ -197,13 +198,13 @@ void combine_narrow(byte* out, Terms terms, size_t count, int ranks) {
       }
     }
   }
-  static constexpr Stages stages{.kernel = combine<Wide, Op, 1>,
-                                 .wide_size = lane_size<Wide>,
-                                 .size = lane_size<Format>,
-                                 .widen = convert<Format, Wide>,
-                                 .narrow = convert<Wide, Format>,
-                                 .wide_partials = WidePartials};
-  combine_in_stages(out, terms, count, ranks, stages);
+  static constexpr ChunkKernels kernels{.kernel = combine<Wide, Op, 1>,
+                                        .wide_size = scalar_size<Wide>,
+                                        .size = scalar_size<Format>,
+                                        .widen = convert<Format, Wide>,
+                                        .narrow = convert<Wide, Format>,
+                                        .wide_partials = WidePartials};
+  combine_in_chunks(out, terms, count, ranks, kernels);
 }
 
 // Reduction::combine for a mean of 64-bit integers, whose partials have 128 bits.
@@ -235,14 +236,14 @@ void in_standard_mode(byte* out, Terms terms, size_t count, int ranks) {
 
 // Reductions by integer instructions, by floating-point ones, and by way of a wider float.
 template <class Format, class Op, size_t Parts = 1>
-constexpr Reduction exact{combine<Format, Op, Parts>, Parts* lane_size<Format>};
+constexpr Reduction exact{combine<Format, Op, Parts>, Parts* scalar_size<Format>};
 
 template <class T, class Op, size_t Parts = 1>
 constexpr Reduction rounded{in_standard_mode<combine<Plain<T>, Op, Parts>>, Parts * sizeof(T)};
 
 template <class Format, class Op, bool WidePartials>
 constexpr Reduction widened{in_standard_mode<combine_narrow<Format, Op, WidePartials>>,
-                            WidePartials ? sizeof(Widened<Format>) : lane_size<Format>};
+                            WidePartials ? sizeof(Widened<Format>) : scalar_size<Format>};
 
 Reduction for_bool(tutti_op op) {
   if (op == TUTTI_BXOR) return exact<Bool, Xor>;

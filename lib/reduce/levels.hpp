@@ -14,7 +14,7 @@ struct VectorLevel {
   decltype(tutti::scale)* scale;
 };
 
-// Those that this processor can run, best first.
+// The levels that this CPU can run, best first.
 std::vector<VectorLevel> vector_levels();
 
 namespace baseline {

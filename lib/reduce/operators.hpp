@@ -52,15 +52,14 @@ struct FloatMean : Sum {
   }
 };
 
-// In a vector of complex numbers, puts part First of each in its first lane and Second in its
-// second.
+// Shuffles each complex number of a vector into (part First, part Second).
 template <size_t First, size_t Second, size_t... I>
 auto parts(auto x, std::index_sequence<I...>) {
   return __builtin_shufflevector(x, x, (I - I % 2 + (1 - I % 2) * First + I % 2 * Second)...);
 }
 
 template <class V>
-using Indices = std::make_index_sequence<lanes<V>>;
+using Indices = std::make_index_sequence<length<V>>;
 
 auto real(auto x) { return parts<0, 0>(x, Indices<decltype(x)>()); }
 auto imaginary(auto x) { return parts<1, 1>(x, Indices<decltype(x)>()); }
@@ -72,7 +71,7 @@ struct ComplexProduct : Operator {
   static V join(V a, V b) {
     V signs{};
 #pragma GCC unroll 16
-    for (size_t i = 0; i < lanes<V>; ++i) signs[i] = i % 2 == 0 ? -1 : 1;
+    for (size_t i = 0; i < length<V>; ++i) signs[i] = i % 2 == 0 ? -1 : 1;
     return real(a) * b + imaginary(a) * signs * swapped(b);
   }
 };

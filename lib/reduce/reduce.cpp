@@ -1,4 +1,4 @@
-// Picks the kernels of the best instruction set that this processor has.
+// Picks the kernels of the best instruction set that this CPU has.
 #include "lib/reduce/reduce.hpp"
 
 #include "lib/reduce/levels.hpp"
@@ -34,7 +34,7 @@ std::vector<VectorLevel> vector_levels() {
     levels.push_back(avx2::level);
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      // The first processors with AVX-512, which lack VBMI2, slow their clock for milliseconds
+      // The first CPUs with AVX-512, which lack VBMI2, slow their clock for milliseconds
       // after any 512-bit instruction. That costs more than these memory-bound loops gain.
       const bool gains = __builtin_cpu_supports("avx512vbmi2");
       levels.insert(gains ? levels.begin() : levels.end(), avx512::level);

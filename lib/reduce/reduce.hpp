@@ -1,5 +1,5 @@
 // The arithmetic of the collectives: one step's reduction, with the rules of docs/numbers.md, in
-// the best instruction set that this processor has.
+// the best instruction set that this CPU has.
 #pragma once
 
 #include <tutti/tutti.h>
@@ -23,7 +23,7 @@ struct Reduction {
   size_t partial_size;
 };
 
-// Whether the pair has a meaning. Both must be valid enumerators.
+// Whether the operator is defined for the type. Both must be valid enumerators.
 bool can_reduce(tutti_dtype dtype, tutti_op op);
 
 // Within a step, floats narrower than 32 bits are always added or multiplied as float32. Their

@@ -18,7 +18,7 @@ size_t bytes_to_line(const std::byte* at) { return -reinterpret_cast<uintptr_t>(
 #if defined(__x86_64__)
 
 // Only whole lines are streamed, since part of one would cost a read after all.
-void put(std::byte* out, const std::byte* in, size_t bytes) {
+void stream_out(std::byte* out, const std::byte* in, size_t bytes) {
   size_t at = std::min(bytes, bytes_to_line(out));
   if (at > 0) std::memcpy(out, in, at);
   for (; bytes - at >= line; at += line) {
@@ -30,21 +30,21 @@ void put(std::byte* out, const std::byte* in, size_t bytes) {
 }
 
 // Streaming stores are the only ones that a later store with release order could overtake.
-void settle() { _mm_sfence(); }
+void store_fence() { _mm_sfence(); }
 
 #else
 
-// Arm's cores notice a run of whole lines, and stream it unasked.
-void put(std::byte* out, const std::byte* in, size_t bytes) { std::memcpy(out, in, bytes); }
-void settle() {}
+// Arm's cores notice a run of whole lines, and stream it automatically.
+void stream_out(std::byte* out, const std::byte* in, size_t bytes) { std::memcpy(out, in, bytes); }
+void store_fence() {}
 
 #endif
 
 }  // namespace
 
 void stream_copy(std::byte* out, const std::byte* in, size_t bytes) {
-  put(out, in, bytes);
-  settle();
+  stream_out(out, in, bytes);
+  store_fence();
 }
 
 // The chunks are so short that the reads of one overlap with the writes of the last.
@@ -55,13 +55,13 @@ void stream_combination(const Reduction& reduction, size_t element_size, std::by
     const size_t bytes = sizeof chunk - reinterpret_cast<uintptr_t>(out) % line;
     const size_t part = std::min(count, bytes / element_size);
     reduction.combine(chunk, terms, part, ranks);
-    put(out, chunk, part * element_size);
+    stream_out(out, chunk, part * element_size);
     for (Term& term : terms)
       term.data += part * (term.partial ? reduction.partial_size : element_size);
     out += part * element_size;
     count -= part;
   }
-  settle();
+  store_fence();
 }
 
 }  // namespace tutti

@@ -6,7 +6,7 @@
 
 namespace tutti {
 
-// As memcpy.
+// Copies as memcpy does.
 void stream_copy(std::byte* out, const std::byte* in, size_t bytes);
 
 // As Reduction::combine, for a final result of `element_size` bytes an element. The terms are

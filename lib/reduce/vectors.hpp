@@ -18,21 +18,21 @@ inline constexpr size_t register_size = 32;
 inline constexpr size_t register_size = 16;
 #endif
 
-template <class T, size_t Lanes>
+template <class T, size_t Length>
 struct VectorOf {
-  using Type [[gnu::vector_size(Lanes * sizeof(T))]] = T;
+  using Type [[gnu::vector_size(Length * sizeof(T))]] = T;
 };
 
-// Operators work lane by lane, a comparison gives lanes of all ones or all zeros, and a
+// Operators work scalar by scalar, a comparison gives scalars of all ones or all zeros, and a
 // reinterpret_cast between vectors of one size keeps the bits.
-template <class T, size_t Lanes = register_size / sizeof(T)>
-using Vector = typename VectorOf<T, Lanes>::Type;
+template <class T, size_t Length = register_size / sizeof(T)>
+using Vector = typename VectorOf<T, Length>::Type;
 
 template <class V>
-using Lane = std::remove_cvref_t<decltype(V{}[0])>;
+using Scalar = std::remove_cvref_t<decltype(V{}[0])>;
 
 template <class V>
-inline constexpr size_t lanes = sizeof(V) / sizeof(Lane<V>);
+inline constexpr size_t length = sizeof(V) / sizeof(Scalar<V>);
 
 template <size_t Size>
 using Unsigned = std::conditional_t<
@@ -58,26 +58,26 @@ T read(const std::byte* from) {
   return value;
 }
 
-// Twice the lanes, the new ones zero.
+// Doubles a vector's length, filling it with zeros.
 template <class V, size_t... I>
 auto pad(V half, std::index_sequence<I...>) {
   return __builtin_shufflevector(half, V{}, I...);
 }
 
-// A number of lanes that is known at compile time.
+// A number of scalars that is known at compile time.
 template <size_t N>
 using Count = std::integral_constant<size_t, N>;
 
-// Reads the first N lanes, a power of two, and nothing beyond. The rest are zero. The vector is
+// Reads the first N scalars, a power of two, and nothing beyond. The rest are zero. The vector is
 // built in registers, because a wide load stalls if narrow stores have just filled its memory.
 template <class V, size_t N>
 V load(const std::byte* from, Count<N> count) {
-  constexpr size_t size = N * sizeof(Lane<V>);
+  constexpr size_t size = N * sizeof(Scalar<V>);
   if constexpr (size == sizeof(V)) {
     return read<V>(from);
   } else if constexpr (sizeof(V) > 16) {
-    using Half = Vector<Lane<V>, lanes<V> / 2>;
-    return pad(load<Half>(from, count), std::make_index_sequence<lanes<V>>());
+    using Half = Vector<Scalar<V>, length<V> / 2>;
+    return pad(load<Half>(from, count), std::make_index_sequence<length<V>>());
   } else {
     using Word = Unsigned<size>;
     return reinterpret_cast<V>(Vector<Word, sizeof(V) / size>{read<Word>(from)});
@@ -86,7 +86,7 @@ V load(const std::byte* from, Count<N> count) {
 
 template <class V, size_t N>
 void store(std::byte* to, Count<N>, V value) {
-  std::memcpy(to, &value, N * sizeof(Lane<V>));
+  std::memcpy(to, &value, N * sizeof(Scalar<V>));
 }
 
 // Calls function(Count<count>()), for a power of two that is at most N.
@@ -98,19 +98,19 @@ auto with_constant(size_t count, auto function) {
   return function(Count<N>());
 }
 
-// The same for a count that is known only at run time. All kernels share these.
+// A load and a store for a count that is known only at run time. All kernels share these.
 template <class V>
 [[gnu::noinline]] V load(const std::byte* from, size_t count) {
-  return with_constant<lanes<V>>(count, [=](auto n) { return load<V>(from, n); });
+  return with_constant<length<V>>(count, [=](auto n) { return load<V>(from, n); });
 }
 
 template <class V>
 [[gnu::noinline]] void store(std::byte* to, size_t count, V value) {
-  with_constant<lanes<V>>(count, [=](auto n) { store(to, n, value); });
+  with_constant<length<V>>(count, [=](auto n) { store(to, n, value); });
 }
 
-// Covers the lanes [at, end), fewer than 2N, with calls of step(first, count) whose counts are
-// falling powers of two. The last lanes of a buffer thus meet the same instructions as the first.
+// Covers the scalars [at, end), fewer than 2N, with calls of step(first, count) whose counts are
+// falling powers of two. A buffer's tail thus goes through the same instructions as its head.
 // Constant counts are a few nanoseconds faster, and cost a copy of the step each.
 template <size_t N, bool Constant>
 void in_pieces(size_t at, size_t end, auto step) {

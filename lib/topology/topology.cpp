@@ -34,8 +34,7 @@ std::vector<hwloc_obj_t> objects_of(hwloc_topology_t topology, hwloc_obj_type_t 
   return objects;
 }
 
-// Memory that lies further off, such as a CXL card's, is local to more processors than a node's
-// own.
+// Takes the nearest memory, since farther memory, such as CXL's, is local to more CPUs.
 int numa_of(hwloc_topology_t topology, hwloc_obj_t holder) {
   hwloc_obj_t memory =
       hwloc_get_obj_inside_cpuset_by_type(topology, holder->cpuset, HWLOC_OBJ_PU, 0);
@@ -54,7 +53,7 @@ int cache_of(hwloc_obj_t holder) {
   return cache;
 }
 
-// Empty if the device is of another kind. A server's own display adapter is no GPU to compute on.
+// Returns "" for a device of another kind. The vendor test leaves out a server's display adapter.
 std::string name_of(hwloc_obj_t device, DeviceKind kind) {
   if (kind != DeviceKind::gpu) {
     const auto type =
@@ -114,7 +113,7 @@ Position Topology::position_of(const CpuMask& cpus) const {
   return {numa_of(topology_.get(), holder), cache_of(holder)};
 }
 
-// A device is the nearer, the smaller the part of the machine that holds it and the processors.
+// A device's distance is the size of the smallest part of the machine that holds it and the CPUs.
 std::vector<std::string> Topology::nearest(DeviceKind kind, const CpuMask& cpus) const {
   hwloc_topology_t topology = topology_.get();
   std::map<int, std::vector<std::string>> by_distance;
@@ -134,13 +133,13 @@ std::vector<std::string> Topology::nearest(DeviceKind kind, const CpuMask& cpus)
 
 std::vector<Topology::Domain> Topology::domains() const {
   std::vector<Domain> domains;
-  for (hwloc_obj_t processor : objects_of(topology_.get(), HWLOC_OBJ_PU)) {
-    const Position position{numa_of(topology_.get(), processor), cache_of(processor)};
+  for (hwloc_obj_t cpu : objects_of(topology_.get(), HWLOC_OBJ_PU)) {
+    const Position position{numa_of(topology_.get(), cpu), cache_of(cpu)};
     auto domain = std::ranges::find(domains, position, &Domain::position);
     if (domain == domains.end()) domain = domains.insert(domain, {position});
-    const size_t word = processor->os_index / 64;
+    const size_t word = cpu->os_index / 64;
     domain->cpus.resize(std::max(domain->cpus.size(), word + 1));
-    domain->cpus[word] |= uint64_t{1} << processor->os_index % 64;
+    domain->cpus[word] |= uint64_t{1} << cpu->os_index % 64;
   }
   return domains;
 }

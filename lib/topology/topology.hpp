@@ -11,15 +11,15 @@ struct hwloc_topology;
 
 namespace tutti {
 
-// Bit b of word w stands for processor 64 w + b.
+// Bit b of word w stands for CPU 64 w + b.
 using CpuMask = std::vector<uint64_t>;
 
-// Those that the calling thread may run on. Empty if a sandbox hides them.
+// The CPUs that the calling thread may run on. Empty if a sandbox hides them.
 CpuMask allowed_cpus();
-// Such as "0-3,8".
+// Formats a mask as, for example, "0-3,8".
 std::string describe_cpus(const CpuMask& cpus);
 
-// The NUMA node and the last-level cache that hold all of some processors, or -1.
+// The NUMA node and the last-level cache that hold every CPU of a mask, or -1 if none does.
 struct Position {
   int numa = -1;
   int cache = -1;
@@ -31,7 +31,7 @@ enum class DeviceKind : uint8_t { network, rdma, gpu };
 
 class Topology {
  public:
-  // Devices take far longer to find than processors do.
+  // Devices take far longer to find than CPUs do.
   enum class Detail : uint8_t { processors, devices };
 
   struct Domain {
@@ -42,18 +42,17 @@ class Topology {
   explicit Topology(Detail detail);
 
   [[nodiscard]] Position position_of(const CpuMask& cpus) const;
-  // All the devices of a kind that are nearest to the processors, in the order of the PCI tree. A
-  // network or RDMA card goes by the system's name, and a GPU by its bus address.
+  // All the devices of a kind that are nearest to the CPUs, in the order of the PCI tree. A NIC
+  // is named as the system names it, and a GPU by its bus address.
   [[nodiscard]] std::vector<std::string> nearest(DeviceKind kind, const CpuMask& cpus) const;
-  // The processors, in groups that have one position.
+  // The CPUs, grouped by position.
   [[nodiscard]] std::vector<Domain> domains() const;
 
  private:
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> topology_;
 };
 
-// For init. It never fails, spares an unbound thread the cost of hwloc, and lets a process pay
-// once.
+// For init. It never fails, skips hwloc for an unbound thread, and caches its result in a process.
 Position position_on_this_host(const CpuMask& cpus);
 
 }  // namespace tutti

@@ -8,9 +8,9 @@ namespace tutti::testing {
 namespace {
 
 // With a `shift` of 4 bytes, no buffer is aligned as cuBLASLt needs.
-class GpuSite : public Site {
+class GpuBufferSpace : public BufferSpace {
  public:
-  explicit GpuSite(OnGpu& gpu, size_t shift = 0) : gpu_(gpu), shift_(shift) {}
+  explicit GpuBufferSpace(OnGpu& gpu, size_t shift = 0) : gpu_(gpu), shift_(shift) {}
 
   tutti_options options() override { return gpu_.options(); }
 
@@ -42,8 +42,8 @@ class GpuSite : public Site {
 };
 
 // A square call whose matrices hold one value, on two ranks.
-struct Even {
-  Even(OnGpu& on, size_t length, float value)
+struct UniformCall {
+  UniformCall(OnGpu& on, size_t length, float value)
       : gpu(on), options(on.options()), in(on.upload(std::vector(length * length, value))) {
     call = {.struct_size = sizeof call,
             .m = length,
@@ -86,41 +86,44 @@ TEST_CASE("eight GPUs multiply float16, and int8 with scales") {
     OnGpu gpu(me.rank);
     const FusedPointer fused = make_fused(me);
     for (const Sample* sample : {&floats, &bytes}) {
-      check_sample(me, fused.get(), *sample, {TUTTI_FUSED_DIRECT, 0, 0, true}, GpuSite(gpu));
-      check_sample(me, fused.get(), *sample, {TUTTI_FUSED_HOST, 4, 0, true}, GpuSite(gpu));
+      check_sample(me, fused.get(), *sample, {TUTTI_FUSED_DIRECT, 0, 0, true}, GpuBufferSpace(gpu));
+      check_sample(me, fused.get(), *sample, {TUTTI_FUSED_HOST, 4, 0, true}, GpuBufferSpace(gpu));
     }
   });
 }
 
 TEST_CASE("random calls on GPUs give the reference's result") {
-  struct Scene {
+  struct Scenario {
     int size;
     Arrangement arrangement;
     Settings settings;
   };
   Dice dice(from_environment("SEED", 1));
-  for (const Scene& scene :
-       {Scene{1, processes_apart}, Scene{3, processes_apart}, Scene{2, processes_together},
-        Scene{3, processes_apart, {{"transports", "tcp"}}}, Scene{4, threads_apart},
-        Scene{2, threads_together}}) {
-    CAPTURE(scene.size, scene.arrangement.name);
-    std::vector<std::pair<Sample, Manner>> calls;
+  for (const Scenario& scenario :
+       {Scenario{1, processes_apart}, Scenario{3, processes_apart}, Scenario{2, processes_together},
+        Scenario{3, processes_apart, {{"transports", "tcp"}}}, Scenario{4, threads_apart},
+        Scenario{2, threads_together}}) {
+    CAPTURE(scenario.size, scenario.arrangement.name);
+    std::vector<std::pair<Sample, CallVariant>> calls;
     for (int call = 0; call < 40; ++call) {
-      Sample sample(random_form(dice), scene.size, dice.below(1000));
-      Manner manner = random_manner(dice);
+      Sample sample(random_spec(dice), scenario.size, dice.below(1000));
+      CallVariant variant = random_variant(dice);
       // Freeing weights waits for the whole device.
-      if (scene.arrangement.threads && scene.arrangement.one_gpu) manner.prepared = false;
-      calls.emplace_back(std::move(sample), manner);
+      if (scenario.arrangement.threads && scenario.arrangement.one_gpu) variant.prepared = false;
+      calls.emplace_back(std::move(sample), variant);
     }
-    calls.emplace_back(extreme_sample(7, 5003, 19, scene.size, -128, 127), Manner{});
-    calls.emplace_back(extreme_sample(7, 5008, 8, scene.size, -128, -128), Manner{});
-    calls.emplace_back(Sample({4099, 3, 2}, scene.size, 1), Manner{.tiles = 1});
-    run({.size = scene.size, .settings = scene.settings, .threads = scene.arrangement.threads},
+    calls.emplace_back(extreme_sample(7, 5003, 19, scenario.size, -128, 127), CallVariant{});
+    calls.emplace_back(extreme_sample(7, 5008, 8, scenario.size, -128, -128), CallVariant{});
+    calls.emplace_back(Sample({4099, 3, 2}, scenario.size, 1), CallVariant{.tiles = 1});
+    run({.size = scenario.size,
+         .settings = scenario.settings,
+         .threads = scenario.arrangement.threads},
         [&](Rank& me) {
-          OnGpu gpu(me, scene.arrangement);
+          OnGpu gpu(me, scenario.arrangement);
           const FusedPointer fused = make_fused(me);
-          for (size_t index = 0; const auto& [sample, manner] : calls) {
-            check_sample(me, fused.get(), sample, manner, GpuSite(gpu, ++index % 3 == 0 ? 4 : 0));
+          for (size_t index = 0; const auto& [sample, variant] : calls) {
+            check_sample(me, fused.get(), sample, variant,
+                         GpuBufferSpace(gpu, ++index % 3 == 0 ? 4 : 0));
           }
           RANK_OK(tutti_fused_status(fused.get()));
         });
@@ -131,7 +134,7 @@ TEST_CASE("a fused call keeps its place on the stream, whichever streams came be
   run({}, [](Rank& me) {
     OnGpu gpu(me.rank);
     const FusedPointer fused = make_fused(me);
-    Even first(gpu, 16, 1), second(gpu, 16, 3);
+    UniformCall first(gpu, 16, 1), second(gpu, 16, 3);
     const float* twos = gpu.upload(std::vector(16 * 16, 2.0F));
     RANK_OK(first.run_on(fused));
     RANK_CHECK(first.gave(2 * 16));
@@ -164,21 +167,21 @@ TEST_CASE("in the direct mode peers map the tiles, and they are freed afterwards
     OnGpu gpu(me.rank);
     const size_t before = STAND_IN(blocks)();
     FusedPointer fused = make_fused(me);
-    Even even(gpu, 128, 1);
-    even.call.tiles = 2;
-    even.call.mode = TUTTI_FUSED_HOST;
-    RANK_OK(even.run_on(fused));
-    RANK_CHECK(even.gave(2 * 128));
+    UniformCall uniform(gpu, 128, 1);
+    uniform.call.tiles = 2;
+    uniform.call.mode = TUTTI_FUSED_HOST;
+    RANK_OK(uniform.run_on(fused));
+    RANK_CHECK(uniform.gave(2 * 128));
 
     // There will be two more blocks: this rank's slots, and its peer's.
     const size_t staged = STAND_IN(blocks)();
-    even.call.mode = TUTTI_FUSED_DIRECT;
+    uniform.call.mode = TUTTI_FUSED_DIRECT;
     for (int mapped = 0; mapped == 0;) {
       mapped = STAND_IN(blocks)() == staged + 2;
       RANK_OK(
           tutti_allreduce(me.comm, &mapped, &mapped, 1, TUTTI_INT32, TUTTI_MIN, nullptr, nullptr));
-      RANK_OK(even.run_on(fused));
-      RANK_CHECK(even.gave(2 * 128));
+      RANK_OK(uniform.run_on(fused));
+      RANK_CHECK(uniform.gave(2 * 128));
     }
     RANK_OK(tutti_fused_destroy(fused.release()));
     // The communicator leaves its staging if the peer still has it open.
@@ -192,33 +195,33 @@ TEST_CASE("a fused call refuses memory and streams that are not its GPU's") {
     OnGpu other(2), gpu(me.rank);
     const FusedPointer fused = make_fused(me);
     const std::vector<float> on_host(64);
-    const auto refuses = [&](const char* text, const auto& spoil) {
-      Even even(gpu, 8, 1);
-      spoil(even);
-      RANK_FAILS(even.run_on(fused), TUTTI_INVALID_ARGUMENT, text);
+    const auto refuses = [&](const char* text, const auto& break_call) {
+      UniformCall uniform(gpu, 8, 1);
+      break_call(uniform);
+      RANK_FAILS(uniform.run_on(fused), TUTTI_INVALID_ARGUMENT, text);
     };
-    refuses("b is not CUDA memory", [&](Even& x) { x.call.b = on_host.data(); });
+    refuses("b is not CUDA memory", [&](UniformCall& x) { x.call.b = on_host.data(); });
     refuses("out belongs to another CUDA device or context than a",
-            [&](Even& x) { x.call.out = other.pool.data(); });
-    refuses("stream belongs to another", [&](Even& x) { x.options.stream = other.stream; });
+            [&](UniformCall& x) { x.call.out = other.pool.data(); });
+    refuses("stream belongs to another", [&](UniformCall& x) { x.options.stream = other.stream; });
 
-    const Even even(gpu, 8, 1);
+    const UniformCall uniform(gpu, 8, 1);
     CUgraph graph = nullptr;
     RANK_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    RANK_FAILS(even.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
+    RANK_FAILS(uniform.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
     RANK_CUDA(cuStreamEndCapture(gpu.stream, &graph));
 
     // The legacy stream would wait for a blocking stream, so it is refused during its capture too.
-    Even on_legacy(gpu, 8, 1);
+    UniformCall on_legacy(gpu, 8, 1);
     on_legacy.options.stream = nullptr;
     CUstream blocking = nullptr;
     RANK_CUDA(cuStreamCreate(&blocking, CU_STREAM_DEFAULT));
     RANK_CUDA(cuStreamBeginCapture(blocking, CU_STREAM_CAPTURE_MODE_GLOBAL));
     RANK_FAILS(on_legacy.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
     RANK_CUDA(cuStreamEndCapture(blocking, &graph));
-    RANK_OK(even.run_on(fused));
-    RANK_CHECK(even.gave(2 * 8));
-    refuses("than the first call", [&](Even& x) { x.call.a = other.pool.data(); });
+    RANK_OK(uniform.run_on(fused));
+    RANK_CHECK(uniform.gave(2 * 8));
+    refuses("than the first call", [&](UniformCall& x) { x.call.a = other.pool.data(); });
   });
 }
 
@@ -228,13 +231,13 @@ TEST_CASE("a fused call that fails lets the stream go on, and the status says wh
   run({}, [&](Rank& me) {
     OnGpu gpu(me.rank);
     const FusedPointer fused = make_fused(me);
-    Even even(gpu, 16, 1);
-    RANK_OK(even.run_on(fused));
+    UniformCall uniform(gpu, 16, 1);
+    RANK_OK(uniform.run_on(fused));
     gpu.synchronize();
     me.meet("begun");
-    if (me.rank == 1 && differs) even.call.out_dtype = TUTTI_FLOAT16;
+    if (me.rank == 1 && differs) uniform.call.out_dtype = TUTTI_FLOAT16;
     if (me.rank == 1 && !differs) STAND_IN(fail)("enqueue", 2, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
-    const tutti_status posted = even.run_on(fused);
+    const tutti_status posted = uniform.run_on(fused);
     gpu.synchronize();
 
     const tutti_status status = differs ? TUTTI_MISMATCH : TUTTI_ABORTED;
@@ -243,7 +246,7 @@ TEST_CASE("a fused call that fails lets the stream go on, and the status says wh
     tutti_status later = TUTTI_OK;
     while (later == TUTTI_OK) later = tutti_fused_status(fused.get());
     RANK_FAILS(later, status, text);
-    RANK_FAILS(even.run_on(fused), status, "failed earlier");
+    RANK_FAILS(uniform.run_on(fused), status, "failed earlier");
   });
 }
 

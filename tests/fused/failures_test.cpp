@@ -38,9 +38,9 @@ struct Ones {
 TEST_CASE("a refused call names its argument, and was never made") {
   run({}, [](Rank& me) {
     const FusedPointer fused = make_fused(me);
-    const auto refuses = [&](tutti_status status, const char* text, const auto& spoil) {
+    const auto refuses = [&](tutti_status status, const char* text, const auto& break_call) {
       Ones ones(4, 3, 2);
-      spoil(ones);
+      break_call(ones);
       if (me.rank == 0) RANK_FAILS(ones.run_on(fused), status, text);
     };
 #define REFUSES(status, text, change) refuses(TUTTI_##status, text, [&](Ones& x) { change; })

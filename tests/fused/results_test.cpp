@@ -34,7 +34,7 @@ void check_in_both_modes(const std::vector<Sample>& samples, int size) {
   }
 }
 
-// The values times one, on a rank that is alone.
+// Converts the values by multiplying them by one, on a communicator of one rank.
 Bytes convert(tutti_fused* fused, const Bytes& values, tutti_dtype from, tutti_dtype to) {
   const size_t count = values.size() / element_size(from);
   const Bytes one = encode(from, std::array{1.0});
@@ -88,7 +88,7 @@ TEST_CASE("a product of int8 is exact over the full range, with every instructio
     }
   }
   samples.push_back(extreme_sample(3, 131071, 3, 2, 127, -128));
-  samples.emplace_back(Form{67, 257, 131, TUTTI_INT8}, 2, 1);
+  samples.emplace_back(CallSpec{67, 257, 131, TUTTI_INT8}, 2, 1);
   samples.back().tolerance.assign(67 * 131, 0);
   for (const std::string cap : {"ALL", "AVX512_CORE", "AVX2_VNNI", "AVX2", "SSE41"}) {
     run({.before_init = [&](Rank&) { cap_instructions(cap); }}, [&](Rank& me) {
@@ -104,7 +104,7 @@ TEST_CASE("a product of int8 is exact over the full range, with every instructio
 }
 
 TEST_CASE("random calls of every type, shape and layout give the reference's result") {
-  struct Scene {
+  struct Scenario {
     int size;
     const char* transport;
     const char* algorithm;
@@ -112,22 +112,23 @@ TEST_CASE("random calls of every type, shape and layout give the reference's res
     bool threads = false;
   };
   Dice dice(from_environment("SEED", 1));
-  for (const Scene& scene :
-       {Scene{1, "shm", "auto", "ALL"}, Scene{2, "shm", "auto", "AVX2"},
-        Scene{3, "tcp", "auto", "ALL"}, Scene{3, "shm", "ring", "AVX2"},
-        Scene{4, "shm", "halving", "AVX512_CORE"}, Scene{5, "shm", "auto", "ALL", true}}) {
-    std::vector<std::pair<Sample, Manner>> calls;
+  for (const Scenario& scenario :
+       {Scenario{1, "shm", "auto", "ALL"}, Scenario{2, "shm", "auto", "AVX2"},
+        Scenario{3, "tcp", "auto", "ALL"}, Scenario{3, "shm", "ring", "AVX2"},
+        Scenario{4, "shm", "halving", "AVX512_CORE"}, Scenario{5, "shm", "auto", "ALL", true}}) {
+    std::vector<std::pair<Sample, CallVariant>> calls;
     for (int call = 0; call < 100; ++call) {
-      Sample sample(random_form(dice), scene.size, dice.below(1000));
-      calls.emplace_back(std::move(sample), random_manner(dice));
+      Sample sample(random_spec(dice), scenario.size, dice.below(1000));
+      calls.emplace_back(std::move(sample), random_variant(dice));
     }
-    run({.size = scene.size,
-         .settings = {{"transports", scene.transport}, {"algorithm", scene.algorithm}},
-         .threads = scene.threads,
-         .before_init = [&](Rank&) { cap_instructions(scene.cap); }},
+    run({.size = scenario.size,
+         .settings = {{"transports", scenario.transport}, {"algorithm", scenario.algorithm}},
+         .threads = scenario.threads,
+         .before_init = [&](Rank&) { cap_instructions(scenario.cap); }},
         [&](Rank& me) {
           const FusedPointer fused = make_fused(me);
-          for (const auto& [sample, manner] : calls) check_sample(me, fused.get(), sample, manner);
+          for (const auto& [sample, variant] : calls)
+            check_sample(me, fused.get(), sample, variant);
         });
   }
 }
@@ -137,15 +138,16 @@ TEST_CASE("large calls, which lend their tiles and pack b, give the same bits ea
   std::vector<Sample> samples;
   for (const tutti_dtype dtype : {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_INT8}) {
     const tutti_dtype out_dtype = dtype == TUTTI_FLOAT32 ? dtype : TUTTI_BFLOAT16;
-    samples.emplace_back(Form{1031, 17, 263, dtype, out_dtype}, size, 1);
+    samples.emplace_back(CallSpec{1031, 17, 263, dtype, out_dtype}, size, 1);
   }
   run({.size = size}, [&](Rank& me) {
     const FusedPointer fused = make_fused(me);
     for (const Sample& sample : samples) {
-      for (const Manner manner : {Manner{TUTTI_FUSED_HOST}, Manner{TUTTI_FUSED_HOST, 3},
-                                  Manner{TUTTI_FUSED_DIRECT, 3, 1, true}}) {
-        RANK_CHECK(check_sample(me, fused.get(), sample, manner) ==
-                   check_sample(me, fused.get(), sample, manner));
+      for (const CallVariant variant :
+           {CallVariant{TUTTI_FUSED_HOST}, CallVariant{TUTTI_FUSED_HOST, 3},
+            CallVariant{TUTTI_FUSED_DIRECT, 3, 1, true}}) {
+        RANK_CHECK(check_sample(me, fused.get(), sample, variant) ==
+                   check_sample(me, fused.get(), sample, variant));
       }
     }
   });
@@ -170,7 +172,7 @@ TEST_CASE("every float16 and bfloat16 is read, and results round to nearest even
   const Bytes wide = encode(TUTTI_FLOAT32, around);
   const std::vector<double> rounded = decode(dtype, encode(dtype, around));
 
-  // The processor's own product of bfloat16 takes denormals for zero.
+  // The CPU's bfloat16 instructions treat denormals as zero.
   run({.size = 1, .before_init = [](Rank&) { cap_instructions("AVX2"); }}, [&](Rank& me) {
     const FusedPointer fused = make_fused(me);
     RANK_CHECK(are_equal(decode(TUTTI_FLOAT32, convert(fused.get(), narrow, dtype, TUTTI_FLOAT32)),
@@ -194,7 +196,7 @@ TEST_CASE("between hosts the direct mode is the host-driven one") {
         int shares = -1;
         RANK_OK(tutti_comm_shares_memory(me.comm, &shares));
         RANK_CHECK(shares == 0);
-        // In shared memory these would differ.
+        // In shared memory these two modes would be a mismatch.
         const tutti_fused_mode mode = me.rank == 0 ? TUTTI_FUSED_DIRECT : TUTTI_FUSED_HOST;
         check_sample(me, make_fused(me).get(), sample, {mode});
       });

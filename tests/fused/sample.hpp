@@ -1,4 +1,4 @@
-// One fused call with every rank's inputs, and its result worked out plainly in double precision.
+// One fused call with every rank's inputs, and its result worked out in double precision.
 // A test makes its samples before it starts the ranks, which only call and compare.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace tutti::testing {
 
-struct Form {
+struct CallSpec {
   size_t m, k, n;
   tutti_dtype dtype = TUTTI_FLOAT32;
   tutti_dtype out_dtype = TUTTI_FLOAT32;
@@ -22,8 +22,8 @@ struct Form {
   tutti_bias_place bias_place = TUTTI_BIAS_AFTER_SUM;
 };
 
-// What must not change the meaning of a call.
-struct Manner {
+// Choices that must not change the result of a call.
+struct CallVariant {
   tutti_fused_mode mode = TUTTI_FUSED_AUTO;
   size_t tiles = 0;
   size_t padding = 0;  // Elements between rows.
@@ -38,29 +38,29 @@ struct Inputs {
 
 struct Sample {
   // Draws the inputs.
-  Sample(const Form& of, int ranks, uint64_t seed);
+  Sample(const CallSpec& of, int ranks, uint64_t seed);
   // Rounds the inputs to their types, and works out the rest. Call it again after changing them.
   void solve();
 
-  Form form;
+  CallSpec spec;
   std::vector<Inputs> inputs;
   std::vector<double> expected;
   // What float32 sums and one rounding to the output's type can account for.
   std::vector<double> tolerance;
 };
 
-Form random_form(Dice& dice);
-Manner random_manner(Dice& dice);
-// For 8 ranks, with the tolerance that users of Ascend's call ask for, where that is the tighter.
-Sample within_a_twentieth(const Form& form);
+CallSpec random_spec(Dice& dice);
+CallVariant random_variant(Dice& dice);
+// For 8 ranks, with the tolerance that users of Ascend's call ask for, wherever that is tighter.
+Sample within_a_twentieth(const CallSpec& spec);
 // Products of -128 and 127 that a float32 cannot hold, less an int32 bias that leaves a small
 // number, which must then be exact.
 Sample extreme_sample(size_t m, size_t k, size_t n, int ranks, int a_near, int b_near);
 
-// Where a call's buffers lie. This one is host memory that ends at a page which cannot be read.
-class Site {
+// Where a call's buffers lie. The base class gives host memory that ends at an unreadable page.
+class BufferSpace {
  public:
-  virtual ~Site() = default;
+  virtual ~BufferSpace() = default;
   virtual tutti_options options() { return {.struct_size = sizeof(tutti_options)}; }
   // The copy lasts until `clear`.
   virtual void* put(const Bytes& bytes);
@@ -74,8 +74,8 @@ class Site {
 using FusedPointer = std::unique_ptr<tutti_fused, decltype(&tutti_fused_destroy)>;
 FusedPointer make_fused(const Rank& me);
 
-// Makes the call on this rank, checks every byte of the output, and returns those.
-Bytes check_sample(const Rank& me, tutti_fused* fused, const Sample& sample, const Manner& manner,
-                   Site&& site = {});
+// Makes the call on this rank, checks every byte of the output, and returns the output.
+Bytes check_sample(const Rank& me, tutti_fused* fused, const Sample& sample,
+                   const CallVariant& variant, BufferSpace&& space = {});
 
 }  // namespace tutti::testing

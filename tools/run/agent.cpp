@@ -1,4 +1,4 @@
-// Starts a host's ranks, sends their output and their ends to the launcher, and ends them.
+// Starts a host's ranks, sends their output and exit statuses to the launcher, and ends them.
 #include "tools/run/agent.hpp"
 
 #include <fcntl.h>
@@ -26,10 +26,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t longest_line = 1 << 20;  // a longer one is sent in pieces
-constexpr auto prompt_delay = 200ms;      // on a terminal, an unfinished line shows after this
-constexpr auto kill_delay = 1s;           // from SIGTERM to SIGKILL
-constexpr auto straggler_delay = 500ms;   // for a rank's children, such as tee, to finish writing
+constexpr size_t max_line_bytes = 1 << 20;  // a longer one is sent in pieces
+constexpr auto prompt_delay = 200ms;        // on a terminal, an unfinished line shows after this
+constexpr auto kill_delay = 1s;             // from SIGTERM to SIGKILL
+constexpr auto straggler_delay = 500ms;     // for a rank's children, such as tee, to finish writing
 
 // A C program flushes each line only if its stdout is a terminal.
 Pipe make_terminal() {
@@ -43,14 +43,14 @@ Pipe make_terminal() {
   return {Descriptor(master), Descriptor(slave)};
 }
 
-// One descriptor for both ends, so that it never reads as closed.
+// Opens a pipe for both reading and writing, so that a read never sees the end of the file.
 Descriptor make_report_pipe() {
   const Pipe pipe = make_pipe();
   const std::string path = fmt::format("/proc/self/fd/{}", pipe.reader.get());
   return Descriptor(check(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC), path));
 }
 
-struct Stream {
+struct Output {
   int rank;
   int number;
   Descriptor reader;
@@ -58,14 +58,14 @@ struct Stream {
   Deadline show_at = never;
 };
 
-// A rank of this host, through all the processes that hold it.
-struct Place {
+// One rank of this host. The slot outlives the rank's process, which may be replaced.
+struct RankSlot {
   int rank;
   // The library writes here once the rank has joined the job, and a replacement reads it.
   Descriptor contacts;
   int restarts = 0;
 
-  // These are of the current process. lib/membership/launcher_reports.hpp describes the reports.
+  // These belong to the current process. See lib/membership/launcher_reports.hpp for the reports.
   Descriptor reports;
   std::set<std::string> names;
   bool left_out = false;
@@ -77,57 +77,58 @@ struct Place {
 
 class Agent {
  public:
-  Agent(Channel channel, Site site) : channel_(std::move(channel)), site_(site) {}
+  Agent(MessageStream messages, Location location)
+      : messages_(std::move(messages)), location_(location) {}
 
   void run() {
-    channel_.send({Kind::hello, 0, 0, site_ == Site::remote ? address_seen_by_ssh() : ""});
+    messages_.send({Kind::hello, 0, 0, location_ == Location::remote ? address_seen_by_ssh() : ""});
     try {
-      while (channel_.is_open() && !ranks_have_ended()) turn();
+      while (messages_.is_open() && !ranks_have_ended()) poll_once();
     } catch (const CannotRun& error) {
-      channel_.send({Kind::error, 0, error.status(), error.what()});
+      messages_.send({Kind::error, 0, error.status(), error.what()});
     } catch (const std::exception& error) {
-      channel_.send({Kind::error, 0, 1, error.what()});
+      messages_.send({Kind::error, 0, 1, error.what()});
     }
     kill_descendants();
     running_.clear();
     started_ = true;
     kill_at_ = terminate_at_ = stragglers_until_ = never;
-    for (Stream& stream : streams_) {
-      while (stream.reader && relay(stream)) continue;
-      send_output(stream, stream.unfinished.size());
-      stream.reader = Descriptor();
+    for (Output& output : outputs_) {
+      while (output.reader && relay(output)) continue;
+      send_output(output, output.unfinished.size());
+      output.reader = Descriptor();
     }
-    channel_.send({Kind::done});
-    while (channel_.is_open() && !channel_.is_flushed()) turn();
+    messages_.send({Kind::done});
+    while (messages_.is_open() && !messages_.is_flushed()) poll_once();
   }
 
  private:
   bool ranks_have_ended() {
     if (!started_ || !running_.empty()) return false;
     stragglers_until_ = std::min(stragglers_until_, Clock::now() + straggler_delay);
-    return std::ranges::none_of(streams_, [](const Stream& s) { return bool(s.reader); }) ||
-           (Clock::now() >= stragglers_until_ && !channel_.is_congested());
+    return std::ranges::none_of(outputs_, [](const Output& s) { return bool(s.reader); }) ||
+           (Clock::now() >= stragglers_until_ && !messages_.is_congested());
   }
 
-  void turn() {
+  void poll_once() {
     Poller poller;
-    streams_.remove_if([](const Stream& stream) { return !stream.reader; });
+    outputs_.remove_if([](const Output& output) { return !output.reader; });
     poller.watch(signals_.get(), POLLIN, [this] { take_signals(); });
     if (!input_.empty()) poller.watch(input_writer_.get(), POLLOUT, [this] { feed_input(); });
-    for (Place& place : places_) {
-      if (place.reports) poller.watch(place.reports.get(), POLLIN, [&] { take_reports(place); });
+    for (RankSlot& slot : slots_) {
+      if (slot.reports) poller.watch(slot.reports.get(), POLLIN, [&] { take_reports(slot); });
     }
     Deadline deadline = std::min(terminate_at_, kill_at_);
-    if (!channel_.is_congested()) {
+    if (!messages_.is_congested()) {
       deadline = std::min(deadline, stragglers_until_);
-      for (Stream& stream : streams_) {
-        if (Clock::now() >= stream.show_at) send_output(stream, stream.unfinished.size());
-        deadline = std::min(deadline, stream.show_at);
-        poller.watch(stream.reader.get(), POLLIN, [&] { relay(stream); });
+      for (Output& output : outputs_) {
+        if (Clock::now() >= output.show_at) send_output(output, output.unfinished.size());
+        deadline = std::min(deadline, output.show_at);
+        poller.watch(output.reader.get(), POLLIN, [&] { relay(output); });
       }
     }
-    channel_.watch(poller, true, [this](const Message& message) { obey(message); });
-    poller.wait_until(std::min(deadline, channel_.next_heartbeat()));
+    messages_.watch(poller, true, [this](const Message& message) { on_message(message); });
+    poller.wait_until(std::min(deadline, messages_.next_heartbeat()));
 
     if (Clock::now() >= terminate_at_) {
       signal_ranks(SIGTERM);
@@ -140,7 +141,7 @@ class Agent {
     }
   }
 
-  void obey(const Message& message) {
+  void on_message(const Message& message) {
     switch (message.kind) {
       case Kind::argument:
         return command_.push_back(message.text);
@@ -150,18 +151,19 @@ class Agent {
         check(chdir(message.text.c_str()), fmt::format("cannot enter '{}'", message.text));
         return set_variable("PWD=" + message.text);
       case Kind::rank:
-        return places_.push_back({message.rank});
+        return slots_.push_back({message.rank});
       case Kind::terminal:
         terminal_ = true;
         return;
       case Kind::silence:
-        return channel_.allow_silence(message.value);
+        return messages_.allow_silence(message.value);
       case Kind::restarts:
         restarts_ = message.value;
         return;
       case Kind::reserve:
         reservation_ = reserve_port();
-        return channel_.send({Kind::reserved, 0, reservation_.port, address_towards(message.text)});
+        return messages_.send(
+            {Kind::reserved, 0, reservation_.port, address_towards(message.text)});
       case Kind::start:
         return start(Binding(message.value));
       case Kind::input:
@@ -188,7 +190,7 @@ class Agent {
   void start(Binding binding) {
     if (std::exchange(started_, true)) return;
     if (command_.empty()) throw std::runtime_error("the launcher named no program");
-    cores_.emplace(binding, places_.size());
+    cores_.emplace(binding, slots_.size());
     setenv("PYTHONUNBUFFERED", "1", 0);
     // tutti's own programs are found even where ssh gives a bare PATH.
     const char* path = std::getenv("PATH");
@@ -201,26 +203,26 @@ class Agent {
     const rlimit raised{given_limit_.rlim_max, given_limit_.rlim_max};
     setrlimit(RLIMIT_NOFILE, &raised);
 
-    for (size_t index = 0; index < places_.size(); ++index) start_rank(index);
+    for (size_t index = 0; index < slots_.size(); ++index) start_rank(index);
   }
 
   void start_rank(size_t index) {
-    Place& place = places_[index];
-    const int rank = place.rank;
+    RankSlot& slot = slots_[index];
+    const int rank = slot.rank;
     if (restarts_) {
-      if (!place.contacts)
-        place.contacts = Descriptor(check(memfd_create("contacts", MFD_CLOEXEC), "memfd_create"));
-      set_variable(fmt::format("TUTTI_CONTACTS=/proc/{}/fd/{}", getpid(), place.contacts.get()));
-      place.reports = make_report_pipe();
-      place.names.clear();
-      place.left_out = false;
-      set_variable(fmt::format("TUTTIRUN_REPORTS=/proc/{}/fd/{}", getpid(), place.reports.get()));
-      set_variable(fmt::format("TUTTI_REJOIN={:d}", place.restarts > 0));
+      if (!slot.contacts)
+        slot.contacts = Descriptor(check(memfd_create("contacts", MFD_CLOEXEC), "memfd_create"));
+      set_variable(fmt::format("TUTTI_CONTACTS=/proc/{}/fd/{}", getpid(), slot.contacts.get()));
+      slot.reports = make_report_pipe();
+      slot.names.clear();
+      slot.left_out = false;
+      set_variable(fmt::format("TUTTIRUN_REPORTS=/proc/{}/fd/{}", getpid(), slot.reports.get()));
+      set_variable(fmt::format("TUTTI_REJOIN={:d}", slot.restarts > 0));
     }
     const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
     Pipe in, out = terminal_ ? make_terminal() : make_pipe(), err = make_pipe();
     int input = rank == 0 ? STDIN_FILENO : nothing.get();
-    if (rank == 0 && site_ == Site::remote) {
+    if (rank == 0 && location_ == Location::remote) {
       in = make_pipe();
       input = in.reader.get();
       input_writer_ = std::move(in.writer);
@@ -235,60 +237,60 @@ class Agent {
     running_[pid] = index;
     make_nonblocking(out.reader);
     make_nonblocking(err.reader);
-    streams_.push_back({rank, STDOUT_FILENO, std::move(out.reader)});
-    streams_.push_back({rank, STDERR_FILENO, std::move(err.reader)});
+    outputs_.push_back({rank, STDOUT_FILENO, std::move(out.reader)});
+    outputs_.push_back({rank, STDERR_FILENO, std::move(err.reader)});
   }
 
-  // Returns whether there was something to read.
-  bool relay(Stream& stream) {
-    const std::optional<std::string> bytes = read_some(stream.reader.get());
+  // Forwards a rank's output, and returns whether there was any.
+  bool relay(Output& output) {
+    const std::optional<std::string> bytes = read_some(output.reader.get());
     if (!bytes) {
-      stream.reader = Descriptor();
-      send_output(stream, stream.unfinished.size());
+      output.reader = Descriptor();
+      send_output(output, output.unfinished.size());
       return false;
     }
-    stream.unfinished += *bytes;
+    output.unfinished += *bytes;
     if (bytes->find('\n') != std::string::npos) {
-      send_output(stream, stream.unfinished.rfind('\n') + 1);
-    } else if (stream.unfinished.size() > longest_line) {
-      send_output(stream, stream.unfinished.size());
+      send_output(output, output.unfinished.rfind('\n') + 1);
+    } else if (output.unfinished.size() > max_line_bytes) {
+      send_output(output, output.unfinished.size());
     }
-    if (terminal_ && !stream.unfinished.empty()) {
-      stream.show_at = std::min(stream.show_at, Clock::now() + prompt_delay);
+    if (terminal_ && !output.unfinished.empty()) {
+      output.show_at = std::min(output.show_at, Clock::now() + prompt_delay);
     }
     return !bytes->empty();
   }
 
-  void send_output(Stream& stream, size_t size) {
+  void send_output(Output& output, size_t size) {
     if (size == 0) return;
-    channel_.send({Kind::output, stream.rank, stream.number, stream.unfinished.substr(0, size)});
-    stream.unfinished.erase(0, size);
-    stream.show_at = never;
+    messages_.send({Kind::output, output.rank, output.number, output.unfinished.substr(0, size)});
+    output.unfinished.erase(0, size);
+    output.show_at = never;
   }
 
   void feed_input() {
     if (!write_some(input_writer_.get(), input_)) {
       input_.clear();  // rank 0 closed its stdin, so no more is asked for
     } else if (input_.empty()) {
-      channel_.send({Kind::input_taken});
+      messages_.send({Kind::input_taken});
     }
   }
 
   // Each line is written at once, and one read empties the pipe, so no line is ever cut.
-  void take_reports(Place& place) {
-    std::istringstream lines(read_some(place.reports.get()).value_or(""));
+  void take_reports(RankSlot& slot) {
+    std::istringstream lines(read_some(slot.reports.get()).value_or(""));
     for (std::string kind, name; lines >> kind >> name;) {
-      if (kind == "self") place.names.insert(name);
-      if (kind == "left-out") channel_.send({Kind::left_out, 0, 0, name});
+      if (kind == "self") slot.names.insert(name);
+      if (kind == "left-out") messages_.send({Kind::left_out, 0, 0, name});
     }
   }
 
   // The process has been silent and may be stopped, so only SIGKILL is sure to end it.
   void end_left_out(const std::string& name) {
     for (const auto& [pid, index] : running_) {
-      Place& place = places_[index];
-      if (!place.names.contains(name) || std::exchange(place.left_out, true)) continue;
-      channel_.send({Kind::killing, place.rank});
+      RankSlot& slot = slots_[index];
+      if (!slot.names.contains(name) || std::exchange(slot.left_out, true)) continue;
+      messages_.send({Kind::killing, slot.rank});
       signal_rank(pid, SIGKILL);
     }
   }
@@ -313,17 +315,17 @@ class Agent {
   }
 
   void note_exit(size_t index, int status) {
-    Place& place = places_[index];
-    for (Stream& stream : streams_) {
-      if (stream.rank == place.rank && stream.reader) relay(stream);  // its last words first
+    RankSlot& slot = slots_[index];
+    for (Output& output : outputs_) {
+      if (output.rank == slot.rank && output.reader) relay(output);  // before its exit status
     }
-    if (place.reports) take_reports(place);
-    if (status == 0 || ending_ || !place.has_joined()) {
-      return channel_.send({Kind::exited, place.rank, status});
+    if (slot.reports) take_reports(slot);
+    if (status == 0 || ending_ || !slot.has_joined()) {
+      return messages_.send({Kind::exited, slot.rank, status});
     }
-    if (place.restarts >= restarts_) return channel_.send({Kind::lost, place.rank, status});
-    channel_.send({Kind::replaced, place.rank, status});
-    ++place.restarts;
+    if (slot.restarts >= restarts_) return messages_.send({Kind::lost, slot.rank, status});
+    messages_.send({Kind::replaced, slot.rank, status});
+    ++slot.restarts;
     start_rank(index);
   }
 
@@ -338,12 +340,12 @@ class Agent {
     terminate_at_ = std::min(terminate_at_, Clock::now() + delay);
   }
 
-  Channel channel_;
-  const Site site_;
+  MessageStream messages_;
+  const Location location_;
   const Descriptor signals_ = catch_signals(std::array{SIGCHLD, SIGHUP, SIGINT, SIGTERM});
 
   std::vector<std::string> command_;
-  std::vector<Place> places_;
+  std::vector<RankSlot> slots_;
   std::optional<int> restarts_;
   bool terminal_ = false;
   Reservation reservation_;
@@ -351,8 +353,8 @@ class Agent {
   bool started_ = false, ending_ = false;
   std::optional<Cores> cores_;
   rlimit given_limit_{};
-  std::map<pid_t, size_t> running_;  // the place of each process
-  std::list<Stream> streams_;
+  std::map<pid_t, size_t> running_;  // the slot of each process
+  std::list<Output> outputs_;
   Descriptor input_writer_;
   std::string input_;
   Deadline terminate_at_ = never, kill_at_ = never, stragglers_until_ = never;
@@ -360,14 +362,14 @@ class Agent {
 
 }  // namespace
 
-void run_agent(Channel channel, Site site) {
-  // In a session and under a name of its own, the agent outlives whatever is aimed at the launcher,
+void run_agent(MessageStream messages, Location location) {
+  // In a session and under a name of its own, the agent outlives signals aimed at the launcher,
   // and the ranks get the terminal's signals once, through the launcher.
   setsid();
   prctl(PR_SET_PDEATHSIG, 0);
   prctl(PR_SET_NAME, "tutti-agent");
   adopt_orphans();
-  Agent(std::move(channel), site).run();
+  Agent(std::move(messages), location).run();
 }
 
 }  // namespace tutti::run

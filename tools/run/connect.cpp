@@ -18,14 +18,15 @@ std::string quote_for_shell(const std::string& word) {
   return quoted + "'";
 }
 
-pid_t fork_agent(Pipe& orders, Pipe& reports) {
+pid_t fork_agent(Pipe& to_agent, Pipe& from_agent) {
   const pid_t pid = check(fork(), "cannot start a process (see ulimit -u)");
   if (pid > 0) return pid;
-  orders.writer = Descriptor();
-  reports.reader = Descriptor();
+  to_agent.writer = Descriptor();
+  from_agent.reader = Descriptor();
   try {
-    run_agent(Channel(std::move(orders.reader), std::move(reports.writer), "the launcher"),
-              Site::local);
+    run_agent(
+        MessageStream(std::move(to_agent.reader), std::move(from_agent.writer), "the launcher"),
+        Location::local);
   } catch (const std::exception& error) {
     fmt::print(stderr, "tutti-run: {}\n", error.what());
     _exit(1);
@@ -33,12 +34,12 @@ pid_t fork_agent(Pipe& orders, Pipe& reports) {
   _exit(0);
 }
 
-pid_t start_ssh(const Host& host, const Job& job, const Pipe& orders, const Pipe& reports) {
+pid_t start_ssh(const Host& host, const Job& job, const Pipe& to_agent, const Pipe& from_agent) {
   // The path of the agent is all that the remote shell reads. No host's name begins with a dash.
   const std::vector<std::string> command{
       "/bin/sh",   "-c",      "exec " + job.ssh + " \"$@\"",
       "tutti-run", host.name, fmt::format("exec {} --agent", quote_for_shell(job.agent))};
-  return spawn(command, {orders.reader.get(), reports.writer.get(), STDERR_FILENO}, [] {
+  return spawn(command, {to_agent.reader.get(), from_agent.writer.get(), STDERR_FILENO}, [] {
     // ssh stays in the foreground, where it can ask for a password, and has to outlive the
     // terminal's signals to carry them to the ranks.
     for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) {
@@ -58,11 +59,12 @@ bool is_this_host(const std::string& name) {
 }
 
 Connection connect_to(const Host& host, const Job& job) {
-  Pipe orders = make_pipe(), reports = make_pipe();
-  const Site site = is_this_host(host.name) ? Site::local : Site::remote;
-  const pid_t pid =
-      site == Site::local ? fork_agent(orders, reports) : start_ssh(host, job, orders, reports);
-  return {site, pid, Channel(std::move(reports.reader), std::move(orders.writer), host.name)};
+  Pipe to_agent = make_pipe(), from_agent = make_pipe();
+  const Location location = is_this_host(host.name) ? Location::local : Location::remote;
+  const pid_t pid = location == Location::local ? fork_agent(to_agent, from_agent)
+                                                : start_ssh(host, job, to_agent, from_agent);
+  return {location, pid,
+          MessageStream(std::move(from_agent.reader), std::move(to_agent.writer), host.name)};
 }
 
 }  // namespace tutti::run

@@ -9,9 +9,9 @@
 namespace tutti::run {
 
 struct Connection {
-  Site site;
+  Location location;
   pid_t pid;  // of the agent or of ssh
-  Channel channel;
+  MessageStream messages;
 };
 
 // Whether a name, as ssh would take it, means this host and this user.

@@ -19,15 +19,15 @@ Console::Console(bool tag) : tag_(tag) {
 
 void Console::print(int stream, int rank, std::string_view text) {
   if (errors_[stream] != 0) return;
-  const Author author{stream, rank}, nobody;
-  Author& open_line = open_lines_[one_file_ ? STDOUT_FILENO : stream];
-  std::string bytes = open_line == nobody || open_line == author ? "" : "\n";
+  const LineOwner owner{stream, rank}, nobody;
+  LineOwner& open_line = open_lines_[one_file_ ? STDOUT_FILENO : stream];
+  std::string bytes = open_line == nobody || open_line == owner ? "" : "\n";
   while (!text.empty()) {
     const size_t length = std::min(text.find('\n'), text.size() - 1) + 1;
-    if (tag_ && rank != the_launcher && open_line != author) bytes += fmt::format("[{}] ", rank);
+    if (tag_ && rank != the_launcher && open_line != owner) bytes += fmt::format("[{}] ", rank);
     bytes += text.substr(0, length);
     text.remove_prefix(length);
-    open_line = bytes.ends_with('\n') ? nobody : author;
+    open_line = bytes.ends_with('\n') ? nobody : owner;
   }
   queued_ += bytes.size();
   // The streams are shared with other processes, so they stay blocking. A pipe that polls as

@@ -30,16 +30,16 @@ class Console {
     int stream;
     std::string bytes;
   };
-  struct Author {
-    int stream = 0;  // 0 for nobody
+  struct LineOwner {
+    int stream = 0;  // 0 if no line is open
     int rank = 0;
-    bool operator==(const Author&) const = default;
+    bool operator==(const LineOwner&) const = default;
   };
   void write_next();
 
   const bool tag_;
   bool one_file_ = false;  // stdout and stderr are the same file, so their lines can collide
-  std::array<Author, 3> open_lines_{};
+  std::array<LineOwner, 3> open_lines_{};
   std::array<int, 3> errors_{};
   std::deque<Piece> queue_;  // one queue for both streams keeps lines whole in one file
   size_t queued_ = 0;

@@ -20,8 +20,8 @@ Cores::Cores(Binding binding, int ranks) : topology_(nullptr, hwloc_topology_des
   std::vector<Set> units = allowed(HWLOC_OBJ_CORE);
   if (std::ssize(units) < ranks) units = allowed(HWLOC_OBJ_PU);
   if (std::ssize(units) < ranks) {
-    // The scheduler is slow to even out ranks that keep yielding, and the fullest core sets the
-    // pace.
+    // Bind even so: the scheduler is slow to balance ranks that keep yielding, and the core with
+    // the most ranks sets the pace.
     if (units.empty() || ranks % units.size() != 0) return;
     sharers_ = ranks / static_cast<int>(units.size());
     shares_ = std::move(units);

@@ -1,4 +1,4 @@
-// Shares out the processors that this process may use among the ranks of one host.
+// Divides the CPUs that this process may use among the ranks of one host.
 #pragma once
 
 #include <hwloc.h>
@@ -9,7 +9,7 @@
 namespace tutti::run {
 
 enum class Binding {
-  share,  // an equal share of the processors each, if they can be shared equally
+  share,  // an equal share of the CPUs for each rank, if they can be shared equally
   none,
 };
 

@@ -16,7 +16,7 @@
 namespace tutti::run {
 namespace {
 
-constexpr size_t longest_file = 1 << 26;
+constexpr size_t max_file_bytes = 1 << 26;
 constexpr std::string_view spaces = " \t\r\n";
 
 template <typename... Arguments>
@@ -43,7 +43,7 @@ int parse_count(const std::string& text) {
   int count = 0;
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data(), end, count);
-  if (error != std::errc() || stop != end || count < 0 || count > most_ranks) {
+  if (error != std::errc() || stop != end || count < 0 || count > max_ranks) {
     refuse("{:?} is not a number of ranks", text);
   }
   return count;
@@ -82,7 +82,7 @@ std::pair<std::string, std::optional<int>> split_count(std::string word) {
   return {word, count};
 }
 
-// The words of a line; spaces around = and a count's colon do not part words.
+// The words of a line; spaces around = and a count's colon do not separate words.
 std::vector<std::string> split_words(const std::string& line) {
   std::vector<std::string> words;
   std::istringstream stream(line);
@@ -116,7 +116,7 @@ HostEntry parse_entry(const std::vector<std::string>& words) {
     }
   }
   entry.name = checked_name(name);
-  entry.slots = slots.value_or(entry.max_slots < most_ranks ? entry.max_slots : 1);
+  entry.slots = slots.value_or(entry.max_slots < max_ranks ? entry.max_slots : 1);
   if (entry.slots > entry.max_slots) refuse("slots exceeds max_slots");
   return entry;
 }
@@ -164,10 +164,10 @@ bool is_json(const std::string& text) {
 std::string read_text(const std::string& path) {
   std::ifstream file(path);
   std::string text;
-  for (char letter = 0; text.size() <= longest_file && file.get(letter);) {
+  for (char letter = 0; text.size() <= max_file_bytes && file.get(letter);) {
     text += letter == '\r' && file.peek() != '\n' ? '\n' : letter;
   }
-  if (text.size() > longest_file) refuse("the file is too large to be a hostfile");
+  if (text.size() > max_file_bytes) refuse("the file is too large to be a hostfile");
   if (!file.eof()) throw std::system_error(errno, std::generic_category());
   if (text.find('\0') != std::string::npos) refuse("the file is not UTF-8 text");
   return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
@@ -208,7 +208,7 @@ std::vector<Host> place_ranks(const std::vector<HostEntry>& entries, std::option
     room += entry.max_slots;
   }
   const int64_t ranks = size ? *size : slots;
-  if (ranks > most_ranks) refuse("{} ranks are more than the limit of {}", ranks, most_ranks);
+  if (ranks > max_ranks) refuse("{} ranks are more than the limit of {}", ranks, max_ranks);
   if (ranks > room) refuse("-n {} is more than the {} ranks that max_slots allows", ranks, room);
 
   std::vector<Host> hosts;

@@ -9,12 +9,12 @@
 
 namespace tutti::run {
 
-constexpr int most_ranks = 1 << 20;
+constexpr int max_ranks = 1 << 20;
 
 struct HostEntry {
   std::string name;
   int slots = 1;
-  int max_slots = most_ranks;
+  int max_slots = max_ranks;
   std::string address;  // at which the other hosts reach it, if the entry says
 };
 

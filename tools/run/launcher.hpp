@@ -1,4 +1,4 @@
-// The launcher gives each host's agent its orders, and decides when and how the job ends.
+// The launcher sends the job to each host's agent, and decides when and how the job ends.
 #pragma once
 
 #include "tools/run/job.hpp"

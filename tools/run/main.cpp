@@ -46,7 +46,7 @@ void read_arguments(CLI::App& app, int argc, char** argv, Job& job) {
 
   app.set_version_flag("--version", "tutti-run " TUTTI_VERSION);
   app.add_option("-n", size, "The number of ranks (with hosts: their slots)")
-      ->check(CLI::Range(1, most_ranks));
+      ->check(CLI::Range(1, max_ranks));
   CLI::Option* listed = app.add_option("-H,--hosts", hosts, "Hosts and their slots, as a:4,b:4");
   CLI::Option* filed =
       app.add_option("--hostfile", hostfile, "A hostfile of Open MPI, MPICH or mlx.launch")
@@ -98,8 +98,8 @@ int run(int argc, char** argv) {
   close(spare);
 
   if (argc == 2 && std::string_view(argv[1]) == "--agent") {
-    run_agent(Channel(Descriptor(STDIN_FILENO), Descriptor(STDOUT_FILENO), "the launcher"),
-              Site::remote);
+    run_agent(MessageStream(Descriptor(STDIN_FILENO), Descriptor(STDOUT_FILENO), "the launcher"),
+              Location::remote);
     return 0;
   }
   Job job;

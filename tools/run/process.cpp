@@ -21,7 +21,7 @@ bool has_child(idtype_t type, pid_t pid) {
   return waitid(type, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
-// Returns those that it could signal.
+// Returns the children that were signalled.
 std::vector<pid_t> kill_children(pid_t session) {
   std::vector<pid_t> killed;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
@@ -80,7 +80,7 @@ int reap_within(pid_t pid, std::chrono::milliseconds limit) {
 void adopt_orphans() { check(prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot become a subreaper"); }
 
 void kill_descendants(pid_t session) {
-  // Each death hands this process the next generation.
+  // When a child dies, its own children become children of this process.
   while (has_child(P_ALL, 0)) {
     const std::vector<pid_t> killed = kill_children(session);
     if (killed.empty()) return;

@@ -57,7 +57,7 @@ bool write_some(int descriptor, std::string& bytes);
 Descriptor catch_signals(std::span<const int> signals);
 std::optional<signalfd_siginfo> next_signal(const Descriptor& signals);
 
-// One turn of an event loop.
+// One iteration of an event loop.
 class Poller {
  public:
   void watch(int descriptor, short events, std::function<void()> on_ready);

@@ -125,7 +125,7 @@ std::shared_ptr<Device> Device::open(const std::string& name) {
 }
 
 Device::Device(const std::string& name) : name_(name) {
-  // Newer kernels copy pinned pages at a fork. With older ones, the child must not get them at all.
+  // Newer kernels copy pinned pages at a fork. Older ones must keep them from the child.
   if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
   const DeviceList list;
   errno = ENODEV;

@@ -14,7 +14,7 @@ struct Destroyer {
 template <class T, auto destroy>
 using Owned = std::unique_ptr<T, Destroyer<destroy>>;
 
-// Every port of every device, by name. Those that cannot work at all say why.
+// Every port of every device, by name. A port that cannot work has the reason in `unused`.
 std::vector<Port> list_ports();
 
 class Device {
@@ -39,9 +39,9 @@ class Device {
 // Memory that is pinned, and known to one device.
 class Registration {
  public:
-  // Tests false if it fails.
+  // On failure the object converts to false.
   Registration(std::shared_ptr<Device> device, std::span<const std::byte> bytes, unsigned access);
-  // Throws if it fails.
+  // Registers the memory, or throws.
   static std::shared_ptr<Registration> require(const std::shared_ptr<Device>& device,
                                                std::span<const std::byte> bytes, unsigned access);
 
@@ -55,7 +55,7 @@ class Registration {
   int error_;
 };
 
-// Memory that shares no page with any other, so that pinning it concerns nothing else.
+// Memory that shares no page with any other, so that pinning it affects nothing else.
 class Pages {
  public:
   explicit Pages(size_t size);

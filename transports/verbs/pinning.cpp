@@ -5,9 +5,9 @@
 namespace tutti::verbs {
 namespace {
 
-// Below this, a copy costs less than two calls into the kernel and the device.
+// Below this size, a copy costs less than two calls into the kernel and the device.
 constexpr size_t min_pinned_bytes = 64 << 10;
-// Peers only ever read: no key that lets one write to a caller's buffer exists.
+// Peers only read, so no key ever lets a peer write to a caller's buffer.
 constexpr unsigned source_access = IBV_ACCESS_REMOTE_READ;
 constexpr unsigned target_access = IBV_ACCESS_LOCAL_WRITE;
 
@@ -27,7 +27,7 @@ std::optional<Pinned> Pinning::pin(std::span<const std::byte> bytes, Use use) co
   return pinned;
 }
 
-// A failure, as for a buffer that is read-only or beyond the limit, is kept too and not repeated.
+// A failed registration (a read-only buffer, or the memlock limit) is cached too, and not retried.
 std::shared_ptr<Registration> Pinning::find_kept(const std::shared_ptr<Device>& device,
                                                  std::span<const std::byte> bytes) const {
   const auto make = [&](std::span<std::byte> buffer) {

@@ -1,5 +1,5 @@
-// Gives a large message memory that all of a rank's ports can reach: the caller's own, registered
-// for good or for this one message, or else a block that is staged through.
+// Gives a large message memory that is registered on all of a rank's rails: the caller's buffer,
+// registered permanently or for this one message, or else a staging block.
 #pragma once
 
 #include <map>
@@ -16,7 +16,7 @@ struct Pinned {
   std::shared_ptr<void> block;
 };
 
-// Any thread may call it. It must outlive what it gives.
+// Thread-safe. The object must outlive every Pinned that it returns.
 class Pinning {
  public:
   enum class Use : uint8_t { source, target };
@@ -26,10 +26,10 @@ class Pinning {
         context_(std::move(context)),
         pins_each_message_(pins_each_message) {}
 
-  // Nothing if staging is cheaper, or if the memory cannot be registered.
+  // Returns nothing if staging is cheaper, or if the memory cannot be registered.
   std::optional<Pinned> pin(std::span<const std::byte> bytes, Use use) const;
   Pinned take_block(size_t size);
-  // The block that starts here, if it is taken. Thus one with many readers is staged once.
+  // The taken block that starts at `data`, if any, so that data with many readers is staged once.
   std::optional<Pinned> find_block(const std::byte* data);
 
  private:
@@ -51,7 +51,7 @@ class Pinning {
 
   std::mutex mutex_;
   std::map<const std::byte*, std::unique_ptr<Block>> blocks_;
-  std::map<size_t, std::vector<Block*>> idle_;  // By size. The last is the warmest.
+  std::map<size_t, std::vector<Block*>> idle_;  // By size. The last was used most recently.
 };
 
 }  // namespace tutti::verbs

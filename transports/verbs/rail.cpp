@@ -12,13 +12,12 @@
 namespace tutti::verbs {
 namespace {
 
-// Each attempt waits for 4.096 µs × 2^18, about a second. Soft-RoCE takes 7 retries to mean
-// endless.
+// Each attempt waits 4.096 µs × 2^18, about a second. Soft-RoCE takes 7 retries to mean no limit.
 constexpr uint8_t timeout_exponent = 18;
 constexpr uint8_t retries = 6;
 constexpr uint8_t endless = 7;
 constexpr int max_reads = 16;
-// With fewer, the pieces of a message would not fit in the send queue.
+// With smaller pieces, those of a message would not fit in the send queue.
 constexpr size_t min_piece_bytes = 4 << 10;
 
 bool same_subnet(const Gid& one, const Gid& other) {
@@ -45,7 +44,7 @@ Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings
   for (int count = 0; count < receives; ++count) post_receive();
 
   const std::vector<Gid> gids = usable_gids(port, settings);
-  // A queue pair's number is reused, and stray packets for its last owner must not fit.
+  // A queue pair's number is reused, and stray packets for its last owner must not be accepted.
   address_ = {.queue_pair = pair_->qp_num,
               .first_packet = std::random_device()() & 0xff'ffff,
               .max_message = port.max_message,
@@ -61,7 +60,7 @@ Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings
             .port_num = port.number};
 }
 
-// No call tells how much a device takes inline.
+// No query gives a device's limit for inline data, so this tries several.
 void Rail::create_queue_pair(int receives) {
   for (const uint32_t wanted : {220, 64, 0}) {
     ibv_qp_init_attr attributes{
@@ -183,7 +182,7 @@ bool Rail::take(const ibv_wc& completion) {
   return received;
 }
 
-// A request for an event stands until the event comes, so a link that stays idle asks only once.
+// The queue stays armed until an event comes, so a link that stays idle arms it only once.
 pollfd Rail::arm() {
   if (!armed_ && ibv_req_notify_cq(queue_.get(), 0) != 0) throw broken("cannot ask for events");
   armed_ = true;

@@ -1,4 +1,4 @@
-// One reliable connection between a port of this rank's and a port of a peer's.
+// One reliable connection (an RC queue pair) between a port of this rank and a port of a peer.
 #pragma once
 
 #include "transports/verbs/device.hpp"
@@ -11,13 +11,13 @@ struct RailAddress {
   uint32_t max_message;
   uint16_t lid;
   uint16_t mtu;
-  uint8_t reads;  // How many it serves at once.
+  uint8_t reads;  // How many RDMA reads the port serves at once.
   uint8_t needs_global_route;
   uint8_t gid_count;
   std::array<Gid, max_gids> gids;
 };
 
-// Registered memory at both ends.
+// The two ends of an RDMA read or write, both in registered memory.
 struct Move {
   std::span<const std::byte> local;
   uint32_t local_key = 0;
@@ -47,10 +47,10 @@ class Rail {
   void write(const Move& move, uint32_t note);
   void read(const Move& move);
   [[nodiscard]] bool is_reading() const { return completed_ < last_read_; }
-  // Whether the peer's device has acknowledged all that was posted. If need be, it asks.
+  // Whether the peer's NIC has acknowledged every request. Posts a signalled one if it must.
   bool settle();
 
-  // Takes in completions, and calls `on_note` for each of the peer's writes, in order.
+  // Polls for completions, and calls `on_note` for each of the peer's writes, in order.
   void poll(const auto& on_note) {
     std::array<ibv_wc, 16> completions;
     for (int count = completions.size(); count == completions.size();) {
@@ -62,13 +62,13 @@ class Rail {
     }
   }
 
-  // The entry fires at the first completion that comes after this call.
+  // Returns a pollfd that becomes ready at the first completion after this call.
   pollfd arm();
   void clear_events();
 
  private:
   static constexpr uint64_t send_depth = 128;
-  // A completion frees the places of the requests before it too, so few need one.
+  // A completion also frees the queue entries of earlier requests, so few are signalled.
   static constexpr uint64_t signal_interval = 32;
 
   void create_queue_pair(int receives);
@@ -76,7 +76,7 @@ class Rail {
   void post_pieces(Move move, ibv_wr_opcode opcode, ibv_send_wr last);
   void post(ibv_send_wr request, const Move& move);
   void post_receive();
-  // Returns whether it is of a write from the peer.
+  // Handles a completion, and returns whether it reports a write from the peer.
   bool take(const ibv_wc& completion);
   [[nodiscard]] Broken broken(std::string_view what) const;
 
@@ -91,7 +91,7 @@ class Rail {
   size_t inline_bytes_ = 0;
   size_t piece_bytes_ = 1;
 
-  // These count requests.
+  // Counts of work requests.
   uint64_t posted_ = 0;
   uint64_t signalled_ = 0;
   uint64_t completed_ = 0;

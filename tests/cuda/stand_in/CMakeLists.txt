@@ -1,4 +1,4 @@
-# It lies in a folder of its own. Only a program that links it, or that is given the folder in
+# The stand-in has a folder of its own. Only a program that links it, or that has the folder in
 # LD_LIBRARY_PATH, finds it in place of the driver.
 add_library(tutti_cuda_stand_in SHARED contexts.cpp kernels.cpp memory.cpp streams.cpp)
 target_link_libraries(tutti_cuda_stand_in PUBLIC tutti_internal)

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "tests/cuda/stand_in/machine.hpp"
+#include "tests/cuda/stand_in/state.hpp"
 
 namespace tutti::stand_in {
 namespace {
@@ -46,7 +46,7 @@ CUresult describe(CUresult error, const char* ErrorText::*field, const char** an
   return *answer != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-// A CUdevice is no ordinal, though with the real driver it happens to equal one.
+// A CUdevice is not an ordinal, though the real driver happens to make the two equal.
 constexpr CUdevice first_device = 100;
 
 int ordinal_of(CUdevice device) {
@@ -57,8 +57,8 @@ int ordinal_of(CUdevice device) {
 }  // namespace
 
 // Never destroyed, since streams may outlive `main`.
-World& world() {
-  static World& one = *new World;
+DriverState& state() {
+  static DriverState& one = *new DriverState;
   return one;
 }
 
@@ -69,16 +69,16 @@ void undefined_behaviour(std::string_view what) {
 
 CUresult call(std::string_view function, const std::function<void()>& body) {
   // CUDA does not survive a fork.
-  if (world().initialized_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
-  if (const std::lock_guard lock(world().mutex);
+  if (state().initialized_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (const std::lock_guard lock(state().mutex);
       function == fault.function && fault.successes-- == 0) {
     return fault.error;
   }
   try {
     body();
     return CUDA_SUCCESS;
-  } catch (const Refusal& refusal) {
-    return refusal.result;
+  } catch (const DriverError& error) {
+    return error.result;
   }
 }
 
@@ -87,7 +87,7 @@ CUcontext current_or_null() { return context_stack.empty() ? nullptr : context_s
 CUctx_st& current() {
   CUcontext context = current_or_null();
   require(context != nullptr, CUDA_ERROR_INVALID_CONTEXT);
-  require(context->ruin == CUDA_SUCCESS, context->ruin);
+  require(context->sticky_error == CUDA_SUCCESS, context->sticky_error);
   return *context;
 }
 
@@ -96,7 +96,7 @@ CUctx_st& current() {
 using namespace tutti::stand_in;
 
 void stand_in_fail(const char* function, int successes, CUresult error) {
-  const std::lock_guard lock(world().mutex);
+  const std::lock_guard lock(state().mutex);
   fault = {function, successes, error};
 }
 
@@ -113,11 +113,11 @@ CUresult cuInit(unsigned Flags) {
   if (visible != nullptr && *visible == 0) return CUDA_ERROR_NO_DEVICE;
   static std::once_flag once;
   std::call_once(once, [] {
-    for (int device = 0; CUctx_st & context : world().contexts) {
+    for (int device = 0; CUctx_st & context : state().contexts) {
       context.device = device++;
       context.legacy = make_stream(&context, true);
     }
-    world().initialized_in = getpid();
+    state().initialized_in = getpid();
   });
   return call("cuInit", [&] { require(Flags == 0, CUDA_ERROR_INVALID_VALUE); });
 }
@@ -151,7 +151,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
-  return call("cuDevicePrimaryCtxRetain", [&] { *pctx = &world().contexts[ordinal_of(dev)]; });
+  return call("cuDevicePrimaryCtxRetain", [&] { *pctx = &state().contexts[ordinal_of(dev)]; });
 }
 
 CUresult cuCtxPushCurrent(CUcontext ctx) {
@@ -195,7 +195,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext peerContext, unsigned Flags) {
   return call("cuCtxEnablePeerAccess", [&] {
     require(Flags == 0, CUDA_ERROR_INVALID_VALUE);
     require(peerContext != nullptr && peerContext != &current(), CUDA_ERROR_INVALID_CONTEXT);
-    require(!current().reaches[peerContext->device].exchange(true),
+    require(!current().peer_access[peerContext->device].exchange(true),
             CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
   });
 }

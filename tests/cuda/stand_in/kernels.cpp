@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "tests/cuda/stand_in/machine.hpp"
+#include "tests/cuda/stand_in/state.hpp"
 #include "transports/cuda_ipc/kernel.hpp"
 
 struct CUmod_st {
@@ -17,37 +17,38 @@ struct CUfunc_st : CUmod_st {
 namespace tutti::stand_in {
 namespace {
 
-// A kernel that finds an abort looks for it within this many spins.
+// A kernel looks for an abort within this many spins, so a longer spin is a real wait.
 constexpr uint64_t spins_in_a_turn = 500;
 
-// The blocks of memory that the running kernel has used last.
-struct Reached {
-  std::array<std::shared_ptr<Block>, 8> blocks;
+// The allocations of memory that the running kernel has used last.
+struct RecentAllocations {
+  std::array<std::shared_ptr<Allocation>, 8> allocations;
   size_t next = 0;
   uint64_t pauses = 0;
 };
-thread_local Reached* reached = nullptr;
+thread_local RecentAllocations* recent = nullptr;
 
-[[gnu::noinline]] Block& block_for(cuda::Address address, size_t bytes) {
+[[gnu::noinline]] Allocation& allocation_for(cuda::Address address, size_t bytes) {
   require(address % bytes == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
-  for (const std::shared_ptr<Block>& block : reached->blocks) {
-    if (block && address >= block->start && address + bytes <= block->start + block->size &&
-        !block->freed.load(std::memory_order_relaxed)) {
-      return *block;
+  for (const std::shared_ptr<Allocation>& allocation : recent->allocations) {
+    if (allocation && address >= allocation->start &&
+        address + bytes <= allocation->start + allocation->size &&
+        !allocation->freed.load(std::memory_order_relaxed)) {
+      return *allocation;
     }
   }
-  return *(reached->blocks[reached->next++ % reached->blocks.size()] =
-               reachable_block(address, bytes));
+  return *(recent->allocations[recent->next++ % recent->allocations.size()] =
+               accessible_allocation(address, bytes));
 }
 
 template <class T>
-T& object_at(cuda::Address address, Block& block) {
-  return *reinterpret_cast<T*>(block.bytes + (address - block.start));
+T& object_at(cuda::Address address, Allocation& allocation) {
+  return *reinterpret_cast<T*>(allocation.bytes + (address - allocation.start));
 }
 
 template <class T>
 T& object_at(cuda::Address address) {
-  return object_at<T>(address, block_for(address, sizeof(T)));
+  return object_at<T>(address, allocation_for(address, sizeof(T)));
 }
 
 // One block, whose threads run one after another between barriers, in changing orders.
@@ -71,12 +72,12 @@ class HostBlock {
 
   template <class T>
   [[gnu::noinline]] static T load(cuda::Address from) {
-    Block& block = block_for(from, sizeof(T));
-    if (!block.is_host() &&
-        (block.kind == Block::Kind::opened || block.context != running_stream().context)) {
-      block.header->bytes_read_by_peers.fetch_add(sizeof(T), std::memory_order_relaxed);
+    Allocation& allocation = allocation_for(from, sizeof(T));
+    if (!allocation.is_host() && (allocation.kind == Allocation::Kind::opened ||
+                                  allocation.context != running_stream().context)) {
+      allocation.header->bytes_read_by_peers.fetch_add(sizeof(T), std::memory_order_relaxed);
     }
-    return object_at<T>(from, block);
+    return object_at<T>(from, allocation);
   }
   template <class T>
   static void store(cuda::Address to, T value) {
@@ -91,10 +92,10 @@ class HostBlock {
   static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
   static uint32_t count(cuda::Address at) { return std::atomic_ref(object_at<uint32_t>(at))++; }
   static void pause() {
-    if (reached->pauses > spins_in_a_turn && running_stream().context->shares_device) {
+    if (recent->pauses > spins_in_a_turn && running_stream().context->shares_device) {
       undefined_behaviour("a kernel spins while another process waits for its turn on the GPU");
     }
-    pause_work(reached->pauses++);
+    pause_work(recent->pauses++);
   }
 
  private:
@@ -103,11 +104,11 @@ class HostBlock {
   std::minstd_rand& random_;
 };
 
-// One block at a time is resident, which is all that CUDA promises.
+// Only one block is resident at a time, which is all that CUDA promises.
 void run_kernel(const cuda::Launch& launch, uint32_t blocks) {
   thread_local std::minstd_rand random;
-  Reached own;
-  reached = &own;
+  RecentAllocations own;
+  recent = &own;
   std::vector<uint32_t> order(blocks);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, random);
@@ -162,7 +163,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                 extra == nullptr,
             CUDA_ERROR_INVALID_VALUE);
     load(*f);
-    put(hStream, [launch = *static_cast<tutti::cuda::Launch*>(kernelParams[0]), gridDimX] {
+    submit(hStream, [launch = *static_cast<tutti::cuda::Launch*>(kernelParams[0]), gridDimX] {
       run_kernel(launch, gridDimX);
     });
   });

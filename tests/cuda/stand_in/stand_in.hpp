@@ -22,9 +22,9 @@ inline constexpr int devices = 4;
 
 // Runs `work` on the stream's thread, in its turn.
 CUresult enqueue(CUstream stream, std::function<void()> work);
-// For such work: where the bytes at a device address lie. If the stream's device cannot reach them
-// all, the work ends there, and its context has CUDA_ERROR_ILLEGAL_ADDRESS for good.
-std::byte* reach(CUdeviceptr address, size_t bytes);
+// For enqueued work: the host address of the bytes at a device address. If the stream's device
+// cannot access them all, the work ends with the sticky error CUDA_ERROR_ILLEGAL_ADDRESS.
+std::byte* translate(CUdeviceptr address, size_t bytes);
 
 #pragma GCC visibility pop
 
@@ -35,8 +35,8 @@ extern "C" {
 // After `successes` more calls, the function of this name gives `error` once.
 [[gnu::visibility("default")]] void stand_in_fail(const char* function, int successes,
                                                   CUresult error);
-// Blocks of device or pinned memory that this process has allocated, pinned or opened.
+// The number of memory ranges that this process has allocated, pinned or opened through CUDA.
 [[gnu::visibility("default")]] size_t stand_in_blocks();
-// How many bytes its kernels have read in the block at this address from another context's stream.
+// How many bytes of the allocation at this address the kernels of other contexts have read.
 [[gnu::visibility("default")]] size_t stand_in_bytes_read_by_peers(CUdeviceptr address);
 }

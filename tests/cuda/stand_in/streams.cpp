@@ -1,11 +1,11 @@
-// Streams, each with a thread, and what can be put on them but kernels.
+// Streams, each with a thread, and all the stream operations except kernel launches.
 #include <algorithm>
 #include <cfenv>
 #include <cstring>
 #include <thread>
 #include <utility>
 
-#include "tests/cuda/stand_in/machine.hpp"
+#include "tests/cuda/stand_in/state.hpp"
 
 struct CUevent_st {
   CUstream stream = nullptr;
@@ -15,12 +15,12 @@ struct CUevent_st {
 namespace tutti::stand_in {
 namespace {
 
-// Beyond this the caller waits, as it does at about a thousand with the real driver.
+// With this much work pending, the caller blocks. The real driver's limit is about a thousand.
 constexpr uint64_t queue_depth = 256;
 
 thread_local CUstream running = nullptr;
 
-void work_through(CUstream stream) {
+void run_stream(CUstream stream) {
   std::fesetenv(FE_DFL_ENV);
   running = stream;
   std::unique_lock lock(stream->mutex);
@@ -31,9 +31,9 @@ void work_through(CUstream stream) {
     stream->queue.pop_front();
     lock.unlock();
     try {
-      if (stream->context->ruin == CUDA_SUCCESS) work();
-    } catch (const Refusal& refusal) {
-      stream->context->ruin = refusal.result;
+      if (stream->context->sticky_error == CUDA_SUCCESS) work();
+    } catch (const DriverError& error) {
+      stream->context->sticky_error = error.result;
     }
     lock.lock();
     ++stream->done;
@@ -53,41 +53,42 @@ void await(const CUevent_st& event) {
 }
 
 std::vector<CUstream> streams_of(const CUctx_st& context) {
-  const std::lock_guard lock(world().mutex);
-  std::vector<CUstream> streams = world().streams;
+  const std::lock_guard lock(state().mutex);
+  std::vector<CUstream> streams = state().streams;
   std::erase_if(streams, [&](CUstream stream) { return stream->context != &context; });
   return streams;
 }
 
-void check_ruin(const CUstream_st& stream) {
-  require(stream.context->ruin == CUDA_SUCCESS, stream.context->ruin);
+void check_sticky_error(const CUstream_st& stream) {
+  require(stream.context->sticky_error == CUDA_SUCCESS, stream.context->sticky_error);
 }
 
 // Stream memory operations take a word of device or pinned memory.
 std::atomic_ref<uint32_t> word_at(CUdeviceptr address) {
-  return std::atomic_ref(*reinterpret_cast<uint32_t*>(reach(address, sizeof(uint32_t))));
+  return std::atomic_ref(*reinterpret_cast<uint32_t*>(translate(address, sizeof(uint32_t))));
 }
 
 void check_word(CUdeviceptr address) {
-  require(address % sizeof(uint32_t) == 0 && block_at(address), CUDA_ERROR_INVALID_VALUE);
+  require(address % sizeof(uint32_t) == 0 && allocation_at(address), CUDA_ERROR_INVALID_VALUE);
 }
 
 void check_range(CUdeviceptr address, size_t bytes) {
-  const std::shared_ptr<Block> block = block_at(address);
-  require(block && bytes <= block->start + block->size - address, CUDA_ERROR_INVALID_VALUE);
+  const std::shared_ptr<Allocation> allocation = allocation_at(address);
+  require(allocation && bytes <= allocation->start + allocation->size - address,
+          CUDA_ERROR_INVALID_VALUE);
 }
 
 }  // namespace
 
 CUstream_st& running_stream() {
-  if (running == nullptr) undefined_behaviour("host code reaches for device memory");
+  if (running == nullptr) undefined_behaviour("host code accesses device memory");
   return *running;
 }
 
 CUstream make_stream(CUcontext context, bool blocking) {
-  const std::lock_guard lock(world().mutex);
-  return world().streams.emplace_back(
-      new CUstream_st{context, world().streams.size() + 1, blocking});
+  const std::lock_guard lock(state().mutex);
+  return state().streams.emplace_back(
+      new CUstream_st{context, state().streams.size() + 1, blocking});
 }
 
 CUstream_st& stream_for(CUstream handle) {
@@ -97,14 +98,14 @@ CUstream_st& stream_for(CUstream handle) {
     CUstream& stream = own[current().device];
     return *(stream = stream != nullptr ? stream : make_stream(&current(), true));
   }
-  const std::lock_guard lock(world().mutex);
-  if (std::ranges::count(world().streams, handle) == 0 || handle->destroyed) {
+  const std::lock_guard lock(state().mutex);
+  if (std::ranges::count(state().streams, handle) == 0 || handle->destroyed) {
     undefined_behaviour("a stream is used that does not exist");
   }
   return *handle;
 }
 
-void put(CUstream handle, std::function<void()> work) {
+void submit(CUstream handle, std::function<void()> work) {
   CUstream_st& stream = stream_for(handle);
   require(&current() == stream.context, CUDA_ERROR_INVALID_HANDLE);
   require(!stream.capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
@@ -114,7 +115,7 @@ void put(CUstream handle, std::function<void()> work) {
     if (other->blocking && is_tied) before.push_back(end_of(other));
   }
   std::unique_lock lock(stream.mutex);
-  if (!std::exchange(stream.has_thread, true)) std::thread(work_through, &stream).detach();
+  if (!std::exchange(stream.has_thread, true)) std::thread(run_stream, &stream).detach();
   stream.changed.wait(lock, [&] { return stream.enqueued - stream.done < queue_depth; });
   stream.queue.emplace_back([before = std::move(before), work = std::move(work)] {
     std::ranges::for_each(before, await);
@@ -125,7 +126,7 @@ void put(CUstream handle, std::function<void()> work) {
 }
 
 CUresult enqueue(CUstream stream, std::function<void()> work) {
-  return call("enqueue", [&] { put(stream, std::move(work)); });
+  return call("enqueue", [&] { submit(stream, std::move(work)); });
 }
 
 void synchronize(CUctx_st& context) {
@@ -133,7 +134,7 @@ void synchronize(CUctx_st& context) {
 }
 
 void pause_work(uint64_t pauses) {
-  check_ruin(running_stream());
+  check_sticky_error(running_stream());
   if (pauses < 16) return std::this_thread::yield();
   std::this_thread::sleep_for(std::chrono::microseconds(std::min<uint64_t>(pauses, 200)));
 }
@@ -170,7 +171,7 @@ CUresult cuStreamQuery(CUstream hStream) {
   return call("cuStreamQuery", [&] {
     CUstream_st& stream = stream_for(hStream);
     const std::lock_guard lock(stream.mutex);
-    check_ruin(stream);
+    check_sticky_error(stream);
     require(stream.done == stream.enqueued, CUDA_ERROR_NOT_READY);
   });
 }
@@ -179,7 +180,7 @@ CUresult cuStreamSynchronize(CUstream hStream) {
   return call("cuStreamSynchronize", [&] {
     CUstream_st& stream = stream_for(hStream);
     await(end_of(&stream));
-    check_ruin(stream);
+    check_sticky_error(stream);
   });
 }
 
@@ -212,7 +213,7 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr addr, cuuint32_t value
   return call("cuStreamWaitValue32", [&] {
     require(flags == CU_STREAM_WAIT_VALUE_GEQ, CUDA_ERROR_NOT_SUPPORTED);
     check_word(addr);
-    put(stream, [=] {
+    submit(stream, [=] {
       for (uint64_t pauses = 0; static_cast<int32_t>(word_at(addr) - value) < 0;) {
         pause_work(pauses++);
       }
@@ -224,7 +225,7 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr addr, cuuint32_t valu
   return call("cuStreamWriteValue32", [&] {
     require(flags == CU_STREAM_WRITE_VALUE_DEFAULT, CUDA_ERROR_NOT_SUPPORTED);
     check_word(addr);
-    put(stream, [=] { word_at(addr) = value; });
+    submit(stream, [=] { word_at(addr) = value; });
   });
 }
 
@@ -233,7 +234,8 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
   return call("cuMemcpyAsync", [&] {
     check_range(dst, ByteCount);
     check_range(src, ByteCount);
-    put(hStream, [=] { std::memcpy(reach(dst, ByteCount), reach(src, ByteCount), ByteCount); });
+    submit(hStream,
+           [=] { std::memcpy(translate(dst, ByteCount), translate(src, ByteCount), ByteCount); });
   });
 }
 
@@ -242,18 +244,18 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void* srcHost, size_t By
   return call("cuMemcpyHtoDAsync", [&] {
     check_range(dstDevice, ByteCount);
     const auto* from = static_cast<const std::byte*>(srcHost);
-    put(hStream, [=, staged = std::vector(from, from + ByteCount)] {
-      std::ranges::copy(staged, reach(dstDevice, ByteCount));
+    submit(hStream, [=, staged = std::vector(from, from + ByteCount)] {
+      std::ranges::copy(staged, translate(dstDevice, ByteCount));
     });
   });
 }
 
-// It waits, as the real one does for pageable memory.
+// This call blocks, as the real one does for pageable memory.
 CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice, size_t ByteCount,
                            CUstream hStream) {
   const CUresult result = call("cuMemcpyDtoHAsync", [&] {
     check_range(srcDevice, ByteCount);
-    put(hStream, [=] { std::memcpy(dstHost, reach(srcDevice, ByteCount), ByteCount); });
+    submit(hStream, [=] { std::memcpy(dstHost, translate(srcDevice, ByteCount), ByteCount); });
   });
   return result == CUDA_SUCCESS ? cuStreamSynchronize(hStream) : result;
 }
@@ -261,7 +263,7 @@ CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice, size_t ByteCoun
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
   return call("cuMemsetD8Async", [&] {
     check_range(dstDevice, N);
-    put(hStream, [=] { std::memset(reach(dstDevice, N), uc, N); });
+    submit(hStream, [=] { std::memset(translate(dstDevice, N), uc, N); });
   });
 }
 
@@ -278,11 +280,11 @@ CUresult cuEventDestroy(CUevent hEvent) {
 
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
   return call("cuEventRecord", [&] {
-    put(hStream, [] {});
+    submit(hStream, [] {});
     *hEvent = end_of(&stream_for(hStream));
   });
 }
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned /*Flags*/) {
-  return call("cuStreamWaitEvent", [&] { put(hStream, [event = *hEvent] { await(event); }); });
+  return call("cuStreamWaitEvent", [&] { submit(hStream, [event = *hEvent] { await(event); }); });
 }

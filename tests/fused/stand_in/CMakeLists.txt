@@ -1,6 +1,6 @@
 target_sources(tutti_cuda_stand_in PRIVATE passes.cpp)
 
-# It lies beside the stand-in for the driver, and has the real library's name and symbol version.
+# This library lies beside the driver's stand-in, with the real one's name and symbol version.
 add_library(tutti_cublas_stand_in SHARED cublas_lt.cpp)
 target_link_libraries(tutti_cublas_stand_in PUBLIC tutti_cuda_stand_in)
 target_compile_options(tutti_cublas_stand_in PRIVATE -O1)

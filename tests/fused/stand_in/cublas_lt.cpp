@@ -32,7 +32,7 @@ struct Layout {
 struct Product {
   cublasComputeType_t compute;
   cudaDataType scale;
-  int32_t turns_a = CUBLAS_OP_N;
+  int32_t transposes_a = CUBLAS_OP_N;
 };
 
 struct Limits {
@@ -73,24 +73,24 @@ bool is_aligned(const void* address, size_t bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
-cublasStatus_t judge(cublasLtHandle_t library, const Product& product, const Layout& a,
-                     const Layout& b, const Layout& c, const Layout& d) {
+cublasStatus_t validate(cublasLtHandle_t library, const Product& product, const Layout& a,
+                        const Layout& b, const Layout& c, const Layout& d) {
   if (library->context != current()) return CUBLAS_STATUS_NOT_INITIALIZED;
-  const bool turns = product.turns_a == CUBLAS_OP_T, is_int8 = a.type == CUDA_R_8I;
-  const uint64_t m = turns ? a.columns : a.rows, k = turns ? a.rows : a.columns;
+  const bool transposes = product.transposes_a == CUBLAS_OP_T, is_int8 = a.type == CUDA_R_8I;
+  const uint64_t m = transposes ? a.columns : a.rows, k = transposes ? a.rows : a.columns;
   if (b.rows != k || d.rows != m || d.columns != b.columns || c != d || m * k * b.columns == 0) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   const cudaDataType sums = is_int8 ? CUDA_R_32I : CUDA_R_32F;
   const bool has_types = b.type == a.type && d.type == sums && product.scale == sums &&
                          product.compute == (is_int8 ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F);
-  const bool suits_int8 = turns && (m | k | a.stride | b.stride | d.stride) % 4 == 0;
+  const bool suits_int8 = transposes && (m | k | a.stride | b.stride | d.stride) % 4 == 0;
   return has_types && (!is_int8 || suits_int8) ? CUBLAS_STATUS_SUCCESS
                                                : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-std::byte* reach_column(const void* matrix, const Layout& layout, size_t column) {
-  return tutti::stand_in::reach(
+std::byte* column_bytes(const void* matrix, const Layout& layout, size_t column) {
+  return tutti::stand_in::translate(
       reinterpret_cast<CUdeviceptr>(matrix) + column * layout.stride * layout.each(),
       layout.rows * layout.each());
 }
@@ -109,12 +109,12 @@ float read_element(const std::byte* bytes, cudaDataType type) {
   return as<float>(bytes);
 }
 
-// Dense columns, or dense rows.
+// Returns the elements as dense columns, or as dense rows.
 template <class Sum>
 std::vector<Sum> read_matrix(const void* matrix, const Layout& layout, bool by_columns) {
   std::vector<Sum> values(layout.rows * layout.columns);
   for (size_t column = 0; column < layout.columns; ++column) {
-    const std::byte* bytes = reach_column(matrix, layout, column);
+    const std::byte* bytes = column_bytes(matrix, layout, column);
     for (size_t row = 0; row < layout.rows; ++row) {
       values[by_columns ? column * layout.rows + row : row * layout.columns + column] =
           Sum(read_element(bytes + row * layout.each(), layout.type));
@@ -124,14 +124,14 @@ std::vector<Sum> read_matrix(const void* matrix, const Layout& layout, bool by_c
 }
 
 template <class Sum>
-std::function<void()> multiply(Sum alpha, bool turns_a, const void* a, const Layout& of_a,
+std::function<void()> multiply(Sum alpha, bool transposes_a, const void* a, const Layout& of_a,
                                const void* b, const Layout& of_b, void* d, const Layout& of_d) {
   return [=] {
-    const std::vector left = read_matrix<Sum>(a, of_a, turns_a);
+    const std::vector left = read_matrix<Sum>(a, of_a, transposes_a);
     const std::vector right = read_matrix<Sum>(b, of_b, true);
     const size_t k = of_b.rows;
     for (size_t column = 0; column < of_d.columns; ++column) {
-      Sum* const out = &as<Sum>(reach_column(d, of_d, column));
+      Sum* const out = &as<Sum>(column_bytes(d, of_d, column));
       for (size_t row = 0; row < of_d.rows; ++row) {
         Sum sum = 0;
         for (size_t i = 0; i < k; ++i) sum += left[row * k + i] * right[column * k + i];
@@ -180,7 +180,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
                                               cublasLtMatmulDescAttributes_t attr, const void* buf,
                                               size_t sizeInBytes) {
   if (attr != CUBLASLT_MATMUL_DESC_TRANSA) return CUBLAS_STATUS_NOT_SUPPORTED;
-  return set(as<Product>(matmulDesc).turns_a, buf, sizeInBytes);
+  return set(as<Product>(matmulDesc).transposes_a, buf, sizeInBytes);
 }
 
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) {
@@ -212,8 +212,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatmulPreference_t preference, int requestedAlgoCount,
     cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int* returnAlgoCount) {
   if (requestedAlgoCount <= 0) return CUBLAS_STATUS_INVALID_VALUE;
-  const cublasStatus_t status = judge(lightHandle, as<Product>(operationDesc), as<Layout>(Adesc),
-                                      as<Layout>(Bdesc), as<Layout>(Cdesc), as<Layout>(Ddesc));
+  const cublasStatus_t status = validate(lightHandle, as<Product>(operationDesc), as<Layout>(Adesc),
+                                         as<Layout>(Bdesc), as<Layout>(Cdesc), as<Layout>(Ddesc));
   *returnAlgoCount = status == CUBLAS_STATUS_SUCCESS ? 1 : 0;
   heuristicResultsArray[0] = {.workspaceSize = as<Limits>(preference).workspace, .state = status};
   std::memcpy(&heuristicResultsArray[0].algo, preference, sizeof(Limits));
@@ -228,7 +228,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
                               void* workspace, size_t workspaceSizeInBytes, cudaStream_t stream) {
   const auto& product = as<Product>(computeDesc);
   const Layout &a = as<Layout>(Adesc), &b = as<Layout>(Bdesc), &d = as<Layout>(Ddesc);
-  const cublasStatus_t status = judge(lightHandle, product, a, b, as<Layout>(Cdesc), d);
+  const cublasStatus_t status = validate(lightHandle, product, a, b, as<Layout>(Cdesc), d);
   if (status != CUBLAS_STATUS_SUCCESS) return status;
   if (algo == nullptr || as<int32_t>(beta) != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
   Limits limits;
@@ -243,11 +243,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     }
   }
 
-  const bool turns = product.turns_a == CUBLAS_OP_T;
-  const auto work = a.type == CUDA_R_8I ? multiply(as<int32_t>(alpha), turns, A, a, B, b, D, d)
-                                        : multiply(as<float>(alpha), turns, A, a, B, b, D, d);
+  const bool transposes = product.transposes_a == CUBLAS_OP_T;
+  const auto work = a.type == CUDA_R_8I ? multiply(as<int32_t>(alpha), transposes, A, a, B, b, D, d)
+                                        : multiply(as<float>(alpha), transposes, A, a, B, b, D, d);
   const CUresult result = tutti::stand_in::enqueue(stream, [=] {
-    tutti::stand_in::reach(reinterpret_cast<CUdeviceptr>(workspace), limits.workspace);
+    tutti::stand_in::translate(reinterpret_cast<CUdeviceptr>(workspace), limits.workspace);
     work();
   });
   return result == CUDA_SUCCESS ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;

@@ -2,23 +2,23 @@
 // source with every access checked.
 #include "fused/cuda/passes.hpp"
 
-#include "tests/cuda/stand_in/machine.hpp"
+#include "tests/cuda/stand_in/state.hpp"
 
 struct CUkern_st {
   std::string_view name;
-  CUcontext context = nullptr;  // Once it is a function.
+  CUcontext context = nullptr;  // Set when the object serves as a CUfunction.
 };
 
 namespace tutti::stand_in {
 namespace {
 
 template <class Pass>
-void put_pass(const CUlaunchConfig& grid, const void* argument) {
-  put(grid.hStream, [grid, pass = *static_cast<const Pass*>(argument)] {
+void submit_pass(const CUlaunchConfig& grid, const void* argument) {
+  submit(grid.hStream, [grid, pass = *static_cast<const Pass*>(argument)] {
     const auto at = []<class T>(T* pointer) -> T& {
       const auto address = reinterpret_cast<CUdeviceptr>(pointer);
       require(address % sizeof(T) == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
-      return *reinterpret_cast<T*>(reach(address, sizeof(T)));
+      return *reinterpret_cast<T*>(translate(address, sizeof(T)));
     };
     // Backwards, since a loop that runs forwards would forgive a pass that overwrites its input.
     for (uint32_t row = grid.gridDimY; row-- > 0;) {
@@ -47,7 +47,7 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* /
   });
 }
 
-// The image must have the name too.
+// The name must also occur in the fatbin.
 CUresult cuLibraryGetKernel(CUkernel* pKernel, CUlibrary library, const char* name) {
   return call("cuLibraryGetKernel", [&] {
     static std::array<CUkern_st, 2> kernels{{{Copy::kernel}, {Finish::kernel}}};
@@ -58,11 +58,11 @@ CUresult cuLibraryGetKernel(CUkernel* pKernel, CUlibrary library, const char* na
   });
 }
 
-// The first time, it loads the kernel, which waits for the device.
+// The first call in a context loads the kernel, which waits for the device.
 CUresult cuKernelGetFunction(CUfunction* pFunc, CUkernel kernel) {
   return call("cuKernelGetFunction", [&] {
     static auto& functions = *new std::map<std::pair<CUkernel, CUcontext>, CUkern_st>;
-    std::unique_lock lock(world().mutex);
+    std::unique_lock lock(state().mutex);
     const auto [place, is_new] =
         functions.try_emplace({kernel, &current()}, CUkern_st{kernel->name, &current()});
     lock.unlock();
@@ -82,6 +82,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** ker
                 grid.gridDimZ * grid.blockDimY * grid.blockDimZ == 1 && grid.numAttrs == 0 &&
                 extra == nullptr,
             CUDA_ERROR_INVALID_VALUE);
-    (function.name == Copy::kernel ? put_pass<Copy> : put_pass<Finish>)(grid, kernelParams[0]);
+    (function.name == Copy::kernel ? submit_pass<Copy> : submit_pass<Finish>)(grid,
+                                                                              kernelParams[0]);
   });
 }

@@ -1,5 +1,5 @@
 // Cuts a reduction into chunks of elements, and each chunk into a tree of kernel calls.
-#include "lib/reduce/stages.hpp"
+#include "lib/reduce/chunked.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,18 +7,18 @@
 namespace tutti {
 namespace {
 
-// Each level of the tree takes kernel_terms of these from the stack.
+// Each level of the tree takes kernel_terms buffers on the stack.
 struct alignas(64) Buffer {
   std::byte bytes[2048];
 };
 
-bool is_wide(const Stages& stages, bool partial) {
-  return stages.size == stages.wide_size || (partial && stages.wide_partials);
+bool is_wide(const ChunkKernels& kernels, bool partial) {
+  return kernels.size == kernels.wide_size || (partial && kernels.wide_partials);
 }
 
 // The elements [first, first + count) of every term.
 struct Chunk {
-  const Stages& stages;
+  const ChunkKernels& kernels;
   size_t first;
   size_t count;
 
@@ -33,16 +33,16 @@ struct Chunk {
       const auto members = terms.subspan(at, std::min(group, terms.size() - at));
       groups[used] = {wide_result(members, buffers[used]), true};
     }
-    stages.kernel(out, {groups.data(), used}, count, ranks);
+    kernels.kernel(out, {groups.data(), used}, count, ranks);
   }
 
   const std::byte* wide_result(std::span<const Term> terms, Buffer& buffer) const {
     if (terms.size() > 1) {
       combine(buffer.bytes, terms, 0);
-    } else if (is_wide(stages, terms[0].partial)) {
-      return terms[0].data + first * stages.wide_size;
+    } else if (is_wide(kernels, terms[0].partial)) {
+      return terms[0].data + first * kernels.wide_size;
     } else {
-      stages.widen(buffer.bytes, terms[0].data + first * stages.size, count);
+      kernels.widen(buffer.bytes, terms[0].data + first * kernels.size, count);
     }
     return buffer.bytes;
   }
@@ -50,17 +50,17 @@ struct Chunk {
 
 }  // namespace
 
-void combine_in_stages(std::byte* out, std::span<const Term> terms, size_t count, int ranks,
-                       const Stages& stages) {
-  const size_t most = sizeof(Buffer) / stages.wide_size;
+void combine_in_chunks(std::byte* out, std::span<const Term> terms, size_t count, int ranks,
+                       const ChunkKernels& kernels) {
+  const size_t most = sizeof(Buffer) / kernels.wide_size;
   for (size_t first = 0; first < count; first += most) {
-    const Chunk chunk{stages, first, std::min(most, count - first)};
-    if (is_wide(stages, ranks == 0)) {
-      chunk.combine(out + first * stages.wide_size, terms, ranks);
+    const Chunk chunk{kernels, first, std::min(most, count - first)};
+    if (is_wide(kernels, ranks == 0)) {
+      chunk.combine(out + first * kernels.wide_size, terms, ranks);
     } else {
       Buffer result;
       chunk.combine(result.bytes, terms, ranks);
-      stages.narrow(out + first * stages.size, result.bytes, chunk.count);
+      kernels.narrow(out + first * kernels.size, result.bytes, chunk.count);
     }
   }
 }

@@ -1,4 +1,4 @@
-// What the parts of the stand-in share: contexts, their streams, and blocks of memory.
+// What the parts of the stand-in share: contexts, their streams, and allocations of memory.
 #pragma once
 
 #include <sys/types.h>
@@ -19,16 +19,16 @@
 
 struct CUctx_st {
   int device = 0;
-  std::atomic<CUresult> ruin = CUDA_SUCCESS;
-  std::array<std::atomic<bool>, tutti::stand_in::devices> reaches{};
-  std::atomic<bool> shares_device = false;  // With another process, as far as it knows.
+  std::atomic<CUresult> sticky_error = CUDA_SUCCESS;
+  std::array<std::atomic<bool>, tutti::stand_in::devices> peer_access{};
+  std::atomic<bool> shares_device = false;  // Set once another process is seen to use the device.
   CUstream legacy = nullptr;
 };
 
 struct CUstream_st {
   CUcontext context = nullptr;
   unsigned long long id = 0;
-  bool blocking = false;  // It and the legacy stream wait for each other.
+  bool blocking = false;  // A blocking stream and the legacy stream wait for each other.
   std::atomic<bool> capturing = false;
   std::atomic<bool> destroyed = false;
 
@@ -42,18 +42,18 @@ struct CUstream_st {
 
 namespace tutti::stand_in {
 
-// Lies before a device block's bytes, in the file that all who have it open share.
+// Precedes a device allocation's bytes in the file that its owner and its importers share.
 struct Header {
   std::array<std::atomic<pid_t>, 64> importers;
   std::atomic<size_t> bytes_read_by_peers;
 };
 
-struct Block {
+struct Allocation {
   enum class Kind : uint8_t { allocated, opened, pinned, registered };
 
-  Block() = default;
-  Block(const Block&) = delete;
-  ~Block();
+  Allocation() = default;
+  Allocation(const Allocation&) = delete;
+  ~Allocation();
   [[nodiscard]] bool is_host() const { return kind >= Kind::pinned; }
 
   Kind kind = Kind::allocated;
@@ -64,32 +64,32 @@ struct Block {
   int file = -1;
   uint64_t inode = 0;
   CUcontext context = nullptr;
-  int device = 0;  // The one on which it lies.
+  int device = 0;  // The device that holds the memory.
   int opens = 1;
   std::atomic<bool> freed = false;
 };
 
-struct World {
+struct DriverState {
   std::atomic<pid_t> initialized_in = 0;
   std::array<CUctx_st, devices> contexts;
   std::mutex mutex;
   std::vector<CUstream> streams;
-  std::map<CUdeviceptr, std::shared_ptr<Block>> blocks;
+  std::map<CUdeviceptr, std::shared_ptr<Allocation>> allocations;
 };
-World& world();
+DriverState& state();
 
-// Ends a call with this result. In work on a stream, it ruins the context.
-struct Refusal {
+// Ends a call with this result. In work on a stream, it becomes the context's sticky error.
+struct DriverError {
   CUresult result;
 };
 inline void require(bool condition, CUresult otherwise) {
-  if (!condition) throw Refusal{otherwise};
+  if (!condition) throw DriverError{otherwise};
 }
 [[noreturn]] void undefined_behaviour(std::string_view what);
 
 // Every function of the driver goes through this.
 CUresult call(std::string_view function, const std::function<void()>& body);
-// The thread's context. Throws if it has none, or if that is ruined.
+// The thread's context. Throws if it has none, or if the context has a sticky error.
 CUctx_st& current();
 CUcontext current_or_null();
 // The stream whose work this thread is doing.
@@ -97,13 +97,13 @@ CUstream_st& running_stream();
 
 CUstream_st& stream_for(CUstream handle);
 CUstream make_stream(CUcontext context, bool blocking);
-void put(CUstream handle, std::function<void()> work);
+void submit(CUstream handle, std::function<void()> work);
 void synchronize(CUctx_st& context);
-// Gives the processor away, for longer as `pauses` grows. Throws if the context is ruined.
+// Yields the CPU, for longer as `pauses` grows. Throws the context's sticky error, if any.
 void pause_work(uint64_t pauses);
 
-std::shared_ptr<Block> block_at(CUdeviceptr address);
-// As `reach`, but gives the block.
-std::shared_ptr<Block> reachable_block(CUdeviceptr address, size_t bytes);
+std::shared_ptr<Allocation> allocation_at(CUdeviceptr address);
+// Checks access as `translate` does, and returns the allocation.
+std::shared_ptr<Allocation> accessible_allocation(CUdeviceptr address, size_t bytes);
 
 }  // namespace tutti::stand_in

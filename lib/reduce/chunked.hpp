@@ -12,17 +12,17 @@ inline constexpr size_t kernel_terms = 8;
 using Combine = decltype(Reduction::combine);
 using Convert = void (*)(std::byte* out, const std::byte* in, size_t count);
 
-struct Stages {
+struct ChunkKernels {
   Combine kernel;    // Works on wide elements, and is given at most kernel_terms terms.
   size_t wide_size;  // The size of those elements.
-  size_t size;       // The size of the caller's elements. If it is smaller, the rest applies.
+  size_t size;       // The size of the caller's elements. The fields below apply if it is smaller.
   Convert widen = nullptr;
   Convert narrow = nullptr;
   bool wide_partials = false;
 };
 
 // Does the work of Reduction::combine.
-void combine_in_stages(std::byte* out, std::span<const Term> terms, size_t count, int ranks,
-                       const Stages& stages);
+void combine_in_chunks(std::byte* out, std::span<const Term> terms, size_t count, int ranks,
+                       const ChunkKernels& kernels);
 
 }  // namespace tutti

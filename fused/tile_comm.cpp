@@ -1,4 +1,4 @@
-#include "fused/channel.hpp"
+#include "fused/tile_comm.hpp"
 
 #include <fmt/compile.h>
 
@@ -8,16 +8,16 @@
 namespace tutti::fused {
 namespace {
 
-// A callback cannot be taken back from a communicator, so it holds a key and not a pointer.
-struct Followers {
+// An abort callback cannot be removed and may outlive its TileComm, so it gets a key in this table.
+struct Registry {
   std::mutex mutex;
-  std::map<uintptr_t, Channel*> channels;
+  std::map<uintptr_t, TileComm*> tile_comms;
   uintptr_t next_key = 0;
 };
 
 // Never destroyed, since the library's threads outlive static objects.
-Followers& followers() {
-  static auto* const all = new Followers;
+Registry& registry() {
+  static auto* const all = new Registry;
   return *all;
 }
 
@@ -30,54 +30,54 @@ Comm split_whole(tutti_comm* parent, const tutti_config* config) {
               "a fused product needs all the ranks, and some are lost; admit others, or shrink");
 }
 
-// It does not survive a loss, after which the tiles of one call would be sums over different ranks.
-Comm split_channel(tutti_comm* parent, const tutti_config* config) {
-  Config frail;
-  frail.set("survive", "0");
-  if (config == nullptr) return split_whole(parent, frail.get());
-  return split_whole(split_whole(parent, config).get(), frail.get());
+// Survival is off, since after a loss the tiles of one call would be sums over different ranks.
+Comm split_for_tiles(tutti_comm* parent, const tutti_config* config) {
+  Config no_survival;
+  no_survival.set("survive", "0");
+  if (config == nullptr) return split_whole(parent, no_survival.get());
+  return split_whole(split_whole(parent, config).get(), no_survival.get());
 }
 
 }  // namespace
 
-Channel::Channel(tutti_comm* parent, const tutti_config* config)
-    : comm_(split_channel(parent, config)), strips_(comm_.size()), counts_(comm_.size()) {
+TileComm::TileComm(tutti_comm* parent, const tutti_config* config)
+    : comm_(split_for_tiles(parent, config)), strips_(comm_.size()), counts_(comm_.size()) {
   int shares = 0;
   throw_if_failed(tutti_comm_shares_memory(comm_.get(), &shares));
   shares_memory_ = shares != 0;
   {
-    const std::lock_guard lock(followers().mutex);
-    key_ = followers().next_key++;
-    followers().channels[key_] = this;
+    const std::lock_guard lock(registry().mutex);
+    key_ = registry().next_key++;
+    registry().tile_comms[key_] = this;
   }
   const tutti_status status =
       tutti_comm_on_abort(parent, on_parent_failure, reinterpret_cast<void*>(key_));
-  if (status != TUTTI_OK) stop_following();
+  if (status != TUTTI_OK) unregister();
   throw_if_failed(status);
 }
 
-Channel::~Channel() { stop_following(); }
+TileComm::~TileComm() { unregister(); }
 
-void Channel::close() {
-  stop_following();
+void TileComm::close() {
+  unregister();
   comm_.destroy();
 }
 
-void Channel::stop_following() {
-  const std::lock_guard lock(followers().mutex);
-  followers().channels.erase(key_);
+void TileComm::unregister() {
+  const std::lock_guard lock(registry().mutex);
+  registry().tile_comms.erase(key_);
 }
 
-void Channel::on_parent_failure(void* key, tutti_status status, const char* text) noexcept {
-  const std::lock_guard lock(followers().mutex);
-  const auto found = followers().channels.find(reinterpret_cast<uintptr_t>(key));
-  if (found == followers().channels.end()) return;
+void TileComm::on_parent_failure(void* key, tutti_status status, const char* text) noexcept {
+  const std::lock_guard lock(registry().mutex);
+  const auto found = registry().tile_comms.find(reinterpret_cast<uintptr_t>(key));
+  if (found == registry().tile_comms.end()) return;
   found->second->parent_failure_.emplace(status, text);
   tutti_comm_abort(found->second->comm_.get(), text);
 }
 
-void Channel::begin(const Problem& problem, const Tiling& tiling) {
-  // A failed communicator refuses any call at once, in the usual words, before a product is made.
+void TileComm::begin(const Problem& problem, const Tiling& tiling) {
+  // A failed communicator refuses the barrier at once, with the usual error, before any product.
   if (tutti_comm_status(comm_.get()) != TUTTI_OK) comm_.barrier();
 
   const std::string_view given = problem.options.label != nullptr ? problem.options.label : "";
@@ -89,7 +89,7 @@ void Channel::begin(const Problem& problem, const Tiling& tiling) {
       tiling.tiles(), given.empty() ? "" : " ", given);
   label_.resize(end - label_.data());
   if (label_.size() > TUTTI_LABEL_MAX) {
-    // The part that does not fit must still agree.
+    // The hash makes the ranks agree on the part of the label that is cut off.
     label_ = fmt::format("{}... {:016x}", label_.substr(0, TUTTI_LABEL_MAX - 20),
                          std::hash<std::string>()(label_));
   }
@@ -98,8 +98,8 @@ void Channel::begin(const Problem& problem, const Tiling& tiling) {
   options_.label = label_.c_str();
 }
 
-void Channel::sum(const Tiling& tiling, size_t tile, const float* products, float* sum,
-                  tutti_work** work) {
+void TileComm::sum(const Tiling& tiling, size_t tile, const float* products, float* sum,
+                   tutti_work** work) {
   for (size_t rank = 0; rank < strips_.size(); ++rank) {
     const Strip strip = tiling.strip(tile, rank);
     strips_[rank] = products + strip.row_in_tile * columns_;
@@ -110,10 +110,10 @@ void Channel::sum(const Tiling& tiling, size_t tile, const float* products, floa
                                         work));
 }
 
-Error Channel::give_up(const Error& failure) {
+Error TileComm::fail(const Error& failure) {
   if (tutti_comm_status(comm_.get()) == TUTTI_OK) tutti_comm_abort(comm_.get(), failure.what());
   if (failure.status() != TUTTI_ABORTED) return failure;
-  const std::lock_guard lock(followers().mutex);
+  const std::lock_guard lock(registry().mutex);
   if (!parent_failure_) return failure;
   const std::string earlier = "failed earlier: ";
   const bool is_repeat = std::string_view(failure.what()).starts_with(earlier);

@@ -14,10 +14,10 @@ enum class Kind : uint32_t {
   argument,   // text: the next word of the command
   variable,   // text: NAME=VALUE
   directory,  // text: the working directory
-  rank,       // rank: one that this host runs
+  rank,       // rank: a rank that this host runs
   terminal,   // the launcher's stdout is a terminal
   silence,    // value: the seconds of silence after which the launcher counts as lost
-  restarts,   // value: how often each rank may be replaced; also later, to lower that
+  restarts,   // value: how often each rank may be replaced; may be sent again, to lower it
   reserve,    // text: addresses of the other hosts, one on each line; answered by `reserved`
   start,      // value: the Binding
   // To the agent, afterwards.
@@ -29,10 +29,10 @@ enum class Kind : uint32_t {
   reserved,  // text: the host's address towards the other hosts, if any; value: the port
   input_taken,
   output,    // rank; value: 1 for stdout or 2 for stderr; text
-  killing,   // rank: one that the job has left out
+  killing,   // rank: a rank that the job has left out, and that the agent is killing
   exited,    // rank; value: its wait status
-  replaced,  // likewise, of a rank that had joined the job and has been started again
-  lost,      // likewise, of one that had joined and is not replaced
+  replaced,  // as `exited`, for a rank that had joined the job and has been started again
+  lost,      // as `exited`, for a rank that had joined the job and is not replaced
   error,     // text: why the agent gives up; value: the job's status
   done,      // the last message
   // Both ways.
@@ -47,18 +47,18 @@ struct Message {
   std::string text;
 };
 
-// Never blocks: messages wait in a queue, and the sender holds back while it is congested.
-class Channel {
+// No method blocks. Messages wait in a queue, and senders should pause while `is_congested`.
+class MessageStream {
  public:
-  // `other_end` is its name in errors.
-  Channel(Descriptor reader, Descriptor writer, std::string other_end);
+  // `other_end` names the peer in errors.
+  MessageStream(Descriptor reader, Descriptor writer, std::string other_end);
 
   void send(const Message& message);
-  // With `listen` false, only writes.
+  // Adds the stream to `poller`. With `listen` false, the stream only writes.
   void watch(Poller& poller, bool listen, std::function<void(const Message&)> on_message);
 
   // Sends a heartbeat each second, and closes after `seconds` of listening to nothing. With 0, the
-  // other end may be silent for good.
+  // other end may be silent indefinitely.
   void allow_silence(int seconds) { allowed_silence_ = seconds; }
   Deadline next_heartbeat() const { return allowed_silence_ > 0 ? next_heartbeat_ : never; }
 

@@ -1,5 +1,5 @@
 // Framing: a greeting line, then for each message four big-endian words and its text.
-#include "tools/run/channel.hpp"
+#include "tools/run/message_stream.hpp"
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
@@ -11,15 +11,16 @@
 namespace tutti::run {
 namespace {
 
+// Every version must send this text, so that each can report a mismatch with any other.
 constexpr std::string_view greeting = "tutti-run channel, version ";
 constexpr std::string_view version = TUTTI_VERSION;
-constexpr size_t longest_text = 1 << 24;
+constexpr size_t max_text_bytes = 1 << 24;
 
 using Header = std::array<uint32_t, 4>;  // kind, rank, value, length of the text
 
 }  // namespace
 
-Channel::Channel(Descriptor reader, Descriptor writer, std::string other_end)
+MessageStream::MessageStream(Descriptor reader, Descriptor writer, std::string other_end)
     : reader_(std::move(reader)),
       writer_(std::move(writer)),
       other_end_(std::move(other_end)),
@@ -28,7 +29,7 @@ Channel::Channel(Descriptor reader, Descriptor writer, std::string other_end)
   make_nonblocking(writer_);
 }
 
-void Channel::send(const Message& message) {
+void MessageStream::send(const Message& message) {
   if (!writer_) return;
   const Header header{htonl(uint32_t(message.kind)), htonl(message.rank), htonl(message.value),
                       htonl(message.text.size())};
@@ -36,15 +37,16 @@ void Channel::send(const Message& message) {
   outgoing_ += message.text;
 }
 
-void Channel::close() {
+void MessageStream::close() {
   reader_ = Descriptor();
   writer_ = Descriptor();
   outgoing_.clear();
 }
 
-void Channel::watch(Poller& poller, bool listen, std::function<void(const Message&)> on_message) {
+void MessageStream::watch(Poller& poller, bool listen,
+                          std::function<void(const Message&)> on_message) {
   if (Clock::now() >= next_heartbeat()) {
-    // Silence is counted in turns, so time during which this process was stopped is not silence.
+    // Silence is counted in heartbeats, so time during which this process was stopped is left out.
     next_heartbeat_ = Clock::now() + std::chrono::seconds(1);
     if (is_flushed()) send({Kind::heartbeat});
     if (listen) ++silent_seconds_;
@@ -63,7 +65,7 @@ void Channel::watch(Poller& poller, bool listen, std::function<void(const Messag
   }
 }
 
-void Channel::receive(const std::function<void(const Message&)>& on_message) {
+void MessageStream::receive(const std::function<void(const Message&)>& on_message) {
   const std::optional<std::string> bytes = read_some(reader_.get());
   if (!bytes) {
     reader_ = Descriptor();
@@ -76,7 +78,7 @@ void Channel::receive(const std::function<void(const Message&)>& on_message) {
     std::memcpy(header.data(), incoming_.data(), sizeof header);
     for (uint32_t& word : header) word = ntohl(word);
     const auto [kind, rank, value, length] = header;
-    if (kind > uint32_t(Kind::heartbeat) || length > longest_text) {
+    if (kind > uint32_t(Kind::heartbeat) || length > max_text_bytes) {
       throw std::runtime_error("another program writes to the connection from " + other_end_);
     }
     if (incoming_.size() < sizeof header + length) return;
@@ -88,7 +90,7 @@ void Channel::receive(const std::function<void(const Message&)>& on_message) {
 }
 
 // Skips whatever a remote shell's startup files print.
-bool Channel::find_greeting() {
+bool MessageStream::find_greeting() {
   for (size_t end = 0; !greeted_ && (end = incoming_.find('\n')) != std::string::npos;) {
     const std::string line = incoming_.substr(0, end);
     incoming_.erase(0, end + 1);
@@ -100,7 +102,7 @@ bool Channel::find_greeting() {
     }
     greeted_ = true;
   }
-  if (incoming_.size() > longest_text) incoming_.clear();
+  if (incoming_.size() > max_text_bytes) incoming_.clear();
   return greeted_;
 }
 

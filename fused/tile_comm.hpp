@@ -9,31 +9,31 @@
 
 namespace tutti::fused {
 
-class Channel {
+class TileComm {
  public:
-  Channel(tutti_comm* parent, const tutti_config* config);
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
-  ~Channel();
+  TileComm(tutti_comm* parent, const tutti_config* config);
+  TileComm(const TileComm&) = delete;
+  TileComm& operator=(const TileComm&) = delete;
+  ~TileComm();
 
   [[nodiscard]] const Comm& comm() const { return comm_; }
   [[nodiscard]] bool shares_memory() const { return shares_memory_; }
 
-  // Puts all that the ranks must agree on in the label of the call's tiles.
+  // Starts a call. All that the ranks must agree on goes into the label of each tile's collective.
   void begin(const Problem& problem, const Tiling& tiling);
-  // Sums each strip of a tile of float32 `products` on its owner. This rank's goes to `sum`, which
-  // may be where the strip lies. It blocks if `work` is null, as the C ABI does.
+  // Reduce-scatters one tile of float32 `products`. This rank's strip goes to `sum`, which may be
+  // the strip itself. The call blocks if `work` is null, as in the C ABI.
   void sum(const Tiling& tiling, size_t tile, const float* products, float* sum, tutti_work** work);
-  // The other ranks may be waiting for a tile that will not come, so this fails the channel, unless
-  // the failure came from there. It gives the one to report.
-  Error give_up(const Error& failure);
+  // Aborts this communicator unless it has failed already, since other ranks may be waiting for a
+  // tile that will not come. Returns the error to report: the parent's, if that was the cause.
+  Error fail(const Error& failure);
 
   // Throws a failure that no call has reported.
   void close();
 
  private:
   static void on_parent_failure(void* key, tutti_status status, const char* text) noexcept;
-  void stop_following();
+  void unregister();
 
   Comm comm_;
   bool shares_memory_;
