@@ -1,6 +1,6 @@
 // The C ABI of libtutti_fused.
 #include <mutex>
-#include <tutti/transport.hpp>
+#include <tutti/failure.hpp>
 
 #include "fused/cpu/cpu.hpp"
 #include "fused/cuda/module.hpp"
@@ -41,7 +41,7 @@ tutti_status guarded(const Body& body) {
     return TUTTI_OK;
   } catch (const std::exception& failure) {
     const Error error = as_error(failure);
-    tutti_set_last_error(error.what());
+    tutti_set_last_failure(error.what(), error.rank(), error.is_earlier());
     return error.status();
   }
 }
@@ -64,8 +64,11 @@ tutti_status tutti_fused_create(tutti_comm* comm, const tutti_config* config, tu
 tutti_status tutti_fused_status(tutti_fused* fused) {
   return guarded([&] {
     TileComm& tile_comm = required(fused, "fused").tile_comm;
-    const tutti_status status = tutti_comm_status(tile_comm.comm().get());
-    if (status != TUTTI_OK) throw tile_comm.fail({status, tutti_last_error()});
+    try {
+      tile_comm.comm().check();
+    } catch (const Error& failure) {
+      throw tile_comm.fail(failure);
+    }
   });
 }
 

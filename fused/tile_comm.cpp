@@ -115,9 +115,10 @@ Error TileComm::fail(const Error& failure) {
   if (failure.status() != TUTTI_ABORTED) return failure;
   const std::lock_guard lock(registry().mutex);
   if (!parent_failure_) return failure;
-  const std::string earlier = "failed earlier: ";
-  const bool is_repeat = std::string_view(failure.what()).starts_with(earlier);
-  return {parent_failure_->status(), (is_repeat ? earlier : "") + parent_failure_->what()};
+  // The callback is not told which rank the parent blames, and `failure` blames whichever rank
+  // first passed the abort on, so no rank is reported.
+  const std::string prefix = failure.is_earlier() ? "failed earlier: " : "";
+  return {parent_failure_->status(), prefix + parent_failure_->what(), -1, failure.is_earlier()};
 }
 
 }  // namespace tutti::fused

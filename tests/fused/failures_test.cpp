@@ -166,6 +166,42 @@ TEST_CASE("a fused call does not go on without a lost rank, though its parent do
   job.finish();
 }
 
+TEST_CASE("a fused failure gives the rank that it blames, and whether it is an earlier one") {
+  Job job({.settings = {{"survive", "1"}}}, [](Rank& me) {
+    const FusedPointer fused = make_fused(me);
+    me.meet("made");
+    if (me.rank == 1) _exit(0);
+    const auto has_fields = [](int rank, int is_earlier) {
+      return tutti_last_error_rank() == rank && tutti_last_error_is_earlier() == is_earlier;
+    };
+    Ones ones(6, 3, 2);
+    RANK_FAILS(ones.run_on(fused), TUTTI_PEER_LOST, "rank 1");
+    RANK_CHECK(tutti_last_error_rank() == 1);
+    RANK_FAILS(ones.run_on(fused), TUTTI_PEER_LOST, "failed earlier");
+    RANK_CHECK(has_fields(1, 1));
+    RANK_FAILS(tutti_fused_status(fused.get()), TUTTI_PEER_LOST, "rank 1");
+    RANK_CHECK(has_fields(1, 0));
+    ones.call.a = nullptr;
+    RANK_FAILS(ones.run_on(fused), TUTTI_INVALID_ARGUMENT, "a is null");
+    RANK_CHECK(has_fields(-1, 0));
+  });
+  job.finish();
+}
+
+TEST_CASE("a fused call after an abort of the caller's communicator is an earlier failure") {
+  run({.size = 1}, [](Rank& me) {
+    const FusedPointer fused = make_fused(me);
+    RANK_OK(tutti_comm_abort(me.comm, "enough"));
+    RANK_FAILS(tutti_fused_status(fused.get()), TUTTI_ABORTED, "enough");
+    RANK_CHECK(tutti_last_error_is_earlier() == 0);
+    const std::string cause = tutti_last_error();
+    RANK_FAILS(Ones(4, 3, 2).run_on(fused), TUTTI_ABORTED, "enough");
+    RANK_CHECK(tutti_last_error_is_earlier() == 1);
+    RANK_CHECK(tutti_last_error() == "failed earlier: " + cause);
+    me.destroy();
+  });
+}
+
 TEST_CASE("a fused call times out, and is released by an abort of the caller's communicator") {
   run({}, [](Rank& me) {
     const FusedPointer late = make_fused(me), aborted = make_fused(me);
