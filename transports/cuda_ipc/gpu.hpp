@@ -70,7 +70,7 @@ class Gpu {
 };
 
 struct Whereabouts {
-  bool known = false;  // Whether CUDA allocated or pinned the memory.
+  bool known = false;        // Whether CUDA allocated or pinned the memory.
   std::optional<int> owner;  // Empty for managed and pinned memory, which any device can use.
 };
 
