@@ -4,7 +4,7 @@ add_library(tutti_perf_driver STATIC
   driver.cpp elements.cpp flags.cpp gpu.cpp operations.cpp report.cpp)
 target_link_libraries(tutti_perf_driver PUBLIC tutti_internal
                                         PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
-# These two are never timed, and optimising their header-only libraries takes long.
+# These two files are never timed, and optimising their header-only libraries takes long.
 set_source_files_properties(flags.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 target_link_libraries(tutti_perf_driver PUBLIC tutti)
@@ -26,7 +26,7 @@ if(TARGET tutti_fused)
   add_executable(matmul_reduce_scatter_perf fused.cpp)
   target_link_libraries(matmul_reduce_scatter_perf
     PRIVATE tutti_dnnl tutti_fused tutti_internal CLI11::CLI11)
-  # All that it times lies in libraries.
+  # All the code that this program times is in libraries, so it needs little optimisation.
   target_compile_options(matmul_reduce_scatter_perf PRIVATE -Og)
   install(TARGETS matmul_reduce_scatter_perf)
 endif()

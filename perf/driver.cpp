@@ -28,8 +28,8 @@ void check(tutti_status status) {
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// A line of /proc/self/status, in bytes.
-int64_t memory_figure(const std::string& name) {
+// Reads a field of /proc/self/status, in bytes.
+int64_t memory_usage(const std::string& name) {
   std::ifstream status("/proc/self/status");
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with(name)) return std::stoll(line.substr(name.size())) * 1024;
@@ -51,8 +51,8 @@ Buffer allocate(size_t bytes, bool mapped) {
   return {static_cast<std::byte*>(memory), mapped ? +free_mapped : std::free};
 }
 
-// How many lower ranks have this host's name.
-int place_on_host(tutti_comm* comm) {
+// Counts the lower ranks that have this host's name.
+int local_rank(tutti_comm* comm) {
   using Name = std::array<char, 256>;
   std::vector<Name> names(tutti_comm_size(comm));
   Name own{};
@@ -61,7 +61,7 @@ int place_on_host(tutti_comm* comm) {
   return std::count(names.begin(), names.begin() + tutti_comm_rank(comm), own);
 }
 
-// What a rank puts in, and what should come out.
+// A rank's input, and its expected output.
 struct Data {
   Type type;
   Operator op;
@@ -80,9 +80,9 @@ class Driver {
       throw std::runtime_error(fmt::format("-r {}: the last rank is {}", *flags.root, ranks_ - 1));
     }
     const size_t stride = round_up(flags.sizes.back(), cache_line);
-    if (stride > (SIZE_MAX - page) / flags.lot)
+    if (stride > (SIZE_MAX - page) / flags.operations_per_iteration)
       throw std::runtime_error("the buffers are too large");
-    buffer_bytes_ = round_up(stride * flags.lot + 1, page);
+    buffer_bytes_ = round_up(stride * flags.operations_per_iteration + 1, page);
     in_ = allocate(buffer_bytes_, flags.mapped && flags.gpus == 0);
     out_ = allocate(buffer_bytes_, flags.mapped && flags.gpus == 0);
     if (flags.gpus > 0) use_gpu();
@@ -105,17 +105,17 @@ class Driver {
       }
     }
     const int64_t buffers = 2 * int64_t(buffer_bytes_) * std::max(flags_.gpus, 1);
-    const int64_t extra = memory_figure("VmHWM:") - memory_before_init - buffers;
+    const int64_t extra = memory_usage("VmHWM:") - memory_before_init - buffers;
     const double most = combine(std::max<int64_t>(extra, 0), TUTTI_MAX);
     if (report_) report_->finish(most);
-    check(tutti_barrier(comm_, nullptr, nullptr));  // no rank fails before the report is out
+    check(tutti_barrier(comm_, nullptr, nullptr));  // no rank exits before the report is written
     return all_right_;
   }
 
  private:
-  // The host's buffers stay, to be filled and checked.
+  // The host buffers are kept: inputs are generated and results are checked in them.
   void use_gpu() {
-    gpu_.emplace(place_on_host(comm_));
+    gpu_.emplace(local_rank(comm_));
     options_.memory = TUTTI_MEMORY_CUDA;
     options_.stream = gpu_->stream();
     for (std::byte** buffer : {&gpu_in_, &gpu_out_}) {
@@ -134,20 +134,20 @@ class Driver {
 
   void run_row(const Data& data, int root, size_t size) {
     const size_t blocks = operation_.blocked ? ranks_ : 1;
-    const Scene scene{rank_, ranks_, root, size / data.type.bytes / blocks};
-    Row row{scene.count * blocks * data.type.bytes, scene.count, data.type, data.op,
+    const CallShape shape{rank_, ranks_, root, size / data.type.bytes / blocks};
+    Row row{shape.count * blocks * data.type.bytes, shape.count, data.type, data.op,
             operation_.rooted ? root : -1};
-    row.out_of_place = measure(data, scene, row.bytes, false);
-    if (operation_.has_in_place) row.in_place = measure(data, scene, row.bytes, true);
+    row.out_of_place = measure(data, shape, row.bytes, false);
+    if (operation_.has_in_place) row.in_place = measure(data, shape, row.bytes, true);
     all_right_ = all_right_ && row.wrong() == 0;
     if (report_) report_->add(row);
   }
 
-  Measurement measure(const Data& data, const Scene& scene, size_t bytes, bool in_place) {
-    const Layout layout = operation_.layout(scene);
+  Measurement measure(const Data& data, const CallShape& shape, size_t bytes, bool in_place) {
+    const Layout layout = operation_.layout(shape);
     const size_t width = data.type.bytes, stride = round_up(bytes, cache_line);
     const auto call_on = [&](std::byte* in, std::byte* out) {
-      Call call{comm_, scene, data.type.dtype, data.op.op, in, out};
+      Call call{comm_, shape, data.type.dtype, data.op.op, in, out};
       if (in_place) {
         call.in = call.out + layout.in_offset * width;
         call.out += layout.out_offset * width;
@@ -161,30 +161,31 @@ class Driver {
     };
     calls_.clear();
     gpu_calls_.clear();
-    used_bytes_ = flags_.lot * stride;
-    for (size_t i = 0; i < flags_.lot; ++i) {
+    used_bytes_ = flags_.operations_per_iteration * stride;
+    for (size_t i = 0; i < flags_.operations_per_iteration; ++i) {
       calls_.push_back(call_on(in_.get() + i * stride, out_.get() + i * stride));
       if (gpu_) gpu_calls_.push_back(call_on(gpu_in_ + i * stride, gpu_out_ + i * stride));
     }
 
     fill(data, layout);
-    run_lots(flags_.warmups);
-    Measurement measurement = flags_.iterations > 0
-                                  ? Measurement{time_lots(flags_.iterations), flags_.iterations}
-                                  : time_steadily();
+    run_iterations(flags_.warmups);
+    Measurement measurement =
+        flags_.iterations > 0 ? Measurement{time_iterations(flags_.iterations), flags_.iterations}
+                              : time_adaptively();
     for (size_t i = 0; i < flags_.checks; ++i) {
       fill(data, layout);
-      run_lots(1);
+      run_iterations(1);
       if (gpu_) gpu_->download({out_.get(), used_bytes_}, gpu_out_);
       measurement.wrong = measurement.wrong.value_or(0) + count_wrong(data, layout);
     }
     return measurement;
   }
 
-  // Where in the pattern a call's input begins. It moves on with each fill, so that what an earlier
-  // call left anywhere is wrong, and it tells apart the ranks whose inputs are only copied.
+  // The offset of a call's input in the pattern. The offset changes with each fill, so stale data
+  // from an earlier call fails the check. If the operation only copies, it also differs by rank.
   size_t first_element(size_t call, int rank) const {
-    return 101 * (fills_ * flags_.lot + call) + (operation_.reduces ? 0 : 1237 * size_t(rank));
+    return 101 * (fills_ * flags_.operations_per_iteration + call) +
+           (operation_.reduces ? 0 : 1237 * size_t(rank));
   }
 
   void fill(const Data& data, const Layout& layout) {
@@ -200,8 +201,8 @@ class Driver {
     if (!gpu_) return;
     gpu_->upload(gpu_in_, {in_.get(), used_bytes_});
     gpu_->upload(gpu_out_, {out_.get(), used_bytes_});
-    check(
-        tutti_barrier(comm_, nullptr, nullptr));  // a kernel that waits could hold up a peer's copy
+    // Without the barrier, this rank's spinning kernel could block a peer's copy.
+    check(tutti_barrier(comm_, nullptr, nullptr));
   }
 
   uint64_t count_wrong(const Data& data, const Layout& layout) const {
@@ -214,39 +215,41 @@ class Driver {
                                     first_element(i, block.source) + block.source_offset);
       }
     }
-    // Whatever becomes of the count on its way round, a rank knows of its own wrong elements.
+    // The sum uses the allreduce under test, so a faulty one must not hide this rank's own errors.
     return std::max<double>(wrong, combine(wrong, TUTTI_SUM));
   }
 
   // The median of a few rounds, each long enough to hide the clock and the barrier before it.
-  Measurement time_steadily() {
-    size_t lots = 1;
+  Measurement time_adaptively() {
+    size_t iterations = 1;
     std::array<double, rounds> seconds{};
-    while ((seconds[0] = time_lots(lots)) * lots < round_seconds) {
-      lots = std::clamp<double>(1.2 * round_seconds / seconds[0], lots + 1, 100 * lots);
+    while ((seconds[0] = time_iterations(iterations)) * iterations < round_seconds) {
+      iterations =
+          std::clamp<double>(1.2 * round_seconds / seconds[0], iterations + 1, 100 * iterations);
     }
-    for (double& round : std::span(seconds).subspan(1)) round = time_lots(lots);
+    for (double& round : std::span(seconds).subspan(1)) round = time_iterations(iterations);
     std::ranges::sort(seconds);
-    return {seconds[rounds / 2], rounds * lots};
+    return {seconds[rounds / 2], rounds * iterations};
   }
 
-  // Seconds for each lot: the mean over the ranks, and the same number on all of them.
-  double time_lots(size_t lots) {
+  // Returns the seconds per iteration. It is the mean over the ranks, so all ranks get the same
+  // value.
+  double time_iterations(size_t iterations) {
     check(tutti_barrier(comm_, nullptr, nullptr));
     const auto start = std::chrono::steady_clock::now();
-    run_lots(lots);
+    run_iterations(iterations);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    return combine(elapsed.count() / lots, TUTTI_AVG);
+    return combine(elapsed.count() / iterations, TUTTI_AVG);
   }
 
-  void run_lots(size_t lots) {
-    for (size_t i = 0; i < lots; ++i) run_lot();
+  void run_iterations(size_t iterations) {
+    for (size_t i = 0; i < iterations; ++i) run_iteration();
     if (!gpu_) return;
     gpu_->synchronize();
     check(tutti_comm_status(comm_));
   }
 
-  void run_lot() {
+  void run_iteration() {
     tutti_work* work = nullptr;
     tutti_work** handle = flags_.async ? &work : nullptr;
     const std::vector<Call>& calls = gpu_ ? gpu_calls_ : calls_;
@@ -282,7 +285,7 @@ class Driver {
   std::unique_ptr<tutti_batch, decltype(&tutti_batch_destroy)> batch_{nullptr, tutti_batch_destroy};
   tutti_options options_{.struct_size = sizeof(tutti_options)};
   std::optional<Report> report_;         // on rank 0
-  std::vector<Call> calls_, gpu_calls_;  // one lot
+  std::vector<Call> calls_, gpu_calls_;  // the calls of one iteration
   size_t fills_ = 0;
   bool all_right_ = true;
 };
@@ -324,7 +327,7 @@ int run(const char* operation_name, int argc, char** argv) {
     const std::variant<Flags, int> parsed = parse_flags(operation, argc, argv);
     if (const int* status = std::get_if<int>(&parsed)) return *status;
     const auto& flags = std::get<Flags>(parsed);
-    const int64_t memory_before_init = memory_figure("VmRSS:");
+    const int64_t memory_before_init = memory_usage("VmRSS:");
     tutti_comm* comm = nullptr;
     check(tutti_comm_init(nullptr, &comm));
     if (flags.gpus <= 1) return run_rank(operation, flags, comm, memory_before_init);

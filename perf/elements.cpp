@@ -16,19 +16,20 @@ static_assert(std::endian::native == std::endian::little, "narrow values are sto
 constexpr size_t period = 4093;
 using Number = std::complex<double>;
 
-uint64_t scramble(uint64_t index, uint64_t stream) {
+uint64_t hash_index(uint64_t index, uint64_t stream) {
   uint64_t bits = (index + 1) * 0x9e3779b97f4a7c15 + stream * 0xd1b54a32d192ed03;
   for (int round = 0; round < 2; ++round) bits = (bits ^ (bits >> 31)) * 0xbf58476d1ce4e5b9;
   return bits ^ (bits >> 29);
 }
 
-// One rank's part in one element. Where only a few ranks can bring a value that matters, those
-// with the first turns do, and the turns differ from element to element.
-struct Draw {
+// The random source of one rank's input for one element. Some reductions stay exact or informative
+// only if few ranks give a value other than the identity. The ranks with the lowest `position` do,
+// and the positions rotate from element to element.
+struct InputSeed {
   uint64_t bits;
-  int turn;
-  Draw(size_t index, int rank, int ranks)
-      : bits(scramble(index, rank + 1)), turn((scramble(index, 0) + rank) % ranks) {}
+  int position;
+  InputSeed(size_t index, int rank, int ranks)
+      : bits(hash_index(index, rank + 1)), position((hash_index(index, 0) + rank) % ranks) {}
 };
 
 bool is_float(const Type& type) {
@@ -49,11 +50,11 @@ tutti_op as_bitwise(tutti_op op) {
   return op == TUTTI_PROD || op == TUTTI_MIN ? TUTTI_BAND : op;
 }
 
-uint64_t integer_input(const Type& type, tutti_op op, const Draw& draw) {
+uint64_t integer_input(const Type& type, tutti_op op, const InputSeed& seed) {
   if (type.family == Family::boolean) op = as_bitwise(op);
-  if (op == TUTTI_BAND && draw.turn >= 2) return wrap(type, ~uint64_t(0));
-  if (op == TUTTI_BOR && draw.turn >= 2) return 0;
-  return wrap(type, op == TUTTI_PROD ? draw.bits | 1 : draw.bits);
+  if (op == TUTTI_BAND && seed.position >= 2) return wrap(type, ~uint64_t(0));
+  if (op == TUTTI_BOR && seed.position >= 2) return 0;
+  return wrap(type, op == TUTTI_PROD ? seed.bits | 1 : seed.bits);
 }
 
 uint64_t integer_result(const Type& type, tutti_op op, size_t index, int ranks) {
@@ -62,14 +63,14 @@ uint64_t integer_result(const Type& type, tutti_op op, size_t index, int ranks) 
   if (op == TUTTI_AVG) {
     __int128_t sum = 0;
     for (int rank = 0; rank < ranks; ++rank) {
-      const uint64_t next = integer_input(type, op, Draw(index, rank, ranks));
+      const uint64_t next = integer_input(type, op, InputSeed(index, rank, ranks));
       sum += is_signed ? __int128_t{int64_t(next)} : __int128_t{next};
     }
     return static_cast<uint64_t>(sum / ranks);
   }
-  uint64_t result = integer_input(type, op, Draw(index, 0, ranks));
+  uint64_t result = integer_input(type, op, InputSeed(index, 0, ranks));
   for (int rank = 1; rank < ranks; ++rank) {
-    const uint64_t next = integer_input(type, op, Draw(index, rank, ranks));
+    const uint64_t next = integer_input(type, op, InputSeed(index, rank, ranks));
     const bool less = is_signed ? int64_t(next) < int64_t(result) : next < result;
     if (op == TUTTI_SUM) result += next;
     if (op == TUTTI_PROD) result *= next;
@@ -82,27 +83,27 @@ uint64_t integer_result(const Type& type, tutti_op op, size_t index, int ranks) 
 }
 
 // Whole numbers, so small that no partial result is rounded.
-Number float_input(const Type& type, tutti_op op, const Draw& draw, int ranks) {
+Number float_input(const Type& type, tutti_op op, const InputSeed& seed, int ranks) {
   const auto up_to = [&](int largest) {
     const auto part = [&](uint32_t bits) {
       return (bits & 1 ? -1. : 1.) * (1 + bits / 2 % largest);
     };
-    return Number(part(draw.bits), type.family == Family::complex ? part(draw.bits >> 32) : 0);
+    return Number(part(seed.bits), type.family == Family::complex ? part(seed.bits >> 32) : 0);
   };
   if (op == TUTTI_PROD) {
     // With one complex factor, neither part of the product is a zero, whose sign could vary.
-    return draw.turn == 0 ? up_to(3) : up_to(draw.turn < 3 ? 2 : 1).real();
+    return seed.position == 0 ? up_to(3) : up_to(seed.position < 3 ? 2 : 1).real();
   }
   const int exact = 2 << std::min(type.fraction_bits, 20);
   if (op == TUTTI_MIN || op == TUTTI_MAX) return up_to(exact);
   const int addends = std::min(ranks, exact / 2);
-  return draw.turn < addends ? up_to(exact / addends) : 0;
+  return seed.position < addends ? up_to(exact / addends) : 0;
 }
 
 Number float_result(const Type& type, tutti_op op, size_t index, int ranks) {
-  Number result = float_input(type, op, Draw(index, 0, ranks), ranks);
+  Number result = float_input(type, op, InputSeed(index, 0, ranks), ranks);
   for (int rank = 1; rank < ranks; ++rank) {
-    const Number next = float_input(type, op, Draw(index, rank, ranks), ranks);
+    const Number next = float_input(type, op, InputSeed(index, rank, ranks), ranks);
     const bool less = std::pair(next.real(), next.imag()) < std::pair(result.real(), result.imag());
     if (op == TUTTI_SUM || op == TUTTI_AVG) result += next;
     if (op == TUTTI_PROD) result *= next;
@@ -182,7 +183,7 @@ Pattern Pattern::arbitrary(const Type& type) {
   Pattern pattern(type);
   const uint64_t mask = type.family == Family::boolean ? 1 : 0xff;
   for (size_t i = 0; i < pattern.period_.size(); ++i) {
-    pattern.period_[i] = std::byte(scramble(i, 0) & mask);
+    pattern.period_[i] = std::byte(hash_index(i, 0) & mask);
   }
   return pattern;
 }
@@ -190,11 +191,11 @@ Pattern Pattern::arbitrary(const Type& type) {
 Pattern Pattern::input(const Type& type, tutti_op op, int rank, int ranks) {
   Pattern pattern(type);
   for (size_t i = 0; i < period; ++i) {
-    const Draw draw(i, rank, ranks);
+    const InputSeed seed(i, rank, ranks);
     if (is_float(type)) {
-      store_float(type, float_input(type, op, draw, ranks), pattern.element(i));
+      store_float(type, float_input(type, op, seed, ranks), pattern.element(i));
     } else {
-      store_bits(integer_input(type, op, draw), type.bytes, pattern.element(i));
+      store_bits(integer_input(type, op, seed), type.bytes, pattern.element(i));
     }
   }
   return pattern;

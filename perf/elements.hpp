@@ -14,7 +14,7 @@ enum class Family { boolean, signed_integer, unsigned_integer, real, complex };
 
 struct Type {
   std::string_view name;
-  std::string_view nccl_name;  // empty if it is the same
+  std::string_view nccl_name;  // empty if nccl-tests has no other name for the type
   tutti_dtype dtype;
   size_t bytes;
   Family family;
@@ -38,7 +38,7 @@ class Pattern {
   static Pattern input(const Type& type, tutti_op op, int rank, int ranks);
   static Pattern result(const Type& type, tutti_op op, int ranks);
 
-  // Each of these covers the sequence's elements from number `first` on.
+  // In these three functions, `buffer` starts at element `first` of the sequence.
   void fill(std::span<std::byte> buffer, size_t first) const;
   void fill_with_wrong(std::span<std::byte> buffer, size_t first) const;
   size_t count_wrong(std::span<const std::byte> buffer, size_t first) const;

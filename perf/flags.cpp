@@ -93,10 +93,11 @@ std::variant<Flags, int> parse_flags(const Operation& operation, int argc, char*
       ->check(CLI::Range(0, 64));
   app.add_flag("--mapped", flags.mapped, "Take buffers from tutti_mem_alloc, or register a GPU's");
   app.add_flag("--async", flags.async, "Post each call with a handle, and wait at once");
-  CLI::Option* batch =
-      app.add_option("--batch", flags.lot, "Time this many operations in one batch")
-          ->check(positive);
-  app.add_option("--separate", flags.lot, "Time this many operations, made one by one")
+  CLI::Option* batch = app.add_option("--batch", flags.operations_per_iteration,
+                                      "Time this many operations in one batch")
+                           ->check(positive);
+  app.add_option("--separate", flags.operations_per_iteration,
+                 "Time this many operations, made one by one")
       ->check(positive)
       ->excludes(batch);
 

@@ -19,7 +19,7 @@ using Call = std::function<void()>;
 struct Type {
   tutti_dtype dtype;
   size_t size;
-  uint32_t one, minus_one;  // Their bits. Sums of these are exact, so results can be compared.
+  uint32_t one, minus_one;  // Bit patterns. Sums of ±1 are exact, so results can be compared.
 };
 
 const std::map<std::string, Type> types{{"float32", {TUTTI_FLOAT32, 4, 0x3f80'0000, 0xbf80'0000}},
@@ -58,7 +58,7 @@ std::vector<std::byte> random_signs(size_t count, const Type& type, std::minstd_
 
 // Microseconds for each call, on the slowest rank.
 double time_calls(const Comm& comm, const Call& call, int count) {
-  // Warms the caches and the processor, and wakes whatever has gone to sleep.
+  // Warms the caches and the CPU's vector units, and wakes sleeping threads.
   for (int done = 0; done < count; ++done) call();
   comm.barrier();
   const auto start = std::chrono::steady_clock::now();
@@ -68,19 +68,19 @@ double time_calls(const Comm& comm, const Call& call, int count) {
   return 1e6 * seconds[0];
 }
 
-// Microseconds for a call made in each way.
+// Microseconds per call of each variant. `apart` is the product followed by the collective.
 struct Round {
   double product, collective, apart, host, direct;
 };
 
-double median(const std::vector<Round>& rounds, auto figure) {
-  std::vector<double> figures;
-  for (const Round& round : rounds) figures.push_back(std::invoke(figure, round));
-  std::ranges::sort(figures);
-  return figures[figures.size() / 2];
+double median(const std::vector<Round>& rounds, auto value_of) {
+  std::vector<double> values;
+  for (const Round& round : rounds) values.push_back(std::invoke(value_of, round));
+  std::ranges::sort(values);
+  return values[values.size() / 2];
 }
 
-// The last two compare within each round, so a change in the machine's mood falls on both sides.
+// The two ratios are taken within each round, so a drift in the machine's speed cancels out.
 std::string summary(const std::vector<Round>& rounds) {
   const auto ratio = [](const Round& round) { return round.direct / round.apart; };
   const auto hidden = [](const Round& round) {
@@ -138,7 +138,8 @@ bool measure(const Comm& comm, const Flags& flags, const std::string& shape,
     return [=] { throw_if_failed(tutti_matmul_reduce_scatter(fused, &call, nullptr)); };
   };
 
-  // Where oneDNN needs its operands converted or packed, a rank that is alone calls it once.
+  // If oneDNN needs its operands converted or packed, the plain product is a fused call of one tile
+  // on a communicator of one rank.
   Call multiply = fused_call(alone.get(), TUTTI_FUSED_DIRECT, 1, product.data());
   if (type.dtype == TUTTI_FLOAT32 && !flags.prepared) {
     multiply = [&] {
@@ -170,8 +171,8 @@ bool measure(const Comm& comm, const Flags& flags, const std::string& shape,
   const int count =
       flags.iterations != 0 ? flags.iterations : 1 + int(1000 / time_calls(comm, apart, 2));
   std::vector<Round> rounds(flags.rounds);
-  // A processor is slow for a while after a pause in its vector arithmetic, so the two that are
-  // compared both follow products, and go first by turns.
+  // A CPU is slow for a while after a pause in its vector arithmetic. So `direct` and `apart`,
+  // which are compared, both run after a product, and their order alternates.
   bool direct_is_first = false;
   for (Round& round : rounds) {
     round.product = time_calls(comm, multiply, count);

@@ -9,11 +9,12 @@ namespace tutti::perf {
 
 class Gpu {
  public:
-  // Becomes the calling thread's device. An index beyond the last device starts again at the first.
+  // Makes device `index`, modulo the number of devices, current on the calling thread.
   explicit Gpu(int index);
 
   void* stream() const { return stream_; }
-  // It is never freed: that would wait for other threads' kernels, which may wait for this one.
+  // The memory is never freed: cuMemFree waits for other threads' kernels, which may be waiting for
+  // this thread.
   std::byte* allocate(size_t bytes) const;
   // These three wait for the stream.
   void synchronize() const;

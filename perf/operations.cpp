@@ -12,14 +12,14 @@ double whole(int /*ranks*/) { return 1; }
 double all_but_own(int ranks) { return double(ranks - 1) / ranks; }
 double all_but_own_twice(int ranks) { return 2 * all_but_own(ranks); }
 
-Layout copy_of(const Scene& s, int source) { return {s.count, {{0, s.count, source, 0}}}; }
+Layout copy_of(const CallShape& s, int source) { return {s.count, {{0, s.count, source, 0}}}; }
 
-Layout own_block(const Scene& s) {
+Layout own_block(const CallShape& s) {
   const size_t own = s.rank * s.count;
   return {s.ranks * s.count, {{0, s.count, s.root, own}}, 0, own};
 }
 
-Layout block_of_each(const Scene& s) {
+Layout block_of_each(const CallShape& s) {
   Layout layout{.in_count = s.count, .in_offset = s.rank * s.count};
   for (int peer = 0; peer < s.ranks; ++peer) {
     layout.output.push_back({peer * s.count, s.count, peer, 0});
@@ -27,12 +27,12 @@ Layout block_of_each(const Scene& s) {
   return layout;
 }
 
-Layout on_root_only(const Scene& s, Layout layout) {
+Layout on_root_only(const CallShape& s, Layout layout) {
   if (s.rank != s.root) layout.output.clear();
   return layout;
 }
 
-Layout exchange(const Scene& s) {
+Layout exchange(const CallShape& s) {
   Layout layout{s.ranks * s.count};
   for (int peer = 0; peer < s.ranks; ++peer) {
     layout.output.push_back({peer * s.count, s.count, peer, s.rank * s.count});
@@ -40,13 +40,13 @@ Layout exchange(const Scene& s) {
   return layout;
 }
 
-// Blocks are half as large or half again as large as `count`, in turn. Each rank has the same
+// Blocks alternate between 0.5 and 1.5 times `count`. Each rank has the same
 // total, and each pair swaps equal amounts, as a call in place needs.
-Layout uneven_exchange(const Scene& s) {
+Layout uneven_exchange(const CallShape& s) {
   const auto count = [&](int a, int b) {
-    const int turn = (a + b) % s.ranks;
-    if (turn % 2 == 1) return s.count + s.count / 2;
-    return turn + 1 < s.ranks ? s.count - s.count / 2 : s.count;
+    const int phase = (a + b) % s.ranks;
+    if (phase % 2 == 1) return s.count + s.count / 2;
+    return phase + 1 < s.ranks ? s.count - s.count / 2 : s.count;
   };
   Layout layout;
   for (int peer = 0; peer < s.ranks; ++peer) {
@@ -58,36 +58,36 @@ Layout uneven_exchange(const Scene& s) {
   return layout;
 }
 
-int left_of(const Scene& s) { return (s.rank + s.ranks - 1) % s.ranks; }
+int left_of(const CallShape& s) { return (s.rank + s.ranks - 1) % s.ranks; }
 
 using Options = const tutti_options*;
 using Work = tutti_work**;
 
 tutti_status send_right_receive_left(const Call& c, Options options, Work work) {
-  const int right = (c.scene.rank + 1) % c.scene.ranks;
+  const int right = (c.shape.rank + 1) % c.shape.ranks;
   const tutti_status sent =
-      tutti_send(c.comm, c.in, c.scene.count, c.dtype, right, 0, options, work);
+      tutti_send(c.comm, c.in, c.shape.count, c.dtype, right, 0, options, work);
   if (sent != TUTTI_OK) return sent;
-  return tutti_recv(c.comm, c.out, c.scene.count, c.dtype, left_of(c.scene), 0, options, work);
+  return tutti_recv(c.comm, c.out, c.shape.count, c.dtype, left_of(c.shape), 0, options, work);
 }
 
 constexpr auto operations = std::to_array<Operation>({
     {.name = "allreduce",
      .reduces = true,
      .bus_factor = all_but_own_twice,
-     .layout = [](const Scene& s) { return copy_of(s, 0); },
+     .layout = [](const CallShape& s) { return copy_of(s, 0); },
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_allreduce(c.comm, c.in, c.out, c.scene.count, c.dtype, c.op, o, w);
+           return tutti_allreduce(c.comm, c.in, c.out, c.shape.count, c.dtype, c.op, o, w);
          }},
     {.name = "reduce",
      .reduces = true,
      .rooted = true,
      .bus_factor = whole,
-     .layout = [](const Scene& s) { return on_root_only(s, copy_of(s, 0)); },
+     .layout = [](const CallShape& s) { return on_root_only(s, copy_of(s, 0)); },
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_reduce(c.comm, c.in, c.out, c.scene.count, c.dtype, c.op, c.scene.root, o,
+           return tutti_reduce(c.comm, c.in, c.out, c.shape.count, c.dtype, c.op, c.shape.root, o,
                                w);
          }},
     {.name = "reduce_scatter",
@@ -97,15 +97,15 @@ constexpr auto operations = std::to_array<Operation>({
      .layout = own_block,
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_reduce_scatter(c.comm, c.in, c.out, c.scene.count, c.dtype, c.op, o, w);
+           return tutti_reduce_scatter(c.comm, c.in, c.out, c.shape.count, c.dtype, c.op, o, w);
          }},
     {.name = "broadcast",
      .rooted = true,
      .bus_factor = whole,
-     .layout = [](const Scene& s) { return copy_of(s, s.root); },
+     .layout = [](const CallShape& s) { return copy_of(s, s.root); },
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_broadcast(c.comm, c.in, c.out, c.scene.count, c.dtype, c.scene.root, o, w);
+           return tutti_broadcast(c.comm, c.in, c.out, c.shape.count, c.dtype, c.shape.root, o, w);
          }},
     {.name = "allgather",
      .blocked = true,
@@ -113,16 +113,16 @@ constexpr auto operations = std::to_array<Operation>({
      .layout = block_of_each,
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_allgather(c.comm, c.in, c.out, c.scene.count, c.dtype, o, w);
+           return tutti_allgather(c.comm, c.in, c.out, c.shape.count, c.dtype, o, w);
          }},
     {.name = "gather",
      .rooted = true,
      .blocked = true,
      .bus_factor = all_but_own,
-     .layout = [](const Scene& s) { return on_root_only(s, block_of_each(s)); },
+     .layout = [](const CallShape& s) { return on_root_only(s, block_of_each(s)); },
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_gather(c.comm, c.in, c.out, c.scene.count, c.dtype, c.scene.root, o, w);
+           return tutti_gather(c.comm, c.in, c.out, c.shape.count, c.dtype, c.shape.root, o, w);
          }},
     {.name = "scatter",
      .rooted = true,
@@ -131,7 +131,7 @@ constexpr auto operations = std::to_array<Operation>({
      .layout = own_block,
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_scatter(c.comm, c.in, c.out, c.scene.count, c.dtype, c.scene.root, o, w);
+           return tutti_scatter(c.comm, c.in, c.out, c.shape.count, c.dtype, c.shape.root, o, w);
          }},
     {.name = "alltoall",
      .blocked = true,
@@ -139,7 +139,7 @@ constexpr auto operations = std::to_array<Operation>({
      .layout = exchange,
      .call =
          [](const Call& c, Options o, Work w) {
-           return tutti_alltoall(c.comm, c.in, c.out, c.scene.count, c.dtype, o, w);
+           return tutti_alltoall(c.comm, c.in, c.out, c.shape.count, c.dtype, o, w);
          }},
     {.name = "alltoallv",
      .blocked = true,
@@ -154,13 +154,13 @@ constexpr auto operations = std::to_array<Operation>({
      .has_in_place = false,
      .needs_batch = true,
      .bus_factor = whole,
-     .layout = [](const Scene& s) { return copy_of(s, left_of(s)); },
+     .layout = [](const CallShape& s) { return copy_of(s, left_of(s)); },
      .call = send_right_receive_left},
     {.name = "barrier",
      .has_data = false,
      .has_in_place = false,
      .bus_factor = whole,
-     .layout = [](const Scene&) { return Layout{}; },
+     .layout = [](const CallShape&) { return Layout{}; },
      .call = [](const Call& c, Options o, Work w) { return tutti_barrier(c.comm, o, w); }},
 });
 

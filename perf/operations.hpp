@@ -1,5 +1,4 @@
-// What sets the operations apart: their buffers, their right results, their calls and their
-// traffic.
+// Describes each operation: its buffers, its expected result, its C call and its bus factor.
 #pragma once
 
 #include <tutti/tutti.h>
@@ -11,13 +10,14 @@
 namespace tutti::perf {
 
 // One rank's view of one operation.
-struct Scene {
+struct CallShape {
   int rank, ranks, root;
-  size_t count;  // as the operation takes it
+  size_t count;  // the `count` argument of the C call
 };
 
-// A run of this rank's output, and where in which rank's input it comes from. A reduction's comes
-// from that place in every rank's input. All are in elements.
+// A contiguous part of this rank's output, which comes from `source_offset` in the input of rank
+// `source`. A reduction reads that offset in every rank's input. Offsets and counts are in
+// elements.
 struct Block {
   size_t offset, count;
   int source;
@@ -33,7 +33,7 @@ struct Layout {
 // The arguments of one call.
 struct Call {
   tutti_comm* comm;
-  Scene scene;
+  CallShape shape;
   tutti_dtype dtype;
   tutti_op op;
   std::byte* in;
@@ -51,9 +51,9 @@ struct Operation {
   bool reduces = false;
   bool rooted = false;
   bool blocked = false;      // the size holds `count` elements for each rank
-  bool needs_batch = false;  // its calls have to run at the same time
+  bool needs_batch = false;  // the operation is a send and a receive that must run concurrently
   double (*bus_factor)(int ranks);
-  Layout (*layout)(const Scene&);
+  Layout (*layout)(const CallShape&);
   tutti_status (*call)(const Call&, const tutti_options*, tutti_work**);
 };
 

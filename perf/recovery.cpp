@@ -16,7 +16,7 @@ namespace {
 constexpr int rounds = 25;
 constexpr size_t elements = 4096;
 
-// The same on all ranks of a host.
+// All ranks of a host read the same clock, so their times can be compared.
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -28,7 +28,7 @@ bool has_all(const tutti::Comm& comm) { return std::ranges::count(comm.active(),
 int main() try {
   const tutti::Comm comm;
   std::vector<float> data(elements);
-  // A replacement has zeros here, so the maximum brings it up to date.
+  // A replacement rank starts with zeros here, so an allreduce with MAX gives it the earlier times.
   std::vector<double> seconds(rounds);
   for (comm.admit();;) {
     comm.allreduce(seconds, seconds, TUTTI_MAX);

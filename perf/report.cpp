@@ -27,8 +27,9 @@ Report::Report(const Operation& operation, const Flags& flags, int ranks)
              flags.async      ? "asynchronous"
              : flags.gpus > 0 ? "enqueued"
                               : "blocking");
-  if (flags.batch || flags.lot > 1) {
-    fmt::print(", each time for {} {}", flags.lot, flags.batch ? "in a batch" : "one by one");
+  if (flags.batch || flags.operations_per_iteration > 1) {
+    fmt::print(", each time for {} {}", flags.operations_per_iteration,
+               flags.batch ? "in a batch" : "one by one");
   }
   fmt::print("\n#\n#{:53}{:^37}{:^37}\n", "", "out-of-place", "in-place");
   constexpr std::string_view line =
@@ -40,7 +41,7 @@ Report::Report(const Operation& operation, const Flags& flags, int ranks)
 }
 
 double Report::algorithm_bandwidth(const Row& row, const Measurement& measurement) const {
-  return 1e-9 * row.bytes * flags_.lot / measurement.seconds;
+  return 1e-9 * row.bytes * flags_.operations_per_iteration / measurement.seconds;
 }
 
 double Report::bus_bandwidth(const Row& row, const Measurement& measurement) const {
@@ -106,7 +107,7 @@ void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_b
                  {"mapped", flags_.mapped},
                  {"async", flags_.async},
                  {"batch", flags_.batch},
-                 {"operations_per_time", flags_.lot},
+                 {"operations_per_time", flags_.operations_per_iteration},
                  {"results", results},
                  {"peak_memory_beyond_buffers", extra_memory},
                  {"wrong", wrong},

@@ -10,7 +10,7 @@
 namespace tutti::perf {
 
 struct Measurement {
-  double seconds;  // for one lot
+  double seconds;  // per iteration
   size_t iterations;
   std::optional<uint64_t> wrong;  // elements, on all ranks together
 };

@@ -83,19 +83,19 @@ def main() -> None:
 
     dist.init_process_group("tutti")
     groups: dict[str, Any] = {name: dist.new_group(backend=name) for name in ("gloo", "tutti")}
-    judge = tutti.init()
+    world = tutti.init()
     jobs: dict[str, Callable[[dist.ProcessGroup], Call]] = {
         f"all_reduce, {size_name(size)}": partial(all_reduce, size) for size in arguments.sizes
     }
     jobs |= {"DDP step": ddp_step, "tensor-parallel token": token}
 
-    if judge.rank == 0:
-        print(f"PyTorch {torch.__version__}, {judge.size} ranks, microseconds")
+    if world.rank == 0:
+        print(f"PyTorch {torch.__version__}, {world.size} ranks, microseconds")
         print(f"{'':24}{'gloo':>10}{'tutti':>10}{'ratio':>8}")
     for title, job in jobs.items():
-        contenders = {name: round_of(judge, job(group)) for name, group in groups.items()}
-        gloo, ours = medians(contenders, arguments.rounds).values()
-        if judge.rank == 0:
+        variants = {name: round_of(world, job(group)) for name, group in groups.items()}
+        gloo, ours = medians(variants, arguments.rounds).values()
+        if world.rank == 0:
             print(f"{title:24}{gloo:10.1f}{ours:10.1f}{gloo / ours:8.2f}", flush=True)
     dist.destroy_process_group()
 

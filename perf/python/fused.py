@@ -31,20 +31,20 @@ def main() -> None:
 
     dist.init_process_group("tutti")
     groups: dict[str, Any] = {name: dist.new_group(backend=name) for name in ("gloo", "tutti")}
-    judge = tutti.init()
-    if judge.rank == 0:
-        print(f"PyTorch {torch.__version__}, {judge.size} ranks, float32, microseconds")
+    world = tutti.init()
+    if world.rank == 0:
+        print(f"PyTorch {torch.__version__}, {world.size} ranks, float32, microseconds")
         print(f"{'':16}{'gloo':>10}{'tutti':>10}{'fused':>10}")
     for shape in arguments.shapes:
         m, k, n = map(int, shape.split("x"))
         a, b = torch.randn(m, k), torch.randn(k, n)
-        buffers = torch.empty(m, n), torch.empty(m // judge.size, n)
+        buffers = torch.empty(m, n), torch.empty(m // world.size, n)
         calls = {name: partial(apart, a, b, *buffers, group) for name, group in groups.items()}
         calls["fused"] = partial(tutti.torch.matmul_reduce_scatter, a, b)
         torch.testing.assert_close(calls["fused"](), calls["gloo"](), rtol=1e-3, atol=1e-3)
-        rounds = {name: round_of(judge, call) for name, call in calls.items()}
+        rounds = {name: round_of(world, call) for name, call in calls.items()}
         times = medians(rounds, arguments.rounds).values()
-        if judge.rank == 0:
+        if world.rank == 0:
             print(f"{shape:16}" + "".join(f"{time:10.1f}" for time in times), flush=True)
     dist.destroy_process_group()
 

@@ -18,7 +18,7 @@ import tutti.torch
 CALLS = 10  # between waits for the GPU
 
 
-def in_a_row(call: Callable[[], object]) -> None:
+def repeated(call: Callable[[], object]) -> None:
     for _ in range(CALLS):
         call()
     torch.cuda.synchronize()
@@ -47,7 +47,7 @@ def main() -> None:
         parser.error("PyTorch finds no GPU")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
     dist.init_process_group("tutti")
-    judge = tutti.init()
+    world = tutti.init()
     names = ["tutti", "gloo", "nccl"]
     if gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
         os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
@@ -55,17 +55,17 @@ def main() -> None:
             names.remove("nccl")
     groups: dict[str, Any] = {name: dist.new_group(backend=name) for name in names}
 
-    if judge.rank == 0:
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {judge.size} ranks")
+    if world.rank == 0:
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {world.size} ranks")
         if "nccl" not in names:
             print("NCCL is left out, since ranks can share a GPU only from its version 2.30")
         print(f"{'microseconds':12}", *(f"{name:>10}" for name in [*names, "copy"]))
     for size in arguments.sizes:
         calls = {name: all_reduce(size, group) for name, group in groups.items()}
-        calls["copy"] = copy(size, judge.rank)
-        rounds = {name: round_of(judge, partial(in_a_row, call)) for name, call in calls.items()}
+        calls["copy"] = copy(size, world.rank)
+        rounds = {name: round_of(world, partial(repeated, call)) for name, call in calls.items()}
         times = medians(rounds, arguments.rounds).values()
-        if judge.rank == 0:
+        if world.rank == 0:
             print(f"{size_name(size):12}", *(f"{time / CALLS:10.1f}" for time in times), flush=True)
     dist.destroy_process_group()
 

@@ -93,16 +93,16 @@ def main(folder: Path) -> None:
     ring = join_mlx_ring(group, folder)
     columns = {}
     for size in arguments.sizes:
-        contenders = {"C out": c_round(group, size, folder)}
+        variants = {"C out": c_round(group, size, folder)}
         for name, call in python_calls(group, ring, size).items():
             assert (np.asarray(call()) == group.size).all(), name
-            contenders[name] = round_of(group, call)
-        columns[size_name(size)] = medians(contenders, arguments.rounds)
+            variants[name] = round_of(group, call)
+        columns[size_name(size)] = medians(variants, arguments.rounds)
 
     if group.rank == 0:
         print(f"allreduce, {group.size} ranks, microseconds")
         print(" " * 12 + "".join(f"{title:>12}" for title in columns))
-        for name in contenders:
+        for name in variants:
             print(f"{name:12}" + "".join(f"{times[name]:12.2f}" for times in columns.values()))
 
 

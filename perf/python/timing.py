@@ -1,4 +1,4 @@
-"""Times several contenders by turns, so that a change in the machine's mood falls on all alike."""
+"""Times several variants alternately, so that a drift in the machine's speed affects all alike."""
 
 import statistics
 import time
@@ -8,23 +8,23 @@ import numpy as np
 
 import tutti
 
-# Makes one round, and gives the seconds for each call.
+# Runs one round, and returns the seconds for each call.
 Round = Callable[[], float]
 
 ROUND_SECONDS = 0.05
 
 
-def round_of(judge: tutti.Group, call: Callable[[], object]) -> Round:
+def round_of(world: tutti.Group, call: Callable[[], object]) -> Round:
     """Warms up, and finds how many calls fill a round. Times are those of the slowest rank."""
 
     def run(calls: int) -> float:
-        judge.barrier()
-        call()  # wakes whatever has gone to sleep during the others' turns
+        world.barrier()
+        call()  # wakes the threads that went to sleep while the other variants ran
         start = time.perf_counter()
         for _ in range(calls):
             call()
         seconds = (time.perf_counter() - start) / calls
-        return float(judge.allreduce(np.array(seconds), "max"))
+        return float(world.allreduce(np.array(seconds), "max"))
 
     calls = 2
     while run(calls) * calls < ROUND_SECONDS:
@@ -32,10 +32,10 @@ def round_of(judge: tutti.Group, call: Callable[[], object]) -> Round:
     return lambda: run(calls)
 
 
-def medians(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]:
+def medians(variants: Mapping[str, Round], rounds: int) -> dict[str, float]:
     """In microseconds."""
-    turns = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
-    return {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in contenders}
+    samples = [{name: run() for name, run in variants.items()} for _ in range(rounds)]
+    return {name: 1e6 * statistics.median(sample[name] for sample in samples) for name in variants}
 
 
 def size_name(size: int) -> str:

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time allreduce on hosts with slow links beside Gloo, and `auto` beside each forced algorithm.
 
-A host is a network namespace. They all lie in a namespace of this script's, and vanish with it.
+A host is a network namespace. All are inside this script's own namespace, and vanish with it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
 
 
 @dataclass
-class Scene:
+class Scenario:
     """Where the ranks run, and with which variables."""
 
     hosts: list[int]  # of each rank
@@ -36,7 +36,7 @@ def shell(script: str) -> None:
 
 
 def make_hosts(count: int) -> None:
-    """Each has two links, which are limited in both directions."""
+    """Each host has two links, which are limited in both directions."""
     shell("mkdir -p /run/netns; mount -t tmpfs tmpfs /run/netns")
     for link, network in enumerate(["192.0.2", "198.51.100"]):
         shell(f"ip link add switch{link} up type bridge")
@@ -52,29 +52,29 @@ def make_hosts(count: int) -> None:
                 tc -n host{host} qdisc add dev eth{link} {SHAPER}""")
 
 
-def scene_named(name: str, interleave: bool, links: int) -> Scene:
+def scenario_named(name: str, interleave: bool, links: int) -> Scenario:
     kind = name.rstrip("0123456789")
     number = int(name.removeprefix(kind))
     if kind != "hosts":
-        return Scene([0] * number, {"TUTTI_TRANSPORTS": kind})
+        return Scenario([0] * number, {"TUTTI_TRANSPORTS": kind})
     hosts = [rank % number if interleave else rank // 2 for rank in range(2 * number)]
-    return Scene(hosts, {"TUTTI_INTERFACE": ",".join(f"eth{link}" for link in range(links))})
+    return Scenario(hosts, {"TUTTI_INTERFACE": ",".join(f"eth{link}" for link in range(links))})
 
 
-def launch(scene: Scene, command: list[str], env: dict[str, str]) -> str:
+def launch(scenario: Scenario, command: list[str], env: dict[str, str]) -> str:
     """Returns what rank 0 printed."""
     cores = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as store:
         ranks = []
-        for rank, host in enumerate(scene.hosts):
-            place = {"RANK": str(rank), "WORLD_SIZE": str(len(scene.hosts))}
+        for rank, host in enumerate(scenario.hosts):
+            place = {"RANK": str(rank), "WORLD_SIZE": str(len(scenario.hosts))}
             place |= {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500"}
             place |= {"YARDSTICK_STORE": store, "YARDSTICK_ADDRESS": f"192.0.2.{host + 1}"}
-            bind = ["taskset", "-c", str(cores[rank])] if len(scene.hosts) <= len(cores) else []
+            bind = ["taskset", "-c", str(cores[rank])] if len(scenario.hosts) <= len(cores) else []
             ranks.append(
                 subprocess.Popen(
                     ["ip", "netns", "exec", f"host{host}", *bind, *command],
-                    env=os.environ | place | scene.env | env,
+                    env=os.environ | place | scenario.env | env,
                     stdout=subprocess.PIPE,
                     text=True,
                 )
@@ -85,18 +85,22 @@ def launch(scene: Scene, command: list[str], env: dict[str, str]) -> str:
     return outputs[0]
 
 
-def microseconds(scene: Scene, program: str, cells: list[str], env: dict[str, str]) -> list[float]:
-    return [float(line.split()[3]) for line in launch(scene, [program, *cells], env).splitlines()]
+def microseconds(
+    scenario: Scenario, program: str, cases: list[str], env: dict[str, str]
+) -> list[float]:
+    return [
+        float(line.split()[3]) for line in launch(scenario, [program, *cases], env).splitlines()
+    ]
 
 
 def report(
-    name: str, scene: Scene, args: argparse.Namespace, times: dict[str, list[float]]
+    name: str, scenario: Scenario, args: argparse.Namespace, times: dict[str, list[float]]
 ) -> None:
-    hosts = len(set(scene.hosts))
+    hosts = len(set(scenario.hosts))
     print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | auto |")
     print("|---" * (len(times) + 2) + "|")
     for index, size in enumerate(args.sizes):
-        row = {column: its[index] for column, its in times.items()}
+        row = {column: column_times[index] for column, column_times in times.items()}
         notes = []
         if hosts > 1:
             limit = 2 * (hosts - 1) / hosts * size / LINK_BYTES_PER_SECOND * 1e6
@@ -112,6 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="where tutti is installed")
     parser.add_argument(
+        "--scenarios",
         "--scenes",
         nargs="+",
         default=["hosts2", "hosts4"],
@@ -119,13 +124,13 @@ def main() -> None:
     )
     parser.add_argument("--collective", default="allreduce", choices=yardstick.COLLECTIVES)
     parser.add_argument("--sizes", nargs="+", type=int, default=[32 << 20], help="in bytes")
-    parser.add_argument("--interleave", action="store_true", help="deal the ranks to the hosts")
+    parser.add_argument("--interleave", action="store_true", help="rank r on host r % hosts")
     parser.add_argument("--links", type=int, default=1, choices=[1, 2], help="for each host")
     parser.add_argument("--forced", action="store_true", help="time each algorithm, and not Gloo")
     parser.add_argument(
-        "--tune", action="store_true", help="run tutti-tune first, and use its file"
+        "--tune", action="store_true", help="run tutti-tune first, and use column_times file"
     )
-    parser.add_argument("--rounds", type=int, default=1, help="turns for each; the best counts")
+    parser.add_argument("--rounds", type=int, default=1, help="the best round counts")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.inside:
@@ -135,30 +140,30 @@ def main() -> None:
     yardstick.CACHE.mkdir(parents=True, exist_ok=True)
     linking = yardstick.linking(prefix, "tutti")
     tutti = yardstick.build("with_tutti.cpp", "tutti", f"-I{prefix}/include", *linking)
-    entrants: dict[str, tuple[str, dict[str, str]]] = {"tutti": (tutti, {})}
+    variants: dict[str, tuple[str, dict[str, str]]] = {"tutti": (tutti, {})}
     if args.forced:
-        entrants |= {name: (tutti, {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
+        variants |= {name: (tutti, {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
     else:
-        entrants["Gloo"] = (yardstick.build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread"), {})
+        variants["Gloo"] = (yardstick.build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread"), {})
     yardstick.choose_placement(None)
-    scenes = {name: scene_named(name, args.interleave, args.links) for name in args.scenes}
-    make_hosts(1 + max(max(scene.hosts) for scene in scenes.values()))
+    scenarios = {name: scenario_named(name, args.interleave, args.links) for name in args.scenarios}
+    make_hosts(1 + max(max(scenario.hosts) for scenario in scenarios.values()))
 
-    cells = [f"{args.collective}:{size}" for size in args.sizes]
-    for name, scene in scenes.items():
+    cases = [f"{args.collective}:{size}" for size in args.sizes]
+    for name, scenario in scenarios.items():
         if args.tune:
             tuning = str(yardstick.CACHE / f"{name}.json")
-            launch(scene, [f"{prefix}/bin/tutti-tune", tuning], {})
-            scene.env["TUTTI_TUNING"] = tuning
+            launch(scenario, [f"{prefix}/bin/tutti-tune", tuning], {})
+            scenario.env["TUTTI_TUNING"] = tuning
         rounds = [
-            [microseconds(scene, program, cells, env) for program, env in entrants.values()]
+            [microseconds(scenario, program, cases, env) for program, env in variants.values()]
             for _ in range(args.rounds)
         ]
         times = {
-            column: [min(run[index][cell] for run in rounds) for cell in range(len(cells))]
-            for index, column in enumerate(entrants)
+            column: [min(run[index][case] for run in rounds) for case in range(len(cases))]
+            for index, column in enumerate(variants)
         }
-        report(name, scene, args, times)
+        report(name, scenario, args, times)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 // One timing loop for every library. An adapter supplies blocking float32 collectives;
 // this file checks their results and times them.
 //
-// Arguments: cells of the form NAME:BYTES. Rank 0 prints "cell NAME BYTES MICROSECONDS" for each,
-// or "astray" for "cell" if the cores would not stay where they are wanted.
+// Each argument is a case of the form NAME:BYTES. Rank 0 prints "placed NAME BYTES MICROSECONDS"
+// for each, or "misplaced ..." if the cores never had the wanted placement (see placement.hpp).
 // BYTES is the size of the larger buffer, as in nccl-tests.
 #pragma once
 
@@ -41,9 +41,9 @@ inline float* plain_memory(size_t count) {
 }
 
 template <class Library>
-class Cell {
+class Benchmark {
  public:
-  Cell(Library& library, Kind kind, size_t bytes, float* in, float* out)
+  Benchmark(Library& library, Kind kind, size_t bytes, float* in, float* out)
       : lib_(library), kind_(kind), in_(in), out_(out) {
     count_ = std::max<size_t>(bytes / sizeof(float), 1);
     block_ = std::max<size_t>(count_ / lib_.size, 1);
@@ -62,8 +62,8 @@ class Cell {
     return true;
   }
 
-  // The median over batches of the slowest rank's time for one call, and whether the cores were in
-  // place.
+  // The median over batches of the slowest rank's time for one call, and whether the cores had
+  // the wanted placement.
   std::pair<double, bool> microseconds(Placement& placement) {
     constexpr double batch_us = 15e3, budget_us = 1e6;
     long calls = 1;
@@ -98,7 +98,7 @@ class Cell {
   }
 
   // The root of a broadcast rotates, so that calls cannot run ahead of each other.
-  void call(long turn) {
+  void call(long iteration) {
     switch (kind_) {
       case Kind::allreduce:
         return lib_.allreduce(out_, out_, count_);
@@ -109,7 +109,7 @@ class Cell {
       case Kind::reduce_scatter:
         return lib_.reduce_scatter(in_, out_, block_);
       case Kind::broadcast:
-        return lib_.broadcast(out_, count_, turn % lib_.size);
+        return lib_.broadcast(out_, count_, iteration % lib_.size);
       case Kind::alltoall:
         return lib_.alltoall(in_, out_, block_);
       case Kind::barrier:
@@ -119,18 +119,18 @@ class Cell {
 
   // A real caller has just written its input, so no other core holds a copy of it. One store in
   // each cache line has that effect. The calls that work in place rewrite their input themselves.
-  void dirty_input(long turn) {
+  void dirty_input(long iteration) {
     if (kind_ == Kind::allreduce || kind_ == Kind::broadcast || kind_ == Kind::barrier) return;
     const size_t inputs = kind_ == Kind::allgather ? block_ : count_;
-    for (size_t i = 0; i < inputs; i += 16) in_[i] = static_cast<float>(turn & 255);
+    for (size_t i = 0; i < inputs; i += 16) in_[i] = static_cast<float>(iteration & 255);
   }
 
   double batch(long calls) {
     lib_.barrier();
     const auto start = Clock::now();
-    for (long turn = 0; turn < calls; ++turn) {
-      dirty_input(turn);
-      call(turn);
+    for (long iteration = 0; iteration < calls; ++iteration) {
+      dirty_input(iteration);
+      call(iteration);
     }
     float mine = std::chrono::duration<float, std::micro>(Clock::now() - start).count();
     std::vector<float> all(lib_.size);
@@ -146,28 +146,28 @@ class Cell {
 
 template <class Library>
 int run(Library& library, int argc, char** argv) {
-  std::vector<std::pair<std::string, size_t>> cells;
-  size_t most = library.size * sizeof(float);
+  std::vector<std::pair<std::string, size_t>> cases;
+  size_t largest = library.size * sizeof(float);
   for (int i = 1; i < argc; ++i) {
-    const std::string cell = argv[i];
-    const size_t colon = cell.find(':');
-    cells.emplace_back(cell.substr(0, colon), std::stoull(cell.substr(colon + 1)));
-    most = std::max(most, cells.back().second);
+    const std::string argument = argv[i];
+    const size_t colon = argument.find(':');
+    cases.emplace_back(argument.substr(0, colon), std::stoull(argument.substr(colon + 1)));
+    largest = std::max(largest, cases.back().second);
   }
-  float* in = library.allocate(most / sizeof(float));
-  float* out = library.allocate(most / sizeof(float));
+  float* in = library.allocate(largest / sizeof(float));
+  float* out = library.allocate(largest / sizeof(float));
   Placement placement(library.rank, library.size);
-  for (const auto& [name, bytes] : cells) {
-    if (!library.offers(kind_named(name))) continue;
-    Cell<Library> cell(library, kind_named(name), bytes, in, out);
-    const bool right_before = cell.gives_right_result(1);
-    const auto [us, placed] = cell.microseconds(placement);
-    if (!cell.gives_right_result(2) || !right_before) {
+  for (const auto& [name, bytes] : cases) {
+    if (!library.supports(kind_named(name))) continue;
+    Benchmark<Library> benchmark(library, kind_named(name), bytes, in, out);
+    const bool right_before = benchmark.gives_right_result(1);
+    const auto [us, placed] = benchmark.microseconds(placement);
+    if (!benchmark.gives_right_result(2) || !right_before) {
       std::printf("wrong %s %zu on rank %d\n", name.c_str(), bytes, library.rank);
       return 1;
     }
     if (library.rank == 0)
-      std::printf("%s %s %zu %.4f\n", placed ? "cell" : "astray", name.c_str(), bytes, us);
+      std::printf("%s %s %zu %.4f\n", placed ? "placed" : "misplaced", name.c_str(), bytes, us);
     std::fflush(stdout);
   }
   library.barrier();

@@ -1,16 +1,16 @@
 #!/bin/bash
-# Usage: rdma.sh PREFIX SCENE [ROUNDS]
+# Usage: rdma.sh PREFIX SCENARIO [ROUNDS]
 #
 # Times the tutti in PREFIX beside Open MPI over UCX, on two ranks, with the yardstick's loop.
 #
 #   ucx-shm, ucx-tcp   tutti over UCX, on this host
 #   softroce           tutti over verbs, and ib_write_bw too, in one boot of tests/rdma/softroce
 #
-# Each line of output is one figure. The entrants take turns, ROUNDS times (default 3).
+# Each line of output is one figure. The libraries alternate, ROUNDS times (default 3).
 set -euo pipefail
 (($# >= 2)) || { sed -n '2,9s/^# \?//p' "$0" >&2; exit 2; }
 here=$(dirname "$(realpath "$0")")
-prefix=$(realpath "$1") scene=$2 rounds=${3:-3}
+prefix=$(realpath "$1") scenario=$2 rounds=${3:-3}
 cache=${YARDSTICK_CACHE:-/tmp/yardstick}/rdma
 
 build() {
@@ -22,10 +22,10 @@ build() {
 }
 
 allreduce() {
-  local entrant=$1
+  local library=$1
   shift
   "$@" $(printf 'allreduce:%s ' "${sizes[@]}") |
-    awk -v entrant="$entrant" '$1 == "cell" {printf "allreduce %8d B  %-9s %12.2f us\n", $3, entrant, $4}'
+    awk -v library="$library" '$1 == "placed" {printf "allreduce %8d B  %-9s %12.2f us\n", $3, library, $4}'
 }
 
 # In the guest, rank r has the device rxe<r>.
@@ -42,23 +42,23 @@ open_mpi=(mpirun.openmpi --allow-run-as-root -n 2 --mca pml ucx --mca btl self
 
 sizes=(8 1024 16384 262144 1048576 16777216)
 export TUTTI_TRANSPORTS=ucx UCX_NET_DEVICES=lo
-case $scene in
+case $scenario in
   ucx-shm) ;;
   ucx-tcp) export UCX_TLS=tcp,self ;;
   softroce)
-    [[ ${SOFTROCE_GUEST-} ]] || exec "$here/../../tests/rdma/softroce" "$here/rdma.sh" "$prefix" "$scene" "$rounds"
+    [[ ${SOFTROCE_GUEST-} ]] || exec "$here/../../tests/rdma/softroce" "$here/rdma.sh" "$prefix" "$scenario" "$rounds"
     sizes=(8 1048576)
     export TUTTI_TRANSPORTS=verbs UCX_TLS=rc_v,ud_v,self UCX_UD_VERBS_ETH_DGID_CHECK=n
     export UCX_IB_GID_INDEX=1
     ;;
-  *) echo "rdma.sh: there is no scene $scene" >&2; exit 2 ;;
+  *) echo "rdma.sh: there is no scenario $scenario" >&2; exit 2 ;;
 esac
 
 export YARDSTICK_HOP=0 YARDSTICK_STORE=$cache
 for ((round = 0; round < rounds; ++round)); do
   allreduce tutti "${tutti[@]}" "$cache/tutti"
   allreduce "Open MPI" "${open_mpi[@]}" "$cache/mpi"
-  [[ $scene == softroce ]] || continue
+  [[ $scenario == softroce ]] || continue
 
   # Both count what one rank sends, in 10^6 bytes a second.
   "${tutti[@]}" "$prefix/bin/sendrecv_perf" -b 1M -e 1M -n 16 -w 1 -c 0 |

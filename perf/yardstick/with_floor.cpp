@@ -1,7 +1,8 @@
-// A bare loop for two ranks, with no library in the way: no checks, no failure handling.
-//   YARDSTICK_FLOOR=mapped  buffers lie in memory that both ranks map; each sums half, and copies
-//   the other. YARDSTICK_FLOOR=staged  private buffers; data crosses through small shared slots.
-//   YARDSTICK_FLOOR=tcp     one busy-polled loopback connection; the bytes cross, and are summed.
+// A bare loop for two ranks, with no library: no checks, no failure handling.
+// YARDSTICK_FLOOR is one of:
+//   mapped  both ranks map both buffers; each rank sums one half, and copies the other half.
+//   staged  the buffers are private; data is copied through small shared slots.
+//   tcp     the ranks exchange their buffers over one busy-polled loopback connection.
 #include <arpa/inet.h>
 #include <immintrin.h>
 #include <netinet/tcp.h>
@@ -18,7 +19,7 @@
 constexpr size_t slot_floats = 32 << 10, line_floats = 14;
 
 struct alignas(128) Line {
-  std::atomic<uint64_t> turn;
+  std::atomic<uint64_t> sequence;
   float data[line_floats];
 };
 
@@ -40,14 +41,14 @@ struct Floor {
   // Not a power of two: on AMD Zen, addresses that agree in bits 6 to 27 evict each other from L1.
   static constexpr size_t heap_floats = (size_t{1} << 28) + 37 * 1024;
   int rank = 0, size = 2, socket = -1;
-  std::string way = std::getenv("YARDSTICK_FLOOR");
-  bool mapped = way == "mapped";
+  std::string mode = std::getenv("YARDSTICK_FLOOR");
+  bool mapped = mode == "mapped";
   Shared* shared = static_cast<Shared*>(map_shared(sizeof(Shared)));
   float* heap = static_cast<float*>(map_shared(2 * heap_floats * sizeof(float)));
   size_t heap_used = 0;
-  uint64_t turn = 0;
+  uint64_t sequence = 0;
 
-  bool offers(yardstick::Kind kind) { return kind == yardstick::Kind::allreduce; }
+  bool supports(yardstick::Kind kind) { return kind == yardstick::Kind::allreduce; }
 
   float* allocate(size_t count) {
     if (!mapped) return yardstick::plain_memory(count);
@@ -56,13 +57,13 @@ struct Floor {
     return memory;
   }
 
-  // Publishes n floats with this turn's flag and returns the peer's.
-  const float* meet(const float* data = nullptr, size_t n = 0) {
-    ++turn;
-    Line &mine = shared->lines[rank][turn & 1], &theirs = shared->lines[1 - rank][turn & 1];
+  // Publishes n floats with the next sequence number, and returns the peer's floats.
+  const float* synchronize(const float* data = nullptr, size_t n = 0) {
+    ++sequence;
+    Line &mine = shared->lines[rank][sequence & 1], &theirs = shared->lines[1 - rank][sequence & 1];
     std::copy_n(data, n, mine.data);
-    mine.turn.store(turn, std::memory_order_release);
-    while (theirs.turn.load(std::memory_order_acquire) < turn) _mm_pause();
+    mine.sequence.store(sequence, std::memory_order_release);
+    while (theirs.sequence.load(std::memory_order_acquire) < sequence) _mm_pause();
     return theirs.data;
   }
 
@@ -86,34 +87,34 @@ struct Floor {
         add(data + at, incoming.data(), piece);
       }
     } else if (n <= line_floats) {
-      add(data, meet(data, n), n);
+      add(data, synchronize(data, n), n);
     } else if (mapped && n > 2048) {
       const float* theirs = rank == 0 ? data + heap_floats : data - heap_floats;
-      meet();
+      synchronize();
       for (size_t at = 0; at < n; at += 2 * slot_floats) {
         const size_t piece = std::min(2 * slot_floats, n - at), half = piece / 2;
         const size_t starts[] = {at, at + half}, lengths[] = {half, piece - half};
         add(data + starts[rank], theirs + starts[rank], lengths[rank]);
-        meet();
+        synchronize();
         std::memcpy(data + starts[1 - rank], theirs + starts[1 - rank],
                     lengths[1 - rank] * sizeof(float));
       }
-      meet();
+      synchronize();
     } else {
       for (size_t at = 0; at < n; at += slot_floats) {
         const size_t piece = std::min(slot_floats, n - at);
-        std::memcpy(shared->slots[rank][~turn & 1], data + at, piece * sizeof(float));
-        meet();
-        add(data + at, shared->slots[1 - rank][turn & 1], piece);
+        std::memcpy(shared->slots[rank][~sequence & 1], data + at, piece * sizeof(float));
+        synchronize();
+        add(data + at, shared->slots[1 - rank][sequence & 1], piece);
       }
     }
   }
 
   void allgather(const float* in, float* out, size_t) {
     out[rank] = *in;
-    out[1 - rank] = *meet(in, 1);
+    out[1 - rank] = *synchronize(in, 1);
   }
-  void barrier() { meet(); }
+  void barrier() { synchronize(); }
   void reduce_scatter(const float*, float*, size_t) { std::abort(); }
   void broadcast(float*, size_t, int) { std::abort(); }
   void alltoall(const float*, float*, size_t) { std::abort(); }
@@ -144,7 +145,7 @@ static void pin_to_allowed_cpu(int index) {
 int main(int argc, char** argv) {
   Floor floor;
   int ends[2] = {-1, -1};
-  if (floor.way == "tcp") connect_pair(ends);
+  if (floor.mode == "tcp") connect_pair(ends);
   floor.rank = fork() == 0;
   floor.socket = ends[floor.rank];
   pin_to_allowed_cpu(floor.rank);

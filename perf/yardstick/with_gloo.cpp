@@ -1,4 +1,4 @@
-// The harness over Gloo's TCP transport. Ranks meet in the folder YARDSTICK_STORE.
+// The harness over Gloo's TCP transport. The rendezvous uses the folder YARDSTICK_STORE.
 #include <array>  // Gloo's headers use it without including it.
 
 #include <gloo/allgather.h>
@@ -16,7 +16,7 @@
 struct Gloo {
   int rank, size;
   std::shared_ptr<gloo::Context> context;
-  bool offers(yardstick::Kind kind) { return kind != yardstick::Kind::reduce_scatter; }
+  bool supports(yardstick::Kind kind) { return kind != yardstick::Kind::reduce_scatter; }
   float* allocate(size_t count) { return yardstick::plain_memory(count); }
   void allreduce(float* in, float* out, size_t n) {
     gloo::AllreduceOptions options(context);

@@ -7,7 +7,7 @@
 
 struct Mpi {
   int rank = 0, size = 0;
-  bool offers(yardstick::Kind) { return true; }
+  bool supports(yardstick::Kind) { return true; }
   float* allocate(size_t count) {
     if (!std::getenv("YARDSTICK_OWN_MEMORY")) return yardstick::plain_memory(count);
     float* memory = nullptr;

@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("YARDSTICK_CACHE", Path(tempfile.gettempdir()) / "yardstick"))
 CONDA = {"ompi": ["openmpi=5", "ucc", "ucx"], "mpich": ["mpich>=4.3"], "impi": ["impi_rt"]}
 SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
-SCENES = ["shm2", "tcp2", "shm8", "tcp4"]
+SCENARIOS = ["shm2", "tcp2", "shm8", "tcp4"]
 COLLECTIVES = [
     "allreduce",
     "allreduce_out",
@@ -33,13 +33,13 @@ COLLECTIVES = [
 INSIDE = 'ip link set lo up && hostname localhost && "$@" && grep lo: /proc/net/dev'
 ISOLATE = ["unshare", "--net", "--uts", "sh", "-c", INSIDE, "-"]
 
-Cell = tuple[str, int]
-Sample = tuple[float, bool]  # Microseconds, and whether the cores were in place.
+Case = tuple[str, int]  # A collective, and a size in bytes.
+Sample = tuple[float, bool]  # Microseconds, and whether the cores had the wanted placement.
 
 
 @dataclass
-class Entrant:
-    """One way to run the harness. A library's settings share a column, and the best counts."""
+class Variant:
+    """A library with one choice of settings. A column shows the best of column_times variants."""
 
     column: str
     command: list[str]
@@ -62,7 +62,7 @@ def linking(prefix: Path, library: str) -> list[str]:
     return [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", f"-l{library}"]
 
 
-def install_peers() -> None:
+def install_others() -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     for name, packages in CONDA.items():
         if not (CACHE / name / "bin/mpiexec").exists():
@@ -87,7 +87,7 @@ def install_peers() -> None:
 
 
 def choose_placement(hop: float | None) -> None:
-    """By default, the closest seen of two whole cores: under 45 ns they are threads of one core."""
+    """The default is the shortest hop seen, from 45 ns up: less means two threads of one core."""
     os.environ["YARDSTICK_CORES"] = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     if hop is None:
         hops = sorted(map(float, subprocess.check_output([build("hop.cpp", "hop")]).split()))
@@ -97,14 +97,18 @@ def choose_placement(hop: float | None) -> None:
     print(f"Timing with the cores {hop:.0f} ns apart ({'close' if hop < 150 else 'far'}).")
 
 
-def peers(transport: str, ranks: int) -> list[Entrant]:
+def other_variants(transport: str, ranks: int) -> list[Variant]:
     ompi, mpich, impi = (CACHE / name for name in CONDA)
-    crowded, tcp, n = ranks > len(os.sched_getaffinity(0)), transport == "tcp", ["-n", str(ranks)]
+    oversubscribed, tcp, n = (
+        ranks > len(os.sched_getaffinity(0)),
+        transport == "tcp",
+        ["-n", str(ranks)],
+    )
 
     open_mpi = [f"{ompi}/bin/mpiexec", "--allow-run-as-root", "--oversubscribe", *n]
-    open_mpi += ["--bind-to", "none" if crowded else "core"]
+    open_mpi += ["--bind-to", "none" if oversubscribed else "core"]
     open_mpi += [build("with_mpi.cpp", "run-ompi", f"-I{ompi}/include", *linking(ompi, "mpi"))]
-    waiting = {"OMPI_MCA_mpi_yield_when_idle": str(int(crowded))}
+    waiting = {"OMPI_MCA_mpi_yield_when_idle": str(int(oversubscribed))}
     ob1 = {
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "self,tcp" if tcp else "self,sm",
@@ -132,58 +136,59 @@ def peers(transport: str, ranks: int) -> list[Entrant]:
     }
     fabric |= {"FI_PROVIDER_PATH": f"{impi}/lib", "PATH": f"{impi}/bin:{os.environ['PATH']}"}
     fabric |= {"I_MPI_SHM": "off", "I_MPI_COLL_INTRANODE": "pt2pt"} if tcp else {}
-    fabric |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"} if crowded else {}
+    fabric |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"} if oversubscribed else {}
 
-    entrants = [Entrant("Open MPI", open_mpi, waiting | ob1), Entrant("Intel MPI", intel, fabric)]
+    variants = [Variant("Open MPI", open_mpi, waiting | ob1), Variant("Intel MPI", intel, fabric)]
     if not tcp:
-        entrants += [
-            Entrant(
+        variants += [
+            Variant(
                 "Intel MPI", intel, fabric | {"I_MPI_SHM_HEAP": "1", "YARDSTICK_OWN_MEMORY": "1"}
             )
         ]
-    if (
-        not crowded
-    ):  # These never yield the core: with more ranks than cores, one call takes milliseconds.
+    # UCX and MPICH never yield the core, so with more ranks than cores a call takes milliseconds.
+    if not oversubscribed:
         hydra = [f"{mpich}/bin/mpiexec", "-bind-to", "core", *n]
         hydra += [build("with_mpi.cpp", "run-mpich", f"-I{mpich}/include", *linking(mpich, "mpi"))]
-        entrants += [
-            Entrant("Open MPI", open_mpi, over_ucx),
-            Entrant("UCC", open_mpi, ob1 | ucc),
-            Entrant(
+        variants += [
+            Variant("Open MPI", open_mpi, over_ucx),
+            Variant("UCC", open_mpi, ob1 | ucc),
+            Variant(
                 "MPICH", hydra, ucx | {"MPIR_CVAR_NOLOCAL": str(int(tcp)), "FI_PROVIDER": "tcp"}
             ),
         ]
-    entrants += [
-        Entrant("Gloo", [build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread")], copies=ranks)
+    variants += [
+        Variant("Gloo", [build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread")], copies=ranks)
     ]
     if ranks == 2:
         floor = [build("with_floor.cpp", "run-floor")]
-        ways = {"floor": "tcp"} if tcp else {"floor": "staged", "floor mapped": "mapped"}
-        entrants += [
-            Entrant(column, floor, {"YARDSTICK_FLOOR": way}) for column, way in ways.items()
+        modes = {"floor": "tcp"} if tcp else {"floor": "staged", "floor mapped": "mapped"}
+        variants += [
+            Variant(column, floor, {"YARDSTICK_FLOOR": mode}) for column, mode in modes.items()
         ]
-    return entrants
+    return variants
 
 
-def ours(prefix: Path, transport: str, ranks: int, column: str = "tutti") -> list[Entrant]:
+def tutti_variants(
+    prefix: Path, transport: str, ranks: int, column: str = "tutti"
+) -> list[Variant]:
     command = [f"{prefix}/bin/tutti-run", "-n", str(ranks)]
     command += [build("with_tutti.cpp", column, f"-I{prefix}/include", *linking(prefix, "tutti"))]
     if transport == "tcp":
-        return [Entrant(column, command, {"TUTTI_TRANSPORTS": "tcp"})]
+        return [Variant(column, command, {"TUTTI_TRANSPORTS": "tcp"})]
     return [
-        Entrant(column, command),
-        Entrant(f"{column} mapped", command, {"YARDSTICK_OWN_MEMORY": "1"}),
+        Variant(column, command),
+        Variant(f"{column} mapped", command, {"YARDSTICK_OWN_MEMORY": "1"}),
     ]
 
 
-def measure(entrant: Entrant, cells: list[Cell], transport: str) -> dict[Cell, Sample]:
-    command = entrant.command + [f"{name}:{size}" for name, size in cells]
-    if entrant.copies > 1:
-        start = f'RANK=$r WORLD_SIZE={entrant.copies} "$@" &'
-        each = f"for r in $(seq 0 {entrant.copies - 1}); do {start} done; wait"
+def measure(variant: Variant, cases: list[Case], transport: str) -> dict[Case, Sample]:
+    command = variant.command + [f"{name}:{size}" for name, size in cases]
+    if variant.copies > 1:
+        start = f'RANK=$r WORLD_SIZE={variant.copies} "$@" &'
+        each = f"for r in $(seq 0 {variant.copies - 1}); do {start} done; wait"
         command = ["sh", "-c", each, "-", *command]
     with tempfile.TemporaryDirectory() as store:
-        env = os.environ | entrant.env | {"YARDSTICK_STORE": store}
+        env = os.environ | variant.env | {"YARDSTICK_STORE": store}
         job = subprocess.Popen(
             ISOLATE + command,
             env=env,
@@ -194,47 +199,49 @@ def measure(entrant: Entrant, cells: list[Cell], transport: str) -> dict[Cell, S
             stderr=subprocess.STDOUT,
         )
         try:
-            output = job.communicate(timeout=20 + 20 * len(cells))[0]
+            output = job.communicate(timeout=20 + 20 * len(cases))[0]
         except subprocess.TimeoutExpired:
             os.killpg(job.pid, signal.SIGTERM)
             output = job.communicate()[0] + "\ntimed out"
-    rows = (line.split() for line in output.splitlines() if line.startswith(("cell ", "astray ")))
-    times = {(name, int(size)): (float(us), kind == "cell") for kind, name, size, us in rows}
+    rows = (
+        line.split() for line in output.splitlines() if line.startswith(("placed ", "misplaced "))
+    )
+    times = {(name, int(size)): (float(us), kind == "placed") for kind, name, size, us in rows}
     sent = 0 if job.returncode else int(output.rsplit("lo:", 1)[1].split()[0])
     if job.returncode or (transport == "tcp" and sent < sum(size for _, size in times)):
         print(
-            f"{entrant.column} failed, or did not use {transport}:\n{output[-600:]}",
+            f"{variant.column} failed, or did not use {transport}:\n{output[-600:]}",
             file=sys.stderr,
         )
-        if entrant.column.startswith("tutti"):
+        if variant.column.startswith("tutti"):
             sys.exit(1)
         return {}
     return times
 
 
-def compete(
-    entrants: list[Entrant], cells: list[Cell], transport: str, rounds: int
-) -> dict[Cell, dict[str, float]]:
-    """Entrants take turns, and the best round counts: neighbours only ever slow one down."""
-    runs = [[measure(entrant, cells, transport) for entrant in entrants] for _ in range(rounds)]
-    table: dict[Cell, dict[str, float]] = {cell: {} for cell in cells}
-    for index, entrant in enumerate(entrants):
-        for cell, row in table.items():
-            samples = [run[index][cell] for run in runs if cell in run[index]]
+def best_times(
+    variants: list[Variant], cases: list[Case], transport: str, rounds: int
+) -> dict[Case, dict[str, float]]:
+    """Variants alternate, and the best round counts, since other load only adds time."""
+    runs = [[measure(variant, cases, transport) for variant in variants] for _ in range(rounds)]
+    table: dict[Case, dict[str, float]] = {case: {} for case in cases}
+    for index, variant in enumerate(variants):
+        for case, row in table.items():
+            samples = [run[index][case] for run in runs if case in run[index]]
             times = [us for us, placed in samples if placed]
             if samples and not times:
                 print(
-                    f"{entrant.column}, {cell[0]} of {cell[1]} B: the cores were never in place",
+                    f"{variant.column}, {case[0]} of {case[1]} B: the hop was never as wanted",
                     file=sys.stderr,
                 )
                 times = [us for us, _ in samples]
             if times:
-                row[entrant.column] = min(row.get(entrant.column, math.inf), *times)
+                row[variant.column] = min(row.get(variant.column, math.inf), *times)
     return table
 
 
 def leads(row: dict[str, float]) -> dict[str, float]:
-    """How many times faster than the best peer each of tutti's columns, and each floor, is."""
+    """How many times faster than the best other library each of tutti's columns, and each floor, is."""
     ours_or_floor = [column for column in row if column.startswith(("tutti", "floor"))]
     best = min(us for column, us in row.items() if column not in ours_or_floor)
     return {column: best / row[column] for column in ours_or_floor}
@@ -247,9 +254,9 @@ def size_text(size: int) -> str:
     )
 
 
-def report(scene: str, table: dict[Cell, dict[str, float]]) -> None:
+def report(scenario: str, table: dict[Case, dict[str, float]]) -> None:
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
-    print(f"\n{scene}: microseconds a call; in brackets, times faster than the best peer\n")
+    print(f"\n{scenario}: microseconds a call; in brackets, times faster than the best other\n")
     print(
         "| collective | size | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 2) + "|"
     )
@@ -265,17 +272,21 @@ def report(scene: str, table: dict[Cell, dict[str, float]]) -> None:
     for column in columns:
         if found := [leads(row)[column] for row in table.values() if column in leads(row)]:
             mean = statistics.geometric_mean(found)
-            print(f"{scene} {column}: geometric mean {mean:.2f}x, worst {min(found):.2f}x")
+            print(f"{scenario} {column}: geometric mean {mean:.2f}x, worst {min(found):.2f}x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--prefix", type=Path, help="where tutti is installed; without it, the peers run alone"
+        "--prefix", type=Path, help="where tutti is installed; without it, only the others run"
     )
     parser.add_argument("--baseline", type=Path, help="where another tutti is, to time beside it")
     parser.add_argument(
-        "--scenes", nargs="+", default=SCENES, help="shm or tcp, then the number of ranks"
+        "--scenarios",
+        "--scenes",
+        nargs="+",
+        default=SCENARIOS,
+        help="shm or tcp, then the number of ranks",
     )
     parser.add_argument("--collectives", nargs="+", default=["allreduce"], choices=COLLECTIVES)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
@@ -284,25 +295,25 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write every figure here")
     args = parser.parse_args()
 
-    install_peers()
+    install_others()
     choose_placement(args.hop)
-    cells = [
+    cases = [
         (name, size)
         for name in args.collectives
         for size in ([0] if name == "barrier" else args.sizes)
     ]
     records = []
-    for scene in args.scenes:
-        transport, ranks = scene[:3], int(scene[3:])
-        entrants = peers(transport, ranks) + (
-            ours(args.prefix.resolve(), transport, ranks) if args.prefix else []
+    for scenario in args.scenarios:
+        transport, ranks = scenario[:3], int(scenario[3:])
+        variants = other_variants(transport, ranks) + (
+            tutti_variants(args.prefix.resolve(), transport, ranks) if args.prefix else []
         )
         if args.baseline:
-            entrants += ours(args.baseline.resolve(), transport, ranks, "tutti baseline")
-        table = compete(entrants, cells, transport, args.rounds)
-        report(scene, table)
+            variants += tutti_variants(args.baseline.resolve(), transport, ranks, "tutti baseline")
+        table = best_times(variants, cases, transport, args.rounds)
+        report(scenario, table)
         records += [
-            {"scene": scene, "collective": name, "bytes": size, "us": row, "lead": leads(row)}
+            {"scenario": scenario, "collective": name, "bytes": size, "us": row, "lead": leads(row)}
             for (name, size), row in table.items()
         ]
     if args.json:

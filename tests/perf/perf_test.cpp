@@ -73,7 +73,7 @@ TEST_CASE("each program checks its operation, in each way of calling it") {
   }
 }
 
-TEST_CASE("a barrier has one row, and as many calls as a steady figure needs") {
+TEST_CASE("a barrier has one row, and as many calls as a stable time needs") {
   const Results results = measure(2, "barrier_perf -b 8 -e 1M -f 2");
   REQUIRE(results.rows.size() == 1);
   CHECK(results.rows[0].at("out_of_place").at("iterations") >= 5);
@@ -89,14 +89,14 @@ TEST_CASE("every type and operator is right") {
 }
 
 TEST_CASE("one wrong bit on one rank fails the run") {
-  const Results results = measure(2, "spoilt_allreduce_perf -b 9K -e 9K -n 1 -d all -o all", 1);
+  const Results results = measure(2, "faulty_allreduce_perf -b 9K -e 9K -n 1 -d all -o all", 1);
   REQUIRE(results.rows.size() == types_with_operators);
   for (const json& row : results.rows) {
     CHECK(row.at("out_of_place").at("wrong") == 1);
     CHECK(row.at("in_place").at("wrong") == 1);
   }
   CHECK_THAT(results.table, Contains(fmt::format("values : {} FAILED", 2 * types_with_operators)));
-  CHECK(measure(2, "spoilt_allreduce_perf -e 1K -n 1 -c 0").rows[0]["in_place"]["wrong"].is_null());
+  CHECK(measure(2, "faulty_allreduce_perf -e 1K -n 1 -c 0").rows[0]["in_place"]["wrong"].is_null());
 }
 
 #ifdef TUTTI_STAND_IN
@@ -114,7 +114,7 @@ TEST_CASE("with -g, each program runs on CUDA memory, in processes and in thread
     }
   }
   CHECK(measure(2, "allreduce_perf -g 1 -e 1M -n 2 --mapped", 0, stand_in).all.at("wrong") == 0);
-  CHECK(measure(1, "spoilt_allreduce_perf -g 2 -e 1K -n 1", 1, stand_in).all.at("wrong") == 4);
+  CHECK(measure(1, "faulty_allreduce_perf -g 2 -e 1K -n 1", 1, stand_in).all.at("wrong") == 4);
   CHECK_THAT(run_script(Folder(), stand_in + " CUDA_VISIBLE_DEVICES= barrier_perf -g 1").err,
              Contains("no CUDA-capable device"));
 }
