@@ -19,13 +19,14 @@ foreach(operation allreduce allgather reduce_scatter broadcast reduce gather sca
 endforeach()
 
 add_executable(recovery_perf recovery.cpp)
-target_link_libraries(recovery_perf PRIVATE tutti)
+target_link_libraries(recovery_perf
+  PRIVATE tutti tutti_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_options(recovery_perf PRIVATE -Og)
 
 if(TARGET tutti_fused)
   add_executable(matmul_reduce_scatter_perf fused.cpp)
   target_link_libraries(matmul_reduce_scatter_perf
-    PRIVATE tutti_dnnl tutti_fused tutti_internal CLI11::CLI11)
+    PRIVATE tutti_dnnl tutti_fused tutti_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
   # All the code that this program times is in libraries, so it needs little optimisation.
   target_compile_options(matmul_reduce_scatter_perf PRIVATE -Og)
   install(TARGETS matmul_reduce_scatter_perf)

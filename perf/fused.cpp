@@ -9,6 +9,8 @@
 #include <random>
 #include <tutti/tutti.hpp>
 
+#include "perf/json_file.hpp"
+
 extern "C" void omp_set_num_threads(int threads);
 
 namespace tutti::perf {
@@ -35,6 +37,7 @@ struct Flags {
   int threads = 1;
   int iterations = 0;
   int rounds = 21;
+  std::string json;
 };
 
 std::optional<std::array<size_t, 3>> parse_shape(const std::string& text) {
@@ -81,15 +84,28 @@ double median(const std::vector<Round>& rounds, auto value_of) {
 }
 
 // The two ratios are taken within each round, so a drift in the machine's speed cancels out.
-std::string summary(const std::vector<Round>& rounds) {
+Json summary(const std::vector<Round>& rounds) {
   const auto ratio = [](const Round& round) { return round.direct / round.apart; };
   const auto hidden = [](const Round& round) {
     return 100 * (round.apart - round.direct) / std::min(round.product, round.collective);
   };
-  return fmt::format("{:10.1f} {:10.1f} {:10.1f} {:10.1f} {:10.1f} {:6.3f} {:6.0f}%",
-                     median(rounds, &Round::product), median(rounds, &Round::collective),
-                     median(rounds, &Round::apart), median(rounds, &Round::host),
-                     median(rounds, &Round::direct), median(rounds, ratio), median(rounds, hidden));
+  return {{"product_us", median(rounds, &Round::product)},
+          {"collective_us", median(rounds, &Round::collective)},
+          {"apart_us", median(rounds, &Round::apart)},
+          {"host_us", median(rounds, &Round::host)},
+          {"direct_us", median(rounds, &Round::direct)},
+          {"ratio", median(rounds, ratio)},
+          {"hidden_percent", median(rounds, hidden)}};
+}
+
+void print_row(const Json& row) {
+  const auto number = [&](const char* key) { return row.at(key).get<double>(); };
+  fmt::print("{:>16} {:>8} {:10.1f} {:10.1f} {:10.1f} {:10.1f} {:10.1f} {:6.3f} {:6.0f}% {}\n",
+             row.at("shape").get<std::string>(), row.at("type").get<std::string>(),
+             number("product_us"), number("collective_us"), number("apart_us"), number("host_us"),
+             number("direct_us"), number("ratio"), number("hidden_percent"),
+             row.at("right").get<bool>() ? "right" : "WRONG");
+  std::fflush(stdout);
 }
 
 auto fuse(const Comm& comm) {
@@ -98,8 +114,8 @@ auto fuse(const Comm& comm) {
   return std::unique_ptr<tutti_fused, decltype(&tutti_fused_destroy)>(fused, tutti_fused_destroy);
 }
 
-// Prints a line, and returns whether the results agree.
-bool measure(const Comm& comm, const Flags& flags, const std::string& shape,
+// Returns one row of the results.
+Json measure(const Comm& comm, const Flags& flags, const std::string& shape,
              const std::string& type_name) {
   const Type& type = types.at(type_name);
   const std::array<size_t, 3> lengths = *parse_shape(shape);
@@ -183,13 +199,10 @@ bool measure(const Comm& comm, const Flags& flags, const std::string& shape,
     round.collective = time_calls(comm, communicate, count);
     direct_is_first = !direct_is_first;
   }
-  if (comm.rank() == 0) {
-    fmt::print("{:>16} {:>8} {} {}\n", shape, type_name, summary(rounds),
-               agree[0] ? "right" : "WRONG");
-    std::fflush(stdout);
-  }
   tutti_weights_destroy(weights);
-  return agree[0];
+  Json row{{"shape", shape}, {"type", type_name}, {"right", agree[0]}};
+  row.update(summary(rounds));
+  return row;
 }
 
 bool measure_all(const Flags& flags) {
@@ -201,10 +214,21 @@ bool measure_all(const Flags& flags) {
                "type", "product", "collective", "apart", "host", "direct", "ratio", "hidden");
   }
   bool right = true;
+  Json rows = Json::array();
   for (const std::string& shape : flags.shapes) {
     for (const auto& [name, type] : types) {
-      if (flags.type == name || flags.type == "all") right &= measure(comm, flags, shape, name);
+      if (flags.type != name && flags.type != "all") continue;
+      rows.push_back(measure(comm, flags, shape, name));
+      right &= rows.back().at("right").get<bool>();
+      if (comm.rank() == 0) print_row(rows.back());
     }
+  }
+  if (comm.rank() == 0 && !flags.json.empty()) {
+    const dnnl_version_t& dnnl = *dnnl_version();
+    const std::string version = fmt::format("{}.{}.{}", dnnl.major, dnnl.minor, dnnl.patch);
+    write_json_file(
+        flags.json,
+        {{"versions", {{"oneDNN", version}}}, {"ranks", comm.size()}, {"results", rows}});
   }
   return right;
 }
@@ -225,7 +249,8 @@ int run(int argc, char** argv) {
       ->check(CLI::Range(1, 1024));
   app.add_option("-n,--iters", flags.iterations, "Calls in a round (enough for 1 ms)")
       ->check(positive);
-  app.add_option("--rounds", flags.rounds, "Turns for each way (21)")->check(positive);
+  app.add_option("--rounds", flags.rounds, "Rounds for each variant (21)")->check(positive);
+  app.add_option("-J,--json", flags.json, "Also write the results to this file");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -4,12 +4,15 @@
 //     tutti-run -n 8 --restart 100 recovery_perf
 #include <tutti/tutti.hpp>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <vector>
+
+#include "perf/json_file.hpp"
 
 namespace {
 
@@ -25,7 +28,16 @@ bool has_all(const tutti::Comm& comm) { return std::ranges::count(comm.active(),
 
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
+  std::string json;
+  CLI::App app("Times the recovery from a killed rank. Start it with tutti-run --restart.");
+  app.add_option("-J,--json", json, "Also write the results to this file");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
   const tutti::Comm comm;
   std::vector<float> data(elements);
   // A replacement rank starts with zeros here, so an allreduce with MAX gives it the earlier times.
@@ -48,6 +60,9 @@ int main() try {
     std::printf(
         "%d ranks, %d kills: the last survivor finished after %.1f ms (median), %.1f ms at most\n",
         comm.size(), rounds, 1e3 * seconds[rounds / 2], 1e3 * seconds.back());
+    if (!json.empty()) {
+      tutti::perf::write_json_file(json, {{"ranks", comm.size()}, {"seconds", seconds}});
+    }
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -3,25 +3,19 @@
 
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
+#include "perf/json_file.hpp"
 
 namespace tutti::perf {
 namespace {
 
 constexpr int json_version = 1;
 
-void check_written(const std::ofstream& file, const std::string& path) {
-  if (!file) throw fmt::system_error(errno, "cannot write {}", path);
-}
-
 }  // namespace
 
 Report::Report(const Operation& operation, const Flags& flags, int ranks)
     : operation_(operation), flags_(flags), ranks_(ranks) {
-  if (!flags.json.empty()) {
-    json_.open(flags.json);
-    check_written(json_, flags.json);
-  }
+  // A bad path should fail now, and not after the measurements.
+  if (!flags.json.empty()) write_json_file(flags.json, nullptr);
   fmt::print("# tutti {} {}: ranks {}, {} {}buffers, {} calls", tutti_version(), operation.name,
              ranks, flags.mapped ? "mapped" : "private", flags.gpus > 0 ? "CUDA " : "",
              flags.async      ? "asynchronous"
@@ -76,11 +70,10 @@ void Report::finish(uint64_t extra_memory) {
   fmt::print("# Out of bounds values : {} {}\n", wrong, wrong == 0 ? "OK" : "FAILED");
   fmt::print("# Avg bus bandwidth    : {:g}\n", mean);
   std::fflush(stdout);
-  if (json_.is_open()) write_json(extra_memory, wrong, mean);
+  if (!flags_.json.empty()) write_json(extra_memory, wrong, mean);
 }
 
-void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_bandwidth) {
-  using Json = nlohmann::ordered_json;
+void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_bandwidth) const {
   const auto describe = [&](const Row& row, const std::optional<Measurement>& measurement) -> Json {
     if (!measurement) return nullptr;
     return {{"time_us", measurement->seconds * 1e6},
@@ -112,8 +105,7 @@ void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_b
                  {"peak_memory_beyond_buffers", extra_memory},
                  {"wrong", wrong},
                  {"avg_busbw_gbps", mean_bus_bandwidth}};
-  json_ << all.dump(1) << '\n' << std::flush;
-  check_written(json_, flags_.json);
+  write_json_file(flags_.json, all);
 }
 
 }  // namespace tutti::perf

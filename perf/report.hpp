@@ -1,7 +1,6 @@
 // Prints the results in nccl-tests' columns as they come, and writes them as JSON at the end.
 #pragma once
 
-#include <fstream>
 #include <optional>
 #include <vector>
 
@@ -40,12 +39,11 @@ class Report {
   double algorithm_bandwidth(const Row& row, const Measurement& measurement) const;
   double bus_bandwidth(const Row& row, const Measurement& measurement) const;
   std::string columns(const Row& row, const std::optional<Measurement>& measurement) const;
-  void write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_bandwidth);
+  void write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_bandwidth) const;
 
   const Operation& operation_;
   const Flags& flags_;
   const int ranks_;
-  std::ofstream json_;
   std::vector<Row> rows_;
 };
 

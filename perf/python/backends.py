@@ -3,14 +3,13 @@
 torchrun --nproc-per-node 2 perf/python/backends.py
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import medians, round_of, size_name
+from timing import argument_parser, medians, round_of, size_name, write_json
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -76,9 +75,8 @@ def token(group: dist.ProcessGroup) -> Call:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__, rounds=9)
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 2**14, 2**22, 2**26])
-    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
     dist.init_process_group("tutti")
@@ -92,11 +90,14 @@ def main() -> None:
     if world.rank == 0:
         print(f"PyTorch {torch.__version__}, {world.size} ranks, microseconds")
         print(f"{'':24}{'gloo':>10}{'tutti':>10}{'ratio':>8}")
+    results = {}
     for title, job in jobs.items():
         variants = {name: round_of(world, job(group)) for name, group in groups.items()}
-        gloo, ours = medians(variants, arguments.rounds).values()
+        results[title] = medians(variants, arguments.rounds)
+        gloo, ours = results[title].values()
         if world.rank == 0:
             print(f"{title:24}{gloo:10.1f}{ours:10.1f}{gloo / ours:8.2f}", flush=True)
+    write_json(arguments.json, world, {"PyTorch": torch.__version__}, results)
     dist.destroy_process_group()
 
 

@@ -3,13 +3,12 @@
 torchrun --nproc-per-node 2 perf/python/fused.py
 """
 
-import argparse
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import medians, round_of
+from timing import argument_parser, medians, round_of, write_json
 from torch import Tensor
 
 import tutti.torch
@@ -24,9 +23,8 @@ def apart(a: Tensor, b: Tensor, product: Tensor, out: Tensor, group: dist.Proces
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__, rounds=9)
     parser.add_argument("shapes", nargs="*", default=["128x512x256", "2048x512x2048"])
-    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
     dist.init_process_group("tutti")
@@ -35,6 +33,7 @@ def main() -> None:
     if world.rank == 0:
         print(f"PyTorch {torch.__version__}, {world.size} ranks, float32, microseconds")
         print(f"{'':16}{'gloo':>10}{'tutti':>10}{'fused':>10}")
+    results = {}
     for shape in arguments.shapes:
         m, k, n = map(int, shape.split("x"))
         a, b = torch.randn(m, k), torch.randn(k, n)
@@ -43,9 +42,11 @@ def main() -> None:
         calls["fused"] = partial(tutti.torch.matmul_reduce_scatter, a, b)
         torch.testing.assert_close(calls["fused"](), calls["gloo"](), rtol=1e-3, atol=1e-3)
         rounds = {name: round_of(world, call) for name, call in calls.items()}
-        times = medians(rounds, arguments.rounds).values()
+        results[shape] = medians(rounds, arguments.rounds)
+        times = results[shape].values()
         if world.rank == 0:
             print(f"{shape:16}" + "".join(f"{time:10.1f}" for time in times), flush=True)
+    write_json(arguments.json, world, {"PyTorch": torch.__version__}, results)
     dist.destroy_process_group()
 
 

@@ -3,7 +3,6 @@
 torchrun --nproc-per-node 2 perf/python/gpu.py
 """
 
-import argparse
 import os
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import medians, round_of, size_name
+from timing import argument_parser, medians, round_of, size_name, write_json
 
 import tutti.torch
 
@@ -38,9 +37,8 @@ def copy(size: int, rank: int) -> Callable[[], object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__, rounds=3)
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 2**20, 2**26, 2**28])
-    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     if (gpus := torch.cuda.device_count()) == 0:
@@ -60,13 +58,16 @@ def main() -> None:
         if "nccl" not in names:
             print("NCCL is left out, since ranks can share a GPU only from its version 2.30")
         print(f"{'microseconds':12}", *(f"{name:>10}" for name in [*names, "copy"]))
+    results = {}
     for size in arguments.sizes:
         calls = {name: all_reduce(size, group) for name, group in groups.items()}
         calls["copy"] = copy(size, world.rank)
         rounds = {name: round_of(world, partial(repeated, call)) for name, call in calls.items()}
-        times = medians(rounds, arguments.rounds).values()
+        times = {name: us / CALLS for name, us in medians(rounds, arguments.rounds).items()}
+        results[size_name(size)] = times
         if world.rank == 0:
-            print(f"{size_name(size):12}", *(f"{time / CALLS:10.1f}" for time in times), flush=True)
+            print(f"{size_name(size):12}", *(f"{us:10.1f}" for us in times.values()), flush=True)
+    write_json(arguments.json, world, {"PyTorch": torch.__version__}, results)
     dist.destroy_process_group()
 
 

@@ -6,13 +6,14 @@
 Each sums float32. "new" makes a new array for the result, and "out" fills a given one.
 """
 
-import argparse
 import json
 import os
+import platform
 import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import mlx.core as mx
 import numpy as np
 import torch
 from mpi4py import MPI
-from timing import Round, medians, round_of, size_name
+from timing import Round, argument_parser, medians, round_of, size_name, write_json
 
 import tutti
 
@@ -84,9 +85,8 @@ def python_calls(group: tutti.Group, ring: Any, size: int) -> dict[str, Callable
 
 
 def main(folder: Path) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__, rounds=5)
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 2**14, 2**22, 2**26])
-    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     group = tutti.init(strict=True)
@@ -104,6 +104,11 @@ def main(folder: Path) -> None:
         print(" " * 12 + "".join(f"{title:>12}" for title in columns))
         for name in variants:
             print(f"{name:12}" + "".join(f"{times[name]:12.2f}" for times in columns.values()))
+    versions = {name: version(name) for name in ("NumPy", "mpi4py", "MLX")}
+    versions |= {"Python": platform.python_version(), "PyTorch": torch.__version__}
+    mpi, numbers = MPI.get_vendor()
+    versions[mpi] = ".".join(map(str, numbers))
+    write_json(arguments.json, group, versions, columns)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ A host is a network namespace. All are inside this script's own namespace, and v
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yardstick
 
@@ -95,21 +97,26 @@ def microseconds(
 
 def report(
     name: str, scenario: Scenario, args: argparse.Namespace, times: dict[str, list[float]]
-) -> None:
+) -> list[dict[str, Any]]:
+    """Prints a table, and returns its rows."""
+    results: list[dict[str, Any]] = []
     hosts = len(set(scenario.hosts))
     print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | auto |")
     print("|---" * (len(times) + 2) + "|")
     for index, size in enumerate(args.sizes):
         row = {column: column_times[index] for column, column_times in times.items()}
+        results.append({"scenario": name, "collective": args.collective, "bytes": size, "us": row})
         notes = []
         if hosts > 1:
             limit = 2 * (hosts - 1) / hosts * size / LINK_BYTES_PER_SECOND * 1e6
+            results[-1]["link_limit_us"] = limit
             notes.append(f"{limit / row['tutti']:.0%} of one link's limit")
         if args.forced:
             best = min(ALGORITHMS, key=row.__getitem__)
             notes.append(f"{row['tutti'] / row[best]:.2f} times {best}")
         figures = " | ".join(f"{us:.3g}" if us < 1000 else f"{us:,.0f}" for us in row.values())
         print(f"| {yardstick.size_text(size)} | {figures} | {'; '.join(notes)} |", flush=True)
+    return results
 
 
 def main() -> None:
@@ -131,6 +138,7 @@ def main() -> None:
         "--tune", action="store_true", help="run tutti-tune first, and use column_times file"
     )
     parser.add_argument("--rounds", type=int, default=1, help="the best round counts")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.inside:
@@ -145,11 +153,12 @@ def main() -> None:
         variants |= {name: (tutti, {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
     else:
         variants["Gloo"] = (yardstick.build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread"), {})
-    yardstick.choose_placement(None)
+    hop = yardstick.choose_placement(None)
     scenarios = {name: scenario_named(name, args.interleave, args.links) for name in args.scenarios}
     make_hosts(1 + max(max(scenario.hosts) for scenario in scenarios.values()))
 
     cases = [f"{args.collective}:{size}" for size in args.sizes]
+    results = []
     for name, scenario in scenarios.items():
         if args.tune:
             tuning = str(yardstick.CACHE / f"{name}.json")
@@ -163,7 +172,11 @@ def main() -> None:
             column: [min(run[index][case] for run in rounds) for case in range(len(cases))]
             for index, column in enumerate(variants)
         }
-        report(name, scenario, args, times)
+        results += report(name, scenario, args, times)
+    if args.json:
+        versions = {} if args.forced else {"Gloo": yardstick.gloo_version()}
+        content = {"versions": versions, "hop_ns": hop, "results": results}
+        args.json.write_text(json.dumps(content, indent=1))
 
 
 if __name__ == "__main__":

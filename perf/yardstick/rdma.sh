@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: rdma.sh PREFIX SCENARIO [ROUNDS]
+# Usage: rdma.sh PREFIX SCENARIO [ROUNDS] [--json FILE]
 #
 # Times the tutti in PREFIX beside Open MPI over UCX, on two ranks, with the yardstick's loop.
 #
@@ -7,8 +7,19 @@
 #   softroce           tutti over verbs, and ib_write_bw too, in one boot of tests/rdma/softroce
 #
 # Each line of output is one figure. The libraries alternate, ROUNDS times (default 3).
+# --json also writes the allreduce times of every round to a file.
 set -euo pipefail
-(($# >= 2)) || { sed -n '2,9s/^# \?//p' "$0" >&2; exit 2; }
+(($# >= 2)) || { sed -n '2,10s/^# \?//p' "$0" >&2; exit 2; }
+if [[ ${*: -2:1} == --json ]]; then
+  "$0" "${@:1:$#-2}" | awk -v file="${!#}" '
+    {print}
+    $1 == "allreduce" {
+      library = $0; sub(/^[^B]*B +/, "", library); sub(/ +[^ ]+ us$/, "", library)
+      rows = rows sprintf("%s{\"bytes\": %d, \"us\": {\"%s\": %s}}", rows ? ", " : "", $2, library, $(NF - 1))
+    }
+    END {print "{\"results\": [" rows "]}" >file}'
+  exit
+fi
 here=$(dirname "$(realpath "$0")")
 prefix=$(realpath "$1") scenario=$2 rounds=${3:-3}
 cache=${YARDSTICK_CACHE:-/tmp/yardstick}/rdma

@@ -18,6 +18,14 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("YARDSTICK_CACHE", Path(tempfile.gettempdir()) / "yardstick"))
 CONDA = {"ompi": ["openmpi=5", "ucc", "ucx"], "mpich": ["mpich>=4.3"], "impi": ["impi_rt"]}
+# The environment and the package that give each library's version.
+CONDA_PACKAGES = {
+    "Open MPI": ("ompi", "openmpi"),
+    "UCC": ("ompi", "ucc"),
+    "UCX": ("ompi", "ucx"),
+    "MPICH": ("mpich", "mpich"),
+    "Intel MPI": ("impi", "impi_rt"),
+}
 SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 SCENARIOS = ["shm2", "tcp2", "shm8", "tcp4"]
 COLLECTIVES = [
@@ -45,6 +53,15 @@ class Variant:
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)
     copies: int = 1
+
+
+# What made a comparison less fair. It goes into the JSON, and from there onto the performance page.
+warnings: list[str] = []
+
+
+def warn(text: str) -> None:
+    warnings.append(text)
+    print(text, file=sys.stderr)
 
 
 def build(source: str, name: str, *flags: str) -> str:
@@ -86,7 +103,19 @@ def install_others() -> None:
         )
 
 
-def choose_placement(hop: float | None) -> None:
+def gloo_version() -> str:
+    return subprocess.check_output(["dpkg-query", "-Wf", "${Version}", "libgloo-dev"], text=True)
+
+
+def other_versions() -> dict[str, str]:
+    versions = {}
+    for name, (environment, package) in CONDA_PACKAGES.items():
+        (metadata,) = (CACHE / environment / "conda-meta").glob(f"{package}-[0-9]*.json")
+        versions[name] = json.loads(metadata.read_text())["version"]
+    return versions | {"Gloo": gloo_version()}
+
+
+def choose_placement(hop: float | None) -> float:
     """The default is the shortest hop seen, from 45 ns up: less means two threads of one core."""
     os.environ["YARDSTICK_CORES"] = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     if hop is None:
@@ -95,6 +124,7 @@ def choose_placement(hop: float | None) -> None:
         hop = statistics.median(sample for sample in hops if sample < 1.5 * hops[len(hops) // 50])
     os.environ["YARDSTICK_HOP"] = str(hop)
     print(f"Timing with the cores {hop:.0f} ns apart ({'close' if hop < 150 else 'far'}).")
+    return hop
 
 
 def other_variants(transport: str, ranks: int) -> list[Variant]:
@@ -209,10 +239,8 @@ def measure(variant: Variant, cases: list[Case], transport: str) -> dict[Case, S
     times = {(name, int(size)): (float(us), kind == "placed") for kind, name, size, us in rows}
     sent = 0 if job.returncode else int(output.rsplit("lo:", 1)[1].split()[0])
     if job.returncode or (transport == "tcp" and sent < sum(size for _, size in times)):
-        print(
-            f"{variant.column} failed, or did not use {transport}:\n{output[-600:]}",
-            file=sys.stderr,
-        )
+        warn(f"{variant.column} failed in a round, or did not use {transport}")
+        print(output[-600:], file=sys.stderr)
         if variant.column.startswith("tutti"):
             sys.exit(1)
         return {}
@@ -230,10 +258,7 @@ def best_times(
             samples = [run[index][case] for run in runs if case in run[index]]
             times = [us for us, placed in samples if placed]
             if samples and not times:
-                print(
-                    f"{variant.column}, {case[0]} of {case[1]} B: the hop was never as wanted",
-                    file=sys.stderr,
-                )
+                warn(f"{variant.column}, {case[0]} of {case[1]} B over {transport}: wrong hop")
                 times = [us for us, _ in samples]
             if times:
                 row[variant.column] = min(row.get(variant.column, math.inf), *times)
@@ -241,7 +266,7 @@ def best_times(
 
 
 def leads(row: dict[str, float]) -> dict[str, float]:
-    """How many times faster than the best other library each of tutti's columns, and each floor, is."""
+    """The best other library's time, divided by that of each of tutti's columns and each floor."""
     ours_or_floor = [column for column in row if column.startswith(("tutti", "floor"))]
     best = min(us for column, us in row.items() if column not in ours_or_floor)
     return {column: best / row[column] for column in ours_or_floor}
@@ -256,7 +281,7 @@ def size_text(size: int) -> str:
 
 def report(scenario: str, table: dict[Case, dict[str, float]]) -> None:
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
-    print(f"\n{scenario}: microseconds a call; in brackets, times faster than the best other\n")
+    print(f"\n{scenario}: microseconds a call; in brackets, the lead over the others\n")
     print(
         "| collective | size | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 2) + "|"
     )
@@ -292,11 +317,11 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--hop", type=float, help="time with the cores this many nanoseconds apart")
-    parser.add_argument("--json", type=Path, help="also write every figure here")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
 
     install_others()
-    choose_placement(args.hop)
+    hop = choose_placement(args.hop)
     cases = [
         (name, size)
         for name in args.collectives
@@ -317,7 +342,13 @@ def main() -> None:
             for (name, size), row in table.items()
         ]
     if args.json:
-        args.json.write_text(json.dumps(records, indent=1))
+        content = {
+            "versions": other_versions(),
+            "hop_ns": hop,
+            "warnings": warnings,
+            "results": records,
+        }
+        args.json.write_text(json.dumps(content, indent=1))
 
 
 if __name__ == "__main__":
