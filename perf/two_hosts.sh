@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: perf/two_hosts.sh RATE COMMAND...
 # Runs two ranks, each on a core and in a network namespace of its own. The link between them carries
-# RATE, such as 1gbit, in each direction. It needs root, and the namespaces vanish with it.
+# RATE, such as 1gbit, in each direction. It needs root, and the namespaces are removed when it exits.
 set -euo pipefail
 if [ $# -lt 2 ]; then
   echo "usage: $0 RATE COMMAND..." >&2
