@@ -58,11 +58,11 @@ TEST_CASE("the overview shows the transports and the settings in force, but no s
              Contains("unusable") && Contains("does not exist"));
 }
 
-TEST_CASE("docs/settings.md lists the settings as the library defines them") {
+TEST_CASE("docs/reference/settings.md lists the settings as the library defines them") {
   INFO(
-      "To renew it: sed -i '/^|/d' docs/settings.md; tutti-info settings --markdown "
-      ">>docs/settings.md");
-  const Lines written = info("grep '^|' '" TUTTI_SOURCE "/docs/settings.md'");
+      "To renew it: sed -i '/^|/d' docs/reference/settings.md; tutti-info settings --markdown "
+      ">>docs/reference/settings.md");
+  const Lines written = info("grep '^|' '" TUTTI_SOURCE "/docs/reference/settings.md'");
   CHECK(written == info("tutti-info settings --markdown"));
 }
 
