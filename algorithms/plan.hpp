@@ -67,7 +67,7 @@ struct Run {
 // A step has at least one source and one destination. At most one source is local. So is at most
 // one destination, and it comes first. The destinations are all partial or all not; a reduction
 // into destinations that are not partial finishes its blocks. Several sources are combined in the
-// order S(0, n) that docs/numbers.md defines. A peer appears at most once on each side.
+// order S(0, n) that docs/reference/numbers.md defines. A peer appears at most once on each side.
 struct Step {
   Run blocks;
   Run sources;

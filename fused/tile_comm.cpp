@@ -72,7 +72,7 @@ void TileComm::on_parent_failure(void* key, tutti_status status, const char* tex
   const std::lock_guard lock(registry().mutex);
   const auto found = registry().tile_comms.find(reinterpret_cast<uintptr_t>(key));
   if (found == registry().tile_comms.end()) return;
-  found->second->parent_failure_.emplace(status, text);
+  found->second->parent_failure_.emplace(status, text, tutti_last_error_rank());
   tutti_comm_abort(found->second->comm_.get(), text);
 }
 
@@ -115,10 +115,10 @@ Error TileComm::fail(const Error& failure) {
   if (failure.status() != TUTTI_ABORTED) return failure;
   const std::lock_guard lock(registry().mutex);
   if (!parent_failure_) return failure;
-  // The callback is not told which rank the parent blames, and `failure` blames whichever rank
-  // first passed the abort on, so no rank is reported.
+
   const std::string prefix = failure.is_earlier() ? "failed earlier: " : "";
-  return {parent_failure_->status(), prefix + parent_failure_->what(), -1, failure.is_earlier()};
+  return {parent_failure_->status(), prefix + parent_failure_->what(), parent_failure_->rank(),
+          failure.is_earlier()};
 }
 
 }  // namespace tutti::fused

@@ -1,6 +1,6 @@
 add_library(tutti_transports STATIC shm/peer.cpp shm/shm.cpp tcp/tcp.cpp)
 target_link_libraries(tutti_transports PUBLIC tutti_os)
-# Lets a prefetch ask for a cache line in order to write it. Every x86-64 processor accepts that.
+# Lets a prefetch ask for a cache line in order to write it. Every x86-64 CPU accepts that.
 target_compile_options(tutti_transports PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mprfchw>)
 
 # A transport that is loaded at run time, so that libtutti needs none of its libraries.

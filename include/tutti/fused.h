@@ -1,5 +1,5 @@
 /* A matrix product fused with the reduce-scatter that follows it. Link with -ltutti_fused -ltutti.
- * docs/fused.md is the reference. Failures are read with tutti_last_error. */
+ * docs/guide/fused.md is the reference. Failures are read with tutti_last_error. */
 #ifndef TUTTI_FUSED_H
 #define TUTTI_FUSED_H
 
@@ -54,7 +54,7 @@ typedef struct tutti_matmul {
  * result may outlive `comm`, and fails if `comm` fails or is aborted. */
 TUTTI_API tutti_status tutti_fused_create(tutti_comm* comm, const tutti_config* config,
                                           tutti_fused** fused);
-/* The failure that it has met, without waiting. That of a call on CUDA memory shows here. */
+/* Its failure, as tutti_comm_status gives one. The failure of a call on CUDA memory shows here. */
 TUTTI_API tutti_status tutti_fused_status(tutti_fused* fused);
 /* Finishes the calls that are on streams, and frees it, as tutti_comm_destroy does. */
 TUTTI_API tutti_status tutti_fused_destroy(tutti_fused* fused);

@@ -1,4 +1,4 @@
-/* The C ABI of tutti, a collective communication runtime. docs/c-api.md is the reference.
+/* The C ABI of tutti, a collective communication runtime. docs/reference/c-api.md is the reference.
  *
  * Ranks are int, tags are uint64_t, and counts are in elements. Any thread may make any call,
  * except that destroying or releasing an object must race with no other use of it. */

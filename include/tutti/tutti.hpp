@@ -1,5 +1,6 @@
 // A header-only C++20 wrapper over the C ABI: handles own their objects, buffers are ranges whose
-// sizes and types are checked, and failures are exceptions. docs/c-api.md is the reference.
+// sizes and types are checked, and failures are exceptions. docs/reference/cpp-api.md is the
+// reference.
 #pragma once
 
 #include <tutti/tutti.h>

@@ -20,7 +20,7 @@ Calls::Calls(Communicator& comm, cuda::Gpu& gpu, const std::function<void()>& wa
 
 // Each rank writes its stream before it reads its peers', so of two that clash one at least sees
 // it.
-void Calls::admit(const cuda::StreamFacts& stream, size_t operations) {
+void Calls::admit(const cuda::StreamInfo& stream, size_t operations) {
   auto& issues = circle_.board()->issues;
   Board::Issue& mine = issues[circle_.index()];
   mine.stream = stream.id;
@@ -38,7 +38,7 @@ void Calls::admit(const cuda::StreamFacts& stream, size_t operations) {
   }
 }
 
-void Calls::enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::StreamFacts& facts) {
+void Calls::enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::StreamInfo& facts) {
   const uint64_t ticket = ++tickets_;
   {
     const std::lock_guard lock(mutex_);

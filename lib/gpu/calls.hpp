@@ -22,9 +22,9 @@ class Calls {
   }
 
   // One thread at a time calls these. `admit` refuses a stream on which the calls would hang.
-  void admit(const cuda::StreamFacts& stream, size_t operations);
+  void admit(const cuda::StreamInfo& stream, size_t operations);
   // Whatever happens, it sees to it that the operation's part ends.
-  void enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::StreamFacts& facts);
+  void enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::StreamInfo& facts);
   [[nodiscard]] bool needs_steward() const { return relay_.has_value(); }
 
   // Any thread may finish the calls that have ended. Returns whether there were any.

@@ -19,7 +19,7 @@ constexpr double spin_seconds = 200e-6;
 constexpr int pauses_before_parking = 16;
 
 std::optional<int> owner_of(Address start) {
-  const cuda::Whereabouts where = load_cuda().locate(start);
+  const cuda::PointerInfo where = load_cuda().locate(start);
   if (!where.known) refuse("the buffer at {:#x} is not CUDA memory", start);
   return where.owner;
 }
@@ -67,7 +67,7 @@ class Engine final : public GpuEngine {
   [[nodiscard]] int ordinal() const { return gpu_.identity().ordinal; }
 
   void submit(Work& work, cuda::Stream stream, bool has_handle) {
-    const cuda::StreamFacts facts = gpu_.inspect(stream);
+    const cuda::StreamInfo facts = gpu_.inspect(stream);
     std::unique_lock order(order_, std::defer_lock);
     if (!work.operations().empty()) {
       order.lock();

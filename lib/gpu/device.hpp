@@ -1,4 +1,5 @@
-// The way into this layer, which carries out work on CUDA memory. docs/cuda.md explains how.
+// The way into this layer, which carries out work on CUDA memory. docs/internals/gpu.md explains
+// how.
 #pragma once
 
 #include "lib/communicator/communicator.hpp"

@@ -1,5 +1,5 @@
-// The arithmetic of the collectives: one step's reduction, with the rules of docs/numbers.md, in
-// the best instruction set that this CPU has.
+// The arithmetic of the collectives: one step's reduction, with the rules of
+// docs/reference/numbers.md, in the best instruction set that this CPU has.
 #pragma once
 
 #include <tutti/tutti.h>

@@ -1,5 +1,5 @@
 // The settings. One table defines each of them, for tutti_config_set, the TUTTI_* variables,
-// tutti-info and docs/settings.md.
+// tutti-info and docs/reference/settings.md.
 #pragma once
 
 #include <tutti/module.hpp>

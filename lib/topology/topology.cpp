@@ -151,7 +151,7 @@ Position position_on_this_host(const CpuMask& cpus) try {
   auto& known = per_process<KnownPositions>();
   const std::lock_guard lock(known.mutex);
   if (!known.positions.contains(cpus)) {
-    known.positions[cpus] = Topology(Topology::Detail::processors).position_of(cpus);
+    known.positions[cpus] = Topology(Topology::Detail::cpus).position_of(cpus);
   }
   return known.positions[cpus];
 } catch (const Failure&) {

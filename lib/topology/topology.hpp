@@ -32,7 +32,7 @@ enum class DeviceKind : uint8_t { network, rdma, gpu };
 class Topology {
  public:
   // Devices take far longer to find than CPUs do.
-  enum class Detail : uint8_t { processors, devices };
+  enum class Detail : uint8_t { cpus, devices };
 
   struct Domain {
     Position position;

@@ -367,6 +367,21 @@ TEST_CASE("ranks bootstrap through the caller's store, several of one process at
   });
 }
 
+TEST_CASE("a store serves one name again and again, whether rank 0 comes first or last") {
+  run({.size = 3, .init = false}, [](Rank& me) {
+    const auto config = config_with_store(store_on(me.board), me.rank, 3, "again");
+    for (int round = 0; round < 6; ++round) {
+      if ((me.rank == 0) == (round % 2 == 0))
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      RANK_OK(tutti_comm_init(config.get(), &me.comm));
+      check(me, {.count = 100});
+      RANK_OK(me.destroy());
+    }
+    RANK_CHECK(me.board.count("tutti/ticket/again/5") == 1 &&
+               me.board.count("tutti/ticket/again/6") == 0);
+  });
+}
+
 TEST_CASE("a store that fails ends init") {
   run({.size = 2, .init = false}, [](Rank& me) {
     const tutti_store broken{

@@ -10,7 +10,7 @@ namespace {
 
 Topology imagine(const char* description) {
   setenv("HWLOC_SYNTHETIC", description, 1);
-  Topology topology(Topology::Detail::processors);
+  Topology topology(Topology::Detail::cpus);
   unsetenv("HWLOC_SYNTHETIC");
   return topology;
 }
@@ -21,8 +21,8 @@ CpuMask range(int first, int last) {
   return mask;
 }
 
-TEST_CASE("a position is the node and the last cache that hold all of a rank's processors") {
-  // 32 processors to a node, and 16 to a cache.
+TEST_CASE("a position is the node and the last cache that hold all of a rank's CPUs") {
+  // 32 CPUs to a node, and 16 to a cache.
   const Topology topology = imagine("package:2 group:2 [numa] l3:2 l2:8 core:1 pu:2");
   for (int first = 0; first < 128; first += 3) {
     for (int last = first; last < 128; last += 5) {

@@ -1,5 +1,5 @@
 tutti_test(failures
-  SOURCES abort_test.cpp callbacks_test.cpp loss_test.cpp messages_test.cpp mismatch_test.cpp
+  SOURCES abort_test.cpp callbacks_test.cpp fields_test.cpp loss_test.cpp messages_test.cpp mismatch_test.cpp
           process_test.cpp silence_test.cpp waiting_test.cpp
   LIBRARIES tutti_test_support)
 target_compile_options(failures_test PRIVATE -O0)

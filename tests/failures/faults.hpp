@@ -57,9 +57,10 @@ inline int blamed_rank() {
   return end == std::string::npos ? -1 : std::stoi(text.substr(text.rfind("rank ", end) + 5));
 }
 
-#define RANK_BLAMES(call, culprit, ...)                          \
-  (RANK_FAILS(call, TUTTI_PEER_LOST __VA_OPT__(, ) __VA_ARGS__), \
-   RANK_CHECK(blamed_rank() == (culprit), "{}", tutti_last_error()))
+#define RANK_BLAMES(call, culprit, ...)                                                 \
+  (RANK_FAILS(call, TUTTI_PEER_LOST __VA_OPT__(, ) __VA_ARGS__),                        \
+   RANK_CHECK(blamed_rank() == (culprit) && tutti_last_error_rank() == (culprit), "{}", \
+              tutti_last_error()))
 
 inline tutti_status barrier(const Rank& me) { return tutti_barrier(me.comm, nullptr, nullptr); }
 

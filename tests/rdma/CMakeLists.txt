@@ -22,7 +22,7 @@ if(TARGET tutti_ucx)
   ucx_test("random programs" api_test "random programs agree with the scalar reference")
 endif()
 
-# A guest with one processor costs far less than one with two, whose ranks spin for each other.
+# A guest with one CPU costs far less than one with two, whose ranks spin for each other.
 # These are the longest tests, so they start first.
 foreach(module ucx verbs)
   if(TARGET tutti_${module} AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

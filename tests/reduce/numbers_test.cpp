@@ -1,5 +1,5 @@
-// What docs/numbers.md promises of whole calls: narrow floats are rounded once, and an integer mean
-// is exact, in every algorithm.
+// What docs/reference/numbers.md promises of whole calls: narrow floats are rounded once, and an
+// integer mean is exact, in every algorithm.
 #include <unistd.h>
 
 #include <algorithm>

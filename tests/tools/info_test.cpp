@@ -40,8 +40,8 @@ TEST_CASE("the topology names the devices that are nearest to each cache") {
       info("HWLOC_XMLFILE='" TUTTI_SOURCE "/tests/tools/two_sockets.xml' tutti-info topology");
   CHECK_THAT(lines.back(), Contains("(this process)"));
   lines.pop_back();
-  CHECK(lines == Lines{"processors NUMA node cache network RDMA GPU",
-                       "0 0 0 eth0 mlx5_0 0000:03:00.0", "2 0 1 eth0 mlx5_0 0000:03:00.0",
+  CHECK(lines == Lines{"CPUs NUMA node cache network RDMA GPU", "0 0 0 eth0 mlx5_0 0000:03:00.0",
+                       "2 0 1 eth0 mlx5_0 0000:03:00.0",
                        "1 1 2 ib0 mlx5_0 0000:82:00.0,0000:83:00.0",
                        "3 1 3 ib0 mlx5_0 0000:82:00.0,0000:83:00.0"});
 }

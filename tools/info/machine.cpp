@@ -24,7 +24,7 @@ Row describe_place(const Topology& topology, std::string name, const CpuMask& cp
 
 void print_topology() {
   const Topology topology(Topology::Detail::devices);
-  std::vector<Row> rows{{"processors", "NUMA node", "cache", "network", "RDMA", "GPU"}};
+  std::vector<Row> rows{{"CPUs", "NUMA node", "cache", "network", "RDMA", "GPU"}};
   for (const Topology::Domain& domain : topology.domains()) {
     rows.push_back(describe_place(topology, describe_cpus(domain.cpus), domain.cpus));
   }

@@ -8,7 +8,7 @@ namespace tutti::info {
 void print_topology();
 void print_transports(const Settings& settings);
 void print_settings(const Settings& settings);
-// The table of docs/settings.md.
+// The table of docs/reference/settings.md.
 void print_settings_reference();
 
 }  // namespace tutti::info

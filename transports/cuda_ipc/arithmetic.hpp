@@ -1,6 +1,6 @@
-// The rules of docs/numbers.md for one element at a time, for a GPU or for the host. A format
-// decodes what is stored into a value that `join` can combine, and encodes the result. It must be
-// compiled without fused multiply-adds.
+// The rules of docs/reference/numbers.md for one element at a time, for a GPU or for the host. A
+// format decodes what is stored into a value that `join` can combine, and encodes the result. It
+// must be compiled without fused multiply-adds.
 #pragma once
 
 #include <tutti/tutti.h>

@@ -36,7 +36,7 @@ class CudaGpu final : public Gpu {
 
   [[nodiscard]] const Identity& identity() const override { return identity_; }
 
-  StreamFacts inspect(Stream stream) override {
+  StreamInfo inspect(Stream stream) override {
     const ContextScope scope(context_);
     refuse_capture(handle_of(stream));
     if (context_of(handle_of(stream)) != context_) {
@@ -163,7 +163,7 @@ class CudaGpu final : public Gpu {
 
 class CudaDriver final : public Driver {
  public:
-  Whereabouts locate(Address memory) override { return query_pointer(memory); }
+  PointerInfo locate(Address memory) override { return query_pointer(memory); }
 
   int device_of(Stream stream) override {
     const ContextScope scope(context_of(handle_of(stream)));

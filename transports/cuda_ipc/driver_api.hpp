@@ -61,7 +61,7 @@ class ContextScope {
 };
 
 // The query needs no current context, and succeeds with zeros for memory that CUDA does not know.
-inline Whereabouts query_pointer(Address memory) {
+inline PointerInfo query_pointer(Address memory) {
   int type = 0, managed = 0, ordinal = 0;
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};

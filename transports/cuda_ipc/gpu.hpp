@@ -21,7 +21,7 @@ struct Identity {
   int multiprocessors = 0;
 };
 
-struct StreamFacts {
+struct StreamInfo {
   uint64_t id = 0;  // CUDA never reuses an id, though it may reuse a handle.
   bool is_legacy = false;
 };
@@ -39,7 +39,7 @@ class Gpu {
 
   [[nodiscard]] virtual const Identity& identity() const = 0;
   // Refuses a stream of another context, and one that is being captured.
-  virtual StreamFacts inspect(Stream stream) = 0;
+  virtual StreamInfo inspect(Stream stream) = 0;
   // Throws the context's sticky error, if it has one.
   virtual void check() = 0;
 
@@ -69,7 +69,7 @@ class Gpu {
   virtual void synchronize(Stream stream) = 0;
 };
 
-struct Whereabouts {
+struct PointerInfo {
   bool known = false;        // Whether CUDA allocated or pinned the memory.
   std::optional<int> owner;  // Empty for managed and pinned memory, which any device can use.
 };
@@ -78,7 +78,7 @@ class Driver {
  public:
   virtual ~Driver() = default;
 
-  virtual Whereabouts locate(Address memory) = 0;
+  virtual PointerInfo locate(Address memory) = 0;
   // A default stream belongs to this thread's current device.
   virtual int device_of(Stream stream) = 0;
   // The object lives as long as the process.

@@ -1,5 +1,5 @@
 // What the host and the kernel agree on: the arguments of a launch, and the memory in which ranks
-// signal each other. docs/cuda.md explains the protocol.
+// signal each other. docs/internals/gpu.md explains the protocol.
 //
 // The ranks of one host form a circle, and are numbered within it. Each has an area of device
 // memory that the others map: a State, then two halves of staging with a slot for each rank.
@@ -68,7 +68,7 @@ struct alignas(64) Seat {
   alignas(64) uint32_t bells[max_circle];
 };
 
-// Copies one source, or combines several in the order S(0, n) of docs/numbers.md.
+// Copies one source, or combines several in the order S(0, n) of docs/reference/numbers.md.
 struct Move {
   Address own = 0;  // This rank's source.
   Address to = 0;   // May be 0.
