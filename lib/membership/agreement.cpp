@@ -18,8 +18,8 @@ struct Agreement::Count {
   std::vector<int> voters;
   std::vector<int> against;
   Progress progress;
-  bool contested = false;     // A member that counts against the voters may be alive.
-  bool should_retry = false;  // An absent member may answer if it is asked again.
+  bool leaves_out_live = false;  // A member that counts against the voters may be alive.
+  bool should_retry = false;     // An absent member may answer if it is asked again.
   bool awaits_silent = false;
   bool awaits_others = false;
 
@@ -71,8 +71,9 @@ PaxosReply Agreement::answer(const PaxosRequest& request) {
   follow(request.ballot);
   if (request.kind == no_quorum) {
     fence(FenceCause::outnumbered);
+  } else if (request.kind == contest) {
+    world_.contest(view_.epoch);
   } else if (request.kind == accept) {
-    if (request.contested) world_.contest(view_.epoch);
     state_.accepted = request.ballot;
     state_.proposal = request.proposal;
   } else {
@@ -129,9 +130,9 @@ void Agreement::on_reply(int from, const PaxosRequest& request, const PaxosReply
   } else if (request.kind == prepare && state_.role == Role::preparing) {
     state_.promises[from] = reply;
     try_to_propose();
-  } else if (request.kind == accept) {
+  } else if (request.kind == contest || request.kind == accept) {
     state_.unconfirmed.erase(from);
-    if (state_.unconfirmed.empty()) decide();
+    if (state_.unconfirmed.empty()) request.kind == contest ? send_to_voters(accept) : decide();
   }
 }
 
@@ -168,7 +169,7 @@ Agreement::Count Agreement::count() const {
       count.voters.push_back(rank);
     } else {
       count.against.push_back(rank);
-      count.contested = true;
+      count.leaves_out_live = true;
       if (state_.absent.contains(rank)) {
         count.should_retry |= state_.absent.at(rank) == Absence::refused;
       } else {
@@ -178,7 +179,7 @@ Agreement::Count Agreement::count() const {
   }
   // A leader that was itself cut off for a while may have missed some members and then reached
   // others.
-  count.should_retry |= !state_.absent.empty() && count.contested && state_.retries == 0 &&
+  count.should_retry |= !state_.absent.empty() && count.leaves_out_live && state_.retries == 0 &&
                         !count.voters.empty() && count.is_quorum();
   return count;
 }
@@ -198,12 +199,16 @@ void Agreement::try_to_propose() {
 void Agreement::propose(const Count& count) {
   const auto accepted = [](const auto& entry) { return entry.second.accepted; };
   const PaxosReply& latest = std::ranges::max_element(state_.promises, {}, accepted)->second;
-  const PaxosRequest request{accept, view_.epoch, state_.promised,
-                             latest.accepted.round > 0 ? latest.proposal : next_view(count),
-                             count.contested};
   state_.role = Role::accepting;
-  state_.unconfirmed = {count.voters.begin(), count.voters.end()};
-  for (const int rank : count.voters) {
+  state_.voters = count.voters;
+  state_.to_propose = latest.accepted.round > 0 ? latest.proposal : next_view(count);
+  send_to_voters(count.against.empty() ? accept : contest);
+}
+
+void Agreement::send_to_voters(PaxosRequest::Kind kind) {
+  const PaxosRequest request{kind, view_.epoch, state_.promised, state_.to_propose};
+  state_.unconfirmed = {state_.voters.begin(), state_.voters.end()};
+  for (const int rank : state_.voters) {
     if (rank != own_.rank) world_.send(rank, request);
   }
   on_reply(own_.rank, request, answer(request));

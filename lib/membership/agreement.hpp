@@ -8,11 +8,11 @@
 // promised, so the next epoch starts after the last call that any voter has committed.
 //
 // The voters are a quorum if they outnumber the members that are absent but not known to be dead;
-// in a tie, they must include the lowest rank of both groups. Two sides of a partition cannot both
-// have a quorum, unless one has decided and then died in sight of the other. So before a member
-// accepts a ballot that leaves out a rank which may be alive, it marks itself as having *contested*
-// the epoch, in a way that whoever sees its death also sees. Such a death still counts against the
-// voters.
+// in a tie, they must include the lowest rank of both groups. Two sides of a partition could both
+// have a quorum if one saw deaths among the other's voters. So if any member counts against them,
+// then before the proposal all voters mark themselves as having *contested* the epoch, in a way
+// that whoever sees their death also sees. Such a death still counts against the voters. Any two
+// proposals therefore share a voter, which is all that Paxos needs.
 #pragma once
 
 #include <map>
@@ -54,6 +54,7 @@ struct PaxosRequest {
   enum class Kind : uint8_t {
     ping,       // Only to exchange SenderInfo, which carries the view.
     prepare,    // Phase 1: promise to ignore lower ballots.
+    contest,    // Mark yourself as having contested the epoch.
     accept,     // Phase 2: keep `proposal`.
     no_quorum,  // The voters are too few, and must fence themselves.
   };
@@ -62,9 +63,8 @@ struct PaxosRequest {
   uint32_t epoch = 0;
   Ballot ballot;
   View proposal;
-  bool contested = false;
 
-  auto fields() { return std::tie(kind, epoch, ballot, proposal, contested); }
+  auto fields() { return std::tie(kind, epoch, ballot, proposal); }
 };
 
 struct PaxosReply {
@@ -136,7 +136,9 @@ class Agreement {
     // These belong to the ballot that this rank leads.
     std::map<int, PaxosReply> promises;
     std::map<int, Absence> absent;
-    std::set<int> unconfirmed;  // Voters who have yet to accept.
+    std::vector<int> voters;
+    View to_propose;
+    std::set<int> unconfirmed;  // Voters who have yet to answer the latest request.
     int ticks = 0;
   };
 
@@ -150,6 +152,7 @@ class Agreement {
   [[nodiscard]] Count count() const;
   void try_to_propose();
   void propose(const Count& count);
+  void send_to_voters(PaxosRequest::Kind kind);
   [[nodiscard]] View next_view(const Count& count) const;
   void decide();
 
