@@ -24,6 +24,7 @@ EXCERPTS = {
     "docs/guide/*.md": "examples/*.*",
     "docs/reference/*.md": "examples/*.*",
     "docs/internals/adding-an-algorithm.md": "algorithms/*.*",
+    "docs/internals/adding-a-transport.md": "examples/transport/*.*",
 }
 # Any other language is refused, so that a block cannot escape its test as "py" or "c++".
 LANGUAGES = {"c", "cpp", "python", "cmake", "console", "json", "sh", "text"}
