@@ -7,8 +7,8 @@ For torch.distributed, import tutti.torch. The public types are in __init__.pyi.
 """
 
 from tutti import _core
-from tutti._arrays import empty
 from tutti._calls import blocks
+from tutti._dispatch import empty
 from tutti._errors import (
     Aborted,
     Error,

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
-from tutti._arrays import ShapeLike, empty
+from tutti._arrays import ShapeLike
 from tutti._calls import CallOptions, blocks
+from tutti._dispatch import empty
 from tutti._errors import (
     Aborted,
     Error,

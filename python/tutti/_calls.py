@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 from tutti import _core
-from tutti._arrays import NAMES, Kind, Shape, Span, kind_of
+from tutti._arrays import NAMES, Kind, Shape, Span
+from tutti._dispatch import kind_of
 from tutti._errors import InvalidArgument
 
 # In the order of tutti_op.

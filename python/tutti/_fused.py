@@ -4,8 +4,9 @@ import sys
 from typing import Any
 
 from tutti import _core
-from tutti._arrays import CODES, NAMES, NUMPY, Kind, Shape, Span, kind_of, kind_of_dtype
+from tutti._arrays import CODES, NAMES, NUMPY, Kind, Shape, Span
 from tutti._calls import CallOptions, destination, whole_number
+from tutti._dispatch import kind_of, kind_of_dtype
 from tutti._errors import InvalidArgument, Unsupported
 
 # In the order of tutti_fused_mode and tutti_bias_place.

@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from tutti import _arrays, _callbacks, _core, _fused, _leaving, _settings
-from tutti._arrays import Kind, Shape, ShapeLike, Span, kind_of
+from tutti._arrays import Kind, Shape, ShapeLike, Span
 from tutti._calls import (
     CallOptions,
     checked_rows,
@@ -20,6 +20,7 @@ from tutti._calls import (
     share_rows,
     whole_number,
 )
+from tutti._dispatch import kind_of, kind_of_dtype, torch_kind
 from tutti._errors import Error, InvalidArgument
 from tutti._rounds import Rounds, first_round
 from tutti._work import Work
@@ -244,7 +245,7 @@ class Group:
             shape = tuple(lengths[:dimensions])
             if sources is None and on_gpu and not is_torch and out is None:
                 raise InvalidArgument("the root scatters an array on a GPU, so pass `out`")
-            result_kind = _arrays.torch_kind(on_gpu) if sources is None and is_torch else kind
+            result_kind = torch_kind(on_gpu) if sources is None and is_torch else kind
             target, finish = destination(result_kind, shape, dtype, out)
             call = options_for(("n", *shape[1:]), **options)
             handle = self._comm.scatterv(sources, target, dtype, root, call, async_op)
@@ -352,7 +353,7 @@ class Group:
 
         It is a tensor if dtype is PyTorch's, and otherwise a NumPy array.
         """
-        kind, code = _arrays.kind_of_dtype(dtype)
+        kind, code = kind_of_dtype(dtype)
         return self._recv(kind, _arrays.shape_of(shape), code, src, tag, None, async_op, options)
 
     def recv_like(

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tutti._arrays import DLPack, Kind, Shape, Span
+from tutti._arrays import Kind, Shape, Span
+from tutti._dlpack import DLPack
 from tutti._errors import InvalidArgument, Unsupported
 
 
