@@ -154,7 +154,7 @@ def test_the_package_works_without_the_fused_library(tmp_path):
     shutil.copytree(
         package, tmp_path / "tutti", ignore=shutil.ignore_patterns("*_fused.so*", "bin")
     )
-    (tmp_path / "tutti.libs").symlink_to(package.with_suffix(".libs"))
+    (tmp_path / "tutti_ccl.libs").symlink_to(package.with_name("tutti_ccl.libs"))
     source = """
 import numpy, tutti
 x = tutti.init().allreduce(numpy.ones((1, 1), "float32"))

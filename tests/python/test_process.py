@@ -24,7 +24,7 @@ def unlogged(size):
 def test_the_package_imports_no_pytorch():
     source = "import sys, tutti; tutti.init().allreduce(1); print('torch' in sys.modules)"
     assert output_of(sys.executable, "-c", source) == "False\n"
-    assert tutti.__version__ == importlib.metadata.version("tutti")
+    assert tutti.__version__ == importlib.metadata.version("tutti-ccl")
 
 
 def test_the_programs_are_on_the_path():
