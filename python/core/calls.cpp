@@ -14,7 +14,7 @@ void fail(tutti_status status, const std::string& text) {
   throw nb::python_error();
 }
 
-const char* whole(const std::string& text, const char* what) {
+const char* c_string(const std::string& text, const char* what) {
   if (text.find('\0') == std::string::npos) return text.c_str();
   fail(TUTTI_INVALID_ARGUMENT, std::string(what) + " holds a zero byte");
 }
@@ -25,7 +25,8 @@ Config make_config(const Settings& settings) {
   Config config(created, tutti_config_destroy);
   check(tutti_config_set_interrupt(created, is_interrupted, nullptr));
   for (const auto& [key, value] : settings) {
-    check(tutti_config_set(created, whole(key, "a setting's key"), whole(value, key.c_str())));
+    check(
+        tutti_config_set(created, c_string(key, "a setting's key"), c_string(value, key.c_str())));
   }
   return config;
 }

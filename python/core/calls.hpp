@@ -15,7 +15,7 @@ namespace tutti::python {
 
 namespace nb = nanobind;
 
-// The tutti.Error that stands for a status.
+// The tutti.Error for a status.
 nb::object error_for(tutti_status status, const std::string& text);
 [[noreturn]] void fail(tutti_status status, const std::string& text);
 
@@ -28,7 +28,7 @@ inline void check(tutti_status status) {
 // Even a call that does not wait gives up the GIL, because the main thread may need the GIL, to run
 // signal handlers, in the middle of a call that this one has to follow.
 template <class Function>
-tutti_status unlocked(Function&& function) {
+tutti_status call_without_gil(Function&& function) {
   if (in_signal_handler()) [[unlikely]] {
     return BackgroundCall(std::ref(function)).join();
   }
@@ -36,8 +36,8 @@ tutti_status unlocked(Function&& function) {
   return function();
 }
 
-// The C string of a text that a zero would otherwise cut short.
-const char* whole(const std::string& text, const char* what);
+// Returns text.c_str(), and raises if a zero byte would cut the text short.
+const char* c_string(const std::string& text, const char* what);
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 using Config = std::unique_ptr<tutti_config, decltype(&tutti_config_destroy)>;

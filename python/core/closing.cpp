@@ -10,7 +10,8 @@
 namespace tutti::python {
 namespace {
 
-// Those not yet forgotten, each with a reference. Never destroyed, since the exit needs them.
+// The registered communicators, each with a Python reference. The list is never destroyed, since
+// `finish_at_exit` reads it.
 auto& communicators = *new std::vector<Communicator*>;
 
 }  // namespace
@@ -23,26 +24,28 @@ nb::object Communicator::adopt(tutti_comm* comm) {
   return self;
 }
 
-void Communicator::forget() {
+void Communicator::unregister() {
   if (std::erase(communicators, this) == 0) return;
   const nb::object self = nb::find(this);
   release_ended();
   // Another thread may be in the middle of releasing, and then needs the object to stay.
-  const auto is_retired = [](const auto& entry) { return !entry.second->buffers.is_valid(); };
-  if (std::ranges::all_of(posted_, is_retired)) self.dec_ref();
+  const auto is_released = [](const auto& entry) { return !entry.second->buffers.is_valid(); };
+  if (std::ranges::all_of(posted_, is_released)) self.dec_ref();
 }
 
-// Gives false in a forked child, which owns nothing.
+// Returns false in a forked child, which owns nothing.
 bool Communicator::begin_closing() {
   closed_ = true;
   if (is_inherited()) return false;
   if (closing_) return true;
-  // The library then counts their failures as seen, and leaves them to `unseen_failure`.
+  // The library counts the failure of a watched operation as seen, which leaves it to
+  // `unseen_failure`.
   for (const auto& [number, posted] : posted_) posted->watch();
   closing_.emplace([this] {
-    while (users_ > 0) usleep(1000);
+    while (active_calls_ > 0) usleep(1000);
     const tutti_status product = fused != nullptr ? destroy_fused(fused) : TUTTI_OK;
-    // Asked first, since only a timeout that is there before the destroy is a call's.
+    // The status is read first: a timeout from before the destroy belongs to a call, and a later
+    // one to the destroy itself.
     const Outcome before{tutti_comm_status(comm_), tutti_last_error()};
     had_failed_ = before.status != TUTTI_OK;
     const tutti_status status = tutti_comm_destroy(comm_);
@@ -54,105 +57,105 @@ bool Communicator::begin_closing() {
   return true;
 }
 
-std::optional<Outcome> Communicator::unseen_failure(bool of_any_rank) const {
+std::optional<Outcome> Communicator::unseen_failure(bool raise_remote) const {
   if (failure_seen_) return std::nullopt;
   for (const auto& [number, posted] : posted_) {
     if (!posted->has_failed() || posted->is_seen) continue;
-    // Nobody was going to read what such a receive brings, and its peer is free to leave.
-    const bool is_spare = program_has_ended_ && posted->role == Role::receive;
-    if (!is_spare || posted->outcome().status != TUTTI_PEER_LOST) return posted->outcome();
+    // After the program's end, no code can read a receive's data, so its peer is free to leave.
+    const bool is_unread = program_has_ended_ && posted->kind == OpKind::receive;
+    if (!is_unread || posted->outcome().status != TUTTI_PEER_LOST) return posted->outcome();
   }
   if (!closing_ || !closing_->ends_within(0)) return std::nullopt;
   const Outcome& destroyed = closing_->outcome();
   // An abort, or the timeout of a call, has been seen by the rank where it happened. It has harmed
   // no call of this rank's, unless one was left on a stream.
-  const bool is_anothers =
+  const bool is_remote =
       destroyed.status == TUTTI_ABORTED || (destroyed.status == TUTTI_TIMEOUT && had_failed_);
-  if (destroyed.status == TUTTI_OK || (is_anothers && !of_any_rank && !uses_streams))
+  if (destroyed.status == TUTTI_OK || (is_remote && !raise_remote && !uses_streams))
     return std::nullopt;
   return destroyed;
 }
 
-bool Communicator::close(bool is_patient, bool of_any_rank) {
-  finish_rounds();
+bool Communicator::close(bool may_block, bool raise_remote) {
+  run_pending_phases();
   if (!begin_closing() || !closing_) return true;
-  if (in_signal_handler() && users_ > 0) {
+  if (in_signal_handler() && active_calls_ > 0) {
     // The destroy waits for the interrupted call, which goes on only once the handler has returned.
     running_handler->has_closed = true;
     return true;
   }
   bool ended = closing_->wait(grace_seconds);
-  while (!ended && is_patient && PyErr_Occurred() == nullptr) {
-    if (runs_only([](const Posted& posted) { return posted.is_seen; })) return true;
+  while (!ended && may_block && PyErr_Occurred() == nullptr) {
+    if (runs_only([](const PostedOp& posted) { return posted.is_seen; })) return true;
     ended = closing_->wait(0.1);
   }
   if (PyErr_Occurred() != nullptr) {
     nb::python_error interruption;
-    abandon(0);
+    force_close(0);
     throw std::move(interruption);
   }
   if (!ended) return false;
-  const std::optional failure = unseen_failure(of_any_rank);
+  const std::optional failure = unseen_failure(raise_remote);
   failure_seen_ = true;
-  forget();
+  unregister();
   if (failure) fail(failure->status, failure->text);
   return true;
 }
 
-void Communicator::abandon(double seconds) {
+void Communicator::force_close(double seconds) {
   failure_seen_ = true;
   if (!begin_closing() || !closing_) return;
-  const bool can_wait = !in_signal_handler() || users_ == 0;
+  const bool can_wait = !in_signal_handler() || active_calls_ == 0;
   if (can_wait) static_cast<void>(closing_->wait(seconds));
   closing_->interrupt();
   check(TUTTI_OK);
-  if (can_wait && closing_->wait(grace_seconds)) forget();
+  if (can_wait && closing_->wait(grace_seconds)) unregister();
   check(TUTTI_OK);
 }
 
-void Communicator::leave() {
+void Communicator::close_in_background() {
   if (!begin_closing() || !closing_) return;
   // The collector may run anywhere, so a long wait here could deadlock the ranks.
   if (!closing_->ends_within(0)) {
     const WithoutGil without_gil;
     static_cast<void>(closing_->ends_within(grace_seconds));
   }
-  const auto is_over = [](const Communicator* other) {
+  const auto is_closed = [](const Communicator* other) {
     return other->closing_ && other->closing_->ends_within(0) && !other->unseen_failure(false);
   };
   for (;;) {
-    const auto over = std::ranges::find_if(communicators, is_over);
+    const auto over = std::ranges::find_if(communicators, is_closed);
     if (over == communicators.end()) return;
-    (*over)->forget();
+    (*over)->unregister();
   }
 }
 
-// Whether some work is running, and all that is running is of one kind.
-bool Communicator::runs_only(bool (*is_of_kind)(const Posted&)) const {
+// Whether some work is running, and all running work matches the predicate.
+bool Communicator::runs_only(bool (*matches)(const PostedOp&)) const {
   bool any = false;
   for (const auto& [number, posted] : posted_) {
     if (posted->has_ended()) continue;
-    if (!is_of_kind(*posted)) return false;
+    if (!matches(*posted)) return false;
     any = true;
   }
   return any;
 }
 
-// All that is left is work that the program has given up, a receive that nothing may ever match, or
-// a daemon thread's call.
+// Whether all that remains is work that the program has abandoned, a receive that nothing may ever
+// match, or a daemon thread's call.
 bool Communicator::may_never_close() const {
   const auto has_ended = [](const auto& entry) { return entry.second->has_ended(); };
-  if (users_ > 0 && std::ranges::all_of(posted_, has_ended)) return true;
+  if (active_calls_ > 0 && std::ranges::all_of(posted_, has_ended)) return true;
   return runs_only(
-      [](const Posted& posted) { return posted.is_seen || posted.role == Role::receive; });
+      [](const PostedOp& posted) { return posted.is_seen || posted.kind == OpKind::receive; });
 }
 
-void Communicator::leave_all() {
+void Communicator::close_all_at_exit() {
   using Clock = std::chrono::steady_clock;
   stop_releasing();
   std::erase_if(communicators, [](const Communicator* comm) { return comm->is_inherited(); });
   // Only the C library's exit knows the status, and can change it.
-  on_exit(finish_all, nullptr);
+  on_exit(finish_at_exit, nullptr);
   std::vector<BackgroundCall> closings;
   for (Communicator* comm : communicators) {
     comm->begin_closing();
@@ -167,8 +170,9 @@ void Communicator::leave_all() {
   }
 }
 
-// Python is gone by now, and Ctrl-C kills the process. The arrays of running work are still held.
-void Communicator::finish_all(int status, void* /*context*/) {
+// Python has been finalized by now, and Ctrl-C kills the process. The arrays of running work are
+// still held.
+void Communicator::finish_at_exit(int status, void* /*context*/) {
   bool failed = false;
   for (const Communicator* comm : communicators) {
     if (comm->is_inherited() || !comm->closing_) continue;

@@ -3,23 +3,23 @@
 #include <cmath>
 #include <ranges>
 
-#include "python/core/mailbox.hpp"
+#include "python/core/callback_queue.hpp"
 
 namespace tutti::python {
 
 bool Work::ends_within(double seconds) {
   Communicator& owner = posted_->owner;
   if (!posted_->has_ended()) {
-    const Communicator::Use use(owner.users_);
+    const Communicator::CallGuard guard(owner.active_calls_);
     int done = 0;
-    const tutti_status status = unlocked([&] {
+    const tutti_status status = call_without_gil([&] {
       return seconds == 0 ? tutti_work_test(posted_->handle, &done)
                           : tutti_work_wait_for(posted_->handle, seconds, &done);
     });
     if (PyErr_Occurred() != nullptr && status != TUTTI_OK) {
       // The handler's exception stands for the failure that it has caused.
       posted_->is_seen = true;
-      owner.note_failure();
+      owner.mark_failure_seen();
     }
     check(done != 0 ? TUTTI_OK : status);
     if (done == 0) return false;
@@ -33,68 +33,69 @@ bool Work::wait(std::optional<double> seconds) {
   if (!ends_within(seconds.value_or(INFINITY))) return false;
   if (!posted_->has_failed()) return true;
   set_seen(true);
-  posted_->owner.note_failure();
+  posted_->owner.mark_failure_seen();
   fail(posted_->outcome().status, posted_->outcome().text);
 }
 
 void Work::set_seen(bool seen) {
   posted_->is_seen = seen;
-  if (posted_->buffers.is_valid()) return;  // `retire` has yet to look at it
+  if (posted_->buffers.is_valid()) return;  // `release` has yet to look at it
   posted_->owner.posted_.emplace(posted_->number, posted_);
-  posted_->owner.retire(*posted_);
+  posted_->owner.release(*posted_);
 }
 
 void Work::notify(uintptr_t token) {
-  check(unlocked([&] { return tutti_work_on_done(posted_->handle, deliver, as_context(token)); }));
+  check(call_without_gil(
+      [&] { return tutti_work_on_done(posted_->handle, enqueue_completion, as_context(token)); }));
 }
 
 std::vector<int32_t> Work::active() {
   std::vector<int32_t> mask(posted_->owner.size);
-  check(unlocked([&] { return tutti_work_active(posted_->handle, mask.data()); }));
+  check(call_without_gil([&] { return tutti_work_active(posted_->handle, mask.data()); }));
   return mask;
 }
 
 nb::object Communicator::track(tutti_work* handle, nb::object buffers) {
-  const auto posted = std::make_shared<Posted>(*this, ++posts_, handle, std::move(buffers));
+  const auto posted = std::make_shared<PostedOp>(*this, ++posts_, handle, std::move(buffers));
   posted_.emplace_hint(posted_.end(), posted->number, posted);
   if (closed()) posted->watch();  // by another thread, during the post
   return nb::cast(new Work(nb::find(this), posted), nb::rv_policy::take_ownership);
 }
 
-std::shared_ptr<Posted> Communicator::last_running() {
-  finish_rounds();
+std::shared_ptr<PostedOp> Communicator::last_running() {
+  run_pending_phases();
   for (const auto& [number, posted] : std::views::reverse(posted_)) {
-    if (posted->role == Role::collective) return posted->has_ended() ? nullptr : posted;
+    if (posted->kind == OpKind::collective) return posted->has_ended() ? nullptr : posted;
   }
   return nullptr;
 }
 
-void Communicator::retire(Posted& posted) {
+void Communicator::release(PostedOp& posted) {
   // Freeing a buffer may run any code, so that comes last.
   const nb::object buffers = std::move(posted.buffers);
   if (!posted.has_failed() || posted.is_seen) posted_.erase(uint64_t{posted.number});
 }
 
-tutti_status Communicator::attempt_rounds(
+tutti_status Communicator::multi_phase_call(
     const std::function<tutti_status(tutti_comm*)>& function) {
-  if (!on_main_thread()) return attempt(function);
-  finish_rounds();
-  const Use use(*this);
+  if (!on_main_thread()) return ordered_call(function);
+  run_pending_phases();
+  const CallGuard guard(*this);
   const BackgroundCall call([&] { return function(comm_); });
-  remaining_rounds_ = [&] {
+  pending_phases_ = [&] {
     if (!call.wait(INFINITY) || PyErr_Occurred() != nullptr) throw nb::python_error();
   };
   const tutti_status status = call.join();
-  remaining_rounds_ = {};
-  return noted(status);
+  pending_phases_ = {};
+  return after_call(status);
 }
 
-void Communicator::set_remaining_rounds(std::function<void()> rounds) {
-  if (on_main_thread()) remaining_rounds_ = std::move(rounds);
+void Communicator::set_pending_phases(std::function<void()> phases) {
+  if (on_main_thread()) pending_phases_ = std::move(phases);
 }
 
 bool Communicator::has_failed() {
-  const Use use(*this);
+  const CallGuard guard(*this);
   const std::string last_error = tutti_last_error();
   const tutti_status status = [&] {
     const WithoutGil without_gil;
@@ -104,6 +105,8 @@ bool Communicator::has_failed() {
   return status != TUTTI_OK;
 }
 
-void Communicator::note_failure() { failure_seen_ = failure_seen_ || closed() || has_failed(); }
+void Communicator::mark_failure_seen() {
+  failure_seen_ = failure_seen_ || closed() || has_failed();
+}
 
 }  // namespace tutti::python

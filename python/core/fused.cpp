@@ -8,7 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <tutti/fused.h>
 
-#include "python/core/place.hpp"
+#include "python/core/buffer_set.hpp"
 
 namespace tutti::python {
 namespace {
@@ -34,7 +34,8 @@ struct FusedLibrary {
 };
 #undef TUTTI_LOADED
 
-// The GIL guards it. A static's own lock could be held by a thread that waits for the GIL.
+// The GIL guards `library`. A static initializer's lock could be held by a thread that waits for
+// the GIL.
 const FusedLibrary& fused_library() {
   static std::optional<FusedLibrary> library;
   if (!library) library = FusedLibrary();
@@ -46,8 +47,8 @@ T* start_of(nb::handle span) {
   return span.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(span[0]));
 }
 
-// A fused call has no handle to wait for. It has loaded CUDA's driver.
-void await_stream(void* stream) {
+// A fused call has no handle, so its caller waits for the stream. The call has loaded the driver.
+void synchronize_stream(void* stream) {
   void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   const auto synchronize = reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuStreamSynchronize"));
   const int error = [&] {
@@ -62,22 +63,23 @@ void await_stream(void* stream) {
 class Weights {
  public:
   Weights(size_t k, size_t n, int dtype, nb::handle b, bool transposed) {
-    Place place;
-    place.add(b);
-    place.copy_inputs();
-    const tutti_options options = place.options();
+    BufferSet buffers;
+    buffers.add(b);
+    buffers.copy_inputs();
+    const tutti_options options = buffers.options();
     const tutti_matmul matmul{.struct_size = sizeof matmul,
                               .k = k,
                               .n = n,
                               .b = start_of(b),
                               .dtype = tutti_dtype(dtype),
                               .b_transposed = transposed};
-    check(unlocked([&] { return library_.tutti_weights_create(&matmul, &options, &handle_); }));
-    if (place.blocks()) await_stream(options.stream);
+    check(call_without_gil(
+        [&] { return library_.tutti_weights_create(&matmul, &options, &handle_); }));
+    if (buffers.is_blocking()) synchronize_stream(options.stream);
   }
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
-  // On a GPU this waits for the device, and so perhaps for a rank that is another thread.
+  // On a GPU the destructor waits for the device, and so perhaps for a rank that is another thread.
   ~Weights() {
     const WithoutGil without_gil;
     library_.tutti_weights_destroy(handle_);
@@ -90,14 +92,15 @@ class Weights {
   tutti_weights* handle_ = nullptr;
 };
 
-// Collective, the first time. A split has no timeout or label of its own, so a barrier goes first.
+// The first call is collective: it splits `comm`. A split has no timeout or label of its own, so a
+// barrier goes first.
 tutti_fused* fused_of(Communicator& comm, double timeout) {
   if (comm.fused != nullptr) return comm.fused;
   const FusedLibrary& library = fused_library();
   const tutti_options first{
       .struct_size = sizeof first, .timeout = timeout, .label = "first matmul_reduce_scatter"};
   tutti_fused* fused = nullptr;
-  const tutti_status status = comm.attempt([&](tutti_comm* raw) {
+  const tutti_status status = comm.ordered_call([&](tutti_comm* raw) {
     const tutti_status met = tutti_barrier(raw, &first, nullptr);
     return met != TUTTI_OK ? met : library.tutti_fused_create(raw, nullptr, &fused);
   });
@@ -111,9 +114,9 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, co
                            std::array<int, 3> dtypes, const Weights* weights, bool transposed,
                            int bias_place, int mode, size_t tiles, std::optional<double> timeout,
                            const std::string& label) {
-  Place place;
-  place.add(spans);
-  place.copy_inputs();
+  BufferSet buffers;
+  buffers.add(spans);
+  buffers.copy_inputs();
   const auto [a, b, out, bias, row_scale, column_scale] =
       nb::cast<std::array<nb::object, 6>>(spans);
   const tutti_matmul matmul{.struct_size = sizeof matmul,
@@ -135,9 +138,9 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, co
                             .b_transposed = transposed,
                             .tiles = tiles};
   if (timeout && !(timeout > 0)) fail(TUTTI_INVALID_ARGUMENT, "timeout must be above 0 seconds");
-  tutti_options options = place.options();
+  tutti_options options = buffers.options();
   options.timeout = timeout.value_or(0);
-  options.label = whole(label, "the label");
+  options.label = c_string(label, "the label");
   // A product holds the scratch memory while it waits, and cannot be finished by another thread.
   static bool main_thread_multiplies = false;
   if (in_signal_handler() && main_thread_multiplies) {
@@ -148,13 +151,13 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, co
       [](bool* flag) { *flag = false; });
   tutti_fused* const fused = fused_of(comm, options.timeout);
   const auto call = fused_library().tutti_matmul_reduce_scatter;
-  check(comm.attempt([&](tutti_comm*) { return call(fused, &matmul, &options); }));
-  comm.fused_is_unchecked = options.memory == TUTTI_MEMORY_CUDA && !place.blocks();
+  check(comm.ordered_call([&](tutti_comm*) { return call(fused, &matmul, &options); }));
+  comm.fused_is_unchecked = options.memory == TUTTI_MEMORY_CUDA && !buffers.is_blocking();
   comm.uses_streams = comm.uses_streams || comm.fused_is_unchecked;
-  if (!place.blocks()) return;
-  await_stream(options.stream);
+  if (!buffers.is_blocking()) return;
+  synchronize_stream(options.stream);
   const auto status = fused_library().tutti_fused_status;
-  check(comm.attempt([&](tutti_comm*) { return status(fused); }));
+  check(comm.ordered_call([&](tutti_comm*) { return status(fused); }));
 }
 
 }  // namespace

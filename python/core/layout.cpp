@@ -61,19 +61,19 @@ void copy_axes(const std::byte* from, std::byte* to, const Axis* first, const Ax
   }
 }
 
-Order common_order(uintptr_t proposals) {
-  const auto* orders = reinterpret_cast<const Order*>(proposals);
+Layout common_layout(uintptr_t proposals) {
+  const auto* layouts = reinterpret_cast<const Layout*>(proposals);
   const auto is_complement = [](int64_t one, int64_t other) { return one == ~other; };
-  return std::ranges::equal(orders[0], orders[1], is_complement) ? orders[0] : Order{};
+  return std::ranges::equal(layouts[0], layouts[1], is_complement) ? layouts[0] : Layout{};
 }
 
-// An order may have come from another rank.
-bool describes(const Order& order, size_t count) {
-  const auto axes = size_t(order[0]);
-  if (axes > most_axes) return false;
-  const std::span permutation = std::span(order).subspan(1 + most_axes, axes);
+// Validates a layout, which may have come from another rank.
+bool describes(const Layout& layout, size_t count) {
+  const auto axes = size_t(layout[0]);
+  if (axes > max_axes) return false;
+  const std::span permutation = std::span(layout).subspan(1 + max_axes, axes);
   for (size_t axis = 0; axis < axes; ++axis) {
-    const int64_t length = order[1 + axis];
+    const int64_t length = layout[1 + axis];
     if (length <= 0 || count % length != 0) return false;
     if (std::ranges::count(permutation, int64_t(axis)) != 1) return false;
     count /= length;
@@ -81,12 +81,12 @@ bool describes(const Order& order, size_t count) {
   return count == 1;
 }
 
-void permute(const Reorder& array, const Order& order, bool to_c_order) {
-  if (order[0] == 0) return;
-  if (!describes(order, array.count)) throw std::runtime_error("a rank gave no valid layout");
-  const auto axes = size_t(order[0]);
-  const std::span lengths = std::span(order).subspan(1, axes);
-  const std::span permutation = std::span(order).subspan(1 + most_axes, axes);
+void permute(const Relayout& array, const Layout& layout, bool to_c_order) {
+  if (layout[0] == 0) return;
+  if (!describes(layout, array.count)) throw std::runtime_error("a rank gave no valid layout");
+  const auto axes = size_t(layout[0]);
+  const std::span lengths = std::span(layout).subspan(1, axes);
+  const std::span permutation = std::span(layout).subspan(1 + max_axes, axes);
   // The array's axes in the order of the source, and of the target, from the outermost.
   std::vector<int64_t> from(axes), to(permutation.begin(), permutation.end());
   for (size_t axis = 0; axis < axes; ++axis) from[axis] = int64_t(axis);
@@ -97,7 +97,7 @@ void permute(const Reorder& array, const Order& order, bool to_c_order) {
 
   const auto copy = std::make_unique_for_overwrite<std::byte[]>(bytes);
   std::memcpy(copy.get(), reinterpret_cast<void*>(array.memory), bytes);
-  Copy fill{reinterpret_cast<uintptr_t>(copy.get()), array.memory, array.width};
+  StridedCopy fill{reinterpret_cast<uintptr_t>(copy.get()), array.memory, array.width};
   for (const int64_t axis : from) {
     fill.shape.push_back(lengths[axis]);
     fill.strides.push_back(strides[axis]);
@@ -107,15 +107,15 @@ void permute(const Reorder& array, const Order& order, bool to_c_order) {
 
 }  // namespace
 
-void Reorder::operator()() const {
-  const Order common = common_order(proposals);
-  if (common == mine) return;
-  permute(*this, to_common ? mine : common, true);
-  permute(*this, to_common ? common : mine, false);
+void Relayout::operator()() const {
+  const Layout common = common_layout(proposals);
+  if (common == local) return;
+  permute(*this, to_common ? local : common, true);
+  permute(*this, to_common ? common : local, false);
 }
 
-void Copy::operator()() const {
-  auto* const dense = reinterpret_cast<std::byte*>(stand_in);
+void StridedCopy::operator()() const {
+  auto* const dense = reinterpret_cast<std::byte*>(staging);
   auto* const strided = reinterpret_cast<std::byte*>(array);
   std::vector<Axis> axes;
   auto bytes = int64_t(width);

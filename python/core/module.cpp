@@ -8,10 +8,10 @@
 
 #include <array>
 
+#include "python/core/callback_queue.hpp"
+#include "python/core/fast_path.hpp"
 #include "python/core/fused.hpp"
-#include "python/core/mailbox.hpp"
 #include "python/core/operations.hpp"
-#include "python/core/plain.hpp"
 
 namespace tutti::python {
 namespace {
@@ -19,14 +19,14 @@ namespace {
 nb::object init(const Settings& settings) {
   const Config config = make_config(settings);
   tutti_comm* comm = nullptr;
-  check(unlocked([&] { return tutti_comm_init(config.get(), &comm); }));
+  check(call_without_gil([&] { return tutti_comm_init(config.get(), &comm); }));
   return Communicator::adopt(comm);
 }
 
 nb::list init_all(const Settings& settings, uint16_t size) {
   const Config config = make_config(settings);
   std::vector<tutti_comm*> comms(size);
-  check(unlocked([&] { return tutti_comm_init_all(config.get(), size, comms.data()); }));
+  check(call_without_gil([&] { return tutti_comm_init_all(config.get(), size, comms.data()); }));
   nb::list result;
   for (tutti_comm* comm : comms) result.append(Communicator::adopt(comm));
   return result;
@@ -35,41 +35,42 @@ nb::list init_all(const Settings& settings, uint16_t size) {
 std::string create_ticket(const Settings& settings) {
   const Config config = make_config(settings);
   std::array<char, TUTTI_TICKET_SIZE> ticket{};
-  check(unlocked([&] { return tutti_ticket_create(config.get(), ticket.data(), ticket.size()); }));
+  check(call_without_gil(
+      [&] { return tutti_ticket_create(config.get(), ticket.data(), ticket.size()); }));
   return ticket.data();
 }
 
 nb::object split(Communicator& parent, int color, int key, const Settings& settings) {
   const Config config = make_config(settings);
-  tutti_comm* part = nullptr;
-  check(parent.attempt_rounds(
-      [&](tutti_comm* comm) { return tutti_comm_split(comm, color, key, config.get(), &part); }));
-  return Communicator::adopt(part);
+  tutti_comm* child = nullptr;
+  check(parent.multi_phase_call(
+      [&](tutti_comm* comm) { return tutti_comm_split(comm, color, key, config.get(), &child); }));
+  return Communicator::adopt(child);
 }
 
 nb::object shrink(Communicator& parent, const Settings& settings) {
   const Config config = make_config(settings);
-  tutti_comm* part = nullptr;
-  check(parent.attempt_rounds(
-      [&](tutti_comm* comm) { return tutti_comm_shrink(comm, config.get(), &part); }));
-  parent.note_failure();
-  return Communicator::adopt(part);
+  tutti_comm* child = nullptr;
+  check(parent.multi_phase_call(
+      [&](tutti_comm* comm) { return tutti_comm_shrink(comm, config.get(), &child); }));
+  parent.mark_failure_seen();
+  return Communicator::adopt(child);
 }
 
 std::vector<int32_t> active(Communicator& self) {
   std::vector<int32_t> mask(self.size);
-  check(self.query([&](tutti_comm* comm) { return tutti_comm_active(comm, mask.data()); }));
+  check(self.call_library([&](tutti_comm* comm) { return tutti_comm_active(comm, mask.data()); }));
   return mask;
 }
 
 std::vector<int32_t> admit(Communicator& self) {
   std::vector<int32_t> mask(self.size);
-  check(self.attempt([&](tutti_comm* comm) { return tutti_comm_admit(comm, mask.data()); }));
+  check(self.ordered_call([&](tutti_comm* comm) { return tutti_comm_admit(comm, mask.data()); }));
   return mask;
 }
 
-void set_remaining_rounds(Communicator& self, const nb::object& rounds) {
-  self.set_remaining_rounds(rounds.is_none() ? std::function<void()>() : [rounds] { rounds(); });
+void set_pending_phases(Communicator& self, const nb::object& phases) {
+  self.set_pending_phases(phases.is_none() ? std::function<void()>() : [phases] { phases(); });
 }
 
 template <class Action>
@@ -81,19 +82,21 @@ void on_success(Work& self, const Action& action) {
 
 std::string ticket_of(Communicator& self) {
   std::array<char, TUTTI_TICKET_SIZE> ticket{};
-  check(self.query(
+  check(self.call_library(
       [&](tutti_comm* comm) { return tutti_comm_ticket(comm, ticket.data(), ticket.size()); }));
   return ticket.data();
 }
 
 void abort(Communicator& self, const std::string& reason) {
-  check(self.query([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
-  self.note_failure();
+  check(
+      self.call_library([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
+  self.mark_failure_seen();
 }
 
 void notify(Communicator& self, uintptr_t token) {
-  check(self.query(
-      [&](tutti_comm* comm) { return tutti_comm_on_abort(comm, deliver, as_context(token)); }));
+  check(self.call_library([&](tutti_comm* comm) {
+    return tutti_comm_on_abort(comm, enqueue_completion, as_context(token));
+  }));
 }
 
 std::pair<size_t, size_t> partition(size_t count, int parts, int index) {
@@ -104,7 +107,7 @@ std::pair<size_t, size_t> partition(size_t count, int parts, int index) {
 
 nb::ndarray<nb::numpy, uint8_t> allocate(size_t bytes) {
   void* memory = nullptr;
-  check(unlocked([&] { return tutti_mem_alloc(bytes, &memory); }));
+  check(call_without_gil([&] { return tutti_mem_alloc(bytes, &memory); }));
   const nb::capsule owner(memory, [](void* freed) noexcept { tutti_mem_free(freed); });
   return {memory, {bytes}, owner};
 }
@@ -122,7 +125,7 @@ nb::object locate(nb::handle array, bool writable) {
   return nb::make_tuple(reinterpret_cast<uintptr_t>(seen.buf), seen.len, array);
 }
 
-// The span, the type and the shape of the array in a DLPack capsule, wherever it lies.
+// The span, the type and the shape of the array in a DLPack capsule, on any device.
 nb::tuple open_capsule(nb::handle capsule, bool writable) {
   using Readable = nb::ndarray<nb::ro>;
   nb::ndarray<> output;
@@ -146,7 +149,8 @@ nb::tuple open_capsule(nb::handle capsule, bool writable) {
 // The same memory, with elements of another type and the same width. NumPy can then hold an array
 // of any library as unsigned integers, though it knows no bfloat16 or float8.
 template <class... Traits>
-nb::ndarray<nb::array_api, Traits...> retyped(const nb::ndarray<Traits...>& array, uint8_t code) {
+nb::ndarray<nb::array_api, Traits...> reinterpret(const nb::ndarray<Traits...>& array,
+                                                  uint8_t code) {
   const nb::capsule owner(new nb::ndarray<Traits...>(array), [](void* held) noexcept {
     delete static_cast<nb::ndarray<Traits...>*>(held);
   });
@@ -178,28 +182,28 @@ NB_MODULE(_core, module) {
     return std::pair(array.dtype().code, array.dtype().bits);
   });
   module.def("open_capsule", open_capsule);
-  module.def("retyped", retyped<>);
-  module.def("retyped", retyped<nb::ro>);
-  module.def("next_delivery", next_delivery);
-  module.def("leave_all", Communicator::leave_all);
+  module.def("reinterpret", reinterpret<>);
+  module.def("reinterpret", reinterpret<nb::ro>);
+  module.def("next_completion", next_completion);
+  module.def("close_all_at_exit", Communicator::close_all_at_exit);
   module.attr("GRACE_SECONDS") = grace_seconds;
 
   using Lengths = std::vector<int64_t>;
-  nb::class_<Copy>(module, "Copy")
+  nb::class_<StridedCopy>(module, "StridedCopy")
       .def(nb::init<uintptr_t, uintptr_t, size_t, Lengths, Lengths, std::vector<size_t>, bool>());
-  module.attr("ORDERED_ELEMENTS") = ordered_elements;
-  module.attr("MOST_AXES") = most_axes;
-  nb::class_<Reorder>(module, "Reorder")
-      .def(nb::init<uintptr_t, size_t, size_t, Order, uintptr_t, bool>())
-      .def("__call__", &Reorder::operator(), nb::call_guard<WithoutGil>());
+  module.attr("MIN_LAYOUT_ELEMENTS") = min_layout_elements;
+  module.attr("MAX_AXES") = max_axes;
+  nb::class_<Relayout>(module, "Relayout")
+      .def(nb::init<uintptr_t, size_t, size_t, Layout, uintptr_t, bool>())
+      .def("__call__", &Relayout::operator(), nb::call_guard<WithoutGil>());
 
   nb::class_<Work>(module, "Work")
       .def("wait", &Work::wait, "seconds"_a = nb::none())
       .def("ends_within", &Work::ends_within)
       .def("has_failed", [](Work& self) { return self.posted().has_failed(); })
       .def("set_seen", &Work::set_seen)
-      .def("on_success", on_success<Copy>)
-      .def("on_success", on_success<Reorder>)
+      .def("on_success", on_success<StridedCopy>)
+      .def("on_success", on_success<Relayout>)
       .def("notify", &Work::notify)
       .def("active", &Work::active);
 
@@ -212,15 +216,15 @@ NB_MODULE(_core, module) {
       .def("active", active)
       .def("admit", admit)
       .def("ticket", ticket_of)
-      .def("check", [](Communicator& self) { check(self.query(tutti_comm_status)); })
+      .def("check", [](Communicator& self) { check(self.call_library(tutti_comm_status)); })
       .def("abort", tutti::python::abort)
       .def("notify", notify)
       .def("close", &Communicator::close)
-      .def("leave", &Communicator::leave)
-      .def("abandon", &Communicator::abandon)
+      .def("close_in_background", &Communicator::close_in_background)
+      .def("force_close", &Communicator::force_close)
       .def("has_failed", &Communicator::has_failed)
-      .def("set_remaining_rounds", set_remaining_rounds, nb::arg().none());
+      .def("set_pending_phases", set_pending_phases, nb::arg().none());
   bind_operations(module, communicator);
-  bind_plain_arrays(module, communicator);
+  bind_fast_path(module, communicator);
   bind_fused(module, communicator);
 }

@@ -2,7 +2,7 @@
 // span, the tuple (address, bytes, owner), or None; the uneven forms take a list with one for each
 // rank. Counts come from the spans, which are checked against each other here, so that no mistake
 // about a shape further up can make the library touch memory outside them. The owner of CUDA memory
-// is an OnGpu.
+// is a GpuOwner.
 #include "python/core/operations.hpp"
 
 #include <nanobind/stl/optional.h>
@@ -10,7 +10,7 @@
 
 #include <array>
 
-#include "python/core/place.hpp"
+#include "python/core/buffer_set.hpp"
 
 namespace tutti::python {
 namespace {
@@ -22,13 +22,13 @@ constexpr size_t large_bytes = 128 << 10;
 class Batch {
  public:
   explicit Batch(Communicator& comm) : comm_(comm) {
-    check(comm.attempt([&](tutti_comm* raw) { return tutti_batch_create(raw, &handle_); }));
+    check(comm.ordered_call([&](tutti_comm* raw) { return tutti_batch_create(raw, &handle_); }));
   }
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
   ~Batch() { tutti_batch_destroy(handle_); }
 
-  tutti_batch* admit(nb::handle source, nb::handle target) {
+  tutti_batch* add(nb::handle source, nb::handle target) {
     buffers_.append(nb::make_tuple(source, target));
     return handle_;
   }
@@ -67,7 +67,7 @@ struct Buffer {
 
 [[noreturn]] void refuse(const std::string& text) { fail(TUTTI_INVALID_ARGUMENT, text); }
 
-// What all operations have in common.
+// The buffers, dtype and options of one operation, and the code that starts it.
 class Call {
  public:
   Call(Communicator& comm, nb::handle source, nb::handle target, int type, const Options* options,
@@ -77,17 +77,17 @@ class Call {
         source_(source),
         target_(target),
         post_(post) {
-    place_.add(source);
-    place_.add(target);
-    options_ = place_.options();
+    buffers_.add(source);
+    buffers_.add(target);
+    options_ = buffers_.options();
     if (options == nullptr) return;
     // The library would take 0 for no timeout at all.
     if (options->timeout && !(options->timeout > 0)) refuse("timeout must be above 0 seconds");
     options_.timeout = options->timeout.value_or(0);
-    if (!options->label.empty()) options_.label = whole(options->label, "the label");
+    if (!options->label.empty()) options_.label = c_string(options->label, "the label");
     options_.flags = options->factor ? TUTTI_USE_FACTOR : 0;
     options_.factor = options->factor.value_or(0);
-    if (options->batch != nullptr) options_.batch = options->batch->admit(source, target);
+    if (options->batch != nullptr) options_.batch = options->batch->add(source, target);
   }
 
   const tutti_dtype dtype;
@@ -113,13 +113,13 @@ class Call {
 
   // Calls function(comm, arguments..., options, work).
   nb::object operator()(auto function, auto... arguments) const {
-    return as(Role::collective, function, arguments...);
+    return start(OpKind::collective, function, arguments...);
   }
 
-  nb::object as(Role role, auto function, auto... arguments) const {
-    place_.claim_copies([&](const Copy& copy, const nb::object& owner) {
+  nb::object start(OpKind kind, auto function, auto... arguments) const {
+    buffers_.claim_copies([&](const StridedCopy& copy, const nb::object& owner) {
       // An input may be the output of a collective that is still running.
-      const auto earlier = role == Role::collective ? comm_.last_running() : nullptr;
+      const auto earlier = kind == OpKind::collective ? comm_.last_running() : nullptr;
       if (earlier == nullptr) {
         const WithoutGil without_gil;
         return copy();
@@ -130,16 +130,16 @@ class Call {
     const auto call = [&](tutti_comm* comm, tutti_work** work) {
       return function(comm, arguments..., &options_, work);
     };
-    nb::object work = comm_.start(post_ || place_.blocks(), call, source_, target_);
+    nb::object work = comm_.start(post_ || buffers_.is_blocking(), call, source_, target_);
     if (work.is_none()) {
       if (options_.memory == TUTTI_MEMORY_CUDA) comm_.uses_streams = true;
     } else {
-      Posted& posted = nb::cast<Work&>(work).posted();
-      posted.role = role;
+      PostedOp& posted = nb::cast<Work&>(work).posted();
+      posted.kind = kind;
       // The progress thread is woken for large work anyway, whose arrays are worth freeing early.
-      if (place_.host_bytes() > large_bytes) posted.watch();
+      if (buffers_.host_bytes() > large_bytes) posted.watch();
     }
-    if (post_ || !place_.blocks()) return work;
+    if (post_ || !buffers_.is_blocking()) return work;
     nb::cast<Work&>(work).wait(std::nullopt);
     return nb::none();
   }
@@ -175,7 +175,7 @@ class Call {
   nb::handle source_;
   nb::handle target_;
   bool post_;
-  Place place_;
+  BufferSet buffers_;
   tutti_options options_;
 };
 
@@ -261,22 +261,23 @@ nb::object scatterv(const Call& call, int root) {
 
 nb::object send(const Call& call, int peer, uint64_t tag) {
   const Buffer in = call.in();
-  return call.as(Role::send, tutti_send, in.address, in.count.value_or(0), call.dtype, peer, tag);
+  return call.start(OpKind::send, tutti_send, in.address, in.count.value_or(0), call.dtype, peer,
+                    tag);
 }
 
 nb::object recv(const Call& call, int peer, uint64_t tag) {
   const Buffer out = call.out();
-  return call.as(Role::receive, tutti_recv, out.address, out.count.value_or(0), call.dtype, peer,
-                 tag);
+  return call.start(OpKind::receive, tutti_recv, out.address, out.count.value_or(0), call.dtype,
+                    peer, tag);
 }
 
-// Its target takes the count and the type of the message.
+// A probe's target receives the count and the type of the message.
 nb::object probe(const Call& call, int peer, uint64_t tag) {
   const Buffer out = call.out();
   if (call.dtype != TUTTI_UINT64 || out.count != 2) refuse("a probe needs 2 x uint64");
   auto* answer = static_cast<size_t*>(out.address);
-  return call.as(Role::receive, tutti_probe, answer, reinterpret_cast<tutti_dtype*>(answer + 1),
-                 peer, tag);
+  return call.start(OpKind::receive, tutti_probe, answer,
+                    reinterpret_cast<tutti_dtype*>(answer + 1), peer, tag);
 }
 
 template <class>
@@ -303,9 +304,9 @@ void bind_operations(nb::module_& module, nb::class_<Communicator>& communicator
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<Communicator&>(), nb::keep_alive<1, 2>())
       .def("start", &Batch::start);
-  nb::class_<OnGpu>(module, "OnGpu")
-      .def(nb::init<nb::object, uintptr_t, bool>(), "array"_a, "stream"_a, "blocks"_a);
-  nb::class_<Uncopied>(module, "Uncopied").def(nb::init<nb::object, Copy>());
+  nb::class_<GpuOwner>(module, "GpuOwner")
+      .def(nb::init<nb::object, uintptr_t, bool>(), "array"_a, "stream"_a, "blocking"_a);
+  nb::class_<StagedInput>(module, "StagedInput").def(nb::init<nb::object, StridedCopy>());
   nb::class_<Options>(module, "Options")
       .def(nb::init<std::optional<double>, std::string, std::optional<double>, Batch*>(),
            "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(),

@@ -13,7 +13,7 @@ namespace tutti::python {
 
 namespace nb = nanobind;
 
-Handler* running_handler = nullptr;
+SignalHandlerState* running_handler = nullptr;
 
 namespace {
 
@@ -37,8 +37,8 @@ bool is_exiting_with_success() {
 }
 
 // Ending a wait fails the other ranks too. A handler that has used the library is likely to be
-// leaving in step with them, so the interrupted call gets time to end by itself.
-double seconds_left_after(const Handler& handler) {
+// shutting down together with those ranks, so the interrupted call gets time to end by itself.
+double seconds_left_after(const SignalHandlerState& handler) {
   if (handler.has_closed && is_exiting_with_success()) return INFINITY;
   return handler.has_closed || handler.has_called ? grace_seconds : 0;
 }
@@ -48,8 +48,8 @@ bool run_handlers() {
   if (!on_main_thread()) return false;
   PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
   PyErr_Fetch(&type, &value, &traceback);
-  Handler handler;
-  Handler* const outer = std::exchange(running_handler, &handler);
+  SignalHandlerState handler;
+  SignalHandlerState* const outer = std::exchange(running_handler, &handler);
   const bool raised = PyErr_CheckSignals() != 0;
   running_handler = outer;
   if (raised) {
@@ -76,7 +76,7 @@ WithoutGil::~WithoutGil() {
 bool on_main_thread() {
   // The thread that forks becomes the child's main thread.
   static thread_local bool is_main = gettid() == getpid();
-  [[maybe_unused]] static const int renewal =
+  [[maybe_unused]] static const int fork_handler =
       pthread_atfork(nullptr, nullptr, [] { is_main = true; });
   return is_main;
 }

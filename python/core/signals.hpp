@@ -41,7 +41,7 @@ class BackgroundCall {
   // Whether the call has ended within `seconds`. Runs signal handlers meanwhile, and gives up, with
   // the exception set, if one raises.
   [[nodiscard]] bool wait(double seconds) const;
-  // The same without Python.
+  // As `wait`, but runs no handlers and needs no GIL.
   [[nodiscard]] bool ends_within(double seconds) const;
   // Makes the call's interrupt callback end its waits.
   void interrupt() const { *interrupted_ = true; }
@@ -57,12 +57,12 @@ class BackgroundCall {
 // A tutti_interrupt_callback. A handler's exception stays set on the thread until `check` finds it.
 int is_interrupted(void* context);
 
-// What the running signal handler has done. The GIL guards it.
-struct Handler {
-  bool has_called = false;
-  bool has_closed = false;  // the group in which the interrupted call waits
+// What the running signal handler has done so far. The GIL guards this state.
+struct SignalHandlerState {
+  bool has_called = false;  // It has called the library.
+  bool has_closed = false;  // It has closed the group in which the interrupted call waits.
 };
-extern Handler* running_handler;
+extern SignalHandlerState* running_handler;
 
 bool on_main_thread();
 // Whether this thread is running a signal handler from inside a wait.

@@ -15,8 +15,8 @@ from tutti._errors import InvalidArgument, Unsupported
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
-# Contiguous memory: its address, its size in bytes, and an object that keeps it alive. On a GPU
-# that is a _core.OnGpu, which also names the stream.
+# Contiguous memory: its address, its size in bytes, and an owner that keeps it alive. The owner of
+# GPU memory is a _core.GpuOwner, which also names the stream.
 Span = tuple[int, int, object]
 
 # In the order of tutti_dtype, so an index is a type's code. The names are those of NumPy,
@@ -49,50 +49,58 @@ def unsupported_type(dtype: object) -> Unsupported:
     return Unsupported(f"tutti has no type {dtype}; it has {', '.join(NAMES)}")
 
 
-def refuse_repeats(shape: Shape, strides: Shape) -> None:
+def check_not_expanded(shape: Shape, strides: Shape) -> None:
     if any(length > 1 and stride == 0 for length, stride in zip(shape, strides, strict=True)):
         raise InvalidArgument("the output is an expanded view, whose elements share their memory")
 
 
-class Kind(Protocol):
-    """The arrays of one library on one device. Types are codes."""
+class Adapter(Protocol):
+    """Reads, writes and allocates the arrays of one library on one device.
+
+    A dtype here is a code from CODES. The C library takes only contiguous memory, so any other
+    array goes through a contiguous staging array.
+    """
 
     is_torch: bool
     on_gpu: bool
 
-    def of(self, x: Any, /) -> "Kind":
-        """The kind of this library for the device on which x lies."""
+    def for_array(self, x: Any, /) -> "Adapter":
+        """The adapter of the same library for the device that x is on."""
 
     def read(self, x: Any, /) -> tuple[Span, int, Shape]:
-        """The memory of x, or of a stand-in that the call fills, with its type and its shape."""
+        """The span, dtype and shape of an input. A staged input is copied when its call is made."""
 
     def write(self, x: Any, /) -> tuple[Span, int, Shape, Any]:
-        """Likewise, and None or a contiguous stand-in that `store` must copy to x afterwards."""
+        """The span, dtype and shape of an output, and its staging array or None."""
 
-    def store(self, x: Any, stand_in: Any, /) -> None: ...
+    def copy_back(self, x: Any, staging: Any, /) -> None:
+        """Copies the staging array from `write` into x."""
 
-    def fill(self, x: Any, stand_in: Any, /) -> _core.Copy | None:
-        """What `store` does, for the thread that ends the work. None if only `store` can do it."""
+    def deferred_copy_back(self, x: Any, staging: Any, /) -> _core.StridedCopy | None:
+        """`copy_back` in a form that needs no GIL, or None if x has no such form."""
 
     def new(self, shape: Shape, dtype: int, /) -> tuple[Span, Any]:
-        """Fresh memory and its holder, which `export` makes an array of this kind once filled."""
+        """Allocates a result. Returns its span, and a holder to pass to `export`."""
 
-    def export(self, holder: Any, dtype: int, /) -> Any: ...
+    def export(self, holder: Any, dtype: int, /) -> Any:
+        """Turns a filled holder from `new` into an array of this library."""
 
 
-# Filled as types show up, because NumPy knows some names only once ml_dtypes has been imported.
+# Filled as dtypes are first used, because NumPy knows some only once ml_dtypes has been imported.
 _numpy_codes: dict[np.dtype[Any], int] = {}
-_core.add_numpy(_numpy_codes)
+_core.register_numpy(_numpy_codes)
 
 
-def _copy(x: Any, stand_in: Any, to_x: bool) -> _core.Copy:
-    return _core.Copy(stand_in.ctypes.data, x.ctypes.data, x.itemsize, x.shape, x.strides, [], to_x)
+def _copy(x: Any, staging: Any, to_x: bool) -> _core.StridedCopy:
+    return _core.StridedCopy(
+        staging.ctypes.data, x.ctypes.data, x.itemsize, x.shape, x.strides, [], to_x
+    )
 
 
 class NumPy:
     is_torch = on_gpu = False
 
-    def of(self, x: Any) -> Kind:
+    def for_array(self, x: Any) -> Adapter:
         return self
 
     def code(self, dtype: np.dtype[Any]) -> int:
@@ -107,22 +115,22 @@ class NumPy:
         code = self.code(x.dtype)
         if span := _core.locate(x, False):
             return span, code, x.shape
-        span, stand_in = NUMPY.new(x.shape, code)
-        return (*span[:2], _core.Uncopied((x, stand_in), _copy(x, stand_in, False))), code, x.shape
+        span, staging = NUMPY.new(x.shape, code)
+        return (*span[:2], _core.StagedInput((x, staging), _copy(x, staging, False))), code, x.shape
 
     def write(self, x: Any) -> tuple[Span, int, Shape, Any]:
         code = self.code(x.dtype)
         if span := _core.locate(x, True):
             return span, code, x.shape, None
-        refuse_repeats(x.shape, x.strides)
-        span, stand_in = NUMPY.new(x.shape, code)
-        return (*span[:2], (stand_in, x)), code, x.shape, stand_in
+        check_not_expanded(x.shape, x.strides)
+        span, staging = NUMPY.new(x.shape, code)
+        return (*span[:2], (staging, x)), code, x.shape, staging
 
-    def store(self, x: Any, stand_in: Any) -> None:
-        np.copyto(x, stand_in)
+    def copy_back(self, x: Any, staging: Any) -> None:
+        np.copyto(x, staging)
 
-    def fill(self, x: Any, stand_in: Any) -> _core.Copy | None:
-        return _copy(x, stand_in, True)
+    def deferred_copy_back(self, x: Any, staging: Any) -> _core.StridedCopy | None:
+        return _copy(x, staging, True)
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
         array = np.empty(shape, NAMES[dtype])

@@ -1,4 +1,4 @@
-"""Runs Python code when work ends or a group fails, on one thread that starts at the first need."""
+"""Runs Python code when work ends or a group fails, on one thread that starts on first use."""
 
 import itertools
 import os
@@ -14,15 +14,17 @@ Callback = Callable[[Error | None], object]
 _waiting: dict[int, Callback] = {}
 _tokens = itertools.count()
 _thread: threading.Thread | None = None
-_starting = threading.RLock()  # A signal handler may enter any lock that its thread holds.
+_start_lock = threading.RLock()  # A signal handler may enter any lock that its thread holds.
 
 
 def subscribe(source: _core.Work | _core.Communicator, callback: Callback) -> int:
-    """Calls back with the error, or None. The token serves to cancel."""
+    """Calls back with the error or None when `source` ends or fails. Returns a token to cancel."""
     global _thread
-    with _starting:
+    with _start_lock:
         if _thread is None:
-            _thread = threading.Thread(target=_serve, name="tutti callbacks", daemon=True)
+            _thread = threading.Thread(
+                target=_dispatch_forever, name="tutti callbacks", daemon=True
+            )
             _thread.start()
     token = next(_tokens)
     _waiting[token] = callback
@@ -38,51 +40,51 @@ def in_callback() -> bool:
     return threading.current_thread() is _thread
 
 
-def _serve() -> None:
+def _dispatch_forever() -> None:
     while True:
-        _dispatch(*_core.next_delivery())
+        _dispatch(*_core.next_completion())
 
 
 def _dispatch(token: int, error: Error | None) -> None:
     if callback := _waiting.pop(token, None):
-        _report_failure_of(lambda: callback(error))
+        _call_and_report(lambda: callback(error))
 
 
-def _report_failure_of(callback: Callable[[], object]) -> None:
-    """Nobody could catch its exception, which must not cost the other callbacks their turn."""
+def _call_and_report(callback: Callable[[], object]) -> None:
+    """Prints a callback's exception: no caller could catch it, and later callbacks must run."""
     try:
         callback()
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
 
 
-def _forget_the_parent() -> None:
-    global _thread, _starting
-    _thread, _starting = None, threading.RLock()
+def _reset_after_fork() -> None:
+    global _thread, _start_lock
+    _thread, _start_lock = None, threading.RLock()
     _waiting.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parent)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
-class Alarm:
-    """Callbacks that each run once: when it rings, or at once if it has rung."""
+class OneShotEvent:
+    """An event whose callbacks each run once: when it is set, or at once if it already is."""
 
     def __init__(self) -> None:
-        self.rung = False
+        self.is_set = False
         self._callbacks: list[Callable[[], object]] = []
         self._lock = threading.RLock()
 
     def add(self, callback: Callable[[], object]) -> None:
         with self._lock:
-            if not self.rung:
+            if not self.is_set:
                 self._callbacks.append(callback)
                 return
         callback()
 
-    def ring(self, _cause: Error | None = None) -> None:
+    def set(self, _cause: Error | None = None) -> None:
         with self._lock:
-            self.rung = True
+            self.is_set = True
             callbacks, self._callbacks = self._callbacks, []
         for callback in callbacks:
-            _report_failure_of(callback)
+            _call_and_report(callback)

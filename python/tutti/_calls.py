@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 from tutti import _core
-from tutti._arrays import NAMES, Kind, Shape, Span
-from tutti._dispatch import kind_of
+from tutti._arrays import NAMES, Adapter, Shape, Span
+from tutti._dispatch import adapter_for
 from tutti._errors import InvalidArgument
 
 # In the order of tutti_op.
@@ -38,9 +38,9 @@ def operator_code(op: str) -> int:
 def options_for(
     shape: tuple[int | str, ...], /, *, timeout: float | None = None, label: str = ""
 ) -> _core.Options:
-    """The shape joins the label, so the library checks it.
+    """Appends the shape to the label, so that the library compares the ranks' shapes.
 
-    The count says all about a flat array, which can therefore meet a rank that is written in C.
+    A flat array needs only its count, and adds no label. So its call can match a C program's.
     """
     parts = [label] if label else []
     if len(shape) > 1:
@@ -48,47 +48,49 @@ def options_for(
     return _core.Options(timeout, ", ".join(parts))
 
 
-def whole_number(value: int, name: str, least: int, most: int) -> int:
-    """Refuses here what a C integer could not carry to the library's own checks."""
+def checked_int(value: int, name: str, least: int, most: int) -> int:
+    """Checks the range in Python, since a value that overflows a C integer cannot be passed on."""
     if not least <= (number := operator.index(value)) <= most:
         raise InvalidArgument(f"{name} is {value}, but must be from {least} to {most}")
     return number
 
 
-def destination(kind: Kind, shape: Shape, dtype: int, out: Any) -> tuple[Span, Callable[[], Any]]:
+def destination(
+    adapter: Adapter, shape: Shape, dtype: int, out: Any
+) -> tuple[Span, Callable[[], Any]]:
     """The memory for a result, and the function that gives the result once it is filled."""
     if out is None:
-        span, holder = kind.new(shape, dtype)
-        return span, lambda: kind.export(holder, dtype)
-    if check_out := getattr(kind, "check_out", None):
+        span, holder = adapter.new(shape, dtype)
+        return span, lambda: adapter.export(holder, dtype)
+    if check_out := getattr(adapter, "check_out", None):
         check_out()
-    kind = kind_of(out)
-    span, out_dtype, out_shape, stand_in = kind.write(out)
+    adapter = adapter_for(out)
+    span, out_dtype, out_shape, staging = adapter.write(out)
     if out_dtype != dtype or out_shape != shape:
         raise InvalidArgument(
             f"out is {NAMES[out_dtype]} of shape {tuple(out_shape)}, "
             f"but the result is {NAMES[dtype]} of shape {tuple(shape)}"
         )
-    return span, (lambda: out) if stand_in is None else Store(kind, out, stand_in)
+    return span, (lambda: out) if staging is None else CopyBack(adapter, out, staging)
 
 
-class Store:
-    """Gives an output that the library cannot write where it lies, once it has been filled."""
+class CopyBack:
+    """Finishes a staged output: a call copies the staging array into `out`, and returns `out`."""
 
-    def __init__(self, kind: Kind, out: Any, stand_in: Any) -> None:
-        self._kind = kind
+    def __init__(self, adapter: Adapter, out: Any, staging: Any) -> None:
+        self._adapter = adapter
         self._out = out
-        self._stand_in = stand_in
+        self._staging = staging
 
-    def leave_to(self, handle: _core.Work) -> None:
-        """Has the output filled as the work ends, so that no `wait` is needed for that."""
-        if fill := self._kind.fill(self._out, self._stand_in):
-            handle.on_success(fill)
-            self._stand_in = None
+    def schedule_on(self, handle: _core.Work) -> None:
+        """Has the copy run when the work ends, so that `out` is filled even without a `wait`."""
+        if copy := self._adapter.deferred_copy_back(self._out, self._staging):
+            handle.on_success(copy)
+            self._staging = None
 
     def __call__(self) -> Any:
-        if self._stand_in is not None:
-            self._kind.store(self._out, self._stand_in)
+        if self._staging is not None:
+            self._adapter.copy_back(self._out, self._staging)
         return self._out
 
 
@@ -97,9 +99,9 @@ def nothing() -> None:
 
 
 def blocks(n: int, size: int) -> list[tuple[int, int]]:
-    """Cuts range(n) into `size` ranges (lo, hi). Lengths differ by at most one, larger first."""
-    n = whole_number(n, "n", 0, 2**63 - 1)
-    size = whole_number(size, "size", 1, 2**31 - 1)
+    """Splits range(n) into `size` ranges (lo, hi). Lengths differ by at most one, larger first."""
+    n = checked_int(n, "n", 0, 2**63 - 1)
+    size = checked_int(size, "size", 1, 2**31 - 1)
     return [_core.partition(n, size, index) for index in range(size)]
 
 
@@ -110,7 +112,7 @@ def checked_rows(rows: Sequence[int], size: int, name: str) -> list[int]:
     return counts
 
 
-def share_rows(shape: Shape, size: int, rows: Sequence[int] | None, name: str) -> list[int]:
+def rows_per_rank(shape: Shape, size: int, rows: Sequence[int] | None, name: str) -> list[int]:
     """How many of an array's rows go to each rank: as given, or else by `blocks`."""
     if not shape:
         raise InvalidArgument("an array of shape () has no rows to share out")
@@ -122,7 +124,7 @@ def share_rows(shape: Shape, size: int, rows: Sequence[int] | None, name: str) -
     return counts
 
 
-def cut(span: Span, rows: list[int]) -> list[Span]:
+def split_span(span: Span, rows: list[int]) -> list[Span]:
     address, size, owner = span
     row = size // max(sum(rows), 1)
     starts = itertools.accumulate(rows, initial=0)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tutti import _core
-from tutti._arrays import CODES, DLPACK_TYPES, NUMPY, Kind, Shape, Span, unsupported_type
+from tutti._arrays import CODES, DLPACK_TYPES, NUMPY, Adapter, Shape, Span, unsupported_type
 from tutti._errors import InvalidArgument, Unsupported
 
 _DEFAULT_STREAM = 1  # for DLPack and CUDA alike
@@ -18,7 +18,7 @@ def _type_code(dlpack_type: tuple[int, int], x: Any) -> int:
 
 
 class DLPack:
-    """Arrays of any other library. NumPy holds them meanwhile, as bare bits."""
+    """DLPack arrays in host memory, viewed as NumPy arrays of integers of the same width."""
 
     is_torch = on_gpu = False
 
@@ -26,7 +26,7 @@ class DLPack:
         self._library = library
         self._from_dlpack = getattr(library, "from_dlpack", np.from_dlpack)
 
-    def of(self, x: Any) -> Kind:
+    def for_array(self, x: Any) -> Adapter:
         device = x.__dlpack_device__()[0]
         if device in (1, 3):  # kDLCPU, kDLCUDAHost
             return self
@@ -36,7 +36,7 @@ class DLPack:
 
     def _view(self, x: Any) -> tuple[Any, int]:
         dtype = _type_code(_core.dlpack_type(x), x)
-        return np.from_dlpack(_core.retyped(x, DLPACK_TYPES[_carrier(dtype)][0])), dtype
+        return np.from_dlpack(_core.reinterpret(x, DLPACK_TYPES[_same_width_uint(dtype)][0])), dtype
 
     def read(self, x: Any) -> tuple[Span, int, Shape]:
         view, dtype = self._view(x)
@@ -47,38 +47,41 @@ class DLPack:
         if hasattr(x, "__getitem__") and not hasattr(x, "__setitem__"):
             raise InvalidArgument(f"the output is a {type(x).__name__}, which is immutable")
         view, dtype = self._view(x)
-        span, _, shape, stand_in = NUMPY.write(view)
-        return span, dtype, shape, stand_in
+        span, _, shape, staging = NUMPY.write(view)
+        return span, dtype, shape, staging
 
-    def store(self, x: Any, stand_in: Any) -> None:
-        NUMPY.store(self._view(x)[0], stand_in)
+    def copy_back(self, x: Any, staging: Any) -> None:
+        NUMPY.copy_back(self._view(x)[0], staging)
 
-    def fill(self, x: Any, stand_in: Any) -> _core.Copy | None:
-        return NUMPY.fill(self._view(x)[0], stand_in)
+    def deferred_copy_back(self, x: Any, staging: Any) -> _core.StridedCopy | None:
+        return NUMPY.deferred_copy_back(self._view(x)[0], staging)
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
-        return NUMPY.new(shape, _carrier(dtype))
+        return NUMPY.new(shape, _same_width_uint(dtype))
 
     def export(self, holder: Any, dtype: int) -> Any:
-        return self._from_dlpack(_core.retyped(holder, DLPACK_TYPES[dtype][0]))
+        return self._from_dlpack(_core.reinterpret(holder, DLPACK_TYPES[dtype][0]))
 
 
-def _carrier(dtype: int) -> int:
-    """A type of NumPy's own that is as wide."""
+def _same_width_uint(dtype: int) -> int:
+    """NumPy has no bfloat16 or float8, but can carry their bits. complex128 stays as it is."""
     return CODES.get(f"uint{DLPACK_TYPES[dtype][1]}", dtype)
 
 
 class GpuDLPack:
-    """Arrays with the library, the device and the type of `model`."""
+    """DLPack arrays on a CUDA device, such as CuPy's. They are never staged.
+
+    A new array gets the device and the dtype of `template`.
+    """
 
     is_torch = False
     on_gpu = True
 
-    def __init__(self, library: Any, model: Any) -> None:
+    def __init__(self, library: Any, template: Any) -> None:
         self._library = library
-        self._model = model
+        self._template = template
 
-    def of(self, x: Any) -> Kind:
+    def for_array(self, x: Any) -> Adapter:
         return self
 
     def read(self, x: Any, writable: bool = False) -> tuple[Span, int, Shape]:
@@ -89,8 +92,8 @@ class GpuDLPack:
         except TypeError:
             capsule = x.__dlpack__(stream=stream)
         (address, size, holder), dlpack_type, shape = _core.open_capsule(capsule, writable)
-        # Nor can it tell the library to wait, before it uses or frees the array, so the call does.
-        owner = _core.OnGpu(holder, stream, blocks=True)
+        # DLPack cannot make the array's library wait for our stream, so the call itself blocks.
+        owner = _core.GpuOwner(holder, stream, blocking=True)
         return (address, size, owner), _type_code(dlpack_type, x), tuple(shape)
 
     def write(self, x: Any) -> tuple[Span, int, Shape, Any]:
@@ -98,21 +101,23 @@ class GpuDLPack:
             raise InvalidArgument("the output is a JAX array, which is immutable")
         return *self.read(x, writable=True), None
 
-    def store(self, x: Any, stand_in: Any) -> None:
-        """There is never a stand-in."""
+    def copy_back(self, x: Any, staging: Any) -> None:
+        """`write` never returns a staging array."""
 
-    def fill(self, x: Any, stand_in: Any) -> _core.Copy | None:
+    def deferred_copy_back(self, x: Any, staging: Any) -> _core.StridedCopy | None:
         return None
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
         if not hasattr(self._library, "empty"):
             raise InvalidArgument(
-                f"pass `out`, since the library of {type(self._model).__name__} has no `empty`"
+                f"pass `out`, since the library of {type(self._template).__name__} has no `empty`"
             )
         try:
-            array = self._library.empty(shape, dtype=self._model.dtype, device=self._model.device)
+            array = self._library.empty(
+                shape, dtype=self._template.dtype, device=self._template.device
+            )
         except TypeError:  # CuPy takes its current device
-            array = self._library.empty(shape, dtype=self._model.dtype)
+            array = self._library.empty(shape, dtype=self._template.dtype)
         return self.read(array, writable=True)[0], array
 
     def export(self, holder: Any, dtype: int) -> Any:

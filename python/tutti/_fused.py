@@ -4,9 +4,9 @@ import sys
 from typing import Any
 
 from tutti import _core
-from tutti._arrays import CODES, NAMES, NUMPY, Kind, Shape, Span
-from tutti._calls import CallOptions, destination, whole_number
-from tutti._dispatch import kind_of, kind_of_dtype
+from tutti._arrays import CODES, NAMES, NUMPY, Adapter, Shape, Span
+from tutti._calls import CallOptions, checked_int, destination
+from tutti._dispatch import adapter_for, adapter_for_dtype
 from tutti._errors import InvalidArgument, Unsupported
 
 # In the order of tutti_fused_mode and tutti_bias_place.
@@ -39,8 +39,8 @@ def matmul_reduce_scatter(
     out: Any,
     options: CallOptions,
 ) -> Any:
-    kind = kind_of(a)
-    a_span, dtype, shape = kind.read(a)
+    adapter = adapter_for(a)
+    a_span, dtype, shape = adapter.read(a)
     m, k = _matrix_shape(shape, "a")
     _check_type(dtype, "a", (*_FLOATS, "int8"))
     if isinstance(b, Weights):
@@ -57,9 +57,9 @@ def matmul_reduce_scatter(
     rows_span, _ = _read_vector(row_scale, "row_scale", (m, 1), m, ("float32",))
     columns_span, _ = _read_vector(column_scale, "column_scale", (1, n), n, ("float32",))
 
-    result_dtype = _result_type(kind, dtype, out_dtype, out)
+    result_dtype = _result_type(adapter, dtype, out_dtype, out)
     lo, hi = _core.partition(m, comm.size, comm.rank)
-    target, finish = destination(kind, (hi - lo, n), result_dtype, out)
+    target, finish = destination(adapter, (hi - lo, n), result_dtype, out)
     comm.matmul_reduce_scatter(
         (m, k, n),
         [a_span, b_span, target, bias_span, rows_span, columns_span],
@@ -68,7 +68,7 @@ def matmul_reduce_scatter(
         transposed,
         _choice(bias_place, "bias_place", BIAS_PLACES),
         _choice(mode, "mode", MODES),
-        0 if tiles is None else whole_number(tiles, "tiles", 1, 2**63 - 1),
+        0 if tiles is None else checked_int(tiles, "tiles", 1, 2**63 - 1),
         **options,
     )
     return finish()
@@ -92,13 +92,13 @@ def _matrix_shape(shape: Shape, name: str) -> tuple[int, int]:
 
 
 def _read_b(b: Any) -> tuple[Span, int, tuple[int, int], bool]:
-    """The last is whether it is stored transposed, as weight.T is, which then needs no copy."""
-    kind = kind_of(b)
-    if kind.is_torch:
+    """b's span, dtype and shape, and whether it is transposed, as weight.T is, to save a copy."""
+    adapter = adapter_for(b)
+    if adapter.is_torch:
         transposed = b.dim() == 2 and not b.is_contiguous() and b.T.is_contiguous()
     else:
         transposed = hasattr(b, "flags") and b.ndim == 2 and b.flags.fnc
-    span, dtype, shape = kind.read(b.T if transposed else b)
+    span, dtype, shape = adapter.read(b.T if transposed else b)
     k, n = _matrix_shape(shape[::-1] if transposed else shape, "b")
     return span, dtype, (k, n), transposed
 
@@ -108,7 +108,7 @@ def _read_vector(
 ) -> tuple[Span | None, int]:
     if x is None:
         return None, 0
-    span, dtype, shape = kind_of(x).read(x)
+    span, dtype, shape = adapter_for(x).read(x)
     _check_type(dtype, name, allowed)
     if shape not in ((length,), as_matrix):
         raise InvalidArgument(
@@ -117,19 +117,19 @@ def _read_vector(
     return span, dtype
 
 
-def _result_type(kind: Kind, dtype: int, out_dtype: Any, out: Any) -> int:
+def _result_type(adapter: Adapter, dtype: int, out_dtype: Any, out: Any) -> int:
     if out_dtype is None and out is not None:
-        result = kind_of(out).read(out)[1]
+        result = adapter_for(out).read(out)[1]
     elif out_dtype is None:
         result = CODES["float32"] if dtype == CODES["int8"] else dtype
     elif isinstance(out_dtype, str) and out_dtype in CODES:
         result = CODES[out_dtype]
     else:
-        result = kind_of_dtype(out_dtype)[1]
+        result = adapter_for_dtype(out_dtype)[1]
     _check_type(result, "out_dtype", _FLOATS)
-    if out is None and kind.on_gpu and not kind.is_torch and result != dtype:
+    if out is None and adapter.on_gpu and not adapter.is_torch and result != dtype:
         raise InvalidArgument(f"pass `out`, since DLPack cannot make an array of {NAMES[result]}")
-    is_numpy = out is None and kind is NUMPY
+    is_numpy = out is None and adapter is NUMPY
     if is_numpy and result == CODES["bfloat16"] and "ml_dtypes" not in sys.modules:
         raise Unsupported("NumPy has bfloat16 only once ml_dtypes has been imported")
     return result

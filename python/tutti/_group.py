@@ -7,28 +7,28 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from tutti import _arrays, _callbacks, _core, _fused, _leaving, _settings
-from tutti._arrays import Kind, Shape, ShapeLike, Span
+from tutti import _arrays, _callbacks, _core, _fused, _settings, _shutdown
+from tutti._arrays import Adapter, Shape, ShapeLike, Span
 from tutti._calls import (
     CallOptions,
+    checked_int,
     checked_rows,
-    cut,
     destination,
     nothing,
     operator_code,
     options_for,
-    share_rows,
-    whole_number,
+    rows_per_rank,
+    split_span,
 )
-from tutti._dispatch import kind_of, kind_of_dtype, torch_kind
+from tutti._dispatch import adapter_for, adapter_for_dtype, torch_adapter
 from tutti._errors import Error, InvalidArgument
-from tutti._rounds import Rounds, first_round
+from tutti._two_phase import TwoPhaseCall, shape_phase_options
 from tutti._work import Work
 
-_MOST_DIMENSIONS = 64
-_NOTICE_LENGTH = 4 + _MOST_DIMENSIONS
+_MAX_DIMENSIONS = 64
+_SCATTER_HEADER_LENGTH = 4 + _MAX_DIMENSIONS
 
-# By key, for compiled code, which can hold a string but not an object.
+# The live groups by key, for torch.compile, whose graphs can hold a string but not an object.
 GROUPS: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -37,7 +37,7 @@ class Group:
     """Ranks that communicate. It comes from tutti.init, Group.split or Threads.run.
 
     Every operation takes `timeout` (seconds) and `label` (a name that must agree between the
-    ranks). Its result is `out`, or else a new array of the input's kind. With async_op=True it
+    ranks). Its result is `out`, or else a new array of the input's library. With async_op=True it
     returns a Work, whose `wait` gives that result.
     """
 
@@ -45,10 +45,10 @@ class Group:
         self.rank = comm.rank
         self.size = comm.size
         self._comm = comm
-        self._alarm: _callbacks.Alarm | None = None
+        self._abort_event: _callbacks.OneShotEvent | None = None
         self._key = f"tutti:{next(_numbers)}"
         GROUPS[self._key] = self
-        weakref.finalize(self, comm.leave).atexit = False
+        weakref.finalize(self, comm.close_in_background).atexit = False
 
     def __repr__(self) -> str:
         return f"<tutti.Group: rank {self.rank} of {self.size}>"
@@ -67,12 +67,12 @@ class Group:
         """The elementwise reduction of all ranks' x."""
         code = operator_code(op)
         if not (async_op or options):
-            result = self._comm.allreduce_plain(x, out, code, True)
+            result = self._comm.fast_allreduce(x, out, code, True)
             if result is not None:
                 return result
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        target, finish = destination(kind, shape, dtype, out)
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        target, finish = destination(adapter, shape, dtype, out)
         call = options_for(shape, **options)
         handle = self._comm.allreduce(source, target, dtype, code, call, async_op)
         return Work(self, handle, finish) if handle else finish()
@@ -89,9 +89,9 @@ class Group:
     ) -> Any:
         """The elementwise reduction of all ranks' x on the root, and None elsewhere."""
         on_root = self._rank(root, "root") == self.rank
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        target, finish = destination(kind, shape, dtype, out) if on_root else (None, nothing)
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        target, finish = destination(adapter, shape, dtype, out) if on_root else (None, nothing)
         call = options_for(shape, **options)
         handle = self._comm.reduce(source, target, dtype, operator_code(op), root, call, async_op)
         return Work(self, handle, finish) if handle else finish()
@@ -105,11 +105,11 @@ class Group:
         async_op: bool = False,
         **options: Unpack[CallOptions],
     ) -> Any:
-        """The root's x. On the other ranks, x gives only the shape, the type and the kind."""
+        """The root's x. On the other ranks, x gives only the shape, the type and the library."""
         on_root = self._rank(root, "root") == self.rank
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        target, finish = destination(kind, shape, dtype, out)
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        target, finish = destination(adapter, shape, dtype, out)
         call = options_for(shape, **options)
         handle = self._comm.broadcast(
             source if on_root else None, target, dtype, root, call, async_op
@@ -127,22 +127,22 @@ class Group:
         **options: Unpack[CallOptions],
     ) -> Any:
         """This rank's rows of the reduction. Rank r gets rows[r], by default by `blocks`."""
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        rows = share_rows(shape, self.size, rows, "rows")
-        target, finish = destination(kind, (rows[self.rank], *shape[1:]), dtype, out)
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        rows = rows_per_rank(shape, self.size, rows, "rows")
+        target, finish = destination(adapter, (rows[self.rank], *shape[1:]), dtype, out)
         rest = target, dtype, operator_code(op), options_for(shape, **options), async_op
         if min(rows) == max(rows):
             handle = self._comm.reduce_scatter(source, *rest)
         else:
-            handle = self._comm.reduce_scatterv(cut(source, rows), *rest)
+            handle = self._comm.reduce_scatterv(split_span(source, rows), *rest)
         return Work(self, handle, finish) if handle else finish()
 
     def barrier(self, *, async_op: bool = False, **options: Unpack[CallOptions]) -> Any:
-        """Ends once every rank has called it."""
+        """Completes once every rank has called barrier."""
         return self._barrier(nothing, async_op, options)
 
-    # Collectives that may first need a round, which blocks, to learn the shape of their result
+    # Collectives that may need a first, blocking phase to learn the shape of their result
 
     def allgather(
         self,
@@ -155,29 +155,29 @@ class Group:
     ) -> Any:
         """All ranks' x, joined along axis 0. A scalar counts as one row.
 
-        If all ranks pass `rows`, the row count of each, they save a round.
+        If all ranks pass `rows`, the row count of each, they skip the exchange of row counts.
         """
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        mine, *row = shape or (1,)
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        own_rows, *row = shape or (1,)
 
-        def move(counts: Sequence[int]) -> Any:
-            counts = self._stated_rows(counts, mine, "rows")
+        def transfer(counts: Sequence[int]) -> Any:
+            counts = self._checked_rows(counts, own_rows, "rows")
             if self.size == 1 and shape and out is None:
                 return self._barrier(lambda: x, async_op, options)
-            target, finish = destination(kind, (sum(counts), *row), dtype, out)
+            target, finish = destination(adapter, (sum(counts), *row), dtype, out)
             rest = dtype, options_for(("n", *row), **options), async_op
             if min(counts) == max(counts):
                 handle = self._comm.allgather(source, target, *rest)
             else:
-                handle = self._comm.allgatherv(source, cut(target, counts), *rest)
+                handle = self._comm.allgatherv(source, split_span(target, counts), *rest)
             return Work(self, handle, finish) if handle else finish()
 
         if rows is not None:
-            return move(rows)
-        first = first_round("allgather", options)
-        work = self.allgather(np.int64(mine), rows=[1] * self.size, async_op=True, **first)
-        return Rounds(self._comm, work, move).run()
+            return transfer(rows)
+        first = shape_phase_options("allgather", options)
+        work = self.allgather(np.int64(own_rows), rows=[1] * self.size, async_op=True, **first)
+        return TwoPhaseCall(self._comm, work, transfer).run()
 
     def gather(
         self,
@@ -191,28 +191,28 @@ class Group:
     ) -> Any:
         """As allgather on the root, and None elsewhere."""
         on_root = self._rank(root, "root") == self.rank
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        mine, *row = shape or (1,)
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        own_rows, *row = shape or (1,)
 
-        def move(counts: Sequence[int] | None) -> Any:
+        def transfer(counts: Sequence[int] | None) -> Any:
             targets, finish = None, nothing
             if counts is not None:
-                counts = self._stated_rows(counts, mine, "rows")
+                counts = self._checked_rows(counts, own_rows, "rows")
                 if self.size == 1 and shape and out is None:
                     return self._barrier(lambda: x, async_op, options)
                 if on_root:
-                    target, finish = destination(kind, (sum(counts), *row), dtype, out)
-                    targets = cut(target, counts)
+                    target, finish = destination(adapter, (sum(counts), *row), dtype, out)
+                    targets = split_span(target, counts)
             call = options_for(("n", *row), **options)
             handle = self._comm.gatherv(source, targets, dtype, root, call, async_op)
             return Work(self, handle, finish) if handle else finish()
 
         if rows is not None:
-            return move(rows)
-        first = first_round("gather", options)
-        work = self.gather(np.int64(mine), root, rows=[1] * self.size, async_op=True, **first)
-        return Rounds(self._comm, work, move).run()
+            return transfer(rows)
+        first = shape_phase_options("gather", options)
+        work = self.gather(np.int64(own_rows), root, rows=[1] * self.size, async_op=True, **first)
+        return TwoPhaseCall(self._comm, work, transfer).run()
 
     def scatter(
         self,
@@ -229,33 +229,33 @@ class Group:
         Only the root's x and rows are read. The others get a tensor if x is one, or else NumPy's.
         """
         sources: list[Span] | None = None
-        notices = None
-        kind: Kind = _arrays.NUMPY
+        headers = None
+        adapter: Adapter = _arrays.NUMPY
         if self._rank(root, "root") == self.rank:
-            kind = kind_of(x)
-            source, dtype, shape = kind.read(x)
-            rows = share_rows(shape, self.size, rows, "rows")
+            adapter = adapter_for(x)
+            source, dtype, shape = adapter.read(x)
+            rows = rows_per_rank(shape, self.size, rows, "rows")
             if self.size == 1 and out is None:
                 return self._barrier(lambda: x, async_op, options)
-            sources = cut(source, rows)
-            notices = [_notice(kind, dtype, (count, *shape[1:])) for count in rows]
+            sources = split_span(source, rows)
+            headers = [_scatter_header(adapter, dtype, (count, *shape[1:])) for count in rows]
 
-        def move(notice: Any) -> Any:
-            is_torch, on_gpu, dtype, dimensions, *lengths = notice.tolist()
+        def transfer(header: Any) -> Any:
+            is_torch, on_gpu, dtype, dimensions, *lengths = header.tolist()
             shape = tuple(lengths[:dimensions])
             if sources is None and on_gpu and not is_torch and out is None:
                 raise InvalidArgument("the root scatters an array on a GPU, so pass `out`")
-            result_kind = torch_kind(on_gpu) if sources is None and is_torch else kind
-            target, finish = destination(result_kind, shape, dtype, out)
+            result_adapter = torch_adapter(on_gpu) if sources is None and is_torch else adapter
+            target, finish = destination(result_adapter, shape, dtype, out)
             call = options_for(("n", *shape[1:]), **options)
             handle = self._comm.scatterv(sources, target, dtype, root, call, async_op)
             return Work(self, handle, finish) if handle else finish()
 
-        span, notice = _arrays.NUMPY.new((_NOTICE_LENGTH,), _arrays.CODES["int64"])
-        first = options_for((), **first_round("scatter", options))
-        handle = self._comm.scatterv(notices, span, _arrays.CODES["int64"], root, first, True)
+        span, header = _arrays.NUMPY.new((_SCATTER_HEADER_LENGTH,), _arrays.CODES["int64"])
+        first = options_for((), **shape_phase_options("scatter", options))
+        handle = self._comm.scatterv(headers, span, _arrays.CODES["int64"], root, first, True)
         assert handle
-        return Rounds(self._comm, Work(self, handle, lambda: notice), move).run()
+        return TwoPhaseCall(self._comm, Work(self, handle, lambda: header), transfer).run()
 
     def alltoall(
         self,
@@ -269,31 +269,33 @@ class Group:
     ) -> Any:
         """Sends rank r the next send_rows[r] rows of x, and joins those that come, in rank order.
 
-        Without send_rows, x has one shape on all ranks and is cut by `blocks`. With it, the ranks
-        save a round if they all pass recv_rows too.
+        Without send_rows, x has one shape on all ranks and is split by `blocks`. With it, the ranks
+        first exchange row counts, unless they all pass recv_rows too.
         """
-        kind = kind_of(x)
-        source, dtype, shape = kind.read(x)
-        sent = share_rows(shape, self.size, send_rows, "send_rows")
+        adapter = adapter_for(x)
+        source, dtype, shape = adapter.read(x)
+        sent = rows_per_rank(shape, self.size, send_rows, "send_rows")
 
-        def move(counts: Sequence[int]) -> Any:
-            counts = self._stated_rows(counts, sent[self.rank], "recv_rows")
-            target, finish = destination(kind, (sum(counts), *shape[1:]), dtype, out)
+        def transfer(counts: Sequence[int]) -> Any:
+            counts = self._checked_rows(counts, sent[self.rank], "recv_rows")
+            target, finish = destination(adapter, (sum(counts), *shape[1:]), dtype, out)
             if send_rows is None and recv_rows is None and min(sent) == max(sent):
                 call = options_for(shape, **options)
                 handle = self._comm.alltoall(source, target, dtype, call, async_op)
             else:
                 call = options_for(("n", *shape[1:]), **options)
-                spans = cut(source, sent), cut(target, counts)
+                spans = split_span(source, sent), split_span(target, counts)
                 handle = self._comm.alltoallv(*spans, dtype, call, async_op)
             return Work(self, handle, finish) if handle else finish()
 
         if recv_rows is not None:
-            return move(recv_rows)
+            return transfer(recv_rows)
         if send_rows is None:
-            return move([sent[self.rank]] * self.size)
-        work = self.alltoall(np.array(sent), async_op=True, **first_round("alltoall", options))
-        return Rounds(self._comm, work, move).run()
+            return transfer([sent[self.rank]] * self.size)
+        work = self.alltoall(
+            np.array(sent), async_op=True, **shape_phase_options("alltoall", options)
+        )
+        return TwoPhaseCall(self._comm, work, transfer).run()
 
     # A product fused with its collective
 
@@ -334,7 +336,7 @@ class Group:
         **options: Unpack[CallOptions],
     ) -> Any:
         """Sends x to rank dst. It may wait for the receive, so one to oneself needs async_op."""
-        source, dtype, shape = kind_of(x).read(x)
+        source, dtype, shape = adapter_for(x).read(x)
         rest = self._rank(dst, "dst"), _tag(tag), options_for(shape, **options), async_op
         handle = self._comm.send(source, None, dtype, *rest)
         return Work(self, handle, nothing) if handle else None
@@ -353,8 +355,8 @@ class Group:
 
         It is a tensor if dtype is PyTorch's, and otherwise a NumPy array.
         """
-        kind, code = kind_of_dtype(dtype)
-        return self._recv(kind, _arrays.shape_of(shape), code, src, tag, None, async_op, options)
+        adapter, code = adapter_for_dtype(dtype)
+        return self._recv(adapter, _arrays.shape_of(shape), code, src, tag, None, async_op, options)
 
     def recv_like(
         self,
@@ -366,12 +368,12 @@ class Group:
         async_op: bool = False,
         **options: Unpack[CallOptions],
     ) -> Any:
-        """As recv, with the shape, the type and the kind of x."""
-        kind = kind_of(x)
-        if kind.is_torch:
-            kind = kind_of(x.detach())  # The message does not depend on x.
-        _, dtype, shape = kind.read(x)
-        return self._recv(kind, shape, dtype, src, tag, out, async_op, options)
+        """As recv, with the shape, the type and the library of x."""
+        adapter = adapter_for(x)
+        if adapter.is_torch:
+            adapter = adapter_for(x.detach())  # The message does not depend on x.
+        _, dtype, shape = adapter.read(x)
+        return self._recv(adapter, shape, dtype, src, tag, out, async_op, options)
 
     # The group itself
 
@@ -380,10 +382,10 @@ class Group:
 
         A color that is None or negative gives None.
         """
-        color = -1 if color is None else whole_number(color, "color", -(2**31), 2**31 - 1)
-        key = whole_number(key, "key", -(2**31), 2**31 - 1)
-        part = self._comm.split(color, key, _settings.encode(settings))
-        return Group(part) if part else None
+        color = -1 if color is None else checked_int(color, "color", -(2**31), 2**31 - 1)
+        key = checked_int(key, "key", -(2**31), 2**31 - 1)
+        child = self._comm.split(color, key, _settings.encode(settings))
+        return Group(child) if child else None
 
     @property
     def active(self) -> tuple[bool, ...]:
@@ -404,7 +406,7 @@ class Group:
 
     def abort(self, reason: object = "no reason was given") -> None:
         """Fails the group on every rank, with Aborted and the reason. Any thread may call it."""
-        _leaving.abort(self._comm, reason)
+        _shutdown.abort(self._comm, reason)
 
     @property
     def aborted(self) -> bool:
@@ -422,15 +424,15 @@ class Group:
         if self._comm.has_failed():
             callback()
             return
-        if self._alarm is None:
-            self._alarm = _callbacks.Alarm()
-            token = _callbacks.subscribe(self._comm, self._alarm.ring)
+        if self._abort_event is None:
+            self._abort_event = _callbacks.OneShotEvent()
+            token = _callbacks.subscribe(self._comm, self._abort_event.set)
             weakref.finalize(self, _callbacks.cancel, token)
-        self._alarm.add(callback)
+        self._abort_event.add(callback)
 
     def close(self) -> None:
         """Finishes posted work, and leaves the group. Raises a failure that no call has raised."""
-        _leaving.close(self._comm, of_any_rank=True)
+        _shutdown.close(self._comm, raise_remote=True)
 
     def __enter__(self) -> Self:
         return self
@@ -439,17 +441,17 @@ class Group:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            _leaving.give_up(self._comm, error)
-            self._comm.abandon(_core.GRACE_SECONDS)
+            _shutdown.abort_or_leave(self._comm, error)
+            self._comm.force_close(_core.GRACE_SECONDS)
 
     def _rank(self, rank: int, name: str) -> int:
-        return whole_number(rank, f"the rank {name}", 0, self.size - 1)
+        return checked_int(rank, f"the rank {name}", 0, self.size - 1)
 
-    def _stated_rows(self, rows: Sequence[int], mine: int, name: str) -> list[int]:
+    def _checked_rows(self, rows: Sequence[int], own_rows: int, name: str) -> list[int]:
         counts = checked_rows(rows, self.size, name)
-        if counts[self.rank] != mine:
+        if counts[self.rank] != own_rows:
             raise InvalidArgument(
-                f"{name}[{self.rank}] is {counts[self.rank]}, not this rank's {mine}"
+                f"{name}[{self.rank}] is {counts[self.rank]}, not this rank's {own_rows}"
             )
         return counts
 
@@ -459,7 +461,7 @@ class Group:
 
     def _recv(
         self,
-        kind: Kind,
+        adapter: Adapter,
         shape: Shape,
         dtype: int,
         src: int,
@@ -468,20 +470,20 @@ class Group:
         async_op: bool,
         options: CallOptions,
     ) -> Any:
-        target, finish = destination(kind, shape, dtype, out)
+        target, finish = destination(adapter, shape, dtype, out)
         rest = self._rank(src, "src"), _tag(tag), options_for(shape, **options), async_op
         handle = self._comm.recv(None, target, dtype, *rest)
         return Work(self, handle, finish) if handle else finish()
 
 
 def _tag(tag: int) -> int:
-    return whole_number(tag, "tag", 0, 2**64 - 1)
+    return checked_int(tag, "tag", 0, 2**64 - 1)
 
 
-def _notice(kind: Kind, dtype: int, shape: Shape) -> Span:
-    """Tells a rank what a scatter will bring it."""
-    if len(shape) > _MOST_DIMENSIONS:
-        raise InvalidArgument(f"scatter takes at most {_MOST_DIMENSIONS} dimensions")
-    notice = np.zeros(_NOTICE_LENGTH, np.int64)
-    notice[: 4 + len(shape)] = kind.is_torch, kind.on_gpu, dtype, len(shape), *shape
-    return _arrays.NUMPY.read(notice)[0]
+def _scatter_header(adapter: Adapter, dtype: int, shape: Shape) -> Span:
+    """The first phase of a scatter: the library, device, dtype and shape of one rank's result."""
+    if len(shape) > _MAX_DIMENSIONS:
+        raise InvalidArgument(f"scatter takes at most {_MAX_DIMENSIONS} dimensions")
+    header = np.zeros(_SCATTER_HEADER_LENGTH, np.int64)
+    header[: 4 + len(shape)] = adapter.is_torch, adapter.on_gpu, dtype, len(shape), *shape
+    return _arrays.NUMPY.read(header)[0]

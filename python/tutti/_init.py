@@ -1,4 +1,4 @@
-"""The group of all the job's ranks, of which a process has one."""
+"""tutti.init, which makes the process's one group of all the job's ranks."""
 
 import threading
 import warnings
@@ -7,7 +7,7 @@ from tutti import _core, _settings
 from tutti._errors import InvalidArgument
 from tutti._group import Group
 
-_lock = threading.RLock()  # A signal handler may call init while its thread is in there.
+_lock = threading.RLock()  # A signal handler may call init while its thread holds the lock.
 _joining = False
 _world: Group | None = None
 _world_settings: dict[str, str] = {}
@@ -16,7 +16,7 @@ _world_settings: dict[str, str] = {}
 def init(strict: bool = False, **settings: object) -> Group:
     """Joins the job. Later calls return the same group, until it is closed.
 
-    With no launcher and no settings it is a group of one, which `strict` makes an error.
+    With no launcher and no settings the group has one rank, which `strict` makes an error.
     """
     global _joining, _world, _world_settings
     given = _settings.encode({**settings, "strict": True} if strict else settings)
@@ -42,5 +42,5 @@ def init(strict: bool = False, **settings: object) -> Group:
 
 
 def create_ticket(**settings: object) -> str:
-    """Opens a free port in rank 0's process, and gives all ranks' `ticket` setting for one init."""
+    """Opens a free port in rank 0's process, and returns every rank's `ticket` for one init."""
     return _core.create_ticket(_settings.encode(settings))

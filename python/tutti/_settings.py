@@ -1,4 +1,4 @@
-"""Python keywords as the library's settings, which it checks itself."""
+"""Turns Python keywords into the text of settings. The library validates them."""
 
 import os
 from collections.abc import Mapping, Sequence

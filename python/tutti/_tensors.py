@@ -1,11 +1,11 @@
-"""PyTorch's kind of array."""
+"""The adapter for PyTorch's tensors. The torch.distributed backend uses its functions too."""
 
 from typing import Any
 
 import torch
 
 from tutti import _core
-from tutti._arrays import NAMES, Kind, Shape, Span, refuse_repeats, unsupported_type
+from tutti._arrays import NAMES, Adapter, Shape, Span, check_not_expanded, unsupported_type
 from tutti._errors import Unsupported
 
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in NAMES]
@@ -14,11 +14,11 @@ _CPU = torch.device("cpu")
 _DEFAULT_STREAM = 1  # CUDA's other name for stream 0, and the only one that DLPack allows
 
 for _type in (torch.Tensor, torch.nn.Parameter):
-    _core.add_tensor_type(_type, CODES, torch.empty_like, torch.is_grad_enabled)
+    _core.register_tensor_type(_type, CODES, torch.empty_like, torch.is_grad_enabled)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor whose memory holds the values, or an error."""
+    """Unwraps a tensor to the strided one that holds its values. Raises if there is none."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if not hasattr(tensor, "trigger_wait"):  # the result of a functional collective
             raise Unsupported(f"a {type(tensor).__name__} has no memory of its own to send or fill")
@@ -40,12 +40,12 @@ def _memory(tensor: torch.Tensor) -> Span:
     owner: object = tensor
     if tensor.is_cuda:
         stream = torch.cuda.current_stream(tensor.device).cuda_stream
-        owner = _core.OnGpu(tensor, stream or _DEFAULT_STREAM, blocks=False)
+        owner = _core.GpuOwner(tensor, stream or _DEFAULT_STREAM, blocking=False)
     return tensor.data_ptr(), tensor.nbytes, owner
 
 
 def _span(tensor: torch.Tensor, on_host: bool) -> Span | None:
-    """Its memory, if that holds its values in order, and lies where it must."""
+    """The tensor's own memory, or None if the tensor has to be staged."""
     tensor = dense(tensor)
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
@@ -53,39 +53,40 @@ def _span(tensor: torch.Tensor, on_host: bool) -> Span | None:
 
 
 def source(tensor: torch.Tensor, copy: bool = False, on_host: bool = False) -> Span:
-    if not copy and (span := _core.locate_plain(tensor) or _span(tensor, on_host)):
+    if not copy and (span := _core.fast_span(tensor) or _span(tensor, on_host)):
         return span
     tensor = dense(tensor)
-    span, stand_in = _stand_in(tensor, on_host)
-    if later := _copy(tensor, stand_in, False):
-        return *span[:2], _core.Uncopied((tensor.detach(), stand_in), later)
-    store(stand_in, tensor)
+    span, staging = _staging(tensor, on_host)
+    if deferred := _copy(tensor, staging, False):
+        return *span[:2], _core.StagedInput((tensor.detach(), staging), deferred)
+    copy_back(staging, tensor)
     return span
 
 
 def target(tensor: torch.Tensor, on_host: bool = False) -> tuple[Span, torch.Tensor | None]:
-    """Where to write, and None or a stand-in that `store` must copy to the tensor afterwards."""
-    if span := _core.locate_plain(tensor) or _span(tensor, on_host):
+    """The span of an output, and the staging tensor to pass to `copy_back`, or None."""
+    if span := _core.fast_span(tensor) or _span(tensor, on_host):
         return span, None
     tensor = dense(tensor)
-    refuse_repeats(tensor.shape, tensor.stride())
-    (address, size, owner), stand_in = _stand_in(tensor, on_host)
-    # `fill` writes to this memory even if the program gives the tensor other memory meanwhile.
-    return (address, size, (owner, tensor.detach()) if stand_in.is_cpu else owner), stand_in
+    check_not_expanded(tensor.shape, tensor.stride())
+    (address, size, owner), staging = _staging(tensor, on_host)
+    # The detached tensor keeps the storage alive for `deferred_copy_back`, even if the program
+    # gives the tensor other storage meanwhile.
+    return (address, size, (owner, tensor.detach()) if staging.is_cpu else owner), staging
 
 
-def store(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Writes as the library does: unseen by autograd, and whatever the calling thread's mode."""
+def copy_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Writes as the C library does: unseen by autograd, in or out of inference mode."""
     with torch.inference_mode():
         dense(tensor).data.copy_(values)
 
 
-def fill(tensor: torch.Tensor, values: torch.Tensor) -> _core.Copy | None:
-    """What `store` does, for the thread that ends the work. None if only `store` can do it."""
+def deferred_copy_back(tensor: torch.Tensor, values: torch.Tensor) -> _core.StridedCopy | None:
+    """`copy_back` in a form that needs no GIL, or None if the tensor has no such form."""
     return _copy(dense(tensor), values, True)
 
 
-def _copy(tensor: torch.Tensor, stand_in: torch.Tensor, to_tensor: bool) -> _core.Copy | None:
+def _copy(tensor: torch.Tensor, staging: torch.Tensor, to_tensor: bool) -> _core.StridedCopy | None:
     if not tensor.is_cpu:
         return None
     width = tensor.element_size()
@@ -97,14 +98,14 @@ def _copy(tensor: torch.Tensor, stand_in: torch.Tensor, to_tensor: bool) -> _cor
     if tensor.is_conj():
         signs ^= {width - 1}
     strides = [stride * width for stride in tensor.stride()]
-    addresses = stand_in.data_ptr(), tensor.data_ptr()
-    return _core.Copy(*addresses, width, tensor.shape, strides, [*signs], to_tensor)
+    addresses = staging.data_ptr(), tensor.data_ptr()
+    return _core.StridedCopy(*addresses, width, tensor.shape, strides, [*signs], to_tensor)
 
 
-def _stand_in(tensor: torch.Tensor, on_host: bool) -> tuple[Span, torch.Tensor]:
+def _staging(tensor: torch.Tensor, on_host: bool) -> tuple[Span, torch.Tensor]:
     device, pinned = (_CPU, True) if on_host and tensor.is_cuda else (tensor.device, False)
-    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=pinned)
-    return _memory(stand_in), stand_in
+    staging = torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=pinned)
+    return _memory(staging), staging
 
 
 class Torch:
@@ -114,9 +115,9 @@ class Torch:
         self._device = device
         self.on_gpu = device.type == "cuda"
 
-    def of(self, x: torch.Tensor) -> Kind:
+    def for_array(self, x: torch.Tensor) -> Adapter:
         if x.requires_grad and torch.is_grad_enabled():
-            return Tracked(x)
+            return RequiresGrad(x)
         return Torch(x.device) if x.is_cuda else TORCH
 
     def code(self, dtype: torch.dtype) -> int:
@@ -129,16 +130,18 @@ class Torch:
         return source(x), self.code(x.dtype), x.shape
 
     def write(self, x: torch.Tensor) -> tuple[Span, int, Shape, Any]:
-        span, stand_in = target(x)
-        return span, self.code(x.dtype), x.shape, stand_in
+        span, staging = target(x)
+        return span, self.code(x.dtype), x.shape, staging
 
-    def store(self, x: torch.Tensor, stand_in: torch.Tensor) -> None:
-        store(x, stand_in)
+    def copy_back(self, x: torch.Tensor, staging: torch.Tensor) -> None:
+        copy_back(x, staging)
         if self.on_gpu:  # a wait may come on another stream than the call did
-            stand_in.record_stream(torch.cuda.current_stream(self._device))
+            staging.record_stream(torch.cuda.current_stream(self._device))
 
-    def fill(self, x: torch.Tensor, stand_in: torch.Tensor) -> _core.Copy | None:
-        return fill(x, stand_in)
+    def deferred_copy_back(
+        self, x: torch.Tensor, staging: torch.Tensor
+    ) -> _core.StridedCopy | None:
+        return deferred_copy_back(x, staging)
 
     def new(self, shape: Shape, dtype: int) -> tuple[Span, Any]:
         tensor = torch.empty(shape, dtype=DTYPES[dtype], device=self._device)
@@ -166,8 +169,8 @@ class _NoGradient(torch.autograd.Function):
         raise Unsupported(_NO_GRADIENT)
 
 
-class Tracked(Torch):
-    """The kind of one tensor that autograd tracks. A backward pass through a result is refused."""
+class RequiresGrad(Torch):
+    """The adapter for one tensor that autograd tracks. A backward pass through a result raises."""
 
     def __init__(self, x: torch.Tensor) -> None:
         super().__init__(x.device)
@@ -178,6 +181,6 @@ class Tracked(Torch):
             return _NoGradient.apply(self._x, [holder])
 
     def check_out(self) -> None:
-        """A given output cannot carry the refusal. Weights, which nothing computed, need none."""
+        """Refuses `out`, which cannot raise in a backward pass, unless the input is a leaf."""
         if (self._x if self._x._base is None else self._x._base).grad_fn is not None:
             raise Unsupported(f"the input requires a gradient, but {_NO_GRADIENT}")

@@ -1,6 +1,6 @@
-"""The kinds of JAX's and MLX's arrays, which are values rather than memory.
+"""Adapters for JAX's and MLX's arrays, which are values rather than memory.
 
-Both trace functions to differentiate, batch or compile them, and cannot see a collective.
+Both libraries trace functions to differentiate, batch or compile them, and cannot see a collective.
 """
 
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tutti._arrays import Kind, Shape, Span
+from tutti._arrays import Adapter, Shape, Span
 from tutti._dlpack import DLPack
 from tutti._errors import InvalidArgument, Unsupported
 
@@ -24,10 +24,10 @@ class Jax(DLPack):
     def __init__(self) -> None:
         super().__init__(sys.modules["jax"].numpy)
 
-    def of(self, x: Any) -> Kind:
+    def for_array(self, x: Any) -> Adapter:
         if isinstance(x, sys.modules["jax"].core.Tracer):
             raise _traced("jax.grad, jax.jit, jax.vmap or the like")
-        return super().of(x)
+        return super().for_array(x)
 
     def write(self, x: Any) -> tuple[Span, int, Shape, Any]:
         raise InvalidArgument("the output is a JAX array, which is immutable; use the result")
@@ -37,7 +37,7 @@ class Mlx(DLPack):
     def __init__(self) -> None:
         super().__init__(sys.modules["mlx.core"])
 
-    def of(self, x: Any) -> Kind:
+    def for_array(self, x: Any) -> Adapter:
         # MLX has no other way to ask whether an array is traced.
         try:
             self._library.async_eval(self._library.stop_gradient(x))
@@ -45,7 +45,7 @@ class Mlx(DLPack):
             if "transformation" not in str(error):
                 raise
             raise _traced("mx.grad, mx.compile, mx.vmap or the like") from None
-        return super().of(x)
+        return super().for_array(x)
 
     def _view(self, x: Any) -> tuple[Any, int]:
         # An assignment to x replaces its buffer, which a second array keeps alive.

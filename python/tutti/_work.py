@@ -5,30 +5,30 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from tutti import _core
-from tutti._calls import Store
+from tutti._calls import CopyBack
 from tutti._errors import InvalidArgument
 
 T = TypeVar("T", covariant=True)
 
 
 class Work(Generic[T]):
-    """An operation under way. It advances, and keeps its arrays alive, even if this is dropped."""
+    """The handle of an operation, which runs on and keeps its arrays if the handle is dropped."""
 
-    __slots__ = ("_finish", "_finishing", "_group", "_handle", "_result")
+    __slots__ = ("_finish", "_finish_lock", "_group", "_handle", "_result")
     _result: T
 
     def __init__(self, group: object, handle: _core.Work, finish: Callable[[], T]) -> None:
-        self._group = group  # which would otherwise close once nothing else refers to it
+        self._group = group  # A group closes once nothing refers to it.
         self._handle = handle
         self._finish: Callable[[], T] | None = finish
-        self._finishing = threading.RLock()  # A signal handler may wait too.
-        if isinstance(finish, Store):
-            finish.leave_to(handle)
+        self._finish_lock = threading.RLock()  # A signal handler may wait too.
+        if isinstance(finish, CopyBack):
+            finish.schedule_on(handle)
 
     def wait(self) -> T:
         """Waits, and returns the operation's result or raises its error. It may be called again."""
         self._handle.wait()
-        with self._finishing:
+        with self._finish_lock:
             if (finish := self._finish) is not None:
                 self._result = finish()
                 self._finish = None
@@ -42,5 +42,5 @@ class Work(Generic[T]):
 
     @property
     def active(self) -> tuple[bool, ...]:
-        """Once it is done: for each rank, whether it took part."""
+        """For each rank, whether it took part in the operation, which must be done."""
         return tuple(map(bool, self._handle.active()))

@@ -36,8 +36,8 @@ def start(own_stream):
         call("cuStreamCreate", byref(_own.stream), 1)
 
 
-def hold_stream():
-    """Holds up what comes next on the stream, until the function that it gives is called."""
+def block_stream():
+    """Blocks later work on the stream, until the returned function is called."""
     address = c_void_p()
     call("cuMemHostAlloc", byref(address), c_size_t(4), 2)
     word = c_int.from_address(address.value)

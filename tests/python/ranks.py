@@ -43,13 +43,13 @@ def await_file(path):
 
 
 def when_blocked(handler):
-    """Runs `handler` once, as a signal's, when the main thread next stands still inside tutti."""
-    package, places = str(Path(tutti.__file__).parent), []
+    """Runs `handler` once as a signal handler, when the main thread next blocks inside tutti."""
+    package, positions = str(Path(tutti.__file__).parent), []
 
     def tick(_number, frame):
-        places.append((frame, frame.f_lasti))
-        if places[-3:] == [places[-1]] * 3 and frame.f_code.co_filename.startswith(package):
-            places.clear()
+        positions.append((frame, frame.f_lasti))
+        if positions[-3:] == [positions[-1]] * 3 and frame.f_code.co_filename.startswith(package):
+            positions.clear()
             handler()
         else:
             signal.setitimer(signal.ITIMER_REAL, 0.01)
@@ -58,7 +58,7 @@ def when_blocked(handler):
     signal.setitimer(signal.ITIMER_REAL, 0.01)
 
 
-def _serve(pickled, rank, variables, pipe):
+def _run_rank(pickled, rank, variables, pipe):
     os.environ.update(variables)
     faulthandler.dump_traceback_later(LIMIT - 1)
     try:
@@ -78,7 +78,7 @@ def job_variables(size):
 
 
 def in_processes(size, function, variables=None, fresh=False):
-    """function(rank). A rank that exits with status 0 gives None.
+    """Runs function(rank) in `size` processes. A rank that exits with status 0 gives None.
 
     CUDA does not survive a fork, and so needs `fresh` interpreters.
     """
@@ -89,7 +89,7 @@ def in_processes(size, function, variables=None, fresh=False):
         for rank in range(size):
             ours, theirs = context.Pipe(duplex=False)
             arguments = pickled, rank, variables[rank] if variables else {}, theirs
-            processes.append(context.Process(target=_serve, args=arguments))
+            processes.append(context.Process(target=_run_rank, args=arguments))
             processes[-1].start()
             theirs.close()
             pipes[ours] = rank
@@ -116,7 +116,7 @@ def in_processes(size, function, variables=None, fresh=False):
 
 
 def on_processes(size, function, **settings):
-    """function(group)"""
+    """Runs function(group) with processes as ranks."""
 
     def rank(_):
         with tutti.init(**settings) as group:
@@ -126,12 +126,12 @@ def on_processes(size, function, **settings):
 
 
 def on_threads(size, function, **settings):
-    """function(group)"""
+    """Runs function(group) with threads as ranks."""
     return tutti.Threads(size, **settings).run(function)
 
 
 def on_torch(size, function, backend="tutti", timeout=60, **keywords):
-    """function(rank, size), in a default process group."""
+    """Runs function(rank, size) in processes that have a default process group."""
 
     def rank(rank):
         import torch.distributed as dist
@@ -163,7 +163,7 @@ def interpreters(source, variables):
 
 
 def output_of(*command, **keywords):
-    """Of a program, which must succeed. A launcher that hangs gets the chance to end its ranks."""
+    """The stdout of a command that must succeed. A hung launcher gets SIGTERM, to end its ranks."""
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([str(word) for word in command], **pipes, **keywords) as process:
         try:

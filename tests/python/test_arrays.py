@@ -40,9 +40,9 @@ def test_tensors_give_tensors(on_ranks):
 
 
 @pytest.mark.parametrize("make", [np.array, torch.tensor])
-def test_the_short_way_for_plain_arrays_meets_the_general_one(make):
+def test_the_fast_path_matches_a_rank_on_the_general_path(make):
     def rank(group):
-        options = {"timeout": 60} if group.rank else {}  # any option takes the general way
+        options = {"timeout": 60} if group.rank else {}  # any option takes the general path
         for shape in [(), (0, 2), (3,), (1, 4, 1), (2,) * 8, (2,) * 9]:
             x = make(np.arange(float(np.prod(shape))).reshape(shape))
             expected = (x * 2).tolist()
@@ -150,7 +150,7 @@ def test_no_gradient_is_silently_lost():
     on_processes(2, rank)
 
 
-def test_subclasses_that_would_lose_their_meaning_are_refused(tmp_path):
+def test_ndarray_subclasses_with_state_are_refused(tmp_path):
     class Metres(np.ndarray):
         def __array_finalize__(self, other):
             self.unit = "m"
@@ -173,7 +173,7 @@ def test_subclasses_that_would_lose_their_meaning_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64", "complex128"])
-def test_a_strided_array_is_written_and_read_in_its_turn(dtype):
+def test_a_strided_array_is_written_and_read_in_call_order(dtype):
     values = (np.arange(3 * 40 * 5).reshape(3, 40, 5) % 13).astype(dtype)
     values = values * (1 + 1j) if dtype == "complex128" else values
     views = [
@@ -207,7 +207,7 @@ def test_a_strided_array_is_written_and_read_in_its_turn(dtype):
 
 def test_any_dlpack_array():
     class Exporter:
-        """Has the protocol and nothing else."""
+        """An array that has the DLPack protocol and nothing else."""
 
         def __init__(self, array):
             self.array = array
@@ -347,14 +347,14 @@ def test_work_can_be_polled_and_waited_on_again():
     assert on_threads(2, rank) == [[2, 2, 2]] * 2
 
 
-def test_groups_that_are_dropped_leave_nothing():
+def test_dropped_groups_leak_nothing():
     def rank(group):
         counts = []
         for _ in range(30):
             assert group.split(0).allreduce(1, async_op=True).wait() == 2
             group.barrier()
             counts.append(len(os.listdir("/proc/self/fd")))
-        # The other rank's goodbye may still be on its way.
+        # The other rank's closing message may still be in flight.
         assert counts[-1] < counts[4] + 10
 
     on_processes(2, rank)

@@ -96,7 +96,7 @@ def test_a_receive_that_nobody_reads_does_not_set_the_exit_status(fails):
 
 
 def test_exit_waits_for_a_late_rank():
-    """The delay is longer than any for which a program that is dying would wait."""
+    """The rank is later than the grace period, for which even a failing program waits."""
     source = """
         import sys, time, numpy, tutti
         group = tutti.init()
@@ -117,7 +117,7 @@ def test_exit_waits_for_a_late_rank():
         assert [process.returncode for process in processes] == [0, 0]
 
 
-def test_a_dying_program_does_not_wait_for_its_work():
+def test_a_failing_program_does_not_wait_for_its_work():
     endings = {
         "1 / 0": 1,
         "sys.exit(3)": 3,

@@ -18,7 +18,7 @@ UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
 def draw(seed, shape, dtype):
-    """From [0, 10)."""
+    """Random values from [0, 10)."""
     generator = np.random.default_rng(seed)
     values = generator.random(shape, np.float32) * 10
     if np.dtype(dtype).kind == "c":

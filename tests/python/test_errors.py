@@ -65,7 +65,7 @@ def test_a_refused_call_was_never_made(call, error, text):
     assert on_threads(2, rank) == [2, 2]
 
 
-def test_a_refusal_after_the_first_round_aborts(on_ranks):
+def test_a_refusal_after_the_shape_exchange_aborts(on_ranks):
     def rank(group):
         with pytest.raises(tutti.Error, match=r"result is float32 of shape \(8, 2\)") as caught:
             group.allgather(X, out=X.copy() if group.rank == 0 else None)

@@ -111,13 +111,13 @@ def test_the_fused_product():
     on_two_processes(rank)
 
 
-def test_threads_keep_to_their_streams():
+def test_each_thread_uses_its_own_stream():
     def rank(group):
         gpu.start(own_stream=True)
         check_operations(group, gpu.array)
         x = gpu.array([1, 2])
         group.barrier()
-        release = gpu.hold_stream()
+        release = gpu.block_stream()
         group.barrier()
         work = group.allreduce(x, async_op=True)
         assert not work.done(0.02)

@@ -84,7 +84,7 @@ def test_init_gives_one_group_until_it_is_closed(size):
     in_processes(size, rank, job_variables(size))
 
 
-def test_ranks_meet_by_a_ticket(tmp_path):
+def test_ranks_join_by_a_ticket(tmp_path):
     def rank(rank):
         if rank == 0:
             (tmp_path / "new").write_text(tutti.create_ticket())

@@ -23,7 +23,7 @@ def gathered_sum(group):
     return 3 if parts is None else parts.sum().item()
 
 
-# Each gives 3 on both ranks.
+# Each call returns 3 on both ranks.
 CALLS = [
     lambda g: g.allreduce(np.array(g.rank + 1)).item(),
     lambda g: g.allreduce(g.rank + 1, async_op=True).wait().item(),

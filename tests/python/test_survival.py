@@ -41,7 +41,7 @@ def test_shrinking_after_a_failure():
     assert in_processes(3, rank, job_variables(3)) == [(0, [0, 2]), None, (1, [0, 2])]
 
 
-def test_a_replacement_comes_by_a_ticket(tmp_path):
+def test_a_replacement_joins_by_a_ticket(tmp_path):
     ticket = tmp_path / "ticket"
     os.mkfifo(ticket)
 

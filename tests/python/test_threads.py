@@ -29,7 +29,7 @@ def test_a_group_of_one_runs_on_the_caller_and_copies_nothing():
 
 
 @pytest.mark.parametrize("size", [1, 4])
-def test_an_exception_releases_the_others(size):
+def test_an_exception_unblocks_the_other_ranks(size):
     original, woken, outcomes = ZeroDivisionError("rank's own"), threading.Event(), {}
 
     def rank(group):
@@ -57,7 +57,7 @@ def test_an_exception_releases_the_others(size):
         threads.run(lambda group: None)
 
 
-def test_a_groups_abort_rings_the_callbacks():
+def test_a_groups_abort_runs_the_callbacks():
     threads, woken = tutti.Threads(2), threading.Event()
     threads.on_abort(woken.set)
 
@@ -72,7 +72,7 @@ def test_a_groups_abort_rings_the_callbacks():
     assert threads.aborted
 
 
-def test_a_callback_that_raises_costs_the_others_nothing(capsys):
+def test_later_callbacks_run_after_one_that_raises(capsys):
     threads, calls = tutti.Threads(2), []
     threads.on_abort(lambda: 1 / 0)
     threads.on_abort(lambda: calls.append(1))

@@ -206,14 +206,14 @@ def test_threads_on_streams_of_their_own():
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the tests above run the same code on the GPU")
 @pytest.mark.parametrize("mask_device", [None, "cpu"])
-def test_the_control_flow_with_cpu_tensors_that_pose_as_cuda_ones(mask_device):
+def test_the_control_flow_with_cuda_mocked(mask_device):
     """Streams do nothing here, so this shows nothing about their order or about memory."""
     port = free_port()
 
     def rank(rank):
         stream = mock.Mock(cuda_stream=0)
         empty, future = torch.empty, torch.futures.Future.__init__
-        for name, stand_in in {
+        for name, replacement in {
             "torch.Tensor.is_cuda": True,
             "torch.Tensor.record_stream": stream.record,
             "torch.accelerator.current_accelerator": lambda **_: torch.device("cuda"),
@@ -227,11 +227,11 @@ def test_the_control_flow_with_cpu_tensors_that_pose_as_cuda_ones(mask_device):
             "torch.cuda.stream": nullcontext,
             "torch.empty": lambda *shape, pin_memory=False, **rest: empty(*shape, **rest),
             "torch.futures.Future.__init__": lambda self, devices=None: future(self),
-            "tutti._core.Communicator.allreduce_plain": lambda *_: None,
-            "tutti._core.OnGpu": lambda tensor, *_, **__: tensor,
-            "tutti._core.locate_plain": lambda _: None,
+            "tutti._core.Communicator.fast_allreduce": lambda *_: None,
+            "tutti._core.GpuOwner": lambda tensor, *_, **__: tensor,
+            "tutti._core.fast_span": lambda _: None,
         }.items():
-            mock.patch(name, stand_in).start()
+            mock.patch(name, replacement).start()
         serve(rank, port, [operations, streams, training, subgroups], mask_device)
         return stream.wait_event.called
 

@@ -88,8 +88,8 @@ def test_options_reach_the_library():
     on_torch(2, rank)
 
 
-def test_a_store_that_holds_what_earlier_workers_left():
-    """As torchrun's does after a restart. In the first attempt, rank 1 dies before it joins."""
+def test_a_store_with_stale_keys_from_earlier_workers():
+    """torchrun keeps its store across restarts. In the first attempt, rank 1 never joins."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     port = store.port
 
@@ -173,7 +173,7 @@ def test_timeouts(backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_abort_releases_every_rank(backend, tmp_path):
+def test_abort_unblocks_every_rank(backend, tmp_path):
     def rank(rank, size):
         (tmp_path / str(rank)).touch()
         if rank == 0:
@@ -193,7 +193,7 @@ def test_destroy_finishes_posted_work(backend, tmp_path):
     def rank(rank, size):
         if rank == 1:
             await_file(tmp_path / "posted")
-            time.sleep(4.5 if backend == "tutti" else 0.1)  # longer than a dying program waits
+            time.sleep(4.5 if backend == "tutti" else 0.1)  # longer than the grace period
             dist.send(torch.ones(2**16), 0)
         else:
             dist.irecv(message := torch.zeros(2**16))

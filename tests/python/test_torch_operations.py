@@ -28,7 +28,7 @@ def values(seed, rows=4, dtype=torch.float32):
 
 
 class Views:
-    """Makes tensors that lie oddly in larger storage, and checks that the rest is untouched."""
+    """Makes tensors with odd strides in larger storage, and checks that the rest is untouched."""
 
     LAYOUTS = {
         "plain": lambda store, rows: store[: rows * 3].view(rows, 3),
@@ -177,7 +177,7 @@ def test_a_receive_is_filled_without_a_wait(run):
     run(2, rank)
 
 
-LARGE = 8, 16, 64, 32  # so many elements that the ranks agree on their order
+LARGE = 8, 16, 64, 32  # so many elements that the ranks exchange layouts
 ORDERS = {
     "plain": torch.clone,
     "channels last": lambda x: x.to(memory_format=torch.channels_last),

@@ -14,7 +14,7 @@ import tutti.torch
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_every_operation_with_a_mask_that_began_wrong(backend):
+def test_every_operation_with_a_wrong_initial_mask(backend):
     def rank(rank):
         active = torch.tensor([0, 7], dtype=torch.int32)
         dist.init_process_group(backend, pg_options=tutti.torch.Options(active_ranks=active))

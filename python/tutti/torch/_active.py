@@ -13,11 +13,11 @@ class ActiveRanks:
                 f"but must be torch.int32 of shape ({size},)"
             )
         self._tensor = tensor
-        self._shown: list[int] = []
+        self._last_mask: list[int] = []
 
-    def show(self, mask: list[int]) -> None:
-        """Writes only a change, since the tensor may be on a GPU."""
-        if mask != self._shown:
-            self._shown = mask
+    def update(self, mask: list[int]) -> None:
+        """Writes the mask only if it has changed, since the tensor may be on a GPU."""
+        if mask != self._last_mask:
+            self._last_mask = mask
             with torch.inference_mode(self._tensor.is_inference()):
                 self._tensor.copy_(torch.tensor(mask, dtype=torch.int32, device="cpu"))

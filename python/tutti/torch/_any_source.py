@@ -1,7 +1,7 @@
 """A receive from any rank: it probes them all, and receives from the first that has a message.
 
-A later receive with its tag, even from one rank, starts only once this one is matched. It could
-otherwise take the message that the probe has found.
+A later receive with the same tag, even from one given rank, starts only once the earlier receive is
+matched. Otherwise it could take the message that the probe has found.
 """
 
 import concurrent.futures
@@ -17,8 +17,8 @@ from tutti import _arrays, _callbacks, _core
 from tutti._errors import Error, PeerLost, Timeout
 from tutti.torch._work import BaseWork, Tensors, seconds_until
 
-# A probe cannot be withdrawn, so each is brief and renewed. Those left over soon lapse.
-_BRIEF = _core.Options(timeout=0.25)
+# A probe cannot be cancelled, so each has a short timeout and is posted again while it is needed.
+_PROBE_OPTIONS = _core.Options(timeout=0.25)
 
 
 class AnySourceWork(BaseWork):
@@ -39,12 +39,12 @@ class AnySourceWork(BaseWork):
         self._deadline = time.monotonic() + timeout
         self._receive = receive
         self._only_peer = peer
-        self._is_given_up = False
+        self._is_abandoned = False
         self._peers = set(range(comm.size))
         self._lock = threading.RLock()
         self._matched: concurrent.futures.Future[BaseWork] = concurrent.futures.Future()
         self._last_probe: _core.Work | None = None
-        # Two receives that probed at once would both go for one message.
+        # Two receives that probed at once would both find the same message.
         if previous is None:
             self._start()
         else:
@@ -54,21 +54,21 @@ class AnySourceWork(BaseWork):
         return self._matched.done()
 
     def await_match(self, seconds: float | None) -> None:
-        if not self._is_given_up:
+        if not self._is_abandoned:
             concurrent.futures.wait([self._matched], seconds)
 
-    def _give_up(self) -> None:
-        self._is_given_up = True
+    def _abandon(self) -> None:
+        self._is_abandoned = True
         self._matched.add_done_callback(
-            lambda matched: None if matched.exception() else matched.result()._give_up()
+            lambda matched: None if matched.exception() else matched.result()._abandon()
         )
 
-    def _has_ended(self) -> bool:
+    def _is_done(self) -> bool:
         if not self._matched.done():
             return False
-        return self._matched.exception() is not None or self._matched.result()._has_ended()
+        return self._matched.exception() is not None or self._matched.result()._is_done()
 
-    def _end(self, seconds: float | None) -> bool:
+    def _wait_for(self, seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
         try:
             work = self._matched.result(seconds)
@@ -78,17 +78,17 @@ class AnySourceWork(BaseWork):
             if self._last_probe:
                 self._last_probe.set_seen(True)
                 with contextlib.suppress(Error):
-                    self._comm.check()  # If the whole group has failed, that is now seen too.
+                    self._comm.check()  # marks a failure of the whole group as seen too
             raise
         except BaseException:  # such as Ctrl-C, after which the program wants to leave
-            self._give_up()
+            self._abandon()
             raise
-        return work._end(seconds_until(deadline))
+        return work._wait_for(seconds_until(deadline))
 
-    def _when_ended(self, callback: Callable[[], object]) -> None:
+    def _on_done(self, callback: Callable[[], object]) -> None:
         self._matched.add_done_callback(
             lambda matched: (
-                callback() if matched.exception() else matched.result()._when_ended(callback)
+                callback() if matched.exception() else matched.result()._on_done(callback)
             )
         )
 
@@ -107,8 +107,9 @@ class AnySourceWork(BaseWork):
                 try:
                     action()
                 except Error as error:
-                    if self._last_probe and not (self._is_given_up or self._comm.closed):
-                        self._last_probe.set_seen(False)  # It stands for this work's failure.
+                    if self._last_probe and not (self._is_abandoned or self._comm.closed):
+                        # The probe carries the failure, so that `close` raises it if no wait does.
+                        self._last_probe.set_seen(False)
                     self._matched.set_exception(error)
 
     def _match(self, peer: int) -> None:
@@ -117,19 +118,19 @@ class AnySourceWork(BaseWork):
 
     def _probe(self, peer: int) -> None:
         span, dtype, _ = _arrays.NUMPY.read(np.empty(2, np.uint64))
-        probe = self._comm.probe(None, span, dtype, peer, self._tag, _BRIEF, True)
+        probe = self._comm.probe(None, span, dtype, peer, self._tag, _PROBE_OPTIONS, True)
         assert probe
         probe.set_seen(True)
         _callbacks.subscribe(
-            probe, lambda error: self._step(lambda: self._answered(probe, peer, error))
+            probe, lambda error: self._step(lambda: self._on_probe_done(probe, peer, error))
         )
 
-    def _answered(self, probe: _core.Work, peer: int, error: Error | None) -> None:
+    def _on_probe_done(self, probe: _core.Work, peer: int, error: Error | None) -> None:
         self._last_probe = probe
         if error is None:
             self._match(peer)
         elif isinstance(error, PeerLost) and len(self._peers) > 1:
-            self._peers.remove(peer)  # it may have finished, while others still send
+            self._peers.remove(peer)  # That peer may have finished, while others still send
         elif not isinstance(error, Timeout):
             raise error
         elif time.monotonic() < self._deadline:

@@ -2,7 +2,7 @@
 
 PyTorch takes either a whole ProcessGroup or, from 2.14, a Backend for one device. A ProcessGroup's
 methods are called directly, which is several times quicker, but it displaces any other backend. So
-it serves when tutti is alone, and a Backend serves in strings such as "cpu:tutti,cuda:nccl".
+tutti is a ProcessGroup when alone, and a Backend in strings such as "cpu:tutti,cuda:nccl".
 """
 
 import inspect
@@ -29,7 +29,7 @@ class Options:
     """The pg_options of init_process_group and new_group: tutti's settings, as keywords.
 
     `active_ranks`, an int32 tensor with an entry for each rank, turns `survive` on. It then shows 1
-    for each rank that took part in the last call.
+    for each rank that took child in the last call.
     """
 
     def __init__(self, *, active_ranks: torch.Tensor | None = None, **settings: object) -> None:
@@ -42,11 +42,11 @@ class Options:
     def _active(self, size: int) -> ActiveRanks | None:
         return None if self.active_ranks is None else ActiveRanks(self.active_ranks, size)
 
-    def _of_part(self) -> "Options":
-        """What a group that is split off inherits."""
-        part = Options()
-        part.settings = {**self.settings, "rejoin": False}
-        return part
+    def _for_subgroup(self) -> "Options":
+        """The options that a subgroup from a split inherits."""
+        child = Options()
+        child.settings = {**self.settings, "rejoin": False}
+        return child
 
 
 def _join(
@@ -57,9 +57,8 @@ def _join(
 
 
 class Backend(Operations, c10d.Backend):
-    supports_coalescing = (
-        False  # so that batch_isend_irecv gives a work for each message, as Gloo's
-    )
+    # batch_isend_irecv then returns a work for each message, as on Gloo.
+    supports_coalescing = False
     supports_splitting = True
 
     def __init__(
@@ -78,7 +77,7 @@ class Backend(Operations, c10d.Backend):
         if self.group.rank not in ranks:
             return None
         rank = ranks.index(self.group.rank)
-        options = self._own_options._of_part()
+        options = self._own_options._for_subgroup()
         group = _join(store, rank, len(ranks), opts._timeout, opts.group_name, options)
         return Backend(group, opts._timeout, options)
 
@@ -117,7 +116,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         self._store = store
         self._name = self._description = ""
         self._own_options = options
-        # Gives this group its devices, and serves the calls that go by the dispatcher.
+        # The Backend gives this group its devices, and serves calls through PyTorch's dispatcher.
         self._backend = Backend(group, timeout, options, active) if _HAS_BACKENDS else None
         for device in _DEVICES:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
@@ -143,7 +142,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     all_to_all_single = _overload("all_to_all_single", c10d.AllToAllOptions, 4)
     barrier = _overload("barrier", c10d.BarrierOptions, 0)
 
-    # Other names, most of them those of older releases.
+    # Aliases, most of them for older releases of PyTorch.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     gather_into_tensor = gather_single
@@ -159,7 +158,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     ) -> None:
         self._finish_on_gpu()
         self.group.barrier(timeout=timeout.total_seconds() if timeout else self._changed_timeout)
-        self._show_active()
+        self._update_active()
 
     def split_group(
         self,
@@ -175,24 +174,24 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         name = group_name or f"{self._name}:split:{ranks}"
         store = c10d.PrefixStore(f"{name}/", self._store)
         timeout = timeout or timedelta(seconds=self._timeout)
-        options = opts if isinstance(opts, Options) else self._own_options._of_part()
+        options = opts if isinstance(opts, Options) else self._own_options._for_subgroup()
         active = options._active(len(ranks))
         group = _join(store, ranks.index(self.group.rank), len(ranks), timeout, name, options)
-        part = ProcessGroup(store, group, timeout, options, active)
-        part._name, part._description = name, group_desc or f"{self._description}:split"
-        return part
+        child = ProcessGroup(store, group, timeout, options, active)
+        child._name, child._description = name, group_desc or f"{self._description}:split"
+        return child
 
     def _get_backend(self, device: torch.device) -> Any:
         if self._backend is None and device.type in _DEVICES:
             return self
         return super()._get_backend(device)
 
-    # What is asked of the backend that _get_backend gives where there can be none.
+    # Before PyTorch 2.14, _get_backend returns the group itself, which needs a backend's members.
     supports_coalescing = False
     supports_splitting = True
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        """Ranks map each other's memory at their first collective on it."""
+        """Nothing to do: ranks map each other's GPU memory at their first collective on it."""
 
     def get_group_store(self) -> c10d.Store:
         return self._store

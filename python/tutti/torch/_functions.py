@@ -1,7 +1,7 @@
 """Collectives that work under autograd, torch.compile and torch.func.
 
-Gradients follow one rule: a value that all ranks hold alike, such as the loss, is one value, and
-its gradient is whole on every rank.
+Gradients follow one rule: a value that is the same on all ranks, such as the loss, is one value,
+and its gradient is whole on every rank.
 
 There are two layers. An operator communicates, and is all that a compiled graph sees. Over it, an
 autograd.Function has the rules for gradients and vmap. Both know the group only by a key.
@@ -28,12 +28,12 @@ AnyGroup = tutti.Group | dist.ProcessGroup | None
 
 def allreduce(x: Tensor, group: AnyGroup = None) -> Tensor:
     """The sum of all ranks' x. The gradient of x is that of the sum, unchanged."""
-    return _apply(x, "allreduce", *_locate(group)[:2], [])
+    return _apply(x, "allreduce", *_identify(group)[:2], [])
 
 
 def replicated(x: Tensor, group: AnyGroup = None) -> Tensor:
-    """An x that all ranks hold alike, for each to use in its own way. Its gradients are summed."""
-    return _apply(x, "replicated", *_locate(group)[:2], [])
+    """Marks an x that is equal on all ranks, but used differently. Its gradients are summed."""
+    return _apply(x, "replicated", *_identify(group)[:2], [])
 
 
 def allgather(x: Tensor, group: AnyGroup = None, *, rows: Sequence[int] | None = None) -> Tensor:
@@ -41,7 +41,7 @@ def allgather(x: Tensor, group: AnyGroup = None, *, rows: Sequence[int] | None =
 
     If the ranks' row counts differ, `rows` must give them all.
     """
-    key, rank, size = _locate(group)
+    key, rank, size = _identify(group)
     if x.dim() == 0:
         x = x.unsqueeze(0)
     return _apply(x, "allgather", key, rank, [x.shape[0]] * size if rows is None else list(rows))
@@ -54,7 +54,7 @@ def reduce_scatter(
 
     Rank r gets rows[r] rows, by default by tutti.blocks.
     """
-    key, rank, size = _locate(group)
+    key, rank, size = _identify(group)
     if x.dim() == 0:
         raise InvalidArgument("a tensor of shape () has no rows to share out")
     counts = _rows(x.shape[0], size) if rows is None else list(rows)
@@ -69,20 +69,20 @@ def _rows(n: int, size: int) -> list[int]:
 # Keys
 
 
-def _locate(group: Any) -> tuple[str, int, int]:
-    """The key of a group, this rank, and the size. The compiler traces this."""
+def _identify(group: Any) -> tuple[str, int, int]:
+    """The group's key, this process's rank, and the size. torch.compile traces this function."""
     if isinstance(group, Group):
         return group._key, group.rank, group.size
     key = "default" if group is None else "torch:" + group.group_name
-    return key, *_place(key)
+    return key, *_rank_and_size(key)
 
 
-def _place(key: str) -> tuple[int, int]:
+def _rank_and_size(key: str) -> tuple[int, int]:
     group = _find(key)
     return group.rank, group.size
 
 
-torch.compiler.assume_constant_result(_place)
+torch.compiler.assume_constant_result(_rank_and_size)
 
 
 def _find(key: str) -> Group:
@@ -133,7 +133,7 @@ torch.library.register_fake("tutti::collective", _result_of, lib=_library)
 _library._register_effectful_op("tutti::collective", EffectType.ORDERED)
 
 
-# Rules
+# Rules for autograd and vmap
 
 
 class _Collective(torch.autograd.Function):
@@ -164,7 +164,7 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def vmap(_info: Any, in_dims: Any, x: Tensor, *call: Any) -> tuple[Tensor, int]:
-        # One call serves the batch, whose axis must lie alike on all ranks, and behind the rows.
+        # One call serves the batch, whose axis must be the same on all ranks, and after the rows.
         axis = min(1, x.dim() - 1)
         return _apply(x.movedim(in_dims[0], axis), *call), axis
 

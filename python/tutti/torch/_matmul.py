@@ -8,7 +8,7 @@ from torch._library.effects import EffectType
 
 from tutti._errors import InvalidArgument, Unsupported
 from tutti._fused import Weights
-from tutti.torch._functions import AnyGroup, _apply, _find_as, _library, _locate, _rows
+from tutti.torch._functions import AnyGroup, _apply, _find_as, _identify, _library, _rows
 
 
 def matmul_reduce_scatter(
@@ -25,10 +25,10 @@ def matmul_reduce_scatter(
 ) -> Tensor:
     """This rank's rows of the sum of all ranks' a @ b, as Group.matmul_reduce_scatter.
 
-    Floats have gradients, unless b has been prepared. A bias after the sum is one value that all
-    ranks hold alike.
+    Floats have gradients, unless b has been prepared. A bias after the sum is one value, which
+    is the same on all ranks.
     """
-    key, rank, size = _locate(group)
+    key, rank, size = _identify(group)
     if a.dim() != 2 or len(b.shape) != 2:
         shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
         raise InvalidArgument(f"a and b have the shapes {shapes}, but must be matrices")
@@ -73,7 +73,7 @@ _library._register_effectful_op("tutti::matmul_reduce_scatter", EffectType.ORDER
 _operator = torch.ops.tutti.matmul_reduce_scatter.default
 
 
-# Rules
+# Rules for autograd and vmap
 
 
 class _Product(torch.autograd.Function):
@@ -92,7 +92,7 @@ class _Product(torch.autograd.Function):
         a, b, bias = ctx.saved_tensors
         _, _, bias_place, key, rank, size = ctx.call
         whole = _apply(gradient, "allgather", key, rank, _rows(a.shape[0], size))
-        # Each rank uses it in its own way, which a second derivative must know.
+        # Each rank uses the whole gradient differently, which a second derivative must know.
         own = _apply(whole, "replicated", key, rank, [])
         needs_a, needs_b, needs_bias, *_ = ctx.needs_input_grad
         of_bias = own if bias_place.strip().lower() == "before_scaling" else whole

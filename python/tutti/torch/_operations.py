@@ -11,23 +11,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tutti import _core, _leaving, _tensors
-from tutti._calls import OPERATORS, share_rows
+from tutti import _core, _shutdown, _tensors
+from tutti._calls import OPERATORS, rows_per_rank
 from tutti._errors import Error, InvalidArgument, PeerLost, Unsupported
 from tutti._group import Group
 from tutti.torch import _work
 from tutti.torch._active import ActiveRanks
 from tutti.torch._any_source import AnySourceWork
-from tutti.torch._order import CommonOrder
+from tutti.torch._layout import CommonLayout
 from tutti.torch._stream import SideStream
-from tutti.torch._work import FINISHED, BaseWork, JointWork, StandIns, Tensors, Work
+from tutti.torch._work import FINISHED, BaseWork, CoalescedWork, StagedOutputs, Tensors, Work
 
 # One side of a call: a tensor, one for each rank, or nothing.
 Side = Tensor | Sequence[Tensor] | None
 Calls = Sequence[tuple[Side, Side]]
 
 _PREMUL_SUM = hash(dist.ReduceOp.PREMUL_SUM)
-# By hash, which is the number of a ReduceOp and much the quickest way to read it.
+# The keys are hashes: a ReduceOp's hash is its number, and much the quickest way to read that.
 _OPERATORS = {
     hash(dist.ReduceOp.SUM): OPERATORS["sum"],
     hash(dist.ReduceOp.AVG): OPERATORS["avg"],
@@ -55,23 +55,23 @@ class Operations:
         self._changed_timeout: float | None = None
         self._coalesced: list[BaseWork] | None = None
         self._any_source: dict[int, AnySourceWork] = {}
-        self._side: SideStream | None = None
-        self._show_active()
+        self._side_stream: SideStream | None = None
+        self._update_active()
 
     def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
         tensor = _only(tensors)
         if not opts.asyncOp and not self._seconds(opts):
             op = hash(opts.reduceOp)
             if op != _PREMUL_SUM:
-                if self._comm.allreduce_plain(tensor, tensor, _OPERATORS[op], False) is not None:
+                if self._comm.fast_allreduce(tensor, tensor, _OPERATORS[op], False) is not None:
                     if self._active:
-                        self._show_active()
+                        self._update_active()
                     return FINISHED
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, opts)
-        order = self._common_order(tensor, None)
+        layout = self._common_layout(tensor, None)
         sides = tensor, tensor
-        return self._start(self._comm.allreduce, [sides], opts, opts.reduceOp, order=order)
+        return self._start(self._comm.allreduce, [sides], opts, opts.reduceOp, layout=layout)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> BaseWork:
         """Blocks, since the ranks must learn how many entries each has."""
@@ -86,7 +86,7 @@ class Operations:
         total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
         with torch.no_grad():
             tensors[0].copy_(total.coalesce())
-        self._show_active()
+        self._update_active()
         return BaseWork(tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> BaseWork:
@@ -100,8 +100,8 @@ class Operations:
     def broadcast(self, tensors: Tensors, opts: Any) -> BaseWork:
         tensor = _only(tensors)
         sides = tensor if opts.rootRank == self._comm.rank else None, tensor
-        order = self._common_order(tensor, opts.rootRank)
-        return self._start(self._comm.broadcast, [sides], opts, None, opts.rootRank, order=order)
+        layout = self._common_layout(tensor, opts.rootRank)
+        return self._start(self._comm.broadcast, [sides], opts, None, opts.rootRank, layout=layout)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
         return self._start(self._comm.allgatherv, _pairs(inputs, outputs), opts)
@@ -168,11 +168,11 @@ class Operations:
         """Every barrier names a rank that is late."""
         self._finish_on_gpu()
         self.group.barrier(timeout=self._seconds(opts))
-        self._show_active()
+        self._update_active()
 
     def admit(self) -> list[int]:
         admitted = self.group.admit()
-        self._show_active()
+        self._update_active()
         return admitted
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
@@ -182,7 +182,7 @@ class Operations:
     def recv(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
         earlier = self._any_source.get(tag)
         if earlier and not earlier.is_matched() and peer != self._comm.rank:
-            return self._recv_in_turn(tensors, peer, tag)
+            return self._recv_in_order(tensors, peer, tag)
         return self._recv(tensors, peer, tag)
 
     def _recv(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
@@ -192,9 +192,9 @@ class Operations:
         return work
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> BaseWork:
-        return self._recv_in_turn(tensors, None, tag)
+        return self._recv_in_order(tensors, None, tag)
 
-    def _recv_in_turn(self, tensors: Tensors, peer: int | None, tag: int) -> BaseWork:
+    def _recv_in_order(self, tensors: Tensors, peer: int | None, tag: int) -> BaseWork:
         _await_stream(_only(tensors))  # the receive starts on another thread, with another stream
         earlier = self._any_source = {
             other: work for other, work in self._any_source.items() if not work.is_matched()
@@ -216,48 +216,48 @@ class Operations:
 
     def end_coalescing(self, device: torch.device | None = None) -> BaseWork:
         parts, self._coalesced = self._coalesced, None
-        return JointWork(parts or [])
+        return CoalescedWork(parts or [])
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._changed_timeout = timeout.total_seconds()
 
     def abort(self) -> None:
         self.group.abort("the process group was aborted")
-        self._comm.abandon(_core.GRACE_SECONDS)
+        self._comm.force_close(_core.GRACE_SECONDS)
 
     def shutdown(self) -> None:
         for work in self._any_source.values():
-            work.await_match(None if _leaving.is_patient() else _core.GRACE_SECONDS)
+            work.await_match(None if _shutdown.may_block() else _core.GRACE_SECONDS)
         try:
-            _leaving.close(self._comm, of_any_rank=False)
+            _shutdown.close(self._comm, raise_remote=False)
         except Error:
             _finish_destroying()
             raise
 
     def perform_nocolor_split(self, device: torch.device) -> None:
-        """With a `device_id`, PyTorch tells the ranks outside a new group. It needs none."""
+        """With a `device_id`, PyTorch calls this outside a new group. Those ranks have no part."""
 
     def getBackendName(self) -> str:
         return "tutti"
 
-    def _show_active(self) -> None:
+    def _update_active(self) -> None:
         if self._active:
-            self._active.show(self._comm.active())
+            self._active.update(self._comm.active())
 
     def _finish_on_gpu(self) -> None:
         """Programs count on a barrier to end after the collectives before it."""
-        if self._side:
-            self._side.finish()
+        if self._side_stream:
+            self._side_stream.finish()
 
     @functools.cached_property
     def _survives(self) -> bool:
-        return _leaving.survives(self._comm)
+        return _shutdown.survives(self._comm)
 
-    def _common_order(self, tensor: Tensor, root: int | None) -> CommonOrder | None:
-        """All ranks must decide alike, so nothing but the size and the device may count."""
-        if tensor.numel() < _core.ORDERED_ELEMENTS or (tensor.is_cuda and not self._survives):
+    def _common_layout(self, tensor: Tensor, root: int | None) -> CommonLayout | None:
+        """All ranks must decide the same, so the choice depends only on size and device."""
+        if tensor.numel() < _core.MIN_LAYOUT_ELEMENTS or (tensor.is_cuda and not self._survives):
             return None
-        return CommonOrder(tensor, root)
+        return CommonLayout(tensor, root)
 
     def _seconds(self, opts: Any) -> float | None:
         timeout: timedelta = opts.timeout
@@ -265,7 +265,7 @@ class Operations:
 
     def _split(self, tensor: Tensor, rows: list[int], name: str) -> Sequence[Tensor]:
         size = self._comm.size
-        counts = share_rows(tensor.shape, size, rows or None, f"{name}_split_sizes")
+        counts = rows_per_rank(tensor.shape, size, rows or None, f"{name}_split_sizes")
         if not rows and len(tensor) % size:
             raise InvalidArgument(
                 f"the {name}'s {len(tensor)} rows do not divide among {size} ranks"
@@ -279,22 +279,22 @@ class Operations:
         opts: Any,
         op: Any = None,
         *arguments: int,
-        order: CommonOrder | None = None,
+        layout: CommonLayout | None = None,
     ) -> BaseWork:
         """Makes the operation for each (input, output) of `calls`, in a batch if there are many."""
         call = operation, calls, self._seconds(opts), op, arguments
         first, is_message = _first(calls), opts is _MESSAGE_OPTIONS
         if first is None or not first.is_cuda:
-            work = self._run(*call, opts.asyncOp, order=order)
+            work = self._run(*call, opts.asyncOp, layout=layout)
         elif self._survives or (is_message and calls[0][0] is None):
-            # A stream that waited for a message could hold up the very send that leads to it. And
-            # only the host can agree on who is lost.
+            # A stream that waited for a message could block the very send that leads to it. With
+            # `survive`, only the host can agree on which ranks are lost.
             _await_stream(first)
-            work = self._run(*call, opts.asyncOp, on_host=True, order=order)
+            work = self._run(*call, opts.asyncOp, on_host=True, layout=layout)
         elif is_message:
             work = self._run(*call, True)  # the current stream only copies
         else:
-            side = self._side = self._side or SideStream(self._comm, first.device)
+            side = self._side_stream = self._side_stream or SideStream(self._comm, first.device)
             enqueue = functools.partial(self._run, *call, False)
             if not opts.asyncOp:
                 side.run_on_current(enqueue)
@@ -314,7 +314,7 @@ class Operations:
         arguments: tuple[int, ...],
         post: bool,
         on_host: bool = False,
-        order: CommonOrder | None = None,
+        layout: CommonLayout | None = None,
     ) -> BaseWork:
         factor = None
         if op is not None:
@@ -326,19 +326,20 @@ class Operations:
         options = None
         if timeout or batch or factor is not None:
             options = _core.Options(timeout, "", factor, batch)
-        stand_ins: StandIns = []
+        staged: StagedOutputs = []
         for input, output in calls:
             dtype = _dtype(input, output, op is not None)
-            if order:
-                input, output = None if input is None else order.view, order.view
-            target: Any = _target(output, stand_ins, on_host)
-            in_place = input is output and not stand_ins
+            if layout:
+                input, output = None if input is None else layout.view, layout.view
+            target: Any = _target(output, staged, on_host)
+            in_place = input is output and not staged
             source = target if in_place else _source(input, False, on_host)
-            if order:
-                # A batch that is never posted: a call that is refused must not have had its round.
+            if layout:
+                # Validates the call in a batch that is never posted, so that a refused call does
+                # not leave a layout exchange behind.
                 trial = _core.Options(None, "", factor, _core.Batch(self._comm))
                 operation(source, target, dtype, *arguments, trial, False)
-                target = order.propose(self._comm, target, timeout)
+                target = layout.propose(self._comm, target, timeout)
             rest = target, dtype, *arguments, options, post and not batch
             try:
                 handle = operation(source, *rest)
@@ -347,17 +348,17 @@ class Operations:
                 # all_gather(outputs, outputs[0]). Any other refusal is raised again.
                 handle = operation(_source(input, True, on_host), *rest)
             except PeerLost:
-                self._show_active()
+                self._update_active()
                 raise
         if batch:
             handle = batch.start(post)
-        if order:
-            order.restore(handle)
+        if layout:
+            layout.restore(handle)
         if not handle:
-            _work.store(stand_ins)
-            self._show_active()
+            _work.copy_back(staged)
+            self._update_active()
             return FINISHED
-        return Work(handle, _result(calls), stand_ins, self._active)
+        return Work(handle, _result(calls), staged, self._active)
 
 
 def _finish_destroying() -> None:
@@ -403,7 +404,7 @@ def _result(calls: Calls) -> Tensors:
 
 
 def _await_stream(tensor: Tensor) -> None:
-    """So that the tensor may then be filled from any thread, whatever its stream."""
+    """Synchronizes the current stream, so that any thread may then write the tensor."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
 
@@ -426,10 +427,10 @@ def _source(side: Side, copy: bool, on_host: bool) -> object:
     return None if side is None else [_tensors.source(tensor, copy, on_host) for tensor in side]
 
 
-def _target(side: Side, stand_ins: StandIns, on_host: bool) -> object:
+def _target(side: Side, staged: StagedOutputs, on_host: bool) -> object:
     if not isinstance(side, Tensor):
-        return None if side is None else [_target(tensor, stand_ins, on_host) for tensor in side]
-    span, stand_in = _tensors.target(side, on_host)
-    if stand_in is not None:
-        stand_ins.append((side, stand_in))
+        return None if side is None else [_target(tensor, staged, on_host) for tensor in side]
+    span, staging = _tensors.target(side, on_host)
+    if staging is not None:
+        staged.append((side, staging))
     return span

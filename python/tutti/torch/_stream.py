@@ -14,7 +14,7 @@ _POLL_SECONDS = 1e-4
 class SideStream:
     def __init__(self, comm: _core.Communicator, device: torch.device) -> None:
         self._comm = comm
-        # A high priority lets its kernels in between the blocks of a long computation.
+        # A high priority lets tutti's kernels run between the thread blocks of a long computation.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._last = self._stream  # The library keeps collectives in order, whatever their streams.
 
@@ -23,12 +23,12 @@ class SideStream:
         self._last = torch.cuda.current_stream(self._stream.device)
 
     def run(self, enqueue: Callable[[], object], tensors: Tensors, result: Tensors) -> BaseWork:
-        """Runs it after all that is on the current stream, and beside what comes there next."""
+        """Enqueues a call after the current stream's work so far, concurrent with later work."""
         for tensor in map(_tensors.dense, tensors):
-            if tensor.is_cuda:  # any other is about to be refused
+            if tensor.is_cuda:  # `enqueue` will refuse any other tensor
                 tensor.record_stream(self._stream)  # or the allocator could reuse it too soon
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        # Copies that it makes are allocated on this stream too, and so are safe to drop.
+        # Staging tensors are allocated on this stream too, and so are safe to drop.
         with torch.cuda.stream(self._stream):
             enqueue()
         self._last = self._stream
@@ -41,7 +41,7 @@ class SideStream:
 
 
 class StreamWork(BaseWork):
-    """As with NCCL, a wait without a limit holds up the current stream, and not the host."""
+    """As with NCCL, a wait without a timeout blocks the current stream, and not the host."""
 
     def __init__(
         self, comm: _core.Communicator, stream: torch.cuda.Stream, result: Tensors
@@ -51,7 +51,7 @@ class StreamWork(BaseWork):
         self._device = stream.device
         self._ended = stream.record_event()
 
-    def _end(self, seconds: float | None) -> bool:
+    def _wait_for(self, seconds: float | None) -> bool:
         if seconds is None:
             torch.cuda.current_stream(self._device).wait_event(self._ended)
         else:

@@ -17,12 +17,12 @@ from tutti._errors import Error, Timeout
 from tutti.torch._active import ActiveRanks
 
 Tensors = list[torch.Tensor]
-# Outputs that the library cannot fill where they lie, each with the stand-in that it fills.
-StandIns = list[tuple[torch.Tensor, torch.Tensor]]
+# Pairs of an output that the library cannot write in place, and its staging tensor.
+StagedOutputs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class BaseWork(dist.Work):
-    """Everything that PyTorch asks of a work, in terms of `_end` and `_when_ended`."""
+    """Everything that PyTorch asks of a work, in terms of `_wait_for` and `_on_done`."""
 
     def __init__(self, result: Tensors) -> None:
         super().__init__()
@@ -30,36 +30,36 @@ class BaseWork(dist.Work):
         self._source = -1
         self._future: torch.futures.Future[Tensors] | None = None
 
-    def _end(self, seconds: float | None) -> bool:
-        """Whether it has ended within `seconds`, with its outputs written. Raises its error."""
+    def _wait_for(self, seconds: float | None) -> bool:
+        """Whether the work is done within `seconds`, with its outputs written. Raises its error."""
         return True
 
-    def _has_ended(self) -> bool:
-        """Whether `_end` would return or raise at once. Asking this is not to see its error."""
-        return self._end(0)
+    def _is_done(self) -> bool:
+        """Whether `_wait_for` would return or raise at once. A failure stays unseen."""
+        return self._wait_for(0)
 
-    def _when_ended(self, callback: Callable[[], object]) -> None:
+    def _on_done(self, callback: Callable[[], object]) -> None:
         callback()
 
-    def _give_up(self) -> None:
-        """A wait has timed out, which on Gloo ends the work. So destroying must not wait for it."""
+    def _abandon(self) -> None:
+        """Stops destroy_process_group from waiting for the work: on Gloo, a timeout ends it."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # 0 means none
-        if not self._end(seconds):
-            self._give_up()
+        if not self._wait_for(seconds):
+            self._abandon()
             raise Timeout(f"the work has not ended within {seconds:g} s, and is still running")
         return True
 
     def is_completed(self) -> bool:
         try:
-            return self._has_ended()
+            return self._is_done()
         except Error:
             return True
 
     def exception(self) -> Error | None:
         try:
-            self._end(0)
+            self._wait_for(0)
         except Error as error:
             return error
         return None
@@ -83,7 +83,7 @@ class BaseWork(dist.Work):
         if self._future is None:
             # Only an exception raised in `then` marks a future as failed for C++, where DDP waits.
             # set_exception would hand DDP the exception in place of the tensors.
-            # With devices, it orders the streams of its callbacks and waiters after the result.
+            # With devices, a future orders the streams of callbacks and waiters after the result.
             devices: list[Any] = list({tensor.device for tensor in self._result if tensor.is_cuda})
             ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
             self._future = ended.then(lambda _: self.result())
@@ -91,75 +91,75 @@ class BaseWork(dist.Work):
                 # A hook such as PowerSGD's waits here for a future that only this thread could set.
                 ended.set_result(None)
             else:
-                self._when_ended(functools.partial(ended.set_result, None))
+                self._on_done(functools.partial(ended.set_result, None))
         return self._future
 
 
-# Of blocking calls, whose callers only wait on it.
+# The work that every blocking call returns. PyTorch only waits on it.
 FINISHED = BaseWork([])
 
 
 class Work(BaseWork):
     def __init__(
-        self, handle: _core.Work, result: Tensors, stand_ins: StandIns, active: ActiveRanks | None
+        self, handle: _core.Work, result: Tensors, staged: StagedOutputs, active: ActiveRanks | None
     ) -> None:
         super().__init__(result)
         self._handle = handle
-        self._stand_ins: StandIns = []  # those of CUDA tensors, which only a wait can fill
-        for pair in stand_ins:
-            if fill := _tensors.fill(*pair):
-                handle.on_success(fill)
+        self._staged: StagedOutputs = []  # CUDA outputs, which only a wait can copy back
+        for pair in staged:
+            if copy := _tensors.deferred_copy_back(*pair):
+                handle.on_success(copy)
             else:
-                self._stand_ins.append(pair)
+                self._staged.append(pair)
         self._active = active
-        self._storing = threading.RLock()  # A signal handler may wait too.
+        self._copy_lock = threading.RLock()  # A signal handler may wait too.
 
-    def _has_ended(self) -> bool:
+    def _is_done(self) -> bool:
         if not self._handle.ends_within(0):
             return False
-        self._show_active()
-        return self._handle.has_failed() or self._end(0)
+        self._update_active()
+        return self._handle.has_failed() or self._wait_for(0)
 
-    def _end(self, seconds: float | None) -> bool:
+    def _wait_for(self, seconds: float | None) -> bool:
         if self._active:
             if not self._handle.ends_within(math.inf if seconds is None else seconds):
                 return False
-            self._show_active()
+            self._update_active()
         if not self._handle.wait(seconds):
             return False
-        with self._storing:
-            store(self._stand_ins)
+        with self._copy_lock:
+            copy_back(self._staged)
         return True
 
-    def _when_ended(self, callback: Callable[[], object]) -> None:
+    def _on_done(self, callback: Callable[[], object]) -> None:
         _callbacks.subscribe(self._handle, lambda _: callback())
 
-    def _give_up(self) -> None:
+    def _abandon(self) -> None:
         self._handle.set_seen(True)
 
-    def _show_active(self) -> None:
+    def _update_active(self) -> None:
         if active := self._active:
-            active.show(self._handle.active())
-            self._active = None  # or a later wait would show a past mask
+            active.update(self._handle.active())
+            self._active = None  # or a later wait would write an outdated mask
 
 
-class JointWork(BaseWork):
+class CoalescedWork(BaseWork):
     def __init__(self, parts: list[BaseWork]) -> None:
         super().__init__([tensor for part in parts for tensor in part._result])
         self._parts = parts
 
-    def _end(self, seconds: float | None) -> bool:
+    def _wait_for(self, seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
-        return all(part._end(seconds_until(deadline)) for part in self._parts)
+        return all(part._wait_for(seconds_until(deadline)) for part in self._parts)
 
-    def _has_ended(self) -> bool:
-        return all(part._has_ended() for part in self._parts)
+    def _is_done(self) -> bool:
+        return all(part._is_done() for part in self._parts)
 
-    def _give_up(self) -> None:
+    def _abandon(self) -> None:
         for part in self._parts:
-            part._give_up()
+            part._abandon()
 
-    def _when_ended(self, callback: Callable[[], object]) -> None:
+    def _on_done(self, callback: Callable[[], object]) -> None:
         left = itertools.count(len(self._parts), -1)
 
         def count_down() -> None:
@@ -167,7 +167,7 @@ class JointWork(BaseWork):
                 callback()
 
         for part in self._parts:
-            part._when_ended(count_down)
+            part._on_done(count_down)
         count_down()
 
 
@@ -175,6 +175,6 @@ def seconds_until(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0)
 
 
-def store(stand_ins: StandIns) -> None:
-    while stand_ins:
-        _tensors.store(*stand_ins.pop())
+def copy_back(staged: StagedOutputs) -> None:
+    while staged:
+        _tensors.copy_back(*staged.pop())

@@ -1,4 +1,4 @@
-// A posted operation, as its communicator keeps it whether or not Python holds the handle.
+// A posted operation, which its communicator keeps whether or not Python holds the handle.
 #pragma once
 
 #include <atomic>
@@ -10,36 +10,37 @@ namespace tutti::python {
 
 class Communicator;
 
-enum class Role : uint8_t { collective, send, receive };
+enum class OpKind : uint8_t { collective, send, receive };
 
-// The library's callback tells when an operation ends that nobody may be waiting for. Asking for
-// one wakes the progress thread, so a small operation is watched only once its handle is dropped.
-class Posted {
+// An operation that no thread waits for needs the library's callback to report its end. Registering
+// that callback wakes the progress thread, so a small operation is watched only once its handle is
+// dropped.
+class PostedOp {
  public:
-  Posted(Communicator& communicator, uint64_t serial, tutti_work* work, nb::object arrays)
+  PostedOp(Communicator& communicator, uint64_t serial, tutti_work* work, nb::object arrays)
       : owner(communicator), number(serial), handle(work), buffers(std::move(arrays)) {}
-  Posted(const Posted&) = delete;
-  Posted& operator=(const Posted&) = delete;
-  ~Posted() { tutti_work_release(handle); }
+  PostedOp(const PostedOp&) = delete;
+  PostedOp& operator=(const PostedOp&) = delete;
+  ~PostedOp() { tutti_work_release(handle); }
 
-  // From now on, the operation's end is recorded, and `release_ended` then tells its owner.
+  // Registers the callback, which records the outcome and queues the operation for `release_ended`.
   void watch();
   // Runs action(whether it has succeeded) as the operation ends: before a later one on its lane
   // starts, and before any wait for it returns.
   void on_end(std::function<void(bool)> action);
-  // For a thread to which the library has said that the operation is done.
+  // Records the outcome, once the library has told this thread that the operation is done.
   void record(tutti_status status);
 
   [[nodiscard]] bool has_ended() const { return ended_; }
   [[nodiscard]] bool has_failed() const { return ended_ && outcome_.status != TUTTI_OK; }
   [[nodiscard]] const Outcome& outcome() const { return outcome_; }
 
-  // The GIL guards these.
+  // The GIL guards the members below.
   Communicator& owner;
   const uint64_t number;
   tutti_work* const handle;
   nb::object buffers;  // null once they have been released
-  Role role = Role::collective;
+  OpKind kind = OpKind::collective;
   bool is_seen = false;  // The program has been given the failure, or has no use for it.
 
  private:
@@ -55,7 +56,8 @@ class Posted {
 extern std::atomic<bool> any_has_ended;
 // Releases the arrays of watched operations that have ended. That may run any Python code.
 void release_ended();
-// The interpreter is about to go, so the library's threads must no longer ask it to do that.
+// The interpreter is about to be finalized, so the library's threads must stop scheduling
+// `release_ended`.
 void stop_releasing();
 
 }  // namespace tutti::python

@@ -1,4 +1,4 @@
-#include "python/core/posted.hpp"
+#include "python/core/posted_op.hpp"
 
 #include <pthread.h>
 
@@ -12,16 +12,17 @@ std::atomic<bool> any_has_ended = false;
 
 namespace {
 
-struct Ended {
-  std::mutex mutex;  // It also guards each operation's actions.
-  std::vector<Posted*> operations;
+struct EndedQueue {
+  std::mutex mutex;  // also guards each operation's actions
+  std::vector<PostedOp*> operations;
   bool python_runs = true;
 };
 
-// Never destroyed, since callbacks may come during the exit. A forked child starts with none.
-Ended* ended = new Ended;
-[[maybe_unused]] const int ended_renewal =
-    pthread_atfork(nullptr, nullptr, [] { ended = new Ended; });
+// The queue is never destroyed, since callbacks may come during exit. A forked child gets a new
+// one.
+EndedQueue* ended = new EndedQueue;
+[[maybe_unused]] const int ended_fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { ended = new EndedQueue; });
 
 int release_when_idle(void* /*context*/) {
   release_ended();
@@ -30,12 +31,12 @@ int release_when_idle(void* /*context*/) {
 
 }  // namespace
 
-void Posted::watch() {
+void PostedOp::watch() {
   if (ended_ || watched_) return;
   watched_ = tutti_work_on_done(handle, on_done, this) == TUTTI_OK;
 }
 
-void Posted::on_end(std::function<void(bool)> action) {
+void PostedOp::on_end(std::function<void(bool)> action) {
   if (const std::lock_guard lock(ended->mutex); !actions_taken_) {
     actions_.push_back(std::exchange(action, {}));
   }
@@ -45,8 +46,8 @@ void Posted::on_end(std::function<void(bool)> action) {
   action(!has_failed());
 }
 
-void Posted::on_done(void* context, tutti_status status, const char* text) {
-  auto& self = *static_cast<Posted*>(context);
+void PostedOp::on_done(void* context, tutti_status status, const char* text) {
+  auto& self = *static_cast<PostedOp*>(context);
   std::unique_lock lock(ended->mutex);
   self.actions_taken_ = true;
   lock.unlock();
@@ -66,27 +67,27 @@ void Posted::on_done(void* context, tutti_status status, const char* text) {
   self.ended_ = true;
 }
 
-void Posted::record(tutti_status status) {
+void PostedOp::record(tutti_status status) {
   if (watched_) {
-    // The library calls work done before its callbacks have run.
+    // The library reports work as done before its callbacks have run.
     if (ended_) return;
     const WithoutGil without_gil;
     for (int tries = 0; !ended_; ++tries) tries < 100 ? sched_yield() : usleep(20);
   } else if (!ended_) {
     if (status != TUTTI_OK) outcome_ = {status, tutti_last_error()};
     actions_taken_ = ended_ = true;
-    owner.retire(*this);
+    owner.release(*this);
   }
 }
 
 void release_ended() {
-  std::vector<Posted*> operations;
+  std::vector<PostedOp*> operations;
   {
     const std::lock_guard lock(ended->mutex);
     operations.swap(ended->operations);
     any_has_ended = false;
   }
-  for (Posted* operation : operations) operation->owner.retire(*operation);
+  for (PostedOp* operation : operations) operation->owner.release(*operation);
 }
 
 void stop_releasing() {

@@ -1,4 +1,4 @@
-#include "python/core/plain.hpp"
+#include "python/core/fast_path.hpp"
 
 #include <nanobind/ndarray.h>
 #include <numpy/arrayobject.h>
@@ -14,7 +14,7 @@ namespace tutti::python {
 namespace {
 
 // The start of DLPack's DLPackExchangeAPI, by which a library describes an array without Python.
-struct Exchange {
+struct DLPackExchange {
   uint32_t major_version, minor_version;
   void* older;
   std::array<void (*)(), 3> other_functions;
@@ -24,13 +24,13 @@ struct Exchange {
 struct PlainType {
   nb::handle type;
   nb::dict codes;  // from an array's dtype to its tutti_dtype
-  // NumPy has none of these, since its C interface is quicker still.
+  // The members below are null for NumPy, whose C interface is quicker still.
   nb::object empty_like;
   nb::object is_grad_enabled;
-  const Exchange* exchange;
+  const DLPackExchange* exchange;
 };
 
-// Never destroyed, since Python is gone by then.
+// The list is never destroyed, since static destructors run after Python has been finalized.
 auto& plain_types = *new std::deque<PlainType>;
 
 struct Array {
@@ -46,15 +46,15 @@ struct Array {
   }
 };
 
-void add_numpy(nb::dict codes) {
+void register_numpy(nb::dict codes) {
   if (PyArray_ImportNumPyAPI() != 0) throw nb::python_error();
   plain_types.push_back({reinterpret_cast<PyObject*>(&PyArray_Type), std::move(codes)});
 }
 
-void add_tensor_type(nb::handle type, nb::dict codes, nb::object empty_like,
-                     nb::object is_grad_enabled) {
+void register_tensor_type(nb::handle type, nb::dict codes, nb::object empty_like,
+                          nb::object is_grad_enabled) {
   const auto capsule = nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__"));
-  const auto* exchange = static_cast<const Exchange*>(capsule.data("dlpack_exchange_api"));
+  const auto* exchange = static_cast<const DLPackExchange*>(capsule.data("dlpack_exchange_api"));
   if (exchange->major_version != 1 || exchange->describe == nullptr) return;
   plain_types.push_back({type.inc_ref(), std::move(codes), std::move(empty_like),
                          std::move(is_grad_enabled), exchange});
@@ -77,26 +77,26 @@ std::optional<Array> by_numpy(PyArrayObject* array) {
   return result;
 }
 
-std::optional<Array> by_exchange(const Exchange& exchange, nb::handle tensor) {
+std::optional<Array> by_exchange(const DLPackExchange& exchange, nb::handle tensor) {
   // DLPack cannot say that PyTorch has yet to negate or conjugate a view.
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
-  const auto denies = [&](nb::handle method) {
+  const auto is_false = [&](nb::handle method) {
     return nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr())).ptr() == Py_False;
   };
-  nb::dlpack::dltensor seen;
-  if (!denies(is_neg) || exchange.describe(tensor.ptr(), &seen) != 0) return std::nullopt;
-  Array result{static_cast<char*>(seen.data) + seen.byte_offset, seen.dtype.bits / 8U, true,
-               size_t(seen.ndim)};
-  if (seen.device.device_type != nb::device::cpu::value) return std::nullopt;
-  if (result.dimensions > result.lengths.size() || seen.dtype.lanes != 1) return std::nullopt;
+  nb::dlpack::dltensor view;
+  if (!is_false(is_neg) || exchange.describe(tensor.ptr(), &view) != 0) return std::nullopt;
+  Array result{static_cast<char*>(view.data) + view.byte_offset, view.dtype.bits / 8U, true,
+               size_t(view.ndim)};
+  if (view.device.device_type != nb::device::cpu::value) return std::nullopt;
+  if (result.dimensions > result.lengths.size() || view.dtype.lanes != 1) return std::nullopt;
   int64_t stride = 1;
-  for (size_t axis = result.dimensions; axis-- > 0; stride *= seen.shape[axis]) {
-    if (seen.shape[axis] != 1 && seen.strides[axis] != stride) return std::nullopt;
-    result.lengths[axis] = seen.shape[axis];
+  for (size_t axis = result.dimensions; axis-- > 0; stride *= view.shape[axis]) {
+    if (view.shape[axis] != 1 && view.strides[axis] != stride) return std::nullopt;
+    result.lengths[axis] = view.shape[axis];
   }
-  const bool complex = seen.dtype.code == uint8_t(nb::dlpack::dtype_code::Complex);
-  if (result.width == 0 || (complex && !denies(is_conj))) return std::nullopt;
+  const bool complex = view.dtype.code == uint8_t(nb::dlpack::dtype_code::Complex);
+  if (result.width == 0 || (complex && !is_false(is_conj))) return std::nullopt;
   return result;
 }
 
@@ -125,7 +125,7 @@ bool is_tracked(const PlainType& plain, nb::handle array) {
          plain.is_grad_enabled().ptr() == Py_True;
 }
 
-// As options_for in _calls.py writes it.
+// The label must equal the one that options_for in _calls.py makes.
 std::string label_of(std::span<const int64_t> shape) {
   if (shape.size() < 2) return {};
   std::string label = "shape (";
@@ -133,23 +133,24 @@ std::string label_of(std::span<const int64_t> shape) {
   return label.replace(label.size() - 2, 2, ")");
 }
 
-nb::object locate_plain(nb::handle array) {
+nb::object fast_span(nb::handle array) {
   const PlainType* plain = plain_type_of(array);
-  const std::optional seen = plain != nullptr ? describe(*plain, array) : std::nullopt;
-  if (!seen) return nb::none();
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(seen->data), seen->count() * seen->width,
+  const std::optional view = plain != nullptr ? describe(*plain, array) : std::nullopt;
+  if (!view) return nb::none();
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(view->data), view->count() * view->width,
                         array);
 }
 
-// Blocks, and gives `out`, or a new array if that is None. The array API sets `shaped`, and leaves
-// tensors that autograd tracks to its Python code. The backend leaves large tensors to its own.
-nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int op, bool shaped) {
+// A blocking allreduce, which returns `out`, or a new array if `out` is None. Group.allreduce sets
+// `shaped`: the shape goes in the label, and a tensor that autograd tracks takes the general path.
+// The PyTorch backend clears it: a large tensor then takes the general path, to exchange layouts.
+nb::object fast_allreduce(Communicator& self, nb::handle x, nb::object out, int op, bool shaped) {
   const PlainType* plain = plain_type_of(x);
   if (plain == nullptr || (shaped && is_tracked(*plain, x))) return nb::none();
   const nb::object dtype = dtype_of(x);
   const nb::object code = plain->codes.get(dtype, nb::none());
   const std::optional source = code.is_none() ? std::nullopt : describe(*plain, x);
-  if (!source || (!shaped && source->count() >= ordered_elements)) return nb::none();
+  if (!source || (!shaped && source->count() >= min_layout_elements)) return nb::none();
 
   if (out.is_none()) {
     out = empty_like(*plain, x);
@@ -165,7 +166,7 @@ nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int
   const tutti_options options{.struct_size = sizeof options,
                               .label = label.empty() ? nullptr : label.c_str()};
   const auto type = static_cast<tutti_dtype>(nb::cast<int>(code));
-  check(self.attempt([&](tutti_comm* comm) {
+  check(self.ordered_call([&](tutti_comm* comm) {
     return tutti_allreduce(comm, source->data, target->data, source->count(), type,
                            static_cast<tutti_op>(op), &options, nullptr);
   }));
@@ -174,12 +175,12 @@ nb::object allreduce_plain(Communicator& self, nb::handle x, nb::object out, int
 
 }  // namespace
 
-void bind_plain_arrays(nb::module_& module, nb::class_<Communicator>& communicator) {
-  module.def("add_numpy", add_numpy);
-  module.def("add_tensor_type", add_tensor_type);
-  module.def("locate_plain", locate_plain);
-  communicator.def("allreduce_plain", allreduce_plain, nb::arg().none(), nb::arg().none(),
-                   nb::arg(), nb::arg());
+void bind_fast_path(nb::module_& module, nb::class_<Communicator>& communicator) {
+  module.def("register_numpy", register_numpy);
+  module.def("register_tensor_type", register_tensor_type);
+  module.def("fast_span", fast_span);
+  communicator.def("fast_allreduce", fast_allreduce, nb::arg().none(), nb::arg().none(), nb::arg(),
+                   nb::arg());
 }
 
 }  // namespace tutti::python

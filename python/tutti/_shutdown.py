@@ -1,6 +1,6 @@
-"""How a rank leaves a group: in good order, or after an error of its program's.
+"""Closes a group: normally, or after an exception in the program.
 
-A group that is never closed leaves in python/core/closing.cpp, which also sets the exit status.
+python/core/closing.cpp closes the groups that remain at exit, and sets the exit status.
 """
 
 import atexit
@@ -10,18 +10,18 @@ import warnings
 from tutti import _core
 from tutti._errors import InvalidArgument
 
-atexit.register(_core.leave_all)
+atexit.register(_core.close_all_at_exit)
 
 
-def is_patient() -> bool:
-    """Whether closing may block for long. A program may be dying, in a `finally` clause."""
+def may_block() -> bool:
+    """Whether a close may block for long: not while an exception unwinds, as in `finally`."""
     error = sys.exception()
     return error is None or (isinstance(error, SystemExit) and not error.code)
 
 
-def close(comm: _core.Communicator, *, of_any_rank: bool) -> None:
-    """`of_any_rank` also raises another rank's abort or timeout that harmed no call of this one."""
-    if not comm.close(is_patient(), of_any_rank):
+def close(comm: _core.Communicator, *, raise_remote: bool) -> None:
+    """`raise_remote` also raises another rank's abort or timeout that failed no local call."""
+    if not comm.close(may_block(), raise_remote):
         warnings.warn(
             f"tutti: a group was closed while {type(sys.exception()).__name__} was being handled, "
             "so its posted work, which has not ended yet, goes on in the background",
@@ -42,9 +42,9 @@ def abort(comm: _core.Communicator, reason: object) -> None:
         comm.abort(str(reason).encode(errors="replace").decode().replace("\0", " "))
 
 
-def give_up(comm: _core.Communicator, error: BaseException) -> None:
-    """Releases the other ranks. A group that survives loses this rank alone."""
+def abort_or_leave(comm: _core.Communicator, error: BaseException) -> None:
+    """Unblocks the other ranks after an error: aborts the group, or with `survive` leaves it."""
     if survives(comm):
-        comm.abandon(_core.GRACE_SECONDS)
+        comm.force_close(_core.GRACE_SECONDS)
     else:
         abort(comm, f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-// Where the buffers of a call lie: on the host, or on a GPU and in the order of one stream.
+// The buffers of one call, which must all be in host memory, or all on a GPU and on one stream.
 #pragma once
 
 #include "python/core/calls.hpp"
@@ -7,20 +7,20 @@
 namespace tutti::python {
 
 // The owner in a span of CUDA memory.
-struct OnGpu {
+struct GpuOwner {
   nb::object array;
   uintptr_t stream;
-  bool blocks;  // A call without a handle waits for the stream to pass it.
+  bool blocking;  // A call without a handle blocks until the stream has run it.
 };
 
-// The owner in the span of an input's stand-in, which is filled only when its call is made.
-struct Uncopied {
+// The owner in the span of an input's staging array, which is filled only when the call is made.
+struct StagedInput {
   nb::object arrays;
-  Copy copy;
+  StridedCopy copy;
   bool is_claimed = false;
 };
 
-class Place {
+class BufferSet {
  public:
   // Takes a span, None, or a list of those.
   void add(nb::handle spans) {
@@ -30,11 +30,11 @@ class Place {
       return;
     }
     const nb::object owner = nb::cast<nb::tuple>(spans)[2];
-    const OnGpu* gpu = nb::isinstance<OnGpu>(owner) ? nb::inst_ptr<OnGpu>(owner) : nullptr;
-    if (nb::isinstance<Uncopied>(owner)) uncopied_.push_back(owner);
+    const GpuOwner* gpu = nb::isinstance<GpuOwner>(owner) ? nb::inst_ptr<GpuOwner>(owner) : nullptr;
+    if (nb::isinstance<StagedInput>(owner)) staged_inputs_.push_back(owner);
     const tutti_memory memory = gpu != nullptr ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
     void* const stream = gpu != nullptr ? reinterpret_cast<void*>(gpu->stream) : nullptr;
-    if (std::exchange(is_known_, true) && (memory != memory_ || stream != stream_)) {
+    if (std::exchange(has_location_, true) && (memory != memory_ || stream != stream_)) {
       fail(TUTTI_INVALID_ARGUMENT, memory != memory_
                                        ? "the arrays must all lie on the host, or all on a GPU"
                                        : "the arrays belong to different CUDA streams");
@@ -42,19 +42,19 @@ class Place {
     if (gpu == nullptr) host_bytes_ += nb::cast<size_t>(nb::cast<nb::tuple>(spans)[1]);
     memory_ = memory;
     stream_ = stream;
-    blocks_ = blocks_ || (gpu != nullptr && gpu->blocks);
+    is_blocking_ = is_blocking_ || (gpu != nullptr && gpu->blocking);
   }
 
   // Calls run(copy, owner) for each input that has yet to be copied.
   void claim_copies(const auto& run) const {
-    for (const nb::object& owner : uncopied_) {
-      auto& input = *nb::inst_ptr<Uncopied>(owner);
+    for (const nb::object& owner : staged_inputs_) {
+      auto& input = *nb::inst_ptr<StagedInput>(owner);
       if (!std::exchange(input.is_claimed, true)) run(input.copy, owner);
     }
   }
 
   void copy_inputs() const {
-    claim_copies([](const Copy& copy, nb::handle /*owner*/) {
+    claim_copies([](const StridedCopy& copy, nb::handle /*owner*/) {
       const WithoutGil without_gil;
       copy();
     });
@@ -63,16 +63,16 @@ class Place {
   [[nodiscard]] tutti_options options() const {
     return {.struct_size = sizeof(tutti_options), .stream = stream_, .memory = memory_};
   }
-  [[nodiscard]] bool blocks() const { return blocks_; }
+  [[nodiscard]] bool is_blocking() const { return is_blocking_; }
   [[nodiscard]] size_t host_bytes() const { return host_bytes_; }
 
  private:
   tutti_memory memory_ = TUTTI_MEMORY_HOST;
   void* stream_ = nullptr;
-  std::vector<nb::object> uncopied_;
+  std::vector<nb::object> staged_inputs_;
   size_t host_bytes_ = 0;
-  bool blocks_ = false;
-  bool is_known_ = false;
+  bool is_blocking_ = false;
+  bool has_location_ = false;
 };
 
 }  // namespace tutti::python

@@ -1,23 +1,23 @@
-"""Collectives that begin with a round in which the ranks learn the shape of their result."""
+"""Collectives in two phases: the ranks learn the shape of their result, and then move the data."""
 
 from collections.abc import Callable
 from typing import Any
 
-from tutti import _core, _leaving
+from tutti import _core, _shutdown
 from tutti._calls import CallOptions
 from tutti._errors import PeerLost
 from tutti._work import Work
 
 
-def first_round(operation: str, options: CallOptions) -> CallOptions:
+def shape_phase_options(operation: str, options: CallOptions) -> CallOptions:
     return {**options, "label": f"rows of {operation} {options.get('label', '')}".rstrip()}
 
 
-class Rounds:
-    """Gives second(the result of `first`).
+class TwoPhaseCall:
+    """`run` waits for `first`, and returns second(its result).
 
-    No other collective may come between the two, so a signal handler that calls the group while the
-    first round is awaited makes the second round itself.
+    No other collective may come between the phases. So if a signal handler calls the group while
+    the first phase is awaited, the handler's call runs the second phase before its own.
     """
 
     def __init__(
@@ -31,31 +31,31 @@ class Rounds:
 
     def run(self) -> Any:
         try:
-            self._comm.set_remaining_rounds(self._go_on)
+            self._comm.set_pending_phases(self._run_second)
             self._first.wait()
         except BaseException as error:
-            self._give_up(error)
+            self._fail(error)
             raise
         finally:
-            self._comm.set_remaining_rounds(None)
+            self._comm.set_pending_phases(None)
         if self._error is not None:
             raise self._error
         if not self._results:
-            self._go_on()
+            self._run_second()
         return self._results[0]
 
-    def _go_on(self) -> None:
+    def _run_second(self) -> None:
         try:
             self._results.append(self._second(self._first.wait()))
         except BaseException as error:
             self._error = error
-            self._give_up(error)
+            self._fail(error)
             raise
 
-    def _give_up(self, error: BaseException) -> None:
-        """Half a collective can be neither taken back nor made again.
+    def _fail(self, error: BaseException) -> None:
+        """Unblocks the other ranks, since half a collective can be neither undone nor retried.
 
-        But all ranks hear of a lost root together, and a failed group has nobody left to release.
+        No rank is blocked if the group has failed, or after PeerLost, which all ranks get together.
         """
         if not (isinstance(error, PeerLost) or self._comm.closed or self._comm.has_failed()):
-            _leaving.give_up(self._comm, error)
+            _shutdown.abort_or_leave(self._comm, error)
