@@ -12,14 +12,21 @@
 #include "python/core/fast_path.hpp"
 #include "python/core/fused.hpp"
 #include "python/core/operations.hpp"
+#include "python/core/store.hpp"
 
 namespace tutti::python {
 namespace {
 
-nb::object init(const Settings& settings) {
+nb::object init(const Settings& settings, const nb::object& store) {
   const Config config = make_config(settings);
+  PythonStore python_store(store);
+  const tutti_store callbacks = python_store.callbacks();
+  if (!store.is_none()) check(tutti_config_set_store(config.get(), &callbacks));
   tutti_comm* comm = nullptr;
-  check(call_without_gil([&] { return tutti_comm_init(config.get(), &comm); }));
+  const tutti_status status =
+      call_without_gil([&] { return tutti_comm_init(config.get(), &comm); });
+  if (status != TUTTI_OK && PyErr_Occurred() == nullptr) python_store.raise_if_failed();
+  check(status);
   return Communicator::adopt(comm);
 }
 
@@ -85,6 +92,14 @@ std::string ticket_of(Communicator& self) {
   check(self.call_library(
       [&](tutti_comm* comm) { return tutti_comm_ticket(comm, ticket.data(), ticket.size()); }));
   return ticket.data();
+}
+
+bool survives(Communicator& self) {
+  std::array<char, 2> flag{};
+  check(self.call_library([&](tutti_comm* comm) {
+    return tutti_comm_setting(comm, "survive", flag.data(), flag.size());
+  }));
+  return flag[0] == '1';
 }
 
 void abort(Communicator& self, const std::string& reason) {
@@ -172,7 +187,7 @@ NB_MODULE(_core, module) {
 
   module.def("version", tutti_version);
   module.def("check_settings", [](const Settings& settings) { make_config(settings); });
-  module.def("init", init);
+  module.def("init", init, "settings"_a, "store"_a = nb::none());
   module.def("init_all", init_all);
   module.def("create_ticket", create_ticket);
   module.def("partition", partition);
@@ -216,6 +231,7 @@ NB_MODULE(_core, module) {
       .def("active", active)
       .def("admit", admit)
       .def("ticket", ticket_of)
+      .def("survives", survives)
       .def("check", [](Communicator& self) { check(self.call_library(tutti_comm_status)); })
       .def("abort", tutti::python::abort)
       .def("notify", notify)

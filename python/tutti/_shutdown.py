@@ -8,7 +8,6 @@ import sys
 import warnings
 
 from tutti import _core
-from tutti._errors import InvalidArgument
 
 atexit.register(_core.close_all_at_exit)
 
@@ -30,13 +29,6 @@ def close(comm: _core.Communicator, *, raise_remote: bool) -> None:
         )
 
 
-def survives(comm: _core.Communicator) -> bool:
-    try:
-        return bool(comm.ticket())
-    except InvalidArgument:
-        return False
-
-
 def abort(comm: _core.Communicator, reason: object) -> None:
     if not comm.closed:
         comm.abort(str(reason).encode(errors="replace").decode().replace("\0", " "))
@@ -44,7 +36,7 @@ def abort(comm: _core.Communicator, reason: object) -> None:
 
 def abort_or_leave(comm: _core.Communicator, error: BaseException) -> None:
     """Unblocks the other ranks after an error: aborts the group, or with `survive` leaves it."""
-    if survives(comm):
+    if not comm.closed and comm.survives():
         comm.force_close(_core.GRACE_SECONDS)
     else:
         abort(comm, f"{type(error).__name__}: {error}")

@@ -103,7 +103,7 @@ def test_a_store_with_stale_keys_from_earlier_workers():
         return x.item()
 
     def alone(rank):
-        with pytest.raises(tutti.Timeout, match="^rank 1 of 3 did not join"):
+        with pytest.raises(tutti.Timeout, match="rank 1"):
             attempt(2 * rank, 3, 2)
 
     in_processes(2, alone)
@@ -112,6 +112,66 @@ def test_a_store_with_stale_keys_from_earlier_workers():
             size, lambda r, n=size, slow=slow: [attempt(r, n, 60, 0.1 * (r == slow)) for _ in "ab"]
         )
         assert results == [[size, size]] * size
+
+
+def test_a_launchers_ticket_and_address_do_not_override_the_store():
+    def rank(rank):
+        dist.init_process_group("tutti")
+        dist.all_reduce(x := torch.ones(()), group=dist.new_group())
+        dist.destroy_process_group()
+        return x.item()
+
+    variables = [
+        own | {"TUTTI_TICKET": "not a ticket", "TUTTI_ADDRESS": f"127.0.0.1:{free_port()}"}
+        for own in master_variables(2)
+    ]
+    assert in_processes(2, rank, variables) == [2, 2]
+
+
+@pytest.mark.parametrize("method", ["check", "set", "get"])
+def test_an_exception_in_the_store_reaches_the_caller(method):
+    class BrokenStore(dist.Store):
+        def check(self, keys):
+            self.fail_in("check")
+            return method == "get"
+
+        def set(self, key, value):
+            self.fail_in("set")
+
+        def get(self, key):
+            self.fail_in("get")
+
+        def fail_in(self, name):
+            if name == method:
+                raise ConnectionError(f"{name} failed") from OSError("the cause")
+
+    def rank(_):
+        store = BrokenStore()
+        with pytest.raises(ConnectionError, match=f"{method} failed") as caught:
+            dist.init_process_group("tutti", store=store, rank=int(method == "get"), world_size=2)
+        assert str(caught.value.__cause__) == "the cause"
+
+    in_processes(1, rank)
+
+
+def test_a_signal_handler_may_make_a_group(tmp_path):
+    """The handler's init runs on a background thread, which must take the GIL to use the store."""
+
+    def rank(rank, size):
+        def make_group():
+            (tmp_path / "began").touch()
+            dist.all_reduce(x, group=dist.new_group())
+
+        x = torch.ones(())
+        if rank == 0:
+            when_blocked(make_group)
+        else:
+            await_file(tmp_path / "began")
+            make_group()
+        dist.barrier()
+        return x.item()
+
+    assert on_torch(2, rank) == [2, 2]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -17,7 +17,6 @@ from torch._C import _distributed_c10d as c10d
 from tutti import _core, _settings
 from tutti._errors import InvalidArgument, Unsupported
 from tutti._group import Group
-from tutti.torch import _meeting
 from tutti.torch._active import ActiveRanks
 from tutti.torch._operations import Operations
 
@@ -52,8 +51,11 @@ class Options:
 def _join(
     store: c10d.Store, rank: int, size: int, timeout: timedelta, name: str, options: Options
 ) -> Group:
-    settings = {"name": f"process group {name}", **options.settings}
-    return Group(_meeting.join(store, rank, size, timeout.total_seconds(), settings))
+    defaults = {"name": f"process group {name}", "timeout": timeout}
+    # The ranks find each other through the store alone. The empty values override TUTTI_TICKET and
+    # TUTTI_ADDRESS, which a launcher sets for its whole job and not for this group.
+    fixed = {"rank": rank, "size": size, "ticket": "", "address": ""}
+    return Group(_core.init(_settings.encode(defaults | options.settings | fixed), store))
 
 
 class Backend(Operations, c10d.Backend):

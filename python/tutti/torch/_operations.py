@@ -50,6 +50,7 @@ class Operations:
     def __init__(self, group: Group, timeout: float, active: ActiveRanks | None) -> None:
         self.group = group
         self._comm = group._comm
+        self._survives = self._comm.survives()
         self._active = active
         self._timeout = timeout
         self._changed_timeout: float | None = None
@@ -248,10 +249,6 @@ class Operations:
         """Programs count on a barrier to end after the collectives before it."""
         if self._side_stream:
             self._side_stream.finish()
-
-    @functools.cached_property
-    def _survives(self) -> bool:
-        return _shutdown.survives(self._comm)
 
     def _common_layout(self, tensor: Tensor, root: int | None) -> CommonLayout | None:
         """All ranks must decide the same, so the choice depends only on size and device."""
