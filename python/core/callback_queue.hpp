@@ -12,7 +12,7 @@ namespace tutti::python {
 void enqueue_completion(void* token, tutti_status status, const char* text);
 inline void* as_context(uintptr_t token) { return reinterpret_cast<void*>(token); }
 
-// Waits for the next completion, and returns its token and its error or None.
-nb::tuple next_completion();
+// Waits for the next completion, and returns its token.
+uintptr_t next_completion();
 
 }  // namespace tutti::python

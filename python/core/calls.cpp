@@ -2,14 +2,17 @@
 
 namespace tutti::python {
 
-nb::object error_for(tutti_status status, const std::string& text) {
+nb::object error_for(const Outcome& failure) {
+  const auto& [status, text, rank] = failure;
   const nb::object type =
       nb::module_::import_("tutti._errors").attr("BY_STATUS")[nb::int_(+status)];
-  return type(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace"));
+  nb::object error = type(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace"));
+  if (rank >= 0) error.attr("rank") = rank;
+  return error;
 }
 
-void fail(tutti_status status, const std::string& text) {
-  const nb::object error = error_for(status, text);
+void fail(const Outcome& failure) {
+  const nb::object error = error_for(failure);
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }

@@ -15,14 +15,17 @@ namespace tutti::python {
 
 namespace nb = nanobind;
 
-// The tutti.Error for a status.
-nb::object error_for(tutti_status status, const std::string& text);
-[[noreturn]] void fail(tutti_status status, const std::string& text);
+// The tutti.Error for a failure.
+nb::object error_for(const Outcome& failure);
+[[noreturn]] void fail(const Outcome& failure);
+[[noreturn]] inline void fail(tutti_status status, const std::string& text) {
+  fail({status, text});
+}
 
 // Raises what a signal handler raised during the call, or else the call's own failure.
 inline void check(tutti_status status) {
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  if (status != TUTTI_OK) fail(status, tutti_last_error());
+  if (status != TUTTI_OK) fail(Outcome::of_last_call(status));
 }
 
 // Even a call that does not wait gives up the GIL, because the main thread may need the GIL, to run

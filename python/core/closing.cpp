@@ -46,13 +46,12 @@ bool Communicator::begin_closing() {
     const tutti_status product = fused != nullptr ? destroy_fused(fused) : TUTTI_OK;
     // The status is read first: a timeout from before the destroy belongs to a call, and a later
     // one to the destroy itself.
-    const Outcome before{tutti_comm_status(comm_), tutti_last_error()};
+    const Outcome before = Outcome::of_last_call(tutti_comm_status(comm_));
     had_failed_ = before.status != TUTTI_OK;
     const tutti_status status = tutti_comm_destroy(comm_);
     if (status != TUTTI_OK) return status;
     if (!had_failed_) return fused_is_unchecked ? product : TUTTI_OK;
-    tutti_set_last_error(before.text.c_str());
-    return before.status;
+    return before.restore();
   });
   return true;
 }
@@ -98,7 +97,7 @@ bool Communicator::close(bool may_block, bool raise_remote) {
   const std::optional failure = unseen_failure(raise_remote);
   failure_seen_ = true;
   unregister();
-  if (failure) fail(failure->status, failure->text);
+  if (failure) fail(*failure);
   return true;
 }
 

@@ -34,7 +34,11 @@ bool Work::wait(std::optional<double> seconds) {
   if (!posted_->has_failed()) return true;
   set_seen(true);
   posted_->owner.mark_failure_seen();
-  fail(posted_->outcome().status, posted_->outcome().text);
+  fail(posted_->outcome());
+}
+
+nb::object Work::error() {
+  return ends_within(0) && posted_->has_failed() ? error_for(posted_->outcome()) : nb::none();
 }
 
 void Work::set_seen(bool seen) {
@@ -96,12 +100,14 @@ void Communicator::set_pending_phases(std::function<void()> phases) {
 
 bool Communicator::has_failed() {
   const CallGuard guard(*this);
-  const std::string last_error = tutti_last_error();
+  // The caller may be about to raise this thread's last error, which the query would overwrite.
+  const std::string text = tutti_last_error();
+  const int blamed = tutti_last_error_rank();
   const tutti_status status = [&] {
     const WithoutGil without_gil;
     return tutti_comm_status(comm_);
   }();
-  tutti_set_last_error(last_error.c_str());
+  tutti_set_last_failure(text.c_str(), blamed, 0);
   return status != TUTTI_OK;
 }
 

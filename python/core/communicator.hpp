@@ -26,6 +26,8 @@ class Work {
   bool wait(std::optional<double> seconds);
   // As `wait`, but does not raise the operation's failure.
   bool ends_within(double seconds);
+  // The tutti.Error of an operation that has failed, or else None. The failure stays unseen.
+  nb::object error();
   // A failure is *seen* once the program has been given it. `close` neither waits for an operation
   // that is marked as seen nor raises its failure.
   void set_seen(bool seen);

@@ -216,6 +216,7 @@ NB_MODULE(_core, module) {
       .def("wait", &Work::wait, "seconds"_a = nb::none())
       .def("ends_within", &Work::ends_within)
       .def("has_failed", [](Work& self) { return self.posted().has_failed(); })
+      .def("error", &Work::error)
       .def("set_seen", &Work::set_seen)
       .def("on_success", on_success<StridedCopy>)
       .def("on_success", on_success<Relayout>)

@@ -51,7 +51,12 @@ void PostedOp::on_done(void* context, tutti_status status, const char* text) {
   std::unique_lock lock(ended->mutex);
   self.actions_taken_ = true;
   lock.unlock();
-  if (status != TUTTI_OK) self.outcome_ = {status, text};
+  if (status != TUTTI_OK) {
+    // A callback is not told the blamed rank, but a wait for the finished work reports it at once.
+    int done = 0;
+    const int rank = Outcome::of_last_call(tutti_work_wait_for(self.handle, 0, &done)).rank;
+    self.outcome_ = {status, text, rank};
+  }
   try {
     for (const auto& action : std::exchange(self.actions_, {})) {
       action(status == TUTTI_OK);
@@ -74,7 +79,7 @@ void PostedOp::record(tutti_status status) {
     const WithoutGil without_gil;
     for (int tries = 0; !ended_; ++tries) tries < 100 ? sched_yield() : usleep(20);
   } else if (!ended_) {
-    if (status != TUTTI_OK) outcome_ = {status, tutti_last_error()};
+    outcome_ = Outcome::of_last_call(status);
     actions_taken_ = ended_ = true;
     owner.release(*this);
   }

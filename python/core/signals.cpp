@@ -92,8 +92,7 @@ BackgroundCall::BackgroundCall(std::function<tutti_status()> function) {
   if (in_signal_handler()) running_handler->has_called = true;
   std::packaged_task<Outcome()> task([function = std::move(function), interrupted = interrupted_] {
     background_interrupt = interrupted.get();
-    const tutti_status status = function();
-    return Outcome{status, status == TUTTI_OK ? "" : tutti_last_error()};
+    return Outcome::of_last_call(function());
   });
   outcome_ = task.get_future();
   std::thread(std::move(task)).detach();
@@ -118,8 +117,7 @@ tutti_status BackgroundCall::join() const {
     const WithoutGil without_gil;
     outcome_.wait();
   }
-  if (outcome().status != TUTTI_OK) tutti_set_last_error(outcome().text.c_str());
-  return outcome().status;
+  return outcome().restore();
 }
 
 }  // namespace tutti::python

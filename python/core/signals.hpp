@@ -28,9 +28,22 @@ class WithoutGil {
   PyThreadState* thread_;
 };
 
+// A status with the details of its failure, which can be kept or passed to another thread.
 struct Outcome {
+  // The outcome of the call that has just returned `status` to this thread.
+  static Outcome of_last_call(tutti_status status) {
+    if (status == TUTTI_OK) return {};
+    return {status, tutti_last_error(), tutti_last_error_rank()};
+  }
+  // Makes the failure this thread's last error, and returns its status.
+  [[nodiscard]] tutti_status restore() const {
+    if (status != TUTTI_OK) tutti_set_last_failure(text.c_str(), rank, 0);
+    return status;
+  }
+
   tutti_status status = TUTTI_OK;
   std::string text;
+  int rank = -1;  // the rank that the failure blames
 };
 
 // A call of the library on a thread of its own, which never takes the GIL.

@@ -7,9 +7,8 @@ import threading
 from collections.abc import Callable
 
 from tutti import _core
-from tutti._errors import Error
 
-Callback = Callable[[Error | None], object]
+Callback = Callable[[], object]
 
 _waiting: dict[int, Callback] = {}
 _tokens = itertools.count()
@@ -18,7 +17,7 @@ _start_lock = threading.RLock()  # A signal handler may enter any lock that its 
 
 
 def subscribe(source: _core.Work | _core.Communicator, callback: Callback) -> int:
-    """Calls back with the error or None when `source` ends or fails. Returns a token to cancel."""
+    """Calls back when `source` ends or fails. Returns a token to cancel."""
     global _thread
     with _start_lock:
         if _thread is None:
@@ -42,15 +41,15 @@ def in_callback() -> bool:
 
 def _dispatch_forever() -> None:
     while True:
-        _dispatch(*_core.next_completion())
+        _dispatch(_core.next_completion())
 
 
-def _dispatch(token: int, error: Error | None) -> None:
+def _dispatch(token: int) -> None:
     if callback := _waiting.pop(token, None):
-        _call_and_report(lambda: callback(error))
+        _call_and_report(callback)
 
 
-def _call_and_report(callback: Callable[[], object]) -> None:
+def _call_and_report(callback: Callback) -> None:
     """Prints a callback's exception: no caller could catch it, and later callbacks must run."""
     try:
         callback()
@@ -72,17 +71,17 @@ class OneShotEvent:
 
     def __init__(self) -> None:
         self.is_set = False
-        self._callbacks: list[Callable[[], object]] = []
+        self._callbacks: list[Callback] = []
         self._lock = threading.RLock()
 
-    def add(self, callback: Callable[[], object]) -> None:
+    def add(self, callback: Callback) -> None:
         with self._lock:
             if not self.is_set:
                 self._callbacks.append(callback)
                 return
         callback()
 
-    def set(self, _cause: Error | None = None) -> None:
+    def set(self) -> None:
         with self._lock:
             self.is_set = True
             callbacks, self._callbacks = self._callbacks, []

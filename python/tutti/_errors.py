@@ -2,7 +2,13 @@
 
 
 class Error(RuntimeError):
-    """Any failure that tutti reports."""
+    """Any failure that tutti reports. Code tells failures apart by their type and `rank`."""
+
+    rank: int | None = None
+    """The rank that was lost, was late, aborted or met the error, or None if no rank is to blame.
+
+    It is a rank of the group whose call failed.
+    """
 
 
 class InvalidArgument(Error, ValueError):

@@ -38,13 +38,11 @@ class Mlx(DLPack):
         super().__init__(sys.modules["mlx.core"])
 
     def for_array(self, x: Any) -> Adapter:
-        # MLX has no other way to ask whether an array is traced.
+        # MLX cannot be asked whether an array is traced, but refuses to evaluate one that is.
         try:
             self._library.async_eval(self._library.stop_gradient(x))
         except ValueError as error:
-            if "transformation" not in str(error):
-                raise
-            raise _traced("mx.grad, mx.compile, mx.vmap or the like") from None
+            raise _traced("mx.grad, mx.compile, mx.vmap or the like") from error
         return super().for_array(x)
 
     def _view(self, x: Any) -> tuple[Any, int]:

@@ -122,6 +122,31 @@ def test_a_rank_that_exits_after_init():
     assert in_processes(3, rank, job_variables(3)) == [True, True, None]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda g: g.allreduce(X),
+        lambda g: g.allreduce(X, async_op=True).wait(),
+        lambda g: g.allreduce(np.ones(2**16), async_op=True).wait(),  # reported by a callback
+        lambda g: g.recv(3, "f4", 1),
+        lambda g: g.split(0),  # runs on a background thread
+        lambda g: (g.barrier(async_op=True), g.close()),
+    ],
+)
+def test_an_error_has_the_rank_that_it_blames(call):
+    def rank(rank):
+        group = tutti.init()
+        if rank == 1:
+            os._exit(0)
+        with pytest.raises(tutti.InvalidArgument) as refused:
+            tutti.init(colour=1)
+        with pytest.raises(tutti.PeerLost) as lost:
+            call(group)
+        return refused.value.rank, lost.value.rank, pickle.loads(pickle.dumps(lost.value)).rank
+
+    assert in_processes(2, rank, job_variables(2)) == [(None, 1, 1), None]
+
+
 def test_a_rank_that_never_starts():
     def rank(_):
         start = time.monotonic()
@@ -139,9 +164,10 @@ def test_a_late_rank_is_named():
         if group.rank == 1:
             failed.get(timeout=60)
         else:
-            with pytest.raises(tutti.Timeout, match="rank 1"):
+            with pytest.raises(tutti.Timeout, match="rank 1") as caught:
                 group.barrier(timeout=0.2)
             failed.put(None)
+            assert caught.value.rank == 1
 
     with pytest.raises(tutti.Timeout):  # rank 1 hears of it as it closes
         on_threads(2, lambda group: (rank(group), group.barrier()))
@@ -157,10 +183,11 @@ def test_abort_reaches_every_rank(on_ranks):
             for other in (0, 2):
                 group.recv((), int, other)
             group.abort("the disk is full")
-        with pytest.raises(tutti.Aborted, match="the disk is full"):
+        with pytest.raises(tutti.Aborted, match="the disk is full") as caught:
             if group.rank != 1:
                 group.send(1, 1)
             group.barrier()
+        assert caught.value.rank == 1
         assert group.aborted and heard.get(timeout=60) == "before"
         group.on_abort(lambda: heard.put("after"))
         assert heard.get_nowait() == "after" and heard.empty()

@@ -130,22 +130,22 @@ def test_a_launchers_ticket_and_address_do_not_override_the_store():
 
 @pytest.mark.parametrize("method", ["check", "set", "get"])
 def test_an_exception_in_the_store_reaches_the_caller(method):
-    class BrokenStore(dist.Store):
-        def check(self, keys):
-            self.fail_in("check")
-            return method == "get"
-
-        def set(self, key, value):
-            self.fail_in("set")
-
-        def get(self, key):
-            self.fail_in("get")
-
-        def fail_in(self, name):
-            if name == method:
-                raise ConnectionError(f"{name} failed") from OSError("the cause")
-
     def rank(_):
+        class BrokenStore(dist.Store):
+            def check(self, keys):
+                self.fail_in("check")
+                return method == "get"
+
+            def set(self, key, value):
+                self.fail_in("set")
+
+            def get(self, key):
+                self.fail_in("get")
+
+            def fail_in(self, name):
+                if name == method:
+                    raise ConnectionError(f"{name} failed") from OSError("the cause")
+
         store = BrokenStore()
         with pytest.raises(ConnectionError, match=f"{method} failed") as caught:
             dist.init_process_group("tutti", store=store, rank=int(method == "get"), world_size=2)

@@ -121,12 +121,11 @@ class AnySourceWork(BaseWork):
         probe = self._comm.probe(None, span, dtype, peer, self._tag, _PROBE_OPTIONS, True)
         assert probe
         probe.set_seen(True)
-        _callbacks.subscribe(
-            probe, lambda error: self._step(lambda: self._on_probe_done(probe, peer, error))
-        )
+        _callbacks.subscribe(probe, lambda: self._step(lambda: self._on_probe_done(probe, peer)))
 
-    def _on_probe_done(self, probe: _core.Work, peer: int, error: Error | None) -> None:
+    def _on_probe_done(self, probe: _core.Work, peer: int) -> None:
         self._last_probe = probe
+        error = probe.error()
         if error is None:
             self._match(peer)
         elif isinstance(error, PeerLost) and len(self._peers) > 1:

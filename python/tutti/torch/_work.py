@@ -132,7 +132,7 @@ class Work(BaseWork):
         return True
 
     def _on_done(self, callback: Callable[[], object]) -> None:
-        _callbacks.subscribe(self._handle, lambda _: callback())
+        _callbacks.subscribe(self._handle, callback)
 
     def _abandon(self) -> None:
         self._handle.set_seen(True)
