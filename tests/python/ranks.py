@@ -138,6 +138,10 @@ def on_torch(size, function, backend="tutti", timeout=60, **keywords):
 
         limit = timedelta(seconds=timeout)
         dist.init_process_group(backend, f"file://{folder}/store", limit, size, rank, **keywords)
+        if "gloo" in backend:  # Gloo's init fails if a peer exits before all have connected.
+            Path(folder, str(rank)).touch()
+            for other in range(size):
+                await_file(Path(folder, str(other)))
         result = function(rank, size)
         if dist.is_initialized():
             dist.destroy_process_group()
