@@ -17,9 +17,9 @@ inline constexpr int module_interface_version = 2;
 struct ModuleContext {
   using Maker = std::function<std::shared_ptr<void>(std::span<std::byte> buffer)>;
 
-  // The only safe cache for anything that depends on an address. If `bytes` lie in a buffer from
-  // tutti_mem_alloc or tutti_mem_register, returns what `make` gave for that whole buffer when
-  // `owner` first asked; the library drops it before the buffer goes. Otherwise returns null.
+  // Caches something that depends on an address, such as a memory registration. `make` runs once
+  // for each `owner` and each buffer from tutti_mem_alloc or tutti_mem_register, and the library
+  // drops the result before that buffer is freed. Returns null if `bytes` lie in no such buffer.
   std::shared_ptr<void> (*keep)(std::span<const std::byte> bytes, const void* owner,
                                 const Maker& make);
   // The values of the transports' settings, by key. One that is not set is absent.

@@ -17,8 +17,9 @@
 
 namespace tutti {
 
-// With no help from its reader, a link takes `link_depth` unreleased messages, so long as those on
-// all the links of its window hold at most `window_bytes`. Plans are checked against these bounds.
+// A link must take `link_depth` messages before its reader releases any, provided that the
+// unreleased messages of its whole window fit in `window_bytes`. Every plan is free of deadlock
+// with that much.
 inline constexpr int link_depth = 4;
 inline constexpr size_t window_bytes = size_t{1} << 20;
 inline constexpr size_t max_message_bytes = size_t{256} << 10;
@@ -38,7 +39,7 @@ enum class Lending : uint8_t {
 // several of them, there is room for one copy in all. So the caller sends on them in a row, and
 // gives each link the pointer that the one before has returned.
 struct Window {
-  std::atomic<int> links = 0;  // How many have been made with it.
+  std::atomic<int> links = 0;  // How many have ever been made with it.
 };
 
 // No method blocks, and one thread at a time calls them. What a peer sent before it closed its end
@@ -71,7 +72,7 @@ class Link {
   [[nodiscard]] virtual bool release() = 0;
   // To sleep, the caller arms the link, looks once more for what it needs, polls the entries, and
   // disarms the link. Whatever that last look missed must fire an entry: room, the end of being
-  // busy, the peer's end and, if `receiving`, a message.
+  // busy, the peer's exit and, if `receiving`, a message.
   virtual void arm(bool receiving, std::vector<pollfd>& entries) = 0;
   virtual void disarm(bool fired) = 0;
 
@@ -141,12 +142,12 @@ class TransportLink : public Link {
   // Called until it returns true, whenever the socket may be readable. Throws if the ends do not
   // suit each other.
   virtual bool join(std::string_view /*peer_address*/) { return true; }
-  // The library talks over a module's socket until the path has passed its test, and calls this
-  // then.
+  // The library uses a module's socket for the test of the path. It calls this when that is over,
+  // and from then on `own_socket` is valid.
   void give_socket() { owns_socket_ = true; }
 
  protected:
-  // For networks that cannot show the peer's end themselves, which the socket can.
+  // For networks that cannot show the peer's exit themselves, which the socket can.
   [[nodiscard]] pollfd hang_up_entry() const { return {socket_, POLLRDHUP, 0}; }
   [[nodiscard]] bool peer_is_gone() const {
     pollfd entry = hang_up_entry();

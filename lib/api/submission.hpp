@@ -78,7 +78,7 @@ inline std::byte* check_buffer(const void* data, size_t bytes, const char* name)
 
 void check_op(tutti_dtype dtype, tutti_op op);
 
-// The parts of a signature that are single arguments.
+// The parts of a Call that are single arguments.
 inline Call call_of(Collective collective, tutti_dtype dtype, tutti_op op, int root) {
   if (op != TUTTI_SUM) check_op(dtype, op);
   return {.collective = collective, .dtype = uint8_t(dtype), .op = uint8_t(op), .root = root};

@@ -1,10 +1,6 @@
 // Shrink opens an interim communicator that survives, over the same ranks as the old one, lets its
-// members agree on who is left, and splits it.
-//
-// The old communicator may have no lifelines, so a rank that refuses connections is taken for dead.
-// But that rank may instead have shrunk without this one, and then destroyed the old communicator.
-// So a rank that leaves another out sends it a notice, which the kernel keeps for a stopped
-// process, and goes on answering for the old communicator (ClosedEndpoint in control_plane.cpp).
+// members agree on who is left, and splits it. "Shrink" in docs/internals/agreement.md says when a
+// rank that refuses connections counts as dead.
 #include "lib/communicator/split.hpp"
 
 namespace tutti {
@@ -50,8 +46,8 @@ std::set<int> doubted_by_anyone(const ControlPlane& old, const Pings& pings) {
 
 // For a peer that refuses connections. Across a partition, it could not have left a notice.
 bool counts_as_dead(const ControlPlane& old, int peer, const std::set<int>& doubted) {
-  const auto contesting = old.membership ? old.membership->died_contesting(peer) : std::nullopt;
-  if (contesting) return !*contesting;
+  const auto death = old.membership ? old.membership->death_of(peer) : std::nullopt;
+  if (death) return death->contested <= old.membership->epoch();
   return old.endpoint.reachability.given_up() != old.rank && !doubted.contains(peer);
 }
 

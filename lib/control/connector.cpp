@@ -26,7 +26,7 @@ void Connector::dial_requested(Traffic traffic) {
   }
 }
 
-void Connector::replace(int peer, LinkSerial broken) {
+void Connector::reconnect(int peer, LinkSerial broken) {
   context_.service.post(handler_, [=, this] {
     if (!is_current(Traffic::point_to_point, peer, broken)) return;
     start_generation(peer, broken.generation + 1);
@@ -34,9 +34,9 @@ void Connector::replace(int peer, LinkSerial broken) {
   });
 }
 
-void Connector::on_replacement(std::function<void()> notify) {
+void Connector::on_reconnected(std::function<void()> notify) {
   const std::lock_guard lock(mutex_);
-  on_replacement_ = std::move(notify);
+  on_reconnected_ = std::move(notify);
 }
 
 std::list<ReadyLink> Connector::take_ready(Traffic traffic, uint32_t epoch) {
@@ -114,7 +114,7 @@ void Connector::serve(const Request& request, Incoming incoming) {
   const int connection = request.connection;
   // Another user gets no shared memory. Once it is rejected, it tries TCP.
   if (const Descriptor& socket = incoming.frames.socket();
-      socket && !local_address(socket) && credentials_of(socket.get()).uid != geteuid()) {
+      socket && !is_tcp(socket) && credentials_of(socket.get()).uid != geteuid()) {
     return incoming.reject();
   }
   if (traffic > Traffic::point_to_point || connection >= context_.roster().connections_to(peer)) {
@@ -160,10 +160,10 @@ void Connector::attach(Traffic traffic, int peer, int connection, ByteStream soc
 void Connector::deliver(Traffic traffic, ReadyLink ready) {
   const std::lock_guard lock(mutex_);
   ReadyQueue& queue = ready_[size_t(traffic)];
-  const bool is_replacement = ready.serial.generation > 0;
+  const bool is_reconnected = ready.serial.generation > 0;
   queue.links.push_back(std::move(ready));
   queue.is_filled = true;
-  if (is_replacement && on_replacement_) on_replacement_();
+  if (is_reconnected && on_reconnected_) on_reconnected_();
   // One ring serves all the links of this turn, since each waking makes the lane poll every link.
   if (std::exchange(queue.ring_is_due, true)) return;
   context_.service.post(handler_, [this, &queue, traffic] {

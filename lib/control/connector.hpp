@@ -12,7 +12,7 @@ namespace tutti {
 // Tells a link from the earlier ones between the same two ranks.
 struct LinkSerial {
   uint32_t epoch = 0;       // In which the pair's first link was begun.
-  uint32_t generation = 0;  // How often the link has been replaced. Both ends agree on this.
+  uint32_t generation = 0;  // How often the link has been made again. Both ends agree on this.
 
   bool operator==(const LinkSerial&) const = default;
 };
@@ -22,7 +22,7 @@ struct ReadyLink {
   LinkSerial serial;
   std::vector<ByteStream> sockets;
   std::unique_ptr<Link> link;  // Declared after its sockets, so that it is destroyed first.
-  std::string problem;         // Why `link` is null, which only a replacement's may be.
+  std::string problem;         // Why `link` is null, if it could not be made again.
 };
 
 class Connector {
@@ -35,9 +35,9 @@ class Connector {
   // Dials the connections that the link still lacks. It does no harm to ask again.
   void request(Traffic traffic, int peer);
   // Makes a point-to-point link again, unless the peer has begun to do so.
-  void replace(int peer, LinkSerial broken);
-  // `notify` runs on the service thread when such a replacement is ready. Null removes it.
-  void on_replacement(std::function<void()> notify);
+  void reconnect(int peer, LinkSerial broken);
+  // `notify` runs on the service thread when such a link is ready. Null removes it.
+  void on_reconnected(std::function<void()> notify);
   // The lane's doorbell rings when this becomes true.
   [[nodiscard]] bool has_ready(Traffic traffic) const {
     return ready_[size_t(traffic)].is_filled.load(std::memory_order_relaxed);
@@ -94,7 +94,7 @@ class Connector {
   mutable std::mutex mutex_;
   std::array<ReadyQueue, 2> ready_;
   std::set<int> linked_;
-  std::function<void()> on_replacement_;
+  std::function<void()> on_reconnected_;
 };
 
 }  // namespace tutti

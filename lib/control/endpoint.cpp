@@ -149,7 +149,7 @@ void Endpoint::serve(const Request& request, Incoming incoming) {
                     FlatRoster::from(roster()),
                     sender().view};
     reply.roster.key.clear();
-    if (membership) context.service.reply(*this, std::move(incoming), encode(reply));
+    context.service.reply(*this, std::move(incoming), encode(reply));
   } else {
     if (request.purpose == Purpose::fence && from_peer &&
         request.report.shrinks > context.shrinks) {
@@ -165,7 +165,8 @@ void Endpoint::serve(const Request& request, Incoming incoming) {
   }
 }
 
-// What goes with a failure or a goodbye is set before it, and so is read after it.
+// The failure and `is_leaving_` are read first, so that the rest of the report is no older than
+// they.
 Report Endpoint::report(int reader) const {
   const std::optional<Failure> cause = failure.peek();
   const bool is_leaving = is_leaving_;

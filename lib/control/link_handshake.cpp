@@ -14,7 +14,7 @@ LinkHandshake::LinkHandshake(Connector& connector, Traffic traffic, ReadyLink re
       context_(connector.context_),
       traffic_(traffic),
       ready_(std::move(ready)),
-      is_over_tcp_(local_address(ready_.sockets.front().socket())) {
+      is_over_tcp_(is_tcp(ready_.sockets.front().socket())) {
   const TransportChoice choice = context_.roster().transports_to(ready_.peer);
   untried_ = choice.modules;
   modules_left_ = untried_.size();

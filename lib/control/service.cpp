@@ -271,7 +271,7 @@ void Service::dispatch(Incoming incoming) {
 void Service::list_rosters(Incoming incoming) {
   const Descriptor& socket = incoming.frames.socket();
   const uid_t user = credentials_of(socket.get()).uid;
-  if (local_address(socket) || (user != geteuid() && user != 0) || !incoming.authenticate({})) {
+  if (is_tcp(socket) || (user != geteuid() && user != 0) || !incoming.authenticate({})) {
     return incoming.reject();
   }
   RosterList list{.inits = ListedInit::all()};

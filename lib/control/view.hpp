@@ -1,5 +1,5 @@
-// The members of a communicator that survives. Each change of members begins a new epoch, and all
-// the ranks that enter an epoch have the same view of it.
+// The members of a communicator that survives. Each new view begins an epoch, and all the ranks
+// that enter an epoch have the same view.
 #pragma once
 
 #include <algorithm>

@@ -48,7 +48,7 @@ void CommitLoop::enter(Membership::SharedView view) {
 std::optional<int> CommitLoop::find_lost_peer() {
   if (const std::optional<int> lost = inner_->find_lost_peer()) return lost;
   const int peer = inner_->awaited_peer();
-  const bool is_dead = links_[peer] == nullptr && membership_.died_contesting(peer).has_value();
+  const bool is_dead = links_[peer] == nullptr && membership_.death_of(peer).has_value();
   return is_dead ? std::optional(peer) : std::nullopt;
 }
 

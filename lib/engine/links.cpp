@@ -77,10 +77,10 @@ void Links::stop_reading() {
   for (const ReadyLink& ready : links_) ready.link->stop_reading();
 }
 
-void Links::replace(int peer) {
+void Links::reconnect(int peer) {
   const auto found = std::ranges::find(links_, peer, &ReadyLink::peer);
   if (found == links_.end()) return;
-  connector_.replace(peer, found->serial);
+  connector_.reconnect(peer, found->serial);
   close(peer);
 }
 

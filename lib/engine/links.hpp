@@ -37,8 +37,8 @@ class Links final : public PeerLinks {
   // A peer that is not in `but`, and that would miss something if this process ended now.
   std::optional<int> find_undelivered(const std::set<int>& but);
   void stop_reading();
-  // These withdraw what was lent. `replace` also has a point-to-point link made again.
-  void replace(int peer);
+  // These withdraw what was lent. `reconnect` also has a point-to-point link made again.
+  void reconnect(int peer);
   void close(int peer);
   void close();
 

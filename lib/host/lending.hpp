@@ -1,8 +1,6 @@
 // The one rule for whether a collective lends a message, so that the peer reads it where it lies,
-// or copies it. A message of 4 KiB or more is lent if it lies in a buffer of the caller's that
-// stays unchanged to the end of the call, and the call's blocks have 32 KiB or more; but cached
-// data is copied to a rank's only shared-memory peer. A link that cannot reach the memory copies it
-// anyway.
+// or copies it. docs/internals/allreduce.md has it in words. A link that cannot reach the memory
+// copies it anyway.
 #pragma once
 
 #include "lib/host/prepared_call.hpp"
@@ -26,11 +24,11 @@ inline Lending lending_of(const Operation& operation, const PreparedCall& prepar
   // The root of a broadcast has nothing else to do, and by copying takes half of the reader's work.
   const Collective kind = operation.call.collective;
   const size_t call_bytes = prepared.bytes_of(operation);
-  const bool is_cached =
+  const bool prefers_copy =
       call_bytes <= cached_bytes || kind == Collective::broadcast ||
       (operation.in_place && kind == Collective::allreduce && call_bytes < min_streaming_bytes);
   const bool has_shuttles = link.window() != nullptr && link.window()->links == 1;
-  return is_cached && has_shuttles ? Lending::copy : Lending::lend;
+  return prefers_copy && has_shuttles ? Lending::copy : Lending::lend;
 }
 
 }  // namespace tutti

@@ -42,13 +42,13 @@ void Agreement::adopt(const View& view) {
   world_.install(view_);
 }
 
-void Agreement::withdraw() {
+void Agreement::leave() {
   fenced_ = true;
   state_ = {};
 }
 
 void Agreement::fence(FenceCause why, const std::vector<int>& absent) {
-  withdraw();
+  leave();
   world_.fence(why, absent);
 }
 
@@ -179,8 +179,8 @@ Agreement::Count Agreement::count() const {
   }
   // A leader that was itself cut off for a while may have missed some members and then reached
   // others.
-  count.should_retry |= !state_.absent.empty() && count.leaves_out_live && state_.retries == 0 &&
-                        !count.voters.empty() && count.is_quorum();
+  count.should_retry |=
+      !state_.absent.empty() && count.leaves_out_live && state_.retries == 0 && count.is_quorum();
   return count;
 }
 

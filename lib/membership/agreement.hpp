@@ -2,17 +2,9 @@
 // clock, and runs one instance of Paxos for each epoch. docs/internals/agreement.md has the whole
 // safety argument.
 //
-// A member that needs a change leads a ballot, unless it has heard of one, whose leader it then
-// watches. The leader asks all members for a promise, proposes the voters (those who gave one) as
-// the new members, and decides when each voter has accepted. A member commits no call once it has
-// promised, so the next epoch starts after the last call that any voter has committed.
-//
-// The voters are a quorum if they outnumber the members that are absent but not known to be dead;
-// in a tie, they must include the lowest rank of both groups. Two sides of a partition could both
-// have a quorum if one saw deaths among the other's voters. So if any member counts against them,
-// then before the proposal all voters mark themselves as having *contested* the epoch, in a way
-// that whoever sees their death also sees. Such a death still counts against the voters. Any two
-// proposals therefore share a voter, which is all that Paxos needs.
+// A member that needs a change leads a ballot, unless it follows one, whose leader it then watches.
+// The leader asks all members for a promise, proposes the voters (those who gave one) as the new
+// members, and decides when each voter has accepted.
 #pragma once
 
 #include <map>
@@ -112,7 +104,7 @@ class Agreement {
   void on_reply(int from, const PaxosRequest& request, const PaxosReply& reply);
   void on_no_reply(int from, const PaxosRequest& request, Absence absence);
   // This rank takes no more part, which to the others is the same as its death.
-  void withdraw();
+  void leave();
   // World::freeze would now report one more death.
   void on_death();
   // To be called at a steady pace, some tens of milliseconds apart.

@@ -1,5 +1,5 @@
 // All of one rank's state outside the data path, for one communicator. This only puts the parts
-// together; each of them knows just those above it.
+// together; each of them knows just those declared before it.
 #pragma once
 
 #include "lib/membership/membership.hpp"

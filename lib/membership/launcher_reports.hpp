@@ -1,4 +1,4 @@
-// What ranks tell tutti-run --restart, so that it can end and replace a rank that is frozen. Each
+// What ranks tell tutti-run --restart, so that it can end and replace a rank that is stopped. Each
 // report is a line on a pipe to the rank's agent (tools/run/agent.cpp), and names a process by a
 // hash of its card. Under any other launcher these functions do nothing. Neither blocks.
 #pragma once

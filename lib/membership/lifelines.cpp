@@ -31,7 +31,7 @@ class Lifelines::Reader final : public Task {
   // Over TCP only an orderly close shows that the peer has ended, and that nothing is missing.
   bool end() {
     const bool is_orderly = errno == 0 && !lifeline_->was_reset;
-    const bool has_ended = is_orderly || !local_address(lifeline_->socket.socket());
+    const bool has_ended = is_orderly || !is_tcp(lifeline_->socket.socket());
     lifeline_->socket = {};
     has_ended ? owner_.mark_dead(lifeline_->peer, record_) : owner_.broken_();
     return true;

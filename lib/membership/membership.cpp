@@ -45,7 +45,7 @@ Membership::Membership(Endpoint& endpoint, const SenderInfo& sender)
   endpoint.failure.leave_view = [this] {
     publish_committed();
     post([this] {
-      agreement_.withdraw();
+      agreement_.leave();
       lifelines_.close_all();
     });
   };
@@ -88,10 +88,10 @@ std::vector<int> Membership::neighbours() const {
   return {near.begin(), near.end()};
 }
 
-std::optional<bool> Membership::died_contesting(int rank) const {
+std::optional<DeathRecord> Membership::death_of(int rank) const {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, death] : dead_) {
-    if (id.rank == rank) return death.contested > view_->epoch;
+    if (id.rank == rank) return death;
   }
   return std::nullopt;
 }

@@ -25,8 +25,8 @@ class Membership final : public MembershipProtocol, Agreement::World {
   [[nodiscard]] SharedView view() const;
   // The latest view that a call of tutti_comm_admit has ended in, or null.
   [[nodiscard]] SharedView admission() const;
-  // Empty unless the rank is known to be dead; else whether it may have gone on without this one.
-  [[nodiscard]] std::optional<bool> died_contesting(int rank) const;
+  // Empty unless the rank is known to be dead.
+  [[nodiscard]] std::optional<DeathRecord> death_of(int rank) const;
   [[nodiscard]] bool has_candidates() const;
   void presume_dead(int rank);
   // Has no effect once `epoch` is over.

@@ -42,6 +42,7 @@ Descriptor start_connecting(const Address& address);
 
 // This process's end of an IP socket. Empty for any other socket.
 std::optional<Address> local_address(const Descriptor& socket);
+inline bool is_tcp(const Descriptor& socket) { return local_address(socket).has_value(); }
 // Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
 // a connection from an address to itself gets Reno, which any process may choose.
 void stop_pacing_within_host(int socket);

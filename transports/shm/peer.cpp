@@ -130,7 +130,7 @@ class ThreadPeer final : public ShmPeer {
 
   void wake() override { theirs_->doorbell->ring(); }
 
-  // The doorbell ring that announced the peer's end may have been cleared before this link was in
+  // The doorbell ring that announced the peer's exit may have been cleared before this link was in
   // use.
   void arm(std::vector<pollfd>& /*entries*/) override {
     if (theirs_->gone) own_->doorbell->ring();

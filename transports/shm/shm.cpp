@@ -335,11 +335,11 @@ class ShmLink final : public Arena::User {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     const uint32_t sleep = theirs_->sleep.load(std::memory_order_relaxed);
     if ((sleep & reason) != 0 && sleep != last_rung_) [[unlikely]] {
-      ring(sleep);
+      wake_peer(sleep);
     }
   }
 
-  [[gnu::noinline]] void ring(uint32_t sleep) {
+  [[gnu::noinline]] void wake_peer(uint32_t sleep) {
     last_rung_ = sleep;
     peer_->wake();
   }

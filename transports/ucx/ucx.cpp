@@ -47,7 +47,7 @@ bool is_tcp_within_host(int socket) {
 }
 
 // Buffers for one message each, the warmest first. How many are in use at once depends on timing,
-// so there are enough from the start for a full window and a draft.
+// so there are enough from the start for a full window and a reserved slot.
 class BufferPool {
  public:
   BufferPool() {
@@ -142,15 +142,16 @@ class UcxLink final : public TransportLink {
 
   std::byte* reserve(size_t size) override {
     invariant(size <= max_message_bytes, "a message is within the largest size");
-    if (draft_ == nullptr) draft_ = outgoing_buffers_.take();
-    return draft_;
+    if (reserved_ == nullptr) reserved_ = outgoing_buffers_.take();
+    return reserved_;
   }
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
-    const bool copies = lending == Lending::copy && (draft_ == nullptr || bytes.data() != draft_);
+    const bool copies =
+        lending == Lending::copy && (reserved_ == nullptr || bytes.data() != reserved_);
     if (copies) std::ranges::copy(bytes, reserve(bytes.size()));
-    post(signature, {copies ? draft_ : bytes.data(), bytes.size()});
+    post(signature, {copies ? reserved_ : bytes.data(), bytes.size()});
     return bytes.data();
   }
 
@@ -312,7 +313,7 @@ class UcxLink final : public TransportLink {
     const std::lock_guard lock(worker_.mutex);
     Outgoing& outgoing = outbox_[credits_.sent() % credit_messages];
     outgoing.header = {signature, static_cast<uint16_t>(credits_.sent()), returns_.tell(), 1};
-    outgoing.storage = std::exchange(draft_, nullptr);
+    outgoing.storage = std::exchange(reserved_, nullptr);
     credits_.add(bytes.size());
     if (!closed()) outgoing.request = send_active(outgoing.header, bytes);
     outgoing.failed = closed() || error_ != UCS_OK;
@@ -407,7 +408,7 @@ class UcxLink final : public TransportLink {
   SenderCredits credits_{uncredited_bytes};
   std::array<Outgoing, credit_messages> outbox_{};
   uint64_t completed_ = 0;
-  std::byte* draft_ = nullptr;
+  std::byte* reserved_ = nullptr;
 
   BufferPool outgoing_buffers_;
   void* flushing_ = nullptr;

@@ -170,12 +170,4 @@ std::shared_ptr<Registration> Registration::require(const std::shared_ptr<Device
   throw device->failure(registration->error_, fmt::format("register {} KiB", bytes.size() >> 10));
 }
 
-Pages::Pages(size_t size) {
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) throw std::bad_alloc();
-  bytes_ = {static_cast<std::byte*>(data), size};
-}
-
-Pages::~Pages() { munmap(bytes_.data(), bytes_.size()); }
-
 }  // namespace tutti::verbs

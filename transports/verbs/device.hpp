@@ -55,18 +55,4 @@ class Registration {
   int error_;
 };
 
-// Memory that shares no page with any other, so that pinning it affects nothing else.
-class Pages {
- public:
-  explicit Pages(size_t size);
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
-  ~Pages();
-
-  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
-
- private:
-  std::span<std::byte> bytes_;
-};
-
 }  // namespace tutti::verbs

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "lib/os/lazy_memory.hpp"
 #include "transports/verbs/device.hpp"
 
 namespace tutti::verbs {
@@ -36,7 +37,7 @@ class Pinning {
   struct Block {
     explicit Block(size_t size) : pages(size) {}
 
-    Pages pages;
+    LazyMemory pages;  // Whole pages, so that pinning them affects no other memory.
     Pinned pinned;
     std::weak_ptr<void> taken;
   };

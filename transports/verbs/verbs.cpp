@@ -25,7 +25,7 @@ struct Reference {
   std::array<uint32_t, max_rails> keys;
 };
 
-// 16 KiB of a caller's, with room for an envelope.
+// A message up to this size is copied into the ring: 16 KiB of data, with room for an envelope.
 constexpr size_t small_bytes = 17 << 10;
 constexpr size_t ring_bytes = 96 << 10;
 
@@ -96,7 +96,7 @@ class VerbsLink final : public TransportLink {
   }
 
   bool has_room(size_t size) override {
-    draft_block_.reset();
+    reserved_block_.reset();
     if (fits(size)) return true;
     poll();
     return fits(size);
@@ -104,7 +104,7 @@ class VerbsLink final : public TransportLink {
 
   std::byte* reserve(size_t size) override {
     if (size <= small_bytes) return next_record() + sizeof(Header);
-    return draft_block_.emplace(pinning_.take_block(size)).data;
+    return reserved_block_.emplace(pinning_.take_block(size)).data;
   }
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
@@ -120,7 +120,7 @@ class VerbsLink final : public TransportLink {
     if (!pinned && lending == Lending::lend) pinned = pinning_.pin(bytes, Pinning::Use::source);
     if (!pinned) {
       std::ranges::copy(bytes, reserve(bytes.size()));
-      pinned = draft_block_;
+      pinned = reserved_block_;
     }
     const std::byte* const staged = pinned->data;
     refer(signature, *std::move(pinned), bytes.size());
@@ -169,7 +169,8 @@ class VerbsLink final : public TransportLink {
     return true;
   }
 
-  // Whatever completes after the look that follows the request raises an event.
+  // A completion raises an event only if it comes after Rail::arm, so `poll` takes the earlier
+  // ones.
   void arm(bool /*receiving*/, std::vector<pollfd>& entries) override {
     drive([&] {
       for (Rail& rail : rails_) entries.push_back(rail.arm());
@@ -278,7 +279,8 @@ class VerbsLink final : public TransportLink {
     set_busy(!loans_.empty() || (returns_.due() && !closed()));
   }
 
-  // An idle queue pair hears nothing of its peer's death. All that the peer wrote is here by then.
+  // An idle queue pair does not notice its peer's death, but the socket does. All that the peer
+  // wrote has arrived before the socket closes, so `poll` comes between the look and the close.
   void look_for_peer() {
     const bool gone = peer_is_gone();
     poll();
@@ -301,14 +303,14 @@ class VerbsLink final : public TransportLink {
 
   std::shared_ptr<Fabric> fabric_;
   Pinning& pinning_;
-  Pages rings_;
+  LazyMemory rings_;
   std::shared_ptr<Registration> rings_registration_;
   uint64_t peer_inbox_ = 0;
   uint32_t peer_inbox_key_ = 0;
 
   SenderCredits credits_{ring_bytes};
 
-  std::optional<Pinned> draft_block_;
+  std::optional<Pinned> reserved_block_;
   std::deque<Loan> loans_;
   size_t lent_bytes_ = 0;
 

@@ -11,7 +11,7 @@ namespace tutti {
 
 class KeyValueStore {
  public:
-  // A launcher's store holds only what this job's processes have written. They know how many
+  // A PMI or PMIx store holds only what this job's processes have written. They know how many
   // generations they have used, so they need not look for free or newer ones, which PMIx cannot do.
   enum class Scope : uint8_t { this_job, any_job };
 

@@ -88,8 +88,8 @@ bool MatchQueue::write(Link& link) {
        control_packets_.pop_front(), moved = true) {
     link.send(control_packets_.front(), {}, Lending::copy);
   }
-  // A send ends when the link is no longer busy. The peer may stop reading once it has that send's
-  // message, so nothing that it can do without must keep the link busy meanwhile.
+  // A send ends when the link is no longer busy, and the peer may stop reading once it has that
+  // message. So the next message waits until then, or it could keep the link busy for ever.
   for (; flushing_.empty() && control_packets_.empty() && announce_next(link); moved = true) {
     finish_flushed(link);
   }
@@ -386,7 +386,7 @@ const Transfer* MatchQueue::expire(double time,
     const std::optional failure = pending->state == State::flushing
                                       ? std::nullopt
                                       : std::optional(timeout(*pending->transfer));
-    withdraw(pending);
+    abandon(pending);
     finish(pending, failure ? &*failure : nullptr);
   }
   for (const uint64_t tag : tags) match(tag);
@@ -403,7 +403,7 @@ std::optional<MatchQueue::Stall> MatchQueue::find_stall() const {
   return found;
 }
 
-void MatchQueue::withdraw(PendingRef pending) {
+void MatchQueue::abandon(PendingRef pending) {
   const uint64_t tag = pending->transfer->tag;
   const auto erase_one = [tag](auto& queues, auto is_it) {
     queues.erase(std::find_if(queues.lower_bound(tag), queues.end(), is_it));
@@ -430,7 +430,7 @@ void MatchQueue::withdraw(PendingRef pending) {
   }
 }
 
-// The other packets are sent for a transfer, which stays until they have been answered.
+// No transfer waits for an answer to a cancel, a drop or a resume, so those ask for a flush.
 void MatchQueue::send_control(Packet packet, uint64_t number) {
   control_packets_.push_back(signature_of(packet, number));
   must_flush_ |= packet == Packet::cancel || packet == Packet::drop || packet == Packet::resume;

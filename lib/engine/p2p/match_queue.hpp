@@ -2,8 +2,8 @@
 // As in MPI, each tag has a queue of unexpected messages and a queue of posted receives and probes,
 // and their heads are matched.
 //
-// A message whose send has succeeded is never skipped: the receive that it is due to either gets it
-// or fails. That holds when a link breaks and is replaced too (match_queue_reset.cpp).
+// A message whose send has succeeded is never skipped: its matching receive either gets it
+// or fails. That holds when a link breaks and is made again (match_queue_reset.cpp).
 #pragma once
 
 #include <memory_resource>
@@ -65,8 +65,8 @@ class MatchQueue {
   // The next two come after the link has been closed. Eager messages that have arrived can still be
   // received.
 
-  // Fails what was on its way, at both ends. All else goes on over the next link, whose other end
-  // must have been told this too. It does no harm to say it again before that link is used.
+  // Fails the transfers that were in flight. The others go on over the next link, and the peer must
+  // call this too. A second call before that link is used does no harm.
   void lose_link(const Failure& failure);
   void fail_all(const Failure& failure);
 
@@ -135,7 +135,7 @@ class MatchQueue {
   void consume(UnexpectedRef unexpected);
   void close_offer(Unexpected& unexpected, Stage stage);
   [[nodiscard]] std::optional<Failure> compare(const Transfer& receive, const Envelope& sent) const;
-  void withdraw(PendingRef pending);
+  void abandon(PendingRef pending);
   void send_control(Packet packet, uint64_t number);
   void finish(PendingRef pending, const Failure* failure = nullptr);
 

@@ -16,10 +16,10 @@ P2pLane::P2pLane(ControlPlane& control)
     links_.enter(view_->epoch);
   }
   // The peer waits to hear what has arrived here, even if this rank has no transfer.
-  control.endpoint.connector.on_replacement([this] { request_progress(); });
+  control.endpoint.connector.on_reconnected([this] { request_progress(); });
 }
 
-P2pLane::~P2pLane() { control_.endpoint.connector.on_replacement(nullptr); }
+P2pLane::~P2pLane() { control_.endpoint.connector.on_reconnected(nullptr); }
 
 void P2pLane::finish(const Transfer& transfer, Work& work, const Failure* failure) {
   if (trace_) trace_->end_transfer(&transfer, describe(transfer));
@@ -105,7 +105,7 @@ void P2pLane::take_link(const ReadyLink& ready) {
   if (ready.serial.generation == 0) return;
   Peer& peer = activate(number);
   if (Link* old = links_[number]) peer.queue.drain(*old);
-  replace_link(peer);
+  reconnect(peer);
   if (ready.link) return;
   peer.loss.emplace(
       TUTTI_PEER_LOST,
@@ -114,11 +114,11 @@ void P2pLane::take_link(const ReadyLink& ready) {
       number);
 }
 
-void P2pLane::replace_link(Peer& peer) {
+void P2pLane::reconnect(Peer& peer) {
   if (const Link* link = links_[peer.number]) {
     peer.why_closed = link->why_closed().empty() ? "" : " (" + link->why_closed() + ")";
   }
-  links_.replace(peer.number);
+  links_.reconnect(peer.number);
   peer.queue.lose_link(
       {TUTTI_PEER_LOST,
        fmt::format("the connection between rank {} and {} broke{}, and a message on its way was "
@@ -146,7 +146,7 @@ bool P2pLane::advance(Peer& peer) {
   if (!peer.queue.idle() && watchdog_.is_gone(peer.number)) {
     lose(peer, link->why_closed());
   } else if (!control_.failure.is_set()) {
-    replace_link(peer);
+    reconnect(peer);
   }
   return true;
 }
@@ -156,7 +156,7 @@ void P2pLane::lose(Peer& peer, std::string how) {
   const Failure loss = watchdog_.lost(peer.number, describe(peer.queue.oldest()), std::move(how));
   if (control_.failure.is_set()) return;
   // A peer that was only silent takes the new link when it comes back.
-  links_.replace(peer.number);
+  links_.reconnect(peer.number);
   // The watchdog has pinged, and would name, whichever process has the rank now.
   const bool was_replaced = control_.roster().describe(peer.number) != peer.name;
   peer.queue.fail_all(peer.loss.emplace(was_replaced ? absence_of(peer) : loss));

@@ -40,7 +40,7 @@ class P2pLane final : public Lane {
   Peer& activate(int number);
   [[nodiscard]] bool is_active(const Peer& peer) const;
   void take_link(const ReadyLink& ready);
-  void replace_link(Peer& peer);
+  void reconnect(Peer& peer);
   void finish(const Transfer& transfer, Work& work, const Failure* failure);
   void report_stalls(double time);
   void end_deadlock_in_destroy(double time);
