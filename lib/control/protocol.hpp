@@ -61,13 +61,14 @@ struct Request {
   Traffic traffic = Traffic::collective;
   uint8_t connection = 0;
   uint32_t generation = 0;
+  bool is_late = false;  // For a lifeline: see Lifelines::hold.
   Report report;
   SenderInfo sender;
   Bytes payload;  // For lib/membership: a PaxosRequest, or with a lifeline a candidate's card.
 
   auto fields() {
-    return std::tie(purpose, communicator, to, from, nonce, traffic, connection, generation, report,
-                    sender, payload);
+    return std::tie(purpose, communicator, to, from, nonce, traffic, connection, generation,
+                    is_late, report, sender, payload);
   }
 };
 

@@ -5,6 +5,7 @@ namespace tutti {
 struct Lifelines::Lifeline {
   MemberId peer;
   ByteStream socket;
+  bool awaits_record;
   bool was_reset = false;
 };
 
@@ -22,7 +23,9 @@ class Lifelines::Reader final : public Task {
       if (!size) return end();
       if (*size == 0) return false;
       arrived_ = (arrived_ + *size) % arriving_.size();
-      if (arrived_ == 0) record_ = decode<DeathRecord>(arriving_);
+      if (arrived_ != 0) continue;
+      record_ = decode<DeathRecord>(arriving_);
+      lifeline_->awaits_record = false;
     }
     return true;
   }
@@ -31,7 +34,8 @@ class Lifelines::Reader final : public Task {
   // Over TCP only an orderly close shows that the peer has ended, and that nothing is missing.
   bool end() {
     const bool is_orderly = errno == 0 && !lifeline_->was_reset;
-    const bool has_ended = is_orderly || !is_tcp(lifeline_->socket.socket());
+    const bool has_ended =
+        !lifeline_->awaits_record && (is_orderly || !is_tcp(lifeline_->socket.socket()));
     lifeline_->socket = {};
     has_ended ? owner_.mark_dead(lifeline_->peer, record_) : owner_.broken_();
     return true;
@@ -44,10 +48,10 @@ class Lifelines::Reader final : public Task {
   DeathRecord record_;
 };
 
-void Lifelines::hold(MemberId peer, ByteStream socket) {
+void Lifelines::hold(MemberId peer, ByteStream socket, bool is_late) {
   if (!socket) return;
-  auto lifeline = std::make_shared<Lifeline>(Lifeline{peer, std::move(socket)});
-  if (own_.contested > 0 || own_.committed > 0) publish(*lifeline);
+  auto lifeline = std::make_shared<Lifeline>(Lifeline{peer, std::move(socket), is_late});
+  if (is_late || own_.contested > 0 || own_.committed > 0) publish(*lifeline);
   if (is_closed_) return;
   lifelines_.remove_if([](const auto& held) { return held.expired(); });
   lifelines_.push_back(lifeline);

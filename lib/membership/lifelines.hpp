@@ -12,14 +12,17 @@ class Lifelines {
  public:
   using Ended = std::function<void(MemberId, const DeathRecord&)>;
 
-  // `ended` is called with a peer once it is known dead, and `broken` when a lifeline was reset.
+  // `ended` is called with a peer once it is known dead, and `broken` when a lifeline ends
+  // otherwise.
   Lifelines(Service& service, const Handler& handler, Ended ended, std::function<void()> broken)
       : service_(service),
         handler_(handler),
         ended_(std::move(ended)),
         broken_(std::move(broken)) {}
 
-  void hold(MemberId peer, ByteStream socket);
+  // A lifeline is late if it was dialled after init. The peer may then have contested the epoch
+  // before it holds its end, so the close proves a death only if a record has come first.
+  void hold(MemberId peer, ByteStream socket, bool is_late);
   // Whether the peer has no lifeline here, and is not known to have ended.
   [[nodiscard]] bool lacks(MemberId peer) const;
   // For a peer that the caller knows to have ended.

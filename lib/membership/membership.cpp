@@ -57,7 +57,7 @@ void Membership::connect() {
     agreement_.tick();
     if (time < last + reconnect_seconds) return;
     last = time;
-    connect_lifelines();
+    connect_lifelines(*has_dialled);
     if (!has_dialled->exchange(true)) context_.notifier.notify();
   });
   context_.notifier.wait_for(connect_wait_seconds, [&] {
@@ -150,12 +150,11 @@ Bytes Membership::answer(const Bytes& payload) {
 void Membership::send(int to, const PaxosRequest& request) {
   using enum Agreement::Absence;
   const auto then = [this, to, request](const RpcResult& result) {
-    if (!result.is_answered()) {
+    // A peer that does not count this rank as a member sends no payload.
+    if (!result.is_answered() || result.reply.payload.empty()) {
       return agreement_.on_no_reply(to, request, result.is_silent() ? silent : refused);
     }
-    // A peer that does not count this rank as a member sends no payload.
-    const Bytes& payload = result.reply.payload;
-    const auto reply = payload.empty() ? PaxosReply() : decode<PaxosReply>(payload);
+    const auto reply = decode<PaxosReply>(result.reply.payload);
     validate(reply.proposal);
     validate(reply.voter.candidates);
     agreement_.on_reply(to, request, reply);
@@ -240,18 +239,19 @@ void Membership::fence(Agreement::FenceCause why, const std::vector<int>& absent
 }
 
 // A candidate's lifelines carry its card, and it is a candidate for as long as they last.
-void Membership::connect_lifelines() {
+void Membership::connect_lifelines(bool is_late) {
   if (endpoint_.failure.is_set()) return;
   const SharedView current = view();
-  Request request{.purpose = Purpose::lifeline};
+  Request request{.purpose = Purpose::lifeline, .is_late = is_late};
   if (!current->has(own_)) request.payload = encode(context_.roster().card(own_.rank));
   for (const int rank : neighbours()) {
     const MemberId peer = *current->find(rank);
     if (!lifelines_.lacks(peer)) continue;
     if (const std::lock_guard lock(mutex_); !dialling_.insert(peer).second) continue;
-    endpoint_.call(rank, request, forever, [this, peer](RpcResult result) {
+    endpoint_.call(rank, request, forever, [=, this](RpcResult result) {
       if (result.reply.accepted) {
-        lifelines_.hold({peer.rank, result.reply.sender.incarnation}, std::move(result.socket));
+        lifelines_.hold({peer.rank, result.reply.sender.incarnation}, std::move(result.socket),
+                        is_late);
       }
       std::unique_lock lock(mutex_);
       dialling_.erase(peer);
@@ -272,9 +272,11 @@ void Membership::serve_lifeline(const Request& request, Incoming incoming) {
     std::erase_if(candidates_, [&](const Replacement& one) { return one.id.rank == peer.rank; });
     candidates_.push_back({peer, request.payload});
   }
-  context_.service.reply(
-      endpoint_, std::move(incoming), encode(Reply{.accepted = true, .sender = endpoint_.sender()}),
-      [this, peer](ByteStream socket) { lifelines_.hold(peer, std::move(socket)); });
+  context_.service.reply(endpoint_, std::move(incoming),
+                         encode(Reply{.accepted = true, .sender = endpoint_.sender()}),
+                         [this, peer, is_late = request.is_late](ByteStream socket) {
+                           lifelines_.hold(peer, std::move(socket), is_late);
+                         });
 }
 
 void Membership::on_death(MemberId peer, const DeathRecord& death) {

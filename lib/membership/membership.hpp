@@ -68,7 +68,7 @@ class Membership final : public MembershipProtocol, Agreement::World {
   void post(std::function<void()> body) { context_.service.post(endpoint_, std::move(body)); }
   void take_in(const View& view);
   void log_change(const View& before, const View& after) const;
-  void connect_lifelines();
+  void connect_lifelines(bool is_late = true);
   void on_death(MemberId peer, const DeathRecord& death);
   void validate(const View& view) const;
   void validate(std::span<const Replacement> replacements) const;

@@ -1,4 +1,6 @@
-tutti_test(agreement SOURCES agreement_test.cpp ballots_test.cpp simulator.cpp LIBRARIES tutti_membership tutti_test_support)
+tutti_test(agreement
+  SOURCES agreement_test.cpp ballots_test.cpp lifelines_test.cpp simulator.cpp
+  LIBRARIES tutti_membership tutti_test_support)
 
 tutti_test(survival
   SOURCES isolation_test.cpp kills_test.cpp loss_test.cpp rejoin_test.cpp shrink_test.cpp
