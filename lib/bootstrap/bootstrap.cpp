@@ -19,9 +19,10 @@ RootAddress find_root_in_store(Init& init, std::optional<std::string>& ticket) {
     return std::move(opened.root);
   }
   bool may_be_stale = store.may_hold_stale_values();
+  if (may_be_stale && !ticket) ticket = store.latest(key);
+  if (!ticket) may_be_stale = false;
   while (!ticket && !(ticket = store.next(key))) {
     init.deadline.retry("rank 0, which has not called init: its ticket is not in the store");
-    may_be_stale = false;
   }
   RootAddress root = read_ticket(*std::exchange(ticket, std::nullopt), init.host);
   if (may_be_stale)
@@ -106,7 +107,7 @@ std::shared_ptr<ControlPlane> join_job(const Settings& settings, Service& servic
                   init.launch.launcher));
   std::shared_ptr<ControlPlane> control = settings.rejoin ? rejoin_job(init) : start_job(init);
   if (settings.store && !control->roster().join_key.key.empty())
-    publish_contact(init, control->roster());
+    publish_contact(settings, control->roster());
   save_contacts(*control);
   return control;
 }

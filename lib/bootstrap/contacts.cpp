@@ -84,9 +84,11 @@ std::string contact_of(const Roster& roster, int rank) {
   return write_ticket(roster.join_key.secret, roster.card(rank).host, roster.card(rank).addresses);
 }
 
-void publish_contact(Init& init, const Roster& roster) {
-  init.launch.store->publish(contact_key(init.settings, roster.rank),
-                             contact_of(roster, roster.rank));
+// The rank is a member by now, and must not fail because it was admitted late in its timeout.
+void publish_contact(const Settings& settings, const Roster& roster) {
+  InitDeadline deadline(settings);
+  open_user_store(*settings.store, deadline)
+      ->publish(contact_key(settings, roster.rank), contact_of(roster, roster.rank));
 }
 
 // The rank's own contact is there too, for a file that several ranks share.

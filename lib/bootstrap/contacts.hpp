@@ -10,7 +10,7 @@ namespace tutti {
 // Throws if the communicator takes no replacements.
 std::string contact_of(const Roster& roster, int rank);
 // Writes this rank's contact to the user's store, which may be called only in init.
-void publish_contact(Init& init, const Roster& roster);
+void publish_contact(const Settings& settings, const Roster& roster);
 // Rewrites the file of the `contacts` setting, if there is one.
 void save_contacts(const ControlPlane& control);
 

@@ -109,6 +109,11 @@ TEST_CASE("mpirun starts a job, which may init again") {
                sums(2));
 }
 
+TEST_CASE("under mpirun, ranks meet after each has had an init that timed out") {
+  if (!can_run(mpirun)) return;
+  TwoHosts().expect(mpirun + " -n 2 member late=PMIX_RANK=0 time-out sum", sums(2));
+}
+
 TEST_CASE("mpirun starts a job on two hosts, before or after MPI") {
   if (!can_run(mpirun)) return;
   const TwoHosts hosts;

@@ -1,6 +1,8 @@
 // A rank for launchers to start: it has no settings. Each argument is one thing to do, in order.
 //
 //   sum            init, add up the ranks, print "RANK/SIZE=SUM", and destroy
+//   time-out       init with a timeout of one second, which must fail
+//   late=VAR=N     if the variable has that value, sleep for three seconds
 //   absent=VAR=N   if the variable has that value, only sleep for four seconds
 //   mpi=LIBRARY    MPI_Init of that library, and MPI_Finalize at exit
 #include <dlfcn.h>
@@ -33,6 +35,16 @@ void sum() {
   require(tutti_comm_destroy(comm) == TUTTI_OK, tutti_last_error);
 }
 
+void time_out() {
+  tutti_config* config = nullptr;
+  tutti_comm* comm = nullptr;
+  require(tutti_config_create(&config) == TUTTI_OK &&
+              tutti_config_set(config, "timeout", "1") == TUTTI_OK,
+          tutti_last_error);
+  require(tutti_comm_init(config, &comm) == TUTTI_TIMEOUT, [] { return "init did not time out"; });
+  tutti_config_destroy(config);
+}
+
 void start_mpi(const std::string& library) {
   mpi = dlopen(library.c_str(), RTLD_NOW | RTLD_GLOBAL);
   require(mpi != nullptr, []() -> const char* { return dlerror(); });
@@ -54,6 +66,8 @@ int main(int argc, char** argv) {
   for (int index = 1; index < argc; ++index) {
     const std::string word = argv[index];
     if (word == "sum") sum();
+    if (word == "time-out") time_out();
+    if (word.starts_with("late=") && holds(word.substr(5))) sleep(3);
     if (word.starts_with("mpi=")) start_mpi(word.substr(4));
     if (word.starts_with("absent=") && holds(word.substr(7))) return sleep(4);
   }

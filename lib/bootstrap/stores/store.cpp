@@ -5,6 +5,11 @@
 namespace tutti {
 namespace {
 
+struct InitCounts {
+  std::mutex mutex;
+  std::map<std::string, int> of_key;
+};
+
 // The store that the user gave to tutti_config_set_store.
 class UserStore final : public KeyValueStore {
  public:
@@ -36,23 +41,32 @@ class UserStore final : public KeyValueStore {
 
 }  // namespace
 
+// An init that fails uses up its generation too, or the ranks' counts would drift apart.
+int& KeyValueStore::generation(const std::string& key) {
+  const auto [entry, is_new] = generations_.try_emplace(key, 0);
+  if (is_new && scope_ == Scope::this_job) {
+    auto& inits = per_process<InitCounts>();
+    const std::lock_guard lock(inits.mutex);
+    entry->second = inits.of_key[key]++;
+  }
+  return entry->second;
+}
+
 // Launchers take only short, plain keys, so theirs are hashed.
-std::string KeyValueStore::generation_key(const std::string& key, bool advance) {
-  Generations& generations = scope_ == Scope::this_job ? per_process<Generations>() : own_;
-  const std::lock_guard lock(generations.mutex);
-  const int generation = advance ? generations.used[key]++ : generations.used[key];
-  return scope_ == Scope::this_job ? fmt::format("tutti-{:x}-{}", mix(0, key), generation)
-                                   : fmt::format("{}/{}", key, generation);
+std::string KeyValueStore::generation_key(const std::string& key) {
+  return scope_ == Scope::this_job ? fmt::format("tutti-{:x}-{}", mix(0, key), generation(key))
+                                   : fmt::format("{}/{}", key, generation(key));
 }
 
 void KeyValueStore::publish(const std::string& key, const std::string& value) {
   if (may_hold_stale_values()) latest(key);
-  set(generation_key(key, true), value);
+  set(generation_key(key), value);
+  ++generation(key);
 }
 
 std::optional<std::string> KeyValueStore::next(const std::string& key) {
-  std::optional<std::string> value = get(generation_key(key, false));
-  if (value) generation_key(key, true);
+  std::optional<std::string> value = get(generation_key(key));
+  if (value) ++generation(key);
   return value;
 }
 

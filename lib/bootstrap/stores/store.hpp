@@ -11,8 +11,8 @@ namespace tutti {
 
 class KeyValueStore {
  public:
-  // A PMI or PMIx store holds only what this job's processes have written. They know how many
-  // generations they have used, so they need not look for free or newer ones, which PMIx cannot do.
+  // A PMI or PMIx store holds only what this job's processes have written. Each of their inits uses
+  // the next generation, so they need not look for free or newer ones, which PMIx cannot do.
   enum class Scope : uint8_t { this_job, any_job };
 
   KeyValueStore(Scope scope, InitDeadline& deadline) : deadline_(deadline), scope_(scope) {}
@@ -28,17 +28,13 @@ class KeyValueStore {
   InitDeadline& deadline_;
 
  private:
-  struct Generations {
-    std::mutex mutex;
-    std::map<std::string, int> used;
-  };
-
   virtual void set(const std::string& key, const std::string& value) = 0;
   virtual std::optional<std::string> get(const std::string& key) = 0;
-  std::string generation_key(const std::string& key, bool advance);
+  int& generation(const std::string& key);
+  std::string generation_key(const std::string& key);
 
   const Scope scope_;
-  Generations own_;
+  std::map<std::string, int> generations_;  // The next of each key.
 };
 
 // None of these does anything before it is used.
