@@ -49,10 +49,11 @@ std::optional<Failure> await_delivery(ControlPlane& control, std::span<Lane* con
       give_up({TUTTI_MISMATCH,
                describe("gave up", fmt::format(", and waits in {}, which rank {} has not made",
                                                report->history.last_call(), roster.rank))});
-    } else if (
-        const std::optional<Failure> over = deadline.check([&](std::string_view verb) {
-          return Blame{describe(verb, deadline.expired() ? "" : watchdog.find_deadlock()), *peer};
-        })) {
+    } else if (const std::optional<Failure> over = deadline.check([&](std::string_view verb) {
+                 const bool is_warning =
+                     deadline.waited() >= long_wait_seconds && !deadline.expired();
+                 return Blame{describe(verb, is_warning ? watchdog.find_deadlock() : ""), *peer};
+               })) {
       if (over->status() == TUTTI_ABORTED) return over;
       give_up(*over);
     } else {

@@ -17,11 +17,20 @@ Pings ping_all(ControlPlane& control, const std::vector<int>& peers, Purpose pur
   for (const int peer : peers) pings[peer] = control.endpoint.ping(peer, timeout, purpose);
   Deadline deadline = control.deadline();
   for (const auto& entry : pings) {
-    while (!control.notifier.wait_for(max_sleep_seconds,
-                                      [&] { return entry.second->is_done.load(); })) {
-      // The notices come after the shrink has succeeded, so nothing may interrupt them.
-      if (purpose != Purpose::fence && deadline.interrupted())
+    const Ping& ping = *entry.second;
+    while (!control.notifier.wait_for(max_sleep_seconds, [&] { return ping.is_done.load(); })) {
+      // The notices come after the shrink has succeeded, so nothing may make it fail.
+      if (purpose == Purpose::fence) {
+        if (ping.is_dropped) break;
+      } else if (ping.is_dropped) {
+        throw Failure(TUTTI_SYSTEM_ERROR,
+                      fmt::format("shrink cannot ask {} whether it runs; this process may lack "
+                                  "memory or descriptors (see ulimit -n)",
+                                  control.roster().describe(entry.first)),
+                      control.rank);
+      } else if (deadline.interrupted()) {
         throw Failure(TUTTI_ABORTED, "shrink was interrupted");
+      }
     }
   }
   return pings;

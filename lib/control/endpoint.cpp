@@ -43,7 +43,9 @@ void Endpoint::call(int peer, Request request, double timeout, RpcClient::Callba
 
 std::shared_ptr<const Ping> Endpoint::ping(int peer, double timeout, Purpose purpose) {
   const auto sent = std::make_shared<Ping>();
-  call(peer, {.purpose = purpose}, timeout, [this, sent](RpcResult result) {
+  const std::shared_ptr<Ping> guard(sent.get(),
+                                    [sent](Ping*) { sent->is_dropped = !sent->is_done; });
+  call(peer, {.purpose = purpose}, timeout, [this, sent = guard](RpcResult result) {
     sent->result = {result.kind, std::move(result.attempts), std::move(result.reply)};
     sent->is_done = true;
     context.notifier.notify();

@@ -29,6 +29,8 @@ struct Ping {
   double sent_at = now();
   std::atomic<bool> is_done = false;  // Set after `result`, and followed by Context::notifier.
   RpcResult result;
+  // Set if it will never be done, since the service has met an error in it, or has been closed.
+  std::atomic<bool> is_dropped = false;
 };
 
 class Endpoint final : public Handler {

@@ -24,7 +24,8 @@ std::optional<Watchdog::Loss> Watchdog::check(int peer, double since, bool linke
     if (result.is_gone()) {
       if (result.reply.sender.fenced) return Loss{"it has failed or is fenced; see its own output"};
       if (linked && now() - ping->sent_at < silence) return std::nullopt;
-      // If a link outlasts its peer for so long, a network partition has swallowed its close.
+      // If a link outlasts its peer for so long, a network partition has swallowed its close. So a
+      // linked peer counts as silent: it may have gone on without this rank before it ended.
       return Loss{
           "it has exited, was killed, or has destroyed the communicator; tried " + result.attempts,
           linked};

@@ -11,9 +11,9 @@
 #include <numeric>
 #include <thread>
 
+#include "lib/os/mapping.hpp"
 #include "tests/support/messages.hpp"
 #include "tests/transports/own_sockets.hpp"
-#include "lib/os/mapping.hpp"
 
 namespace tutti::testing {
 namespace {
@@ -125,6 +125,22 @@ TEST_CASE("a shortage of descriptors that lasts is an error that names the limit
             _exit(0);
           });
   CHECK(job.wait(1) == 0);
+}
+
+TEST_CASE("a shrink returns an error if the shortage of descriptors lasts") {
+  if (!can_run_out) return;
+  run({.settings = {{"silence", "1"}}, .before_init = allow_64}, [](Rank& me) {
+    check(me, {});
+    if (me.rank == 1) _exit(0);
+    RANK_FAILS(tutti_barrier(me.comm, nullptr, nullptr), TUTTI_PEER_LOST);
+    std::this_thread::sleep_for(200ms);  // The service thread closes its last connections.
+    const std::vector<Descriptor> held = use_up_descriptors();
+    const rlimit none{0, 64};
+    RANK_CHECK(setrlimit(RLIMIT_NOFILE, &none) == 0);
+    tutti_comm* part = nullptr;
+    RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_SYSTEM_ERROR, "ulimit -n");
+    _exit(0);
+  });
 }
 
 TEST_CASE("a link is made once the user has few enough descriptors in flight") {
