@@ -108,7 +108,8 @@ typedef struct tutti_store {
 
 /* Inside any of these three, a call that would block is refused with TUTTI_INVALID_ARGUMENT. */
 
-/* Runs once, on any thread, with no lock held. It may post and release, but must not block. */
+/* Runs once, on any thread, with no lock held. It may post and release, but must not block.
+ * After a failure, tutti_last_error_rank gives the blamed rank inside it. */
 typedef void (*tutti_callback)(void* context, tutti_status status, const char* text);
 /* Asked about every 100 ms by a sleeping caller. Non-zero ends the wait with TUTTI_ABORTED. */
 typedef int (*tutti_interrupt_callback)(void* context);
@@ -178,8 +179,7 @@ TUTTI_API tutti_status tutti_comm_status(tutti_comm* comm);
 TUTTI_API tutti_status tutti_comm_active(tutti_comm* comm, int32_t* mask);
 /* Fails the communicator on every rank, with TUTTI_ABORTED and `reason`. */
 TUTTI_API tutti_status tutti_comm_abort(tutti_comm* comm, const char* reason);
-/* Calls back when the communicator is aborted or fails, or at once if it has. Inside the callback,
- * tutti_last_error_rank gives the blamed rank. */
+/* Calls back when the communicator is aborted or fails, or at once if it has. */
 TUTTI_API tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback,
                                            void* context);
 /* Finishes posted work, waits for peers to take what was sent, and frees the communicator whatever

@@ -4,17 +4,9 @@
 
 #include <tutti/tutti.h>
 
-#include "lib/os/log.hpp"
+#include "lib/os/callback.hpp"
 
 namespace tutti {
-
-// What tutti_last_error and its relatives give on this thread.
-struct LastError {
-  std::string text;
-  int rank = -1;
-  bool is_earlier = false;
-};
-inline thread_local LastError last_error;
 
 // Keeps the exception in flight as this thread's last error.
 tutti_status remember_failure() noexcept;

@@ -105,12 +105,8 @@ tutti_status tutti_comm_on_abort(tutti_comm* comm, tutti_callback callback, void
   return guarded([&] {
     required(callback, "callback");
     communicator_of(comm).refuse_if_inherited();
-    communicator_of(comm).control().failure.subscribe([=](const Failure& failure) {
-      const CallbackScope scope;
-      LastError before = std::exchange(last_error, {failure.what(), failure.rank()});
-      callback(context, failure.status(), failure.what());
-      last_error = std::move(before);
-    });
+    communicator_of(comm).control().failure.subscribe(
+        [=](const Failure& failure) { call_back(callback, context, &failure); });
   });
 }
 

@@ -19,27 +19,44 @@ void check_room_for_ticket(char* ticket, size_t capacity) {
   }
 }
 
+const Failure out_of_memory(TUTTI_SYSTEM_ERROR, "out of memory");
+
+// `kept` is a plain pointer, since a static destructor may make a call that fails after this
+// thread's thread_local objects have been destroyed.
+void keep_as_last_error(const Failure& failure) {
+  thread_local Failure* kept = nullptr;
+  struct AtThreadExit {
+    ~AtThreadExit() {
+      last_error = nullptr;
+      delete std::exchange(kept, nullptr);
+    }
+  };
+  thread_local const AtThreadExit at_thread_exit;
+  if (kept == nullptr) kept = new Failure(failure);
+  last_error = &(*kept = failure);
+}
+
 }  // namespace
 
 tutti_status tutti::remember_failure() noexcept {
   try {
-    const Failure failure = current_failure();
-    last_error = {failure.what(), failure.rank(), failure.is_earlier()};
-    return failure.status();
+    keep_as_last_error(current_failure());
   } catch (const std::bad_alloc&) {
-    last_error = {"out of memory"};  // This text is short enough to need no allocation.
-    return TUTTI_SYSTEM_ERROR;
+    last_error = &out_of_memory;
   }
+  return last_error->status();
 }
 
 const char* tutti_version() { return TUTTI_VERSION; }
 
-const char* tutti_last_error() { return last_error.text.c_str(); }
-int tutti_last_error_rank() { return last_error.rank; }
-int tutti_last_error_is_earlier() { return last_error.is_earlier; }
+const char* tutti_last_error() { return last_error != nullptr ? last_error->what() : ""; }
+int tutti_last_error_rank() { return last_error != nullptr ? last_error->rank() : -1; }
+int tutti_last_error_is_earlier() { return last_error != nullptr && last_error->is_earlier(); }
 
 tutti_status tutti_set_last_failure(const char* text, int rank, int is_earlier) {
-  return guarded([&] { last_error = {&required(text, "text"), rank, is_earlier != 0}; });
+  return guarded([&] {
+    keep_as_last_error({TUTTI_OK, &required(text, "text"), rank, is_earlier != 0});
+  });
 }
 
 tutti_status tutti_set_last_error(const char* text) { return tutti_set_last_failure(text, -1, 0); }

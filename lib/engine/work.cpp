@@ -90,9 +90,7 @@ void Work::on_done(tutti_callback callback, void* context) {
 
 void Work::call(const Callback& callback) {
   if (failure_) mark_seen();
-  const CallbackScope scope;
-  callback.function(callback.context, failure_ ? failure_->status() : TUTTI_OK,
-                    failure_ ? failure_->what() : "");
+  call_back(callback.function, callback.context, failure_ ? &*failure_ : nullptr);
 }
 
 void Work::release() {

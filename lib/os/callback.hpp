@@ -1,12 +1,16 @@
-// Marks a thread while it runs one of the user's callbacks. A call that blocked there could wait
-// for the very thread that it is on, so it is refused.
+// What a thread knows while it runs one of the user's callbacks. A call that blocked there could
+// wait for the very thread that it is on, so it is refused.
 #pragma once
 
 #include <atomic>
+#include <utility>
 
 #include "lib/os/log.hpp"
 
 namespace tutti {
+
+// What tutti_last_error and its relatives give on this thread, or null.
+inline thread_local const Failure* last_error = nullptr;
 
 class CallbackScope {
  public:
@@ -30,6 +34,15 @@ class CallbackScope {
   alignas(64) static inline std::atomic<int> on_all_threads = 0;
   static inline thread_local int on_this_thread = 0;
 };
+
+// Inside the callback, the failure is the thread's last error. Null means success.
+inline void call_back(tutti_callback callback, void* context, const Failure* failure) {
+  const CallbackScope scope;
+  if (failure == nullptr) return callback(context, TUTTI_OK, "");
+  const Failure* before = std::exchange(last_error, failure);
+  callback(context, failure->status(), failure->what());
+  last_error = before;
+}
 
 inline void refuse_in_callback() {
   if (CallbackScope::is_active()) [[unlikely]] {

@@ -51,12 +51,7 @@ void PostedOp::on_done(void* context, tutti_status status, const char* text) {
   std::unique_lock lock(ended->mutex);
   self.actions_taken_ = true;
   lock.unlock();
-  if (status != TUTTI_OK) {
-    // A callback is not told the blamed rank, but a wait for the finished work reports it at once.
-    int done = 0;
-    const int rank = Outcome::of_last_call(tutti_work_wait_for(self.handle, 0, &done)).rank;
-    self.outcome_ = {status, text, rank};
-  }
+  if (status != TUTTI_OK) self.outcome_ = {status, text, tutti_last_error_rank()};
   try {
     for (const auto& action : std::exchange(self.actions_, {})) {
       action(status == TUTTI_OK);

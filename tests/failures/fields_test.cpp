@@ -56,6 +56,35 @@ TEST_CASE("a receive that times out blames its peer, and a mismatch blames no ra
   });
 }
 
+TEST_CASE("a work's callback sees the blamed rank, and leaves the thread's last error as it was") {
+  run({.settings = patient}, [](Rank& me) {
+    const tutti_options brief{.struct_size = sizeof brief, .timeout = 0.05};
+    tutti_work* work = nullptr;
+    RANK_OK(tutti_recv(me.comm, nullptr, 0, TUTTI_INT8, 1 - me.rank, 0, &brief, &work));
+    RANK_FAILS(tutti_work_wait(work), TUTTI_TIMEOUT);
+    RANK_OK(tutti_set_last_failure("the caller's own", 7, 0));
+    int in_callback = -2;
+    const auto note_rank = [](void* rank, tutti_status, const char*) {
+      *static_cast<int*>(rank) = tutti_last_error_rank();
+    };
+    RANK_OK(tutti_work_on_done(work, note_rank, &in_callback));
+    RANK_CHECK(in_callback == 1 - me.rank && last_error_is(7, 0));
+    tutti_work_release(work);
+    me.meet("timed out");
+  });
+}
+
+TEST_CASE("a call may fail in an exit handler, after the thread's own objects have gone") {
+  run({.size = 1}, [](Rank& me) {
+    RANK_FAILS(tutti_comm_setting(me.comm, "no such key", nullptr, 0), TUTTI_INVALID_ARGUMENT);
+    std::atexit([] {
+      RANK_FAILS(tutti_barrier(nullptr, nullptr, nullptr), TUTTI_INVALID_ARGUMENT, "null");
+      _exit(0);
+    });
+    std::exit(1);
+  });
+}
+
 TEST_CASE("a communicator reports its settings, a part's own too, but not its secret") {
   run({.settings = {{"survive", " Yes"}, {"silence", "30"}, {"secret", "hush"}}}, [](Rank& me) {
     tutti::Config config;
