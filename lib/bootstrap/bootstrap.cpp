@@ -70,12 +70,16 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
         make_roster({job.id, key, settings.name, rank, std::move(cards)}, std::move(listeners));
     if (settings.survive) roster.join_key = join_key;
     control = ControlPlane::open(init.service, std::move(roster), settings);
+    const double opened_at = now();
     bootstrap->barrier(tree);
     // No init succeeds before all ranks have their lifelines, so every later death is recognised.
     if (settings.survive) {
       control->membership->connect();
       bootstrap->barrier(tree);
     }
+    // If a partition has held up the barrier's last message, the others may have gone on long ago.
+    if (now() - opened_at >= settings.silence / 2)
+      control->endpoint.reachability.ping_remote_ranks();
     return control;
   } catch (const std::exception&) {
     bootstrap->abort(current_failure());

@@ -76,6 +76,7 @@ void await_peers(ControlPlane& old, ControlPlane& interim) {
   std::vector<int> silent;
   std::vector<int> opened;
   bool has_lifelines = false;
+  bool has_asked_twice = false;
   for (Deadline deadline = old.deadline();;) {
     const Pings pings = ping_all(old, std::exchange(awaited, {}), Purpose::shrink, timeout);
     old.endpoint.catch_up();
@@ -96,10 +97,19 @@ void await_peers(ControlPlane& old, ControlPlane& interim) {
       (ping->result.is_answered() ? opened : awaited).push_back(peer);
     }
     interim.failure.throw_if_fenced();
-    if (awaited.empty()) {
-      if (std::exchange(has_lifelines, true)) break;
+    if (awaited.empty() && !std::exchange(has_lifelines, true)) {
       membership.connect();
       awaited = std::exchange(opened, {});
+      continue;
+    }
+    if (awaited.empty()) {
+      std::vector<int> reached = opened;
+      reached.push_back(old.rank);
+      if (is_quorum(reached, silent)) break;
+      // A minority leads no ballot. If the network came back during one, the silent ranks that have
+      // called shrink would vote out those that are about to.
+      if (std::exchange(has_asked_twice, true)) return membership.concede(silent);
+      awaited = std::exchange(silent, {});
       continue;
     }
 

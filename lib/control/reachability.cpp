@@ -84,8 +84,8 @@ std::set<int> Reachability::unheard_since_silence() const {
   return ranks;
 }
 
-// Each remote rank is doubted until it answers. A peer's own requests prove nothing, since the
-// kernel may have kept them while this process was stopped.
+// A peer's own requests prove nothing, since the kernel may have kept them while this process was
+// stopped.
 void Reachability::ping_remote_ranks() {
   std::unique_lock lock(mutex_);
   unanswered_ = remote_ranks();

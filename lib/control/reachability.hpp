@@ -3,8 +3,9 @@
 // Ranks that shrink send a notice to the ranks that they leave out, but a network partition loses
 // it. If they have ended by the time that the network is back, they look like ranks that were
 // killed. So shrink must not take a rank for dead that is *doubted*: one that has not been heard
-// from since a sign of a partition. There are two such signs. A remote rank fell silent, to this
-// rank or to a peer, on any communicator of the process; or this process was stopped.
+// from since a sign of a partition. There are three such signs. A remote rank fell silent, to this
+// rank or to a peer, on any communicator of the process; this process was stopped; or the end of
+// its init was slow to come.
 #pragma once
 
 #include <deque>
@@ -26,6 +27,8 @@ class Reachability {
 
   void on_silence(int peer, double since);
   void on_silence_elsewhere();
+  // Each remote rank is doubted until it answers.
+  void ping_remote_ranks();
   void on_report(int peer, const Report& theirs);
   // A shrink pings all ranks at once. A silence that it finds casts doubt on the silent rank alone,
   // since the hosts that refuse its connections are within reach at that very time.
@@ -43,7 +46,7 @@ class Reachability {
  private:
   [[nodiscard]] std::set<int> remote_ranks() const;
   [[nodiscard]] std::set<int> unheard_since_silence() const;
-  void ping_remote_ranks();
+
   void ping_next(uint64_t round);
 
   Context& context_;

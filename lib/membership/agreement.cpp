@@ -14,6 +14,11 @@ constexpr size_t max_replacements = 8;
 
 }  // namespace
 
+bool is_quorum(std::span<const int> voters, std::span<const int> against) {
+  return voters.size() > against.size() ||
+         (voters.size() == against.size() && std::ranges::min(voters) < std::ranges::min(against));
+}
+
 struct Agreement::Count {
   std::vector<int> voters;
   std::vector<int> against;
@@ -23,10 +28,7 @@ struct Agreement::Count {
   bool awaits_silent = false;
   bool awaits_others = false;
 
-  [[nodiscard]] bool is_quorum() const {
-    return voters.size() > against.size() ||
-           (voters.size() == against.size() && voters.front() < against.front());
-  }
+  [[nodiscard]] bool is_quorum() const { return tutti::is_quorum(voters, against); }
 };
 
 bool Agreement::check_sender(int from, const SenderInfo& theirs) {

@@ -10,6 +10,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "lib/control/view.hpp"
@@ -69,6 +70,9 @@ struct PaxosReply {
   auto fields() { return std::tie(promised, accepted, proposal, voter, silent); }
 };
 
+// The larger group wins, and in a tie the one with the lowest rank. There is at least one voter.
+bool is_quorum(std::span<const int> voters, std::span<const int> against);
+
 class Agreement {
  public:
   enum class Absence : uint8_t { refused, silent };
@@ -105,6 +109,8 @@ class Agreement {
   void on_no_reply(int from, const PaxosRequest& request, Absence absence);
   // This rank takes no more part, which to the others is the same as its death.
   void leave();
+  // The same, and the World is told why.
+  void fence(FenceCause why, const std::vector<int>& absent = {});
   // World::freeze would now report one more death.
   void on_death();
   // To be called at a steady pace, some tens of milliseconds apart.
@@ -138,7 +144,7 @@ class Agreement {
 
   [[nodiscard]] bool is_current(const PaxosRequest& request) const;
   void adopt(const View& view);
-  void fence(FenceCause why, const std::vector<int>& absent = {});
+
   void follow(Ballot ballot);
   void lead();
   [[nodiscard]] Count count() const;

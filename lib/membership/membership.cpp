@@ -106,6 +106,12 @@ void Membership::presume_dead(int rank) {
   post([this, rank] { lifelines_.mark_dead({rank}, {}); });
 }
 
+void Membership::concede(std::vector<int> silent) {
+  post([this, silent = std::move(silent)] {
+    agreement_.fence(Agreement::FenceCause::outnumbered, silent);
+  });
+}
+
 void Membership::request_view_change(uint32_t epoch, std::optional<int> silent) {
   calls_ |= frozen;
   post([=, this] {

@@ -29,6 +29,8 @@ class Membership final : public MembershipProtocol, Agreement::World {
   [[nodiscard]] std::optional<DeathRecord> death_of(int rank) const;
   [[nodiscard]] bool has_candidates() const;
   void presume_dead(int rank);
+  // Fences this rank with no ballot, since the `silent` ranks outnumber those that it can reach.
+  void concede(std::vector<int> silent);
   // Has no effect once `epoch` is over.
   void request_view_change(uint32_t epoch, std::optional<int> silent = {});
   // Tells the neighbours this rank's last committed call, before it ends.

@@ -106,6 +106,30 @@ TEST_CASE("in a network partition, only the side with the majority goes on") {
   job.finish();
 }
 
+TEST_CASE("a rank whose network comes back during its shrink votes out no rank that is late") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(3);
+  Job job(across(hosts, 3, 3, {{"timeout", "inf"}, {"silence", "1.5"}}), [&](Rank& me) {
+    me.signal("under way");
+    me.await(me.rank == 2 ? "cut" : "mended");
+    if (me.rank == 1) sleep_for(2500ms);
+    tutti_comm* part = nullptr;
+    const tutti_status status = tutti_comm_shrink(me.comm, nullptr, &part);
+    // On a slow machine rank 2 may have given up by then.
+    if (me.rank == 2 && status == TUTTI_PEER_LOST) return;
+    RANK_OK(status);
+    check(me, {}, {}, part);
+    RANK_OK(tutti_comm_destroy(part));
+  });
+  job.await("under way", 3);
+  hosts.cut(2);
+  job.signal("cut");
+  sleep_for(4s);  // Rank 2 has found both silent, and has given up on its lifelines.
+  hosts.mend(2);
+  job.signal("mended");
+  job.finish();
+}
+
 TEST_CASE("ranks on another host are known to be dead by their connections, not by a refusal") {
   if (!Hosts::available()) return;
   const bool refused = GENERATE(false, true);
