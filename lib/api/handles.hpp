@@ -2,8 +2,8 @@
 #pragma once
 
 #include "lib/api/boundary.hpp"
-#include "lib/gpu/device.hpp"
 #include "lib/communicator/communicator.hpp"
+#include "lib/gpu/device.hpp"
 
 struct tutti_config : tutti::Config {};
 

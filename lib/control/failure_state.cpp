@@ -45,7 +45,9 @@ void FailureState::throw_if_fenced() const {
 
 Failure FailureState::cause() {
   const bool may_wait = !context_.service.is_current_thread() && !CallbackScope::is_active();
-  for (double until = announced_by_; may_wait && now() < until; until = announced_by_) {
+  while (may_wait) {
+    const double until = announced_by_;
+    if (now() >= until) break;
     context_.notifier.wait_for(until - now(), [&] { return announced_by_ != until; });
   }
   return *peek();

@@ -3,8 +3,8 @@
 // rank is a circle of its own.
 #pragma once
 
-#include "lib/gpu/board.hpp"
 #include "lib/communicator/communicator.hpp"
+#include "lib/gpu/board.hpp"
 
 namespace tutti::device {
 

@@ -2,8 +2,8 @@
 // forms.
 #pragma once
 
-#include "lib/gpu/pinned.hpp"
 #include "lib/engine/operation.hpp"
+#include "lib/gpu/pinned.hpp"
 
 namespace tutti::device {
 

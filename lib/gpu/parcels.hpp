@@ -6,8 +6,8 @@
 
 #include <list>
 
-#include "lib/gpu/pinned.hpp"
 #include "lib/communicator/communicator.hpp"
+#include "lib/gpu/pinned.hpp"
 
 namespace tutti::device {
 

@@ -97,8 +97,8 @@ void run_seeds(bool with_hosts) {
   }
   while (!running.empty()) collect_one();
   statistics.print();
-  CHECK(statistics.failed_seeds() ==
-        "");  // NOLINT(readability-container-size-empty): shows the seeds
+  INFO("failed seeds:" << statistics.failed_seeds());
+  CHECK(statistics.failed_seeds().empty());
   CHECK(statistics.was_mostly_checked());
 }
 
