@@ -18,9 +18,9 @@ RootAddress find_root_in_store(Init& init, std::optional<std::string>& ticket) {
     store.publish(key, opened.text);
     return std::move(opened.root);
   }
-  bool may_be_stale = store.may_hold_stale_values();
-  if (may_be_stale && !ticket) ticket = store.latest(key);
-  if (!ticket) may_be_stale = false;
+  if (store.may_hold_stale_values() && !ticket) ticket = store.latest(key);
+  // A ticket that appears from now on is this init's.
+  const bool may_be_stale = ticket.has_value();
   while (!ticket && !(ticket = store.next(key))) {
     init.deadline.retry("rank 0, which has not called init: its ticket is not in the store");
   }
