@@ -139,11 +139,11 @@ void fence_those_left_out(ControlPlane& old, const Communicator& interim) {
 }
 
 // A failure of such a communicator has either ended the shrink, or has come too late to matter.
-struct Discard {
+struct DestroyIgnoringFailure {
   void operator()(Communicator* comm) const try { comm->destroy(); } catch (const Failure&) {
   }
 };
-using OwnedCommunicator = std::unique_ptr<Communicator, Discard>;
+using OwnedCommunicator = std::unique_ptr<Communicator, DestroyIgnoringFailure>;
 
 Communicator* split_interim(Communicator& parent, const std::shared_ptr<ControlPlane>& control,
                             const Settings& wanted) {

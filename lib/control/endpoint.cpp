@@ -43,6 +43,7 @@ void Endpoint::call(int peer, Request request, double timeout, RpcClient::Callba
 
 std::shared_ptr<const Ping> Endpoint::ping(int peer, double timeout, Purpose purpose) {
   const auto sent = std::make_shared<Ping>();
+  // The guard's deleter runs when the service lets go of the callback, whether it has run or not.
   const std::shared_ptr<Ping> guard(sent.get(),
                                     [sent](Ping*) { sent->is_dropped = !sent->is_done; });
   call(peer, {.purpose = purpose}, timeout, [this, sent = guard](RpcResult result) {

@@ -46,7 +46,6 @@ class Reachability {
  private:
   [[nodiscard]] std::set<int> remote_ranks() const;
   [[nodiscard]] std::set<int> unheard_since_silence() const;
-
   void ping_next(uint64_t round);
 
   Context& context_;

@@ -8,7 +8,7 @@
 namespace tutti {
 namespace {
 
-using enum Need::Kind;
+using enum WaitReason::Kind;
 
 // Signatures are random, so one that is closer than this differs only by a count.
 constexpr uint64_t plausible_count = uint64_t{1} << 48;
@@ -35,7 +35,7 @@ void HostExecutor::start(const Operation& operation, uint64_t signature) {
   bases_[size_t(Place::input)] = reinterpret_cast<uintptr_t>(operation.in);
   bases_[size_t(Place::output)] = reinterpret_cast<uintptr_t>(operation.out);
   step_ = 0;
-  need_ = {};
+  wait_reason_ = {};
   is_single_tile_ = prepared_->is_single_tile && !operation.factor;
   if (!is_single_tile_ || prepared_->bound_plan->plan.scratch_slots > 0) prepare_tiles();
 }
@@ -65,7 +65,7 @@ void HostExecutor::start(const Operation& operation, uint64_t signature) {
 }
 
 [[gnu::noinline]] bool HostExecutor::bind() {
-  const bool is_first_try = need_.peer < 0;
+  const bool is_first_try = wait_reason_.peer < 0;
   if (!is_first_try && !links_.collect()) return false;
   const std::optional<int> missing = prepared_->bound_plan->bind(links_, is_first_try);
   return !missing || stall({link, *missing});
@@ -223,9 +223,9 @@ void HostExecutor::send(std::span<const StepPeer> sends, std::span<const std::by
   }
 }
 
-bool HostExecutor::stall(Need need) {
-  moved_ |= need != need_;
-  need_ = need;
+bool HostExecutor::stall(WaitReason reason) {
+  moved_ |= reason != wait_reason_;
+  wait_reason_ = reason;
   return false;
 }
 
@@ -241,18 +241,19 @@ const StepPeer* HostExecutor::flush() {
 }
 
 int HostExecutor::awaited_peer() const {
-  return need_.kind == room ? links_.peer_of(links_[need_.peer]->blocked_by()) : need_.peer;
+  return wait_reason_.kind == room ? links_.peer_of(links_[wait_reason_.peer]->blocked_by())
+                                   : wait_reason_.peer;
 }
 
 std::optional<int> HostExecutor::find_lost_peer() {
-  if (need_.kind == link) return std::nullopt;
+  if (wait_reason_.kind == link) return std::nullopt;
   if (links_[awaited_peer()]->closed()) return awaited_peer();
-  if (need_.kind != message) return std::nullopt;
+  if (wait_reason_.kind != message) return std::nullopt;
   const BoundStep& step =
       is_single_tile_ ? *prepared_->steps[step_].step : prepared_->bound_plan->steps[step_];
   for (const StepPeer& source : step.receives) {
     // A look at the awaited link could take in its message, and leave nothing to end the sleep.
-    if (source.peer == need_.peer) continue;
+    if (source.peer == wait_reason_.peer) continue;
     if (source.link->peek() == nullptr && source.link->closed()) return source.peer;
   }
   return std::nullopt;

@@ -7,13 +7,13 @@
 namespace tutti {
 
 // What the executor is waiting for.
-struct Need {
+struct WaitReason {
   enum class Kind : uint8_t { link, message, room, reading };
 
   Kind kind = Kind::link;
   int peer = -1;
 
-  bool operator==(const Need&) const = default;
+  bool operator==(const WaitReason&) const = default;
 };
 
 class HostExecutor final : public Executor {
@@ -25,20 +25,20 @@ class HostExecutor final : public Executor {
   bool advance(Backoff* backoff) override;
   [[nodiscard]] int awaited_peer() const override;
   [[nodiscard]] bool awaits_message(int peer) const override {
-    return need_ == Need{Need::Kind::message, peer};
+    return wait_reason_ == WaitReason{WaitReason::Kind::message, peer};
   }
   std::optional<int> find_lost_peer() override;
 
   // For the simulation, which reports what it has covered and where a job hangs.
   [[nodiscard]] const PreparedCall& prepared() const { return *prepared_; }
-  [[nodiscard]] Need need() const { return need_; }
+  [[nodiscard]] WaitReason wait_reason() const { return wait_reason_; }
 
  private:
   void prepare_tiles();
   bool bind();
   bool run_single_tile();
   bool run_tiles();
-  bool stall(Need need);
+  bool stall(WaitReason reason);
   const StepPeer* flush();
 
   // A single tile has one segment in each step and no factor, and `Extent` 1 is compiled for that.
@@ -69,7 +69,7 @@ class HostExecutor final : public Executor {
   size_t iteration_ = 0;
   size_t step_ = 0;
   Backoff* backoff_ = nullptr;
-  Need need_;
+  WaitReason wait_reason_;
 
   // These belong to the current step.
   uint64_t signature_ = 0;

@@ -144,7 +144,6 @@ class Agreement {
 
   [[nodiscard]] bool is_current(const PaxosRequest& request) const;
   void adopt(const View& view);
-
   void follow(Ballot ballot);
   void lead();
   [[nodiscard]] Count count() const;

@@ -297,7 +297,7 @@ class CollectiveJob {
       }
       constexpr std::array needs{"a link to", "a message of", "room from", "the reading of"};
       waits += fmt::format("\n  {} awaits {} rank {}", whereabouts(rank),
-                           needs[static_cast<size_t>(rank.executor->need().kind)], peer);
+                           needs[static_cast<size_t>(rank.executor->wait_reason().kind)], peer);
     }
     if (!waits.empty()) throw Violation("deadlock:" + waits);
     return false;
