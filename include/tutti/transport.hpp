@@ -129,7 +129,11 @@ struct LinkRequest {
   // Only links with the same number may share a window, and 0 shares none.
   uint32_t window = 0;
   // Only for shm, which links two threads of one process with no socket.
-  const struct InProcess* in_process = nullptr;
+    const struct InProcess* in_process = nullptr;
+  // The path's bandwidth times its round trip, or 0 if the path is short. Both ends get the same
+  // value. A link should keep that much on its way, and not wait a round trip for each message.
+  size_t flight_bytes = 0;
+
 };
 
 // A link with its set-up, which the library runs on its service thread before any other call.
