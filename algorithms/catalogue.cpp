@@ -107,13 +107,19 @@ constexpr std::array allreduces{
     },
     [](Builder& p, const Layout& l) { tree_allreduce(p, binomial(p, l), whole); },
     above_two_ranks},
-  Algorithm{allreduce, "leaders", "hierarchical", plain, one_block<3, 1>,
+  Algorithm{allreduce, "leaders", "hierarchical", by_host, one_block<3, 1>,
     [](const Model& m) {
       return m.local().gather(1) + m.in_lockstep(m.across().doubling(log_sums(m.across()))) +
              m.add(1 + m.across().rounds()) + m.local().broadcast(1);
     },
     [](Builder& p, const Layout& l) { leaders_allreduce(p, l, whole); },
     across_hosts},
+  Algorithm{allreduce, "leaders_direct", "hierarchical", by_host, one_block<5, 2>,
+    [](const Model& m) {
+      return m.local().gather(1) + m.across().allgather(m.across().width(1)) + m.add(2) + m.local().broadcast(1);
+    },
+    [](Builder& p, const Layout& l) { leaders_direct_allreduce(p, l, whole); },
+    across_shared_hosts},
   // The entries above also serve as barriers.
   Algorithm{allreduce, "ordered_tree", "ordered_tree", ordered, one_block<2, 1>,
     [](const Model& m) {
@@ -144,7 +150,7 @@ constexpr std::array allreduces{
     [](const Layout&) { return Shape{2, 1, 8}; },
     [](const Model& m) { return m.pipeline(sums, 2, 2) + m.pipeline(elements, 2, 2) + m.add(1); },
     double_tree_allreduce, below_a_child},
-  Algorithm{allreduce, "lanes", "hierarchical", plain,
+  Algorithm{allreduce, "lanes", "hierarchical", by_host,
     [](const Layout& l) {
       const int blocks = l.smallest_host * l.hosts();
       return Shape{blocks, l.hosts(), 2 * (blocks + l.hosts()), 2 * l.hosts()};
@@ -156,7 +162,7 @@ constexpr std::array allreduces{
 };
 
 constexpr auto barriers = [] {
-  std::array<Algorithm, 5> entries{};
+  std::array<Algorithm, 6> entries{};
   std::copy_n(allreduces.begin(), entries.size(), entries.begin());
   for (Algorithm& entry : entries) entry.collective = barrier;
   return entries;
@@ -224,7 +230,7 @@ constexpr std::array reduce_scatters{
     [](const Model& m) { return m.in_lockstep(summing_ring_pass(m)) + m.add(1); },
     [](Builder& p, const Layout& l) { ring_reduce_scatter(p, neighbours(p, l)); },
     above_two_ranks},
-  Algorithm{reduce_scatter, "lanes", "hierarchical", plain,
+  Algorithm{reduce_scatter, "lanes", "hierarchical", by_host,
     [](const Layout& l) { return Shape{l.size, cross_blocks(l), 2 * l.size, 2 * cross_blocks(l)}; },
     [](const Model& m) { return cross_reduce_scatter(m, m.layout.largest_host) + m.add(1) + m.copy(1); },
     two_level_reduce_scatter, across_shared_hosts},

@@ -14,6 +14,7 @@ struct Algorithm {
     plain = 0,
     ordered = 1,   // Its sums have the order S(0, size) over the ranks.
     pairwise = 2,  // Each block travels alone, and straight between its two ends.
+    by_host = 3,   // Its sums have the order S within each host, and then S over the hosts.
   };
 
   Collective collective;

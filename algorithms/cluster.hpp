@@ -2,6 +2,7 @@
 // rank, and with a call's signature it is all that a plan or its price may depend on.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "algorithms/cost.hpp"
@@ -16,12 +17,27 @@ struct Site {
   int cache = -1;
 };
 
+inline constexpr int max_channels = 16;
+
 struct Cluster {
   std::vector<Site> sites;    // One for each rank.
   bool shared_memory = true;  // Otherwise the ranks of one host talk through TCP.
   // Ranks per core on the most oversubscribed host. Above 1, ranks take turns on a core.
   double oversubscription = 1;
   Costs costs;
+  int channels = 1;  // The most that a call may use.
+  // These two are measured, and may differ between runs. No bit of a result may depend on them.
+  double delay = 0;  // One way between the most distant hosts, in seconds; 0 if the path is short.
+  int depth = 1;     // Shape::depth.
 };
+
+// The depth that keeps a path with this one-way delay full. A path's bandwidth is not known, so
+// this assumes as much as one thread can move: a deeper pipeline costs memory, and a shallower one
+// speed.
+inline int depth_for(double delay) {
+  constexpr double tiles_per_second = 8e9 / (256 << 10);
+  constexpr double max_depth = 64;
+  return static_cast<int>(std::min(1 + delay * tiles_per_second, max_depth));
+}
 
 }  // namespace tutti

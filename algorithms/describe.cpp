@@ -36,6 +36,7 @@ std::string describe(const Plan& plan) {
   std::string text =
       fmt::format("blocks: {} in all, at most {} in a message, {} in flight and {} in scratch\n",
                   shape.blocks, shape.message_blocks, shape.window_blocks, shape.scratch_blocks);
+  if (shape.depth > 1) text += fmt::format("each step runs on {} tiles in a row\n", shape.depth);
   for (const Step& step : plan.steps) {
     text +=
         fmt::format("stage {}, {}: {} -> {}\n", step.stage, describe(plan.blocks(step)),

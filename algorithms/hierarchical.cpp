@@ -86,6 +86,13 @@ void leaders_allreduce(Builder& plan, const Layout& layout, Blocks blocks) {
   direct_allgather(plan, teams.local);
 }
 
+void leaders_direct_allreduce(Builder& plan, const Layout& layout, Blocks blocks) {
+  const Leaders teams(plan, layout, blocks);
+  direct_reduce_scatter(plan, teams.local);
+  if (teams.leading()) one_shot_allreduce(plan, teams.across, blocks);
+  direct_allgather(plan, teams.local);
+}
+
 void leaders_broadcast(Builder& plan, const Layout& layout, Blocks blocks) {
   const Leaders teams(plan, layout, blocks);
   if (teams.leading()) tree_broadcast(plan, binomial_tree(plan.rank(), {&teams.across, 1}), blocks);

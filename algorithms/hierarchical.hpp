@@ -7,7 +7,9 @@
 namespace tutti::algorithms {
 
 // For small messages, and for a broadcast, one leader on each host talks to the other hosts.
+// The leaders use recursive doubling in the first of these, and one round in the second.
 void leaders_allreduce(Builder& plan, const Layout& layout, Blocks blocks);
+void leaders_direct_allreduce(Builder& plan, const Layout& layout, Blocks blocks);
 // The leaders form a binomial tree in the first of these, and a chain in the second.
 void leaders_broadcast(Builder& plan, const Layout& layout, Blocks blocks);
 void relay_broadcast(Builder& plan, const Layout& layout, Blocks blocks);

@@ -2,6 +2,7 @@
 #include "algorithms/layout.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <tuple>
 #include <utility>
@@ -70,6 +71,9 @@ Layout::Layout(Cluster agreed)
     smallest_host = std::min(smallest_host, count);
     largest_host = std::max(largest_host, count);
   }
+  const int before_last = tiers[host_tier].starts[hosts() - 1];
+  hosts_are_subtrees = order == ranks && std::has_single_bit(static_cast<unsigned>(largest_host)) &&
+                       before_last == (hosts() - 1) * largest_host;
 }
 
 std::span<const int> Layout::ranks_of(int tier, int unit) const {

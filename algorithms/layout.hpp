@@ -42,6 +42,8 @@ struct Layout {
   std::array<Tier, tier_count> tiers;
   int smallest_host;  // In ranks.
   int largest_host = 1;
+  // Whether S within each host and then S over the hosts is the same order as S(0, size).
+  bool hosts_are_subtrees = false;
   LinkCosts local_link;  // The costs between the two most distant ranks of a host.
 };
 

@@ -9,14 +9,19 @@
 
 namespace tutti::algorithms {
 
-Model::Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio)
+Model::Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio,
+             double delay)
     : layout(agreed),
       n(agreed.size),
       ratio(shape.has_partials ? partial_ratio : 1),
+      network_(agreed.cluster.costs.network),
       bytes_(static_cast<double>(bytes)) {
+  network_.latency = std::max(network_.latency, delay);
   const size_t slice = slice_bytes(shape) / static_cast<size_t>(ratio);
   const size_t tiles = bytes == 0 ? 1 : (bytes - 1) / (slice * shape.blocks) + 1;
   tiles_ = static_cast<double>(tiles);
+  const size_t groups = (tiles - 1) / shape.depth + 1;
+  groups_ = static_cast<double>(groups);
   const Cluster& cluster = layout.cluster;
   turn_ = cluster.oversubscription > 1 ? cluster.oversubscription * cluster.costs.turn : 0;
 }
@@ -25,7 +30,7 @@ TeamModel Model::all() const {
   if (layout.hosts() == 1) return local();
   const double neighbours = layout.largest_host;
   return {.model = *this,
-          .link = layout.cluster.costs.network,
+          .link = network_,
           .size = layout.size,
           .crossing = (n - neighbours) / (n - 1),
           .ranks_per_nic = neighbours};
@@ -48,7 +53,7 @@ TeamModel Model::local() const {
 
 TeamModel Model::across(int teams) const {
   return {.model = *this,
-          .link = layout.cluster.costs.network,
+          .link = network_,
           .size = layout.hosts(),
           .teams = teams,
           .crossing = 1,
@@ -112,7 +117,7 @@ bool Model::stays_in_cache() const {
 }
 
 Price Model::in_lockstep(Price price, int in_flight) const {
-  price.waiting *= 1 + (tiles_ - 1) / in_flight;
+  price.waiting *= 1 + (groups_ - 1) / in_flight;
   return price;
 }
 

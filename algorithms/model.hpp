@@ -75,7 +75,8 @@ struct TeamModel {
 // Prices one call in plans of one shape.
 class Model {
  public:
-  Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio);
+  // `delay` is a lower bound on the network's latency.
+  Model(const Layout& agreed, const Shape& shape, size_t bytes, int partial_ratio, double delay);
 
   // All the ranks, with peers anywhere, or with peers next to them in the layout.
   [[nodiscard]] TeamModel all() const;
@@ -93,7 +94,8 @@ class Model {
   [[nodiscard]] Price add(double part) const;
   [[nodiscard]] Price copy(double part) const;
   [[nodiscard]] bool stays_in_cache() const;
-  // For a plan that waits anew for each tile, or for each few that are in flight together.
+  // For a plan that waits anew for each group of tiles, or for each few that are in flight
+  // together.
   [[nodiscard]] Price in_lockstep(Price price, int in_flight = 1) const;
 
   [[nodiscard]] double seconds(const Price& price) const;
@@ -106,8 +108,10 @@ class Model {
   friend struct TeamModel;
   [[nodiscard]] TeamModel tier(int level) const;
 
+  LinkCosts network_;
   double bytes_;
   double tiles_;
+  double groups_;
   double turn_;
 };
 

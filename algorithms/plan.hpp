@@ -8,6 +8,10 @@
 // strictly in that order: a step waits until all its sources have arrived and all its destinations
 // have room. Messages carry no tags, so both ends of a link must list them in the same order, for
 // any number of tiles.
+//
+// Over long links, a *group* of Shape::depth tiles takes the place of a tile: a step runs on all of
+// them before the next step begins. That is the same plan with larger messages, so it needs `depth`
+// times the room, and has `depth` times as much on its way.
 #pragma once
 
 #include <algorithm>
@@ -90,6 +94,7 @@ struct Shape {
   bool in_shared_memory = false;
   // If not, no rank's plan has a partial operand, and tiles need no room for a wider type.
   bool has_partials = false;
+  int depth = 1;  // Tiles in a group. The bounds above are for each of them.
 
   bool operator==(const Shape&) const = default;
 };
@@ -116,7 +121,7 @@ struct Plan {
   // The others have -1.
   std::vector<int> scratch_slot;
   int scratch_slots = 0;
-  // Tile t uses copy (t % scratch_tiles) of the slots.
+  // How many groups use the slots at once. Tile t uses copy (t % scratch_copies()) of them.
   int scratch_tiles = 1;
 
   // What a step sends from the input or the output may be lent: the peer then reads it as late as
@@ -124,6 +129,7 @@ struct Plan {
   // is then overwritten only by a value that the borrower's read has gone into.
   bool lends_input_in_place = false;
 
+  [[nodiscard]] size_t scratch_copies() const { return size_t(scratch_tiles) * shape.depth; }
   [[nodiscard]] std::span<const int> blocks(const Step& step) const {
     return {block_pool.data() + step.blocks.first, step.blocks.count};
   }

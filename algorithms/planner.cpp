@@ -23,18 +23,22 @@ Shape shape_of(const Algorithm& algorithm, const Layout& layout) {
   Shape shape = algorithm.shape(layout);
   shape.in_shared_memory = layout.hosts() == 1 && layout.cluster.shared_memory;
   shape.has_partials = algorithm.has_partials != nullptr && algorithm.has_partials(layout);
+  shape.depth = layout.cluster.depth;
   return shape;
+}
+
+bool adds(const Query& query) {
+  return reduces(query.collective) && query.collective != Collective::barrier;
 }
 
 bool suits(const Algorithm& algorithm, const Query& query, const Layout& layout) {
   if (query.pairwise && algorithm.trait != Algorithm::pairwise) return false;
-  const bool adds = reduces(query.collective) && query.collective != Collective::barrier;
-  if (query.reproducible && adds && algorithm.trait != Algorithm::ordered) return false;
+  if (query.reproducible && adds(query) && algorithm.trait != Algorithm::ordered) return false;
   return algorithm.shape(layout).message_blocks * largest_element_bytes <= max_message_bytes;
 }
 
 template <class Visit>
-void visit_candidates(const Query& query, const Layout& layout, const Visit& visit) {
+void visit_allowed(const Query& query, const Layout& layout, const Visit& visit) {
   const auto forced = [&](const Algorithm& algorithm) {
     return algorithm.name == query.forced || algorithm.family == query.forced;
   };
@@ -45,6 +49,55 @@ void visit_candidates(const Query& query, const Layout& layout, const Visit& vis
   for (const Algorithm& algorithm : all) {
     if ((any || forced(algorithm)) && suits(algorithm, query, layout)) visit(algorithm);
   }
+}
+
+enum class Path : uint8_t { assumed, measured };
+
+double seconds_of(const Algorithm& algorithm, const Query& query, const Layout& layout, Path path) {
+  Shape shape = shape_of(algorithm, layout);
+  if (path == Path::assumed) shape.depth = 1;
+  const size_t bytes = query.pairwise ? layout.size * typical_block_bytes : query.bytes;
+  const algorithms::Model model(layout, shape, bytes, query.partial_ratio,
+                                path == Path::measured ? layout.cluster.delay : 0);
+  return model.seconds(algorithm.price(model));
+}
+
+// Keeps the first of the fastest. Prices that differ only by rounding are a tie.
+struct Fastest {
+  void offer(const Algorithm& one, double seconds) {
+    if (algorithm != nullptr && seconds >= least * (1 - 1e-9)) return;
+    algorithm = &one;
+    least = seconds;
+  }
+
+  const Algorithm* algorithm = nullptr;
+  double least = 0;
+};
+
+bool give_same_bits(const Algorithm& one, const Algorithm& other, const Query& query,
+                    const Layout& layout) {
+  if (&one == &other) return true;
+  if (query.rounds_partials || one.trait == Algorithm::plain || other.trait == Algorithm::plain) {
+    return false;
+  }
+  return one.trait == other.trait || layout.hosts_are_subtrees;
+}
+
+// The measured delay differs between runs, and the bits of a sum must not. So the assumed costs fix
+// the order of additions, and the delay chooses among the algorithms that have this order. Between
+// hosts, an algorithm whose order no other has must win clearly, since it leaves no such choice.
+template <class Visit>
+void visit_candidates(const Query& query, const Layout& layout, const Visit& visit) {
+  constexpr double clear_margin = 1.25;
+  if (!adds(query) || layout.hosts() == 1) return visit_allowed(query, layout, visit);
+  Fastest assumed;
+  visit_allowed(query, layout, [&](const Algorithm& algorithm) {
+    const double margin = algorithm.trait == Algorithm::plain ? clear_margin : 1;
+    assumed.offer(algorithm, margin * seconds_of(algorithm, query, layout, Path::assumed));
+  });
+  visit_allowed(query, layout, [&](const Algorithm& algorithm) {
+    if (give_same_bits(algorithm, *assumed.algorithm, query, layout)) visit(algorithm);
+  });
 }
 
 }  // namespace
@@ -69,16 +122,11 @@ std::string_view name_of(const Algorithm& algorithm) { return algorithm.name; }
 Planner::Planner(Cluster cluster) : layout_(std::move(cluster)) {}
 
 const Algorithm& Planner::choose(const Query& query) const {
-  const Algorithm* best = nullptr;
-  double least = 0;
+  Fastest fastest;
   visit_candidates(query, layout_, [&](const Algorithm& algorithm) {
-    // Prices that differ only by rounding are a tie.
-    const double seconds = predicted_seconds(algorithm, query);
-    if (best != nullptr && seconds >= least * (1 - 1e-9)) return;
-    best = &algorithm;
-    least = seconds;
+    fastest.offer(algorithm, predicted_seconds(algorithm, query));
   });
-  return *best;
+  return *fastest.algorithm;
 }
 
 Plan Planner::plan(const Algorithm& algorithm, int rank, int root) const {
@@ -96,9 +144,7 @@ std::vector<const Algorithm*> Planner::candidates(const Query& query) const {
 }
 
 double Planner::predicted_seconds(const Algorithm& algorithm, const Query& query) const {
-  const size_t bytes = query.pairwise ? layout_.size * typical_block_bytes : query.bytes;
-  const algorithms::Model model(layout_, shape_of(algorithm, layout_), bytes, query.partial_ratio);
-  return model.seconds(algorithm.price(model));
+  return seconds_of(algorithm, query, layout_, Path::measured);
 }
 
 }  // namespace tutti

@@ -27,6 +27,8 @@ struct Query {
   std::string_view forced = "auto";
   // The size of a partial sum's elements, as a multiple of the size of the caller's.
   int partial_ratio = 1;
+  // Partial sums are rounded to the caller's type, so even algorithms of one order differ in bits.
+  bool rounds_partials = false;
 };
 
 // The values of the `algorithm` setting, "auto" first.
@@ -48,7 +50,8 @@ class Planner {
   // `root` is 0 for a collective that has none.
   [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
 
-  // The algorithms that suit a query; never empty. `choose` takes the first of the fastest.
+  // The algorithms that suit a query; never empty. `choose` takes the first of the fastest. Where
+  // the measured delay could change the bits of a sum, only those that it cannot are candidates.
   [[nodiscard]] std::vector<const Algorithm*> candidates(const Query& query) const;
   [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Query& query) const;
 

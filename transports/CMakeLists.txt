@@ -1,4 +1,4 @@
-add_library(tutti_transports STATIC shm/peer.cpp shm/shm.cpp tcp/tcp.cpp)
+add_library(tutti_transports STATIC backlog.cpp shm/peer.cpp shm/shm.cpp tcp/tcp.cpp)
 target_link_libraries(tutti_transports PUBLIC tutti_os)
 # Lets a prefetch ask for a cache line in order to write it. Every x86-64 CPU accepts that.
 target_compile_options(tutti_transports PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mprfchw>)

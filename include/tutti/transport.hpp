@@ -126,14 +126,15 @@ struct LinkRequest {
   // One or more non-blocking streams to a peer that has proved who it is, in the same order at both
   // ends. They outlive the link.
   std::span<const int> sockets;
-  // Only links with the same number may share a window, and 0 shares none.
+  // Only links with the same number and channel may share a window, and 0 shares none.
   uint32_t window = 0;
   // Only for shm, which links two threads of one process with no socket.
-    const struct InProcess* in_process = nullptr;
+  const struct InProcess* in_process = nullptr;
   // The path's bandwidth times its round trip, or 0 if the path is short. Both ends get the same
   // value. A link should keep that much on its way, and not wait a round trip for each message.
   size_t flight_bytes = 0;
-
+  // Two ranks may have a link for each of several channels, which different threads drive.
+  int channel = 0;
 };
 
 // A link with its set-up, which the library runs on its service thread before any other call.

@@ -60,6 +60,7 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
 
     Card card = make_card(settings, init.host, init.service);
     add_position(card);
+    add_delay(card, job);
     Listeners listeners = listen_for_peers(card, job, settings, init.host, init.service);
     const Key key = join_key.key_of_job(job.id);
     CardTree tree(init.service, job.id, key, rank);

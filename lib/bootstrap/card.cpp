@@ -3,9 +3,12 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <cmath>
+
 #include "lib/control/transports.hpp"
 #include "lib/membership/launcher_reports.hpp"
 #include "lib/modules/loader.hpp"
+#include "lib/topology/quota.hpp"
 #include "lib/topology/topology.hpp"
 
 namespace tutti {
@@ -33,7 +36,9 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
             .user = geteuid(),
             .local_name = service.local_name(),
             .connections = static_cast<uint8_t>(settings.connections),
-            .cpus = allowed_cpus()};
+            .cpus = allowed_cpus(),
+            .quota_millicpus = static_cast<uint32_t>(std::ceil(cpu_quota().value_or(0) * 1e3)),
+            .threads = static_cast<uint8_t>(settings.threads)};
   std::vector<std::string> problems;
   for (const std::string& transport : settings.transports) {
     const std::string problem = problem_with(transport, settings);
@@ -52,6 +57,13 @@ void add_position(Card& card) {
   const Position position = position_on_this_host(card.cpus);
   card.numa = position.numa;
   card.cache = position.cache;
+}
+
+// A shorter delay is mostly that of waking the hosts, and every plan has enough in flight for it.
+void add_delay(Card& card, const JobInfo& job) {
+  constexpr double shortest_long_delay = 150e-6;
+  const double delay = job.round_trip / 2;
+  if (delay >= shortest_long_delay) card.delay_microseconds = static_cast<uint32_t>(delay * 1e6);
 }
 
 Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& settings,

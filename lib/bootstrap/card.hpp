@@ -11,6 +11,7 @@ using Listeners = std::vector<std::shared_ptr<const Listener>>;
 Card make_card(const Settings& settings, const Host& host, const Service& service);
 // Adds the NUMA node and the cache that the calling thread is bound to.
 void add_position(Card& card);
+void add_delay(Card& card, const JobInfo& job);
 // Adds the addresses at which peers can dial this rank. They work while the result is held.
 Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& settings,
                            const Host& host, Service& service);

@@ -25,6 +25,8 @@ class Client final : public Bootstrap {
     if (job_.own_address == Address()) {
       job_.own_address = local_address(dial_->frames().socket()).value_or(Address());
     }
+    if (hello_.host != job_.root_host)
+      job_.round_trip = shortest_round_trip(dial_->frames().socket());
     return job_;
   }
 

@@ -36,6 +36,7 @@ struct JobInfo {
   // address of this rank's host, and one of rank 0's. On rank 0's host they are the same.
   Address own_address;
   Address root_address;
+  double round_trip = 0;  // In seconds, to rank 0's host. Each client fills in its own.
 
   auto fields() { return std::tie(id, root_host, one_host, own_address, root_address); }
 };

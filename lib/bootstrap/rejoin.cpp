@@ -83,7 +83,11 @@ std::shared_ptr<ControlPlane> become_candidate(FoundJob found, Init& init) {
   }
   flat.rank = init.launch.rank;
   flat.key = found.join_key.key_of_job(flat.id);
-  Card& card = flat.cards[flat.rank] = make_card(init.settings, init.host, init.service);
+  Card& card = flat.cards[flat.rank];
+  // Delays are measured from the host of the first rank 0, which may be gone by now.
+  const uint32_t delay = card.delay_microseconds;
+  card = make_card(init.settings, init.host, init.service);
+  card.delay_microseconds = delay;
   add_position(card);
   Listeners listeners = listen_for_peers(card, job, init.settings, init.host, init.service);
   Roster roster = make_roster(std::move(flat), std::move(listeners));

@@ -2,10 +2,27 @@
 
 #include "lib/bootstrap/bootstrap.hpp"
 #include "lib/communicator/delivery.hpp"
+#include "lib/control/cores.hpp"
 #include "lib/engine/commit_loop.hpp"
-#include "lib/host/host_executor.hpp"
+#include "lib/host/channel_executor.hpp"
 
 namespace tutti {
+namespace {
+
+// Helpers run where the rank could at init, even if its thread is bound to one CPU later.
+Helpers helpers_for(const Context& context) {
+  const Roster& roster = context.roster();
+  const Settings& settings = context.settings;
+  const int threads = settings.threads > 0
+                          ? settings.threads
+                          : threads_of(*roster.cards)[roster.card_of_rank[context.rank]];
+  std::vector<int> cpus =
+      settings.cpus.empty() ? cpus_of(roster.card(context.rank)) : settings.cpus;
+  const int most = settings.threads > 0 ? max_channels : static_cast<int>(cpus.size());
+  return {std::min(threads - 1, most), std::move(cpus)};
+}
+
+}  // namespace
 
 Communicator* Communicator::create(std::shared_ptr<Service> service,
                                    std::shared_ptr<ControlPlane> control) {
@@ -26,14 +43,19 @@ Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Con
       timeout_(control->settings.timeout),
       service_(std::move(service)),
       control_(std::move(control)),
-      collectives_(
-          *control_,
-          [this](PeerLinks& links, const std::vector<int>& ranks) {
-            const Participants participants{control_->cluster_of(ranks), ranks, rank_, size_};
-            return std::make_unique<HostExecutor>(links, participants, control_->settings);
-          }),
+      helpers_(helpers_for(*control_)),
+      collectives_(*control_, std::bind_front(&Communicator::make_executor, this)),
       p2p_(*control_),
       pool_(&control_->failure) {}
+
+std::unique_ptr<Executor> Communicator::make_executor(PeerLinks& links,
+                                                      const std::vector<int>& ranks) {
+  const Participants participants{control_->cluster_of(ranks), ranks, rank_, size_};
+  if (participants.cluster.channels == 1) {
+    return std::make_unique<HostExecutor>(links, participants, control_->settings);
+  }
+  return std::make_unique<ChannelExecutor>(links, participants, control_->settings, helpers_);
+}
 
 void Communicator::destroy() {
   if (is_inherited()) return;
@@ -49,6 +71,7 @@ void Communicator::destroy() {
   const std::shared_ptr<Communicator> self = self_;
   collectives_.stop();
   p2p_.stop();
+  helpers_.stop();
   self_.reset();
 
   std::optional<Failure> failure;

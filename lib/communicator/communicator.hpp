@@ -4,6 +4,7 @@
 #include "lib/communicator/gpu_engine.hpp"
 #include "lib/engine/collective_lane.hpp"
 #include "lib/engine/p2p/p2p_lane.hpp"
+#include "lib/host/helpers.hpp"
 #include "lib/os/callback.hpp"
 
 namespace tutti {
@@ -66,6 +67,7 @@ class Communicator {
   void refuse_if_failed();
 
  private:
+  std::unique_ptr<Executor> make_executor(PeerLinks& links, const std::vector<int>& ranks);
   void run_as_work(const Operation& operation);
   void enqueue(Work& work);
   bool finish_if_done(Work& work);
@@ -78,6 +80,7 @@ class Communicator {
   const int generation_ = fork_generation;
   const std::shared_ptr<Service> service_;
   const std::shared_ptr<ControlPlane> control_;
+  Helpers helpers_;
   CollectiveLane collectives_;
   P2pLane p2p_;
   WorkPool pool_;

@@ -7,21 +7,21 @@
 namespace tutti {
 
 // A rank that waits asks again and again, for each of its peers, so the requests are merged.
-void Connector::request(Traffic traffic, int peer) {
+void Connector::request(Traffic traffic, LinkId id) {
   const std::lock_guard lock(mutex_);
-  std::set<int>& requested = ready_[size_t(traffic)].requested;
+  std::set<LinkId>& requested = ready_[size_t(traffic)].requested;
   if (requested.empty()) context_.service.post(handler_, [=, this] { dial_requested(traffic); });
-  requested.insert(peer);
+  requested.insert(id);
 }
 
 void Connector::dial_requested(Traffic traffic) {
   std::unique_lock lock(mutex_);
-  const std::set<int> peers = std::exchange(ready_[size_t(traffic)].requested, {});
+  const std::set<LinkId> ids = std::exchange(ready_[size_t(traffic)].requested, {});
   lock.unlock();
-  for (const int peer : peers) {
-    const std::vector<DialState>& states = pending(traffic, peer).states;
+  for (const LinkId id : ids) {
+    const std::vector<DialState>& states = pending(traffic, id).states;
     for (size_t connection = 0; connection < states.size(); ++connection) {
-      if (states[connection] == DialState::idle) dial(traffic, peer, connection);
+      if (states[connection] == DialState::idle) dial(traffic, id, connection);
     }
   }
 }
@@ -53,19 +53,19 @@ std::list<ReadyLink> Connector::take_ready(Traffic traffic, uint32_t epoch) {
 void Connector::on_new_epoch(uint32_t epoch, std::span<const int> changed) {
   epoch_ = epoch;
   std::erase_if(pending_, [&](const auto& entry) {
-    const auto [traffic, peer] = entry.first;
-    return traffic == Traffic::collective || std::ranges::count(changed, peer) > 0;
+    const auto [traffic, id] = entry.first;
+    return traffic == Traffic::collective || std::ranges::count(changed, id.peer) > 0;
   });
   const std::lock_guard lock(mutex_);
   for (const int peer : changed) linked_.erase(peer);
   for (const Traffic traffic : {Traffic::collective, Traffic::point_to_point}) {
     ready_[size_t(traffic)].links.remove_if(
-        [&](const ReadyLink& one) { return !is_current(traffic, one.peer, one.serial); });
+        [&](const ReadyLink& one) { return !is_current(traffic, one.id, one.serial); });
   }
 }
 
-bool Connector::is_current(Traffic traffic, int peer, LinkSerial serial) const {
-  const auto found = pending_.find({traffic, peer});
+bool Connector::is_current(Traffic traffic, LinkId id, LinkSerial serial) const {
+  const auto found = pending_.find({traffic, id});
   return found != pending_.end() && found->second.serial == serial;
 }
 
@@ -74,11 +74,11 @@ std::set<int> Connector::linked_peers() const {
   return linked_;
 }
 
-Connector::PendingLink& Connector::pending(Traffic traffic, int peer) {
-  PendingLink& link = pending_[{traffic, peer}];
+Connector::PendingLink& Connector::pending(Traffic traffic, LinkId id) {
+  PendingLink& link = pending_[{traffic, id}];
   if (link.states.empty()) {
     link.serial.epoch = epoch_;
-    link.states.resize(context_.roster().connections_to(peer));
+    link.states.resize(context_.roster().connections_to(id.peer));
     link.sockets.resize(link.states.size());
   }
   return link;
@@ -91,19 +91,20 @@ void Connector::start_generation(int peer, uint32_t generation) {
 }
 
 // A dial has no timeout, because the lane that waits for the link has a watchdog on the peer.
-void Connector::dial(Traffic traffic, int peer, uint8_t connection) {
-  pending(traffic, peer).states[connection] = DialState::dialling;
-  const LinkSerial serial = pending(traffic, peer).serial;
+void Connector::dial(Traffic traffic, LinkId id, uint8_t connection) {
+  pending(traffic, id).states[connection] = DialState::dialling;
+  const LinkSerial serial = pending(traffic, id).serial;
   const Request request{.purpose = Purpose::link,
                         .traffic = traffic,
+                        .channel = static_cast<uint8_t>(id.channel),
                         .connection = connection,
                         .generation = serial.generation};
-  rpc_client_.send(peer, request, forever, [=, this](RpcResult result) {
-    if (!is_current(traffic, peer, serial)) return;
-    DialState& state = pending(traffic, peer).states[connection];
+  rpc_client_.send(id.peer, request, forever, [=, this](RpcResult result) {
+    if (!is_current(traffic, id, serial)) return;
+    DialState& state = pending(traffic, id).states[connection];
     if (state != DialState::dialling) return;
     state = DialState::idle;
-    if (result.reply.accepted) attach(traffic, peer, connection, std::move(result.socket));
+    if (result.reply.accepted) attach(traffic, id, connection, std::move(result.socket));
   });
 }
 
@@ -111,20 +112,23 @@ void Connector::dial(Traffic traffic, int peer, uint8_t connection) {
 void Connector::serve(const Request& request, Incoming incoming) {
   const Traffic traffic = request.traffic;
   const int peer = request.from;
+  const LinkId id(peer, request.channel);
   const int connection = request.connection;
   // Another user gets no shared memory. Once it is rejected, it tries TCP.
   if (const Descriptor& socket = incoming.frames.socket();
       socket && !is_tcp(socket) && credentials_of(socket.get()).uid != geteuid()) {
     return incoming.reject();
   }
-  if (traffic > Traffic::point_to_point || connection >= context_.roster().connections_to(peer)) {
+  const int channels = traffic == Traffic::collective ? max_channels : 1;
+  if (traffic > Traffic::point_to_point || id.channel >= channels ||
+      connection >= context_.roster().connections_to(peer)) {
     return;
   }
   if (traffic == Traffic::point_to_point &&
-      request.generation > pending(traffic, peer).serial.generation) {
+      request.generation > pending(traffic, id).serial.generation) {
     start_generation(peer, request.generation);
   }
-  PendingLink& link = pending(traffic, peer);
+  PendingLink& link = pending(traffic, id);
   DialState& state = link.states[connection];
   const bool is_fresh = request.generation == link.serial.generation &&
                         (traffic != Traffic::collective || request.sender.view.epoch == epoch_);
@@ -140,21 +144,21 @@ void Connector::serve(const Request& request, Incoming incoming) {
   state = DialState::connected;
   link.accepted.insert(request.nonce);
   const auto then = [=, this, serial = link.serial](ByteStream socket) {
-    if (is_current(traffic, peer, serial)) attach(traffic, peer, connection, std::move(socket));
+    if (is_current(traffic, id, serial)) attach(traffic, id, connection, std::move(socket));
   };
   context_.service.reply(handler_, std::move(incoming), encode(Reply{true}), then);
 }
 
-void Connector::attach(Traffic traffic, int peer, int connection, ByteStream socket) {
-  PendingLink& link = pending(traffic, peer);
+void Connector::attach(Traffic traffic, LinkId id, int connection, ByteStream socket) {
+  PendingLink& link = pending(traffic, id);
   link.states[connection] = socket ? DialState::connected : DialState::idle;
   link.sockets[connection] = std::move(socket);
   if (!std::ranges::all_of(link.sockets, [](const ByteStream& one) { return bool(one); })) return;
   context_.service.post(handler_,
                         std::make_unique<LinkHandshake>(
-                            *this, traffic, ReadyLink{peer, link.serial, std::move(link.sockets)}));
+                            *this, traffic, ReadyLink{id, link.serial, std::move(link.sockets)}));
   const std::lock_guard lock(mutex_);
-  linked_.insert(peer);
+  linked_.insert(id.peer);
 }
 
 void Connector::deliver(Traffic traffic, ReadyLink ready) {

@@ -18,7 +18,7 @@ struct LinkSerial {
 };
 
 struct ReadyLink {
-  int peer = 0;
+  LinkId id;
   LinkSerial serial;
   std::vector<ByteStream> sockets;
   std::unique_ptr<Link> link;  // Declared after its sockets, so that it is destroyed first.
@@ -33,7 +33,7 @@ class Connector {
   // Any thread may call these.
 
   // Dials the connections that the link still lacks. It does no harm to ask again.
-  void request(Traffic traffic, int peer);
+  void request(Traffic traffic, LinkId id);
   // Makes a point-to-point link again, unless the peer has begun to do so.
   void reconnect(int peer, LinkSerial broken);
   // `notify` runs on the service thread when such a link is ready. Null removes it.
@@ -68,16 +68,16 @@ class Connector {
   struct ReadyQueue {
     std::list<ReadyLink> links;
     std::atomic<bool> is_filled = false;
-    std::set<int> requested;  // Peers that the service thread has yet to dial.
+    std::set<LinkId> requested;  // Links that the service thread has yet to dial.
     bool ring_is_due = false;
   };
 
-  PendingLink& pending(Traffic traffic, int peer);
+  PendingLink& pending(Traffic traffic, LinkId id);
   void start_generation(int peer, uint32_t generation);
-  [[nodiscard]] bool is_current(Traffic traffic, int peer, LinkSerial serial) const;
+  [[nodiscard]] bool is_current(Traffic traffic, LinkId id, LinkSerial serial) const;
   void dial_requested(Traffic traffic);
-  void dial(Traffic traffic, int peer, uint8_t connection);
-  void attach(Traffic traffic, int peer, int connection, ByteStream socket);
+  void dial(Traffic traffic, LinkId id, uint8_t connection);
+  void attach(Traffic traffic, LinkId id, int connection, ByteStream socket);
   void deliver(Traffic traffic, ReadyLink ready);
 
   Context& context_;
@@ -86,7 +86,7 @@ class Connector {
 
   // Only the service thread touches these.
   uint32_t epoch_ = 0;
-  std::map<std::pair<Traffic, int>, PendingLink> pending_;
+  std::map<std::pair<Traffic, LinkId>, PendingLink> pending_;
   std::map<std::string, std::unique_ptr<Transport>> transports_;
   std::set<std::string> warned_of_;  // Transports that some link has fallen back from.
   double refused_at_ = -1;           // The last turn in which too many descriptors were in flight.

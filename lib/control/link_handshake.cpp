@@ -2,6 +2,7 @@
 
 #include "lib/control/transports.hpp"
 #include "lib/modules/loader.hpp"
+#include "transports/backlog.hpp"
 #include "transports/shm/shm.hpp"
 #include "transports/tcp/tcp.hpp"
 
@@ -14,8 +15,9 @@ LinkHandshake::LinkHandshake(Connector& connector, Traffic traffic, ReadyLink re
       context_(connector.context_),
       traffic_(traffic),
       ready_(std::move(ready)),
-      is_over_tcp_(is_tcp(ready_.sockets.front().socket())) {
-  const TransportChoice choice = context_.roster().transports_to(ready_.peer);
+      is_over_tcp_(is_tcp(ready_.sockets.front().socket())),
+      depth_(traffic == Traffic::collective ? context_.roster().depth() : 1) {
+  const TransportChoice choice = context_.roster().transports_to(ready_.id.peer);
   untried_ = choice.modules;
   modules_left_ = untried_.size();
   if (choice.shm || choice.tcp) untried_.emplace_back(is_over_tcp_ ? tcp_name : shm_name);
@@ -29,18 +31,19 @@ pollfd LinkHandshake::entry() const {
 }
 
 bool LinkHandshake::advance(double time) {
-  if (!connector_.is_current(traffic_, ready_.peer, ready_.serial)) return true;
+  if (!connector_.is_current(traffic_, ready_.id, ready_.serial)) return true;
   lacks_descriptors_ = was_refused_ = false;
-  ReadyLink result{ready_.peer, ready_.serial};
+  ReadyLink result{ready_.id, ready_.serial};
   try {
     const bool is_done = try_transports(time);
     shortage_.end(time);
     if (!is_done) return false;
-    log(context_.settings.verbosity, TUTTI_LOG_INFO,
-        fmt::format("rank {} is linked to rank {} through {}", context_.rank, ready_.peer,
+    log(context_.settings.verbosity, ready_.id.channel == 0 ? TUTTI_LOG_INFO : TUTTI_LOG_DEBUG,
+        fmt::format("rank {} is linked to rank {} through {}", context_.rank, ready_.id.peer,
                     untried_.front()));
     result.sockets = std::move(ready_.sockets);
     result.link = std::move(link_);
+    if (depth_ > 1) result.link = with_backlog(std::move(result.link), backlog_for(depth_));
   } catch (const SystemFailure& failure) {
     if (!shortage_.should_retry(failure, time, connector_.handler_.shortage_timeout(failure)))
       throw;
@@ -92,9 +95,14 @@ std::unique_ptr<TransportLink> LinkHandshake::connect() {
     transport = make_transport(*std::ranges::find(own, untried_.front(), transport_name),
                                context_.settings);
   }
-  // Point-to-point links share no window, since one slow receiver must not block the others. Each
-  // epoch has a new window, since a peer may still be reading the old one.
-  LinkRequest request{sockets_, traffic_ == Traffic::collective ? connector_.epoch_ + 1 : 0};
+  // Point-to-point links and links with a backlog share no window, since one slow receiver must not
+  // block the others. Each epoch has a new window, since a peer may still be reading the old one.
+  const bool shares_window = traffic_ == Traffic::collective && depth_ == 1;
+  const int depth_of_path = depth_for(context_.roster().delay_to(ready_.id.peer));
+  LinkRequest request{.sockets = sockets_,
+                      .window = shares_window ? connector_.epoch_ + 1 : 0,
+                      .flight_bytes = depth_of_path > 1 ? max_message_bytes * 2 * depth_of_path : 0,
+                      .channel = ready_.id.channel};
   if (sockets_.front() >= 0) return transport->connect(request);
   const InProcess in_process{ready_.sockets.front(), context_.doorbell(traffic_),
                              [this] { return is_window_in_process(); }};
@@ -117,7 +125,7 @@ void LinkHandshake::fall_back(const std::string& problem) {
   const std::string name = untried_.front();
   untried_.erase(untried_.begin());
   const std::string text =
-      fmt::format("{} cannot link rank {} and rank {}", name, context_.rank, ready_.peer);
+      fmt::format("{} cannot link rank {} and rank {}", name, context_.rank, ready_.id.peer);
   if (untried_.empty()) {
     throw Failure(TUTTI_SYSTEM_ERROR,
                   fmt::format("{}, and no other transport is allowed: {}", text, problem));

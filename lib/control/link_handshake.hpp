@@ -29,6 +29,7 @@ class LinkHandshake final : public Task {
   const Traffic traffic_;
   ReadyLink ready_;
   const bool is_over_tcp_;
+  const int depth_;
   std::vector<int> sockets_;
   std::vector<std::string> untried_;  // The first one is being tried.
   size_t modules_left_ = 0;

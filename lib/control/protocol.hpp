@@ -15,6 +15,15 @@ inline constexpr uint32_t wire_version = 2;
 // Each kind has a lane and links of its own, so that neither waits for the other.
 enum class Traffic : uint8_t { collective, point_to_point };
 
+// One of a lane's links. Point-to-point traffic has only channel 0.
+struct LinkId {
+  LinkId(int its_peer = -1, int its_channel = 0) : peer(its_peer), channel(its_channel) {}
+  auto operator<=>(const LinkId&) const = default;
+
+  int peer;
+  int channel;
+};
+
 enum class Purpose : uint8_t {
   link,      // Make this connection part of a link.
   exchange,  // Take my report and give me yours. Answer the Paxos request, if I have one.
@@ -59,6 +68,7 @@ struct Request {
   uint64_t nonce = 0;
   // Which connection of which link this is to be.
   Traffic traffic = Traffic::collective;
+  uint8_t channel = 0;
   uint8_t connection = 0;
   uint32_t generation = 0;
   bool is_late = false;  // For a lifeline: see Lifelines::hold.
@@ -67,8 +77,8 @@ struct Request {
   Bytes payload;  // For lib/membership: a PaxosRequest, or with a lifeline a candidate's card.
 
   auto fields() {
-    return std::tie(purpose, communicator, to, from, nonce, traffic, connection, generation,
-                    is_late, report, sender, payload);
+    return std::tie(purpose, communicator, to, from, nonce, traffic, channel, connection,
+                    generation, is_late, report, sender, payload);
   }
 };
 

@@ -1,10 +1,11 @@
 #include "lib/control/roster.hpp"
 
 #include <algorithm>
-#include <bit>
+
 #include <map>
 #include <numeric>
 
+#include "lib/control/cores.hpp"
 #include "lib/modules/loader.hpp"
 #include "lib/os/log.hpp"
 
@@ -44,6 +45,20 @@ void price_module(Costs& costs, bool between_hosts) {
   if (between_hosts) costs.network = {1.5e-6, 0.2e-6, 0.2e-6, 12e9};
   costs.loopback = {0.3e-6, 0.1e-6, 0.1e-6, 12e9};
   costs.reduce = 7e9;
+}
+
+double delay_of(const Card& card) { return card.delay_microseconds * 1e-6; }
+
+// A rank may need a link to every peer, and its descriptors are few.
+constexpr int max_connections_in_all = 256;
+
+// Linux gives a TCP connection at most 4 MiB of send buffer, of which about 3 are on the path. This
+// is how many fill a path of 10 Gbit/s.
+int connections_for(double delay, int peers) {
+  constexpr double bytes_per_second = 1.25e9;
+  constexpr double bytes_per_connection = 3 << 20;
+  const double most = std::clamp(max_connections_in_all / 2 / peers, 1, 8);
+  return static_cast<int>(std::min(1 + 2 * delay * bytes_per_second / bytes_per_connection, most));
 }
 
 }  // namespace
@@ -109,40 +124,58 @@ Cluster Roster::cluster() const {
     if (!choice.modules.empty()) price_module(cluster.costs, first == of);
   }
   cluster.oversubscription = oversubscription();
+  cluster.depth = depth();
+
+  const std::vector<int> threads = threads_of(*cards);
+  int fewest_threads = max_channels;
+  int most_connections = 1;
+  double nearest = forever;
+  double farthest = 0;
+  for (int of = 0; of < size(); ++of) {
+    fewest_threads = std::min(fewest_threads, threads[card_of_rank[of]]);
+    most_connections = std::max(most_connections, connections_between(0, of));
+    nearest = std::min(nearest, delay_of(card(of)));
+    farthest = std::max(farthest, delay_of(card(of)));
+  }
+  cluster.channels =
+      std::clamp(max_connections_in_all / most_connections / size(), 1, fewest_threads);
+  // Ranks that are all equally far from the job's rank 0 may be near each other.
+  cluster.delay = farthest - nearest;
   return cluster;
 }
 
-double Roster::oversubscription() const {
-  struct Load {
-    int ranks = 0;
-    std::vector<uint64_t> cpus;
-  };
-  std::map<uint64_t, Load> hosts;
-  for (const Card& card : *cards) {
-    Load& load = hosts[card.host];
-    ++load.ranks;
-    load.cpus.resize(std::max(load.cpus.size(), card.cpus.size()));
-    for (size_t word = 0; word < card.cpus.size(); ++word) load.cpus[word] |= card.cpus[word];
+double Roster::oversubscription() const { return oversubscription_of(*cards); }
+
+int Roster::depth() const {
+  double farthest = 0;
+  bool spans_hosts = false;
+  for (int of = 0; of < size(); ++of) {
+    farthest = std::max(farthest, delay_of(card(of)));
+    spans_hosts |= card(of).host != card(0).host;
   }
-  double most = 1;
-  for (const auto& [host, load] : hosts) {
-    double cpus = 0;
-    for (const uint64_t word : load.cpus) cpus += std::popcount(word);
-    if (cpus > 0) most = std::max(most, load.ranks / cpus);
-  }
-  return most;
+  return spans_hosts ? depth_for(farthest) : 1;
+}
+
+double Roster::delay_to(int peer) const {
+  return is_remote(peer) ? std::max(delay_of(card(rank)), delay_of(card(peer))) : 0;
 }
 
 Route Roster::control_route(int peer) const {
   return control_route_between(card(rank), card(peer));
 }
 
-int Roster::connections_to(int peer) const {
-  const Card& mine = card(rank);
-  const Card& theirs = card(peer);
-  if (mine.host == theirs.host) return 1;
-  const int interfaces = std::min(mine.interfaces, theirs.interfaces);
-  return std::clamp(interfaces * std::min(mine.connections, theirs.connections), 1, UINT8_MAX);
+int Roster::connections_between(int one, int other) const {
+  const Card& lower = card(std::min(one, other));
+  const Card& higher = card(std::max(one, other));
+  if (lower.host == higher.host) return 1;
+  const auto [fewer, more] = std::minmax(lower.connections, higher.connections);
+  int each = fewer > 0 ? fewer : more;
+  const double delay = std::max(delay_of(lower), delay_of(higher));
+  if (each == 0) {
+    const bool is_long_tcp = delay > 0 && transports_between(lower, higher).modules.empty();
+    each = is_long_tcp ? connections_for(delay, size()) : 1;
+  }
+  return std::clamp(std::min(lower.interfaces, higher.interfaces) * each, 1, UINT8_MAX);
 }
 
 Route Roster::link_route(int peer, int connection) const {

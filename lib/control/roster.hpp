@@ -13,19 +13,23 @@ struct Card {
   int32_t process = 0;
   uint64_t host = 0;  // Equal for ranks that share a kernel and a network namespace.
   uint32_t user = 0;
-  std::string local_name;          // Of its Unix listener, if it has one.
-  std::vector<Address> addresses;  // Of its TCP listeners, best first.
-  uint8_t interfaces = 1;          // How many of the first addresses share the load.
-  uint8_t connections = 1;
+  std::string local_name;               // Of its Unix listener, if it has one.
+  std::vector<Address> addresses;       // Of its TCP listeners, best first.
+  uint8_t interfaces = 1;               // How many of the first addresses share the load.
+  uint8_t connections = 0;              // For each interface; 0 leaves that to the delay.
   std::vector<std::string> transports;  // The allowed ones that it can use, best first.
   std::string passed_over;              // Why it cannot use the other allowed ones.
   int32_t numa = -1;
   int32_t cache = -1;
-  std::vector<uint64_t> cpus;  // A mask of the CPUs that it may run on.
+  std::vector<uint64_t> cpus;       // A mask of the CPUs that it may run on.
+  uint32_t quota_millicpus = 0;     // Its cgroup's quota, if it has one.
+  uint8_t threads = 0;              // 0 leaves the number to its CPUs.
+  uint32_t delay_microseconds = 0;  // One way to rank 0's host; 0 if that path is short.
 
   auto fields() {
     return std::tie(host_name, process, host, user, local_name, addresses, interfaces, connections,
-                    transports, passed_over, numa, cache, cpus);
+                    transports, passed_over, numa, cache, cpus, quota_millicpus, threads,
+                    delay_microseconds);
   }
 };
 
@@ -80,6 +84,10 @@ struct Roster {
   [[nodiscard]] Cluster cluster() const;
   // Ranks for each CPU, on the job's fullest host. At least 1.
   [[nodiscard]] double oversubscription() const;
+  // The Shape::depth that links for collectives have room for. No part of the roster has more.
+  [[nodiscard]] int depth() const;
+  // An estimate of the one-way delay, in seconds. It is 0 if the path is short.
+  [[nodiscard]] double delay_to(int peer) const;
   // The roster of `ranks`, renumbered in that order, with no join key.
   [[nodiscard]] Roster only(std::span<const int> ranks) const;
 
@@ -87,8 +95,9 @@ struct Roster {
   [[nodiscard]] TransportChoice transports_to(int peer) const {
     return transports_between(card(std::min(rank, peer)), card(std::max(rank, peer)));
   }
-  // How many connections a link to the peer has.
-  [[nodiscard]] int connections_to(int peer) const;
+  // How many connections a link has.
+  [[nodiscard]] int connections_between(int one, int other) const;
+  [[nodiscard]] int connections_to(int peer) const { return connections_between(rank, peer); }
   [[nodiscard]] Route link_route(int peer, int connection) const;
 };
 

@@ -58,9 +58,9 @@ void CollectiveLane::complete(bool discarded) {
   remove_part();
 }
 
-bool CollectiveLane::advance() {
+bool CollectiveLane::advance(Backoff* backoff) {
   if (current_ != nullptr && work_ == nullptr) {
-    if (!execute(nullptr)) return executor_->moved();
+    if (!execute(backoff)) return executor_->moved();
     complete(false);
     return true;
   }
@@ -76,7 +76,7 @@ bool CollectiveLane::advance() {
       remaining_ = work_->operations();
     }
     if (current_ == nullptr) begin(coalescer_.begin(remaining_));
-    if (!execute(nullptr)) return advanced || executor_->moved();
+    if (!execute(backoff)) return advanced || executor_->moved();
     if (Mask mask = active()) work_->record(std::move(mask), executor_->failure());
     remaining_ = remaining_.subspan(coalescer_.end());
     if (!remaining_.empty()) continue;
@@ -112,7 +112,7 @@ inline void CollectiveLane::begin(const Operation& operation) {
       return true;
     }
     if (executor_->moved()) monitor_.on_progress();
-    if (trace_) trace_->note_progress(executor_->moved(), executor_->awaited_peer());
+    if (trace_) trace_->note_progress(executor_->moved(), executor_->awaited_link().peer);
   } catch (const BadMessage& bad) {
     monitor_.on_bad_message(bad);
   }

@@ -26,10 +26,10 @@ class CollectiveLane final : public Lane {
     std::optional<Failure> failure;  // Executor::failure.
   };
 
-  bool advance() override;
+  bool advance(Backoff* backoff) override;
   void check_stall() override;
-  [[nodiscard]] bool awaits_message(int peer) const override {
-    return current_ != nullptr && executor_->awaits_message(peer);
+  [[nodiscard]] bool awaits_message(LinkId link) const override {
+    return current_ != nullptr && executor_->awaits_message(link);
   }
   void discard(const Failure& cause) override;
 

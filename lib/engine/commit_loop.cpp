@@ -45,11 +45,11 @@ void CommitLoop::enter(Membership::SharedView view) {
 }
 
 // A lifeline also shows the death of a peer to which there is no link yet.
-std::optional<int> CommitLoop::find_lost_peer() {
-  if (const std::optional<int> lost = inner_->find_lost_peer()) return lost;
-  const int peer = inner_->awaited_peer();
-  const bool is_dead = links_[peer] == nullptr && membership_.death_of(peer).has_value();
-  return is_dead ? std::optional(peer) : std::nullopt;
+std::optional<LinkId> CommitLoop::find_lost_link() {
+  if (const std::optional<LinkId> lost = inner_->find_lost_link()) return lost;
+  const LinkId link = inner_->awaited_link();
+  const bool is_dead = links_[link] == nullptr && membership_.death_of(link.peer).has_value();
+  return is_dead ? std::optional(link) : std::nullopt;
 }
 
 bool CommitLoop::survive_loss(int peer, bool is_silent) {

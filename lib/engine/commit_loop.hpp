@@ -21,13 +21,13 @@ class CommitLoop final : public Executor {
 
   void start(const Operation& operation, uint64_t signature) override;
   bool advance(Backoff* backoff) override;
-  [[nodiscard]] int awaited_peer() const override {
-    return phase_ == Phase::recovering ? -1 : inner_->awaited_peer();
+  [[nodiscard]] LinkId awaited_link() const override {
+    return phase_ == Phase::recovering ? LinkId() : inner_->awaited_link();
   }
-  [[nodiscard]] bool awaits_message(int peer) const override {
-    return inner_->awaits_message(peer);
+  [[nodiscard]] bool awaits_message(LinkId link) const override {
+    return inner_->awaits_message(link);
   }
-  std::optional<int> find_lost_peer() override;
+  std::optional<LinkId> find_lost_link() override;
   bool survive_loss(int peer, bool is_silent) override;
   [[nodiscard]] std::vector<int> agreeing_ranks() const override {
     return membership_.is_frozen() ? membership_.view()->ranks() : std::vector<int>();

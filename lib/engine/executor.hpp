@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "lib/control/protocol.hpp"
 #include "lib/engine/operation.hpp"
 #include "lib/os/backoff.hpp"
 
@@ -15,9 +16,9 @@ class PeerLinks {
   virtual ~PeerLinks() = default;
 
   // Null until the link has been requested by either end, made, and collected.
-  virtual Link* operator[](int peer) const = 0;
+  virtual Link* operator[](LinkId id) const = 0;
   [[nodiscard]] virtual int peer_of(const Link& link) const = 0;
-  virtual void request(int peer) = 0;
+  virtual void request(LinkId id) = 0;
   // Takes up the links that are ready, and returns whether there were any.
   virtual bool collect() = 0;
 };
@@ -43,17 +44,18 @@ class Executor {
   // The operation must stay until the executor is done with it.
   virtual void start(const Operation& operation, uint64_t signature) = 0;
   // Goes as far as it can. Returns true when the call is done, and no peer needs the caller's
-  // buffers any more. With a `backoff`, it spins for a moment on a message that is missing.
+  // buffers any more. A `backoff` says that a caller is waiting, and that the call has just begun
+  // or moved. The executor may then spin for a moment, and use more threads.
   virtual bool advance(Backoff* backoff) = 0;
 
   // These describe an `advance` that returned false.
 
   // Whether it did anything, or has come to wait for something else.
   [[nodiscard]] bool moved() const { return moved_; }
-  [[nodiscard]] virtual int awaited_peer() const = 0;
-  [[nodiscard]] virtual bool awaits_message(int peer) const = 0;
-  // A peer that is gone, and without which the call cannot go on.
-  virtual std::optional<int> find_lost_peer() = 0;
+  [[nodiscard]] virtual LinkId awaited_link() const = 0;
+  [[nodiscard]] virtual bool awaits_message(LinkId link) const = 0;
+  // A link whose peer is gone, and without which the call cannot go on.
+  virtual std::optional<LinkId> find_lost_link() = 0;
 
   // The rest matters only for an executor that survives losses.
 

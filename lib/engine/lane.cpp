@@ -143,9 +143,9 @@ void Lane::remove_part() {
 }
 
 // After a failure, buffers go back to their owners only once no link and no peer can touch them.
-bool Lane::advance_or_fail() {
+bool Lane::advance_or_fail(Backoff* backoff) {
   try {
-    if (!control_.failure.is_set()) return advance();
+    if (!control_.failure.is_set()) return advance(backoff);
   } catch (const std::exception&) {
     control_.failure.set_local(current_failure());
   }
@@ -163,7 +163,7 @@ bool Lane::sleep(const std::function<bool()>& done, double seconds) {
   try {
     const double began = now();
     asleep_ = true;
-    links_.arm([this](int peer) { return awaits_message(peer); });
+    links_.arm([this](LinkId link) { return awaits_message(link); });
     const bool moved = advance_or_fail();
     if (!control_.failure.is_set()) check_stall();
     if (!moved && !control_.failure.is_set() && !done()) links_.sleep(seconds);

@@ -58,11 +58,12 @@ class Lane {
  protected:
   // Only the driver calls the rest.
 
-  // Does all that needs no waiting, and returns whether anything changed.
-  virtual bool advance() = 0;
+  // Does all that needs no waiting, and returns whether anything changed. For `backoff`, see
+  // Executor::advance.
+  virtual bool advance(Backoff* backoff) = 0;
   // Follows an `advance`, before each sleep. It looks for lost peers and timeouts.
   virtual void check_stall() = 0;
-  [[nodiscard]] virtual bool awaits_message(int peer) const = 0;
+  [[nodiscard]] virtual bool awaits_message(LinkId link) const = 0;
   // The communicator has failed and the links are closed: finishes everything.
   virtual void discard(const Failure& cause) = 0;
 
@@ -115,7 +116,7 @@ class Lane {
   bool try_drive() { return (state_.fetch_or(driven) & driven) == 0; }
   void wake_next_driver();
   Work* pop_posted();
-  bool advance_or_fail();
+  bool advance_or_fail(Backoff* backoff = nullptr);
   bool sleep(const std::function<bool()>& done, double seconds);
   [[nodiscard]] bool needs_driver() const { return state_ >= progress_requested; }
   [[nodiscard]] bool is_interrupt_due() const {
@@ -153,8 +154,9 @@ class Lane {
 template <class Done>
 void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
   waiting_driver_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-  for (backoff.reset(); !done();) {
-    bool moved = advance_or_fail();
+  backoff.reset();
+  for (bool moved = true; !done();) {
+    moved = advance_or_fail(moved && !progress_drives_ ? &backoff : nullptr);
     const bool sleeps = !moved && !backoff.pause();
     if (sleeps || (++turns_ % turns_between_checks == 0 && !done())) {
       const bool changed =

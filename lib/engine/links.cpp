@@ -6,7 +6,7 @@ namespace tutti {
 
 int Links::peer_of(const Link& link) const {
   const auto owns = [&](const ReadyLink& ready) { return ready.link.get() == &link; };
-  return std::ranges::find_if(links_, owns)->peer;
+  return std::ranges::find_if(links_, owns)->id.peer;
 }
 
 void Links::enter(uint32_t epoch) {
@@ -26,8 +26,9 @@ bool Links::take_ready() {
       taken.pop_front();
       continue;
     }
-    invariant(by_peer_[ready.peer] == nullptr, "a lane has one link to each peer");
-    by_peer_[ready.peer] = ready.link.get();
+    invariant((*this)[ready.id] == nullptr, "a lane has one link for each peer and channel");
+    by_id_.resize(std::max(by_id_.size(), (ready.id.channel + 1) * size_));
+    by_id_[index_of(ready.id)] = ready.link.get();
     links_.splice(links_.end(), taken, taken.begin());
   }
   // The first sleep may come in any later call, which must not allocate.
@@ -38,13 +39,13 @@ bool Links::take_ready() {
   return true;
 }
 
-void Links::arm(const std::function<bool(int peer)>& is_awaited) {
+void Links::arm(const std::function<bool(LinkId)>& is_awaited) {
   entries_.assign(1, doorbell_.entry());
   armed_.clear();
   for (const ReadyLink& ready : links_) {
     if (ready.link->closed()) continue;
-    ready.link->arm(is_awaited(ready.peer), entries_);
-    armed_.push_back({ready.peer, entries_.size()});
+    ready.link->arm(is_awaited(ready.id), entries_);
+    armed_.push_back({ready.id, entries_.size()});
   }
   // Shared memory counts on a system call between arming and the last look.
   sleep(0);
@@ -55,10 +56,10 @@ void Links::sleep(double seconds) { poll_for(entries_, seconds); }
 void Links::disarm() {
   if (entries_.front().revents != 0) doorbell_.clear();
   size_t begin = 1;
-  for (const auto [peer, end] : armed_) {
+  for (const auto [id, end] : armed_) {
     const std::span its = std::span(entries_).subspan(begin, end - begin);
     const bool fired = std::ranges::any_of(its, [](const pollfd& one) { return one.revents != 0; });
-    if (by_peer_[peer] != nullptr) by_peer_[peer]->disarm(fired);
+    if (Link* link = (*this)[id]) link->disarm(fired);
     begin = end;
   }
 }
@@ -67,8 +68,8 @@ std::optional<int> Links::find_undelivered(const std::set<int>& but) {
   std::optional<int> found;
   // Every link is asked, since that also flushes it.
   for (const ReadyLink& ready : links_) {
-    if (but.contains(ready.peer) || ready.link->closed()) continue;
-    if (!ready.link->delivered() && !found) found = ready.peer;
+    if (but.contains(ready.id.peer) || ready.link->closed()) continue;
+    if (!ready.link->delivered() && !found) found = ready.id.peer;
   }
   return found;
 }
@@ -78,23 +79,23 @@ void Links::stop_reading() {
 }
 
 void Links::reconnect(int peer) {
-  const auto found = std::ranges::find(links_, peer, &ReadyLink::peer);
+  const auto found = std::ranges::find(links_, LinkId(peer), &ReadyLink::id);
   if (found == links_.end()) return;
   connector_.reconnect(peer, found->serial);
   close(peer);
 }
 
 void Links::close(int peer) {
-  const auto found = std::ranges::find(links_, peer, &ReadyLink::peer);
+  const auto found = std::ranges::find(links_, LinkId(peer), &ReadyLink::id);
   if (found == links_.end()) return;
   found->link->stop_reading();
   links_.erase(found);
-  by_peer_[peer] = nullptr;
+  by_id_[peer] = nullptr;
 }
 
 void Links::close() {
   stop_reading();
-  for (const ReadyLink& ready : links_) by_peer_[ready.peer] = nullptr;
+  for (const ReadyLink& ready : links_) by_id_[index_of(ready.id)] = nullptr;
   links_.clear();
 }
 

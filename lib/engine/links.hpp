@@ -1,4 +1,4 @@
-// The links of one lane, by peer. Only the lane's driver uses them.
+// The links of one lane, by peer and channel. Only the lane's driver uses them.
 #pragma once
 
 #include "lib/control/endpoint.hpp"
@@ -12,12 +12,15 @@ class Links final : public PeerLinks {
       : connector_(endpoint.connector),
         doorbell_(*endpoint.context.doorbell(traffic)),
         traffic_(traffic),
-        by_peer_(endpoint.context.size) {}
+        size_(endpoint.context.size),
+        by_id_(size_) {}
   ~Links() override { close(); }
 
-  Link* operator[](int peer) const override { return by_peer_[peer]; }
+  Link* operator[](LinkId id) const override {
+    return index_of(id) < by_id_.size() ? by_id_[index_of(id)] : nullptr;
+  }
   [[nodiscard]] int peer_of(const Link& link) const override;
-  void request(int peer) override { connector_.request(traffic_, peer); }
+  void request(LinkId id) override { connector_.request(traffic_, id); }
   bool collect() override { return connector_.has_ready(traffic_) && take_ready(); }
 
   // Called in `collect` before a link is taken up. It must close any link that this replaces.
@@ -27,8 +30,8 @@ class Links final : public PeerLinks {
   void enter(uint32_t epoch);
 
   // To sleep: arm, look once more, sleep unless that found something, and disarm. A message wakes
-  // the sleeper if it comes from a peer for which `is_awaited` holds.
-  void arm(const std::function<bool(int peer)>& is_awaited);
+  // the sleeper if it comes on a link for which `is_awaited` holds.
+  void arm(const std::function<bool(LinkId)>& is_awaited);
   void sleep(double seconds);
   void disarm();
   // Any thread may call this.
@@ -44,17 +47,19 @@ class Links final : public PeerLinks {
 
  private:
   struct Armed {
-    int peer;
+    LinkId id;
     size_t end;  // The end of this link's poll entries, which follow the previous link's.
   };
 
+  [[nodiscard]] size_t index_of(LinkId id) const { return id.channel * size_ + id.peer; }
   bool take_ready();
 
   Connector& connector_;
   const Doorbell& doorbell_;
   Traffic traffic_;
   uint32_t epoch_ = 0;
-  std::vector<Link*> by_peer_;
+  const size_t size_;
+  std::vector<Link*> by_id_;
   std::list<ReadyLink> links_;
   std::vector<Armed> armed_;
   std::vector<pollfd> entries_;

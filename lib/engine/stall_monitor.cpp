@@ -13,16 +13,17 @@ void StallMonitor::check(double timeout, bool blocks) {
     return check_deadline(", as the ranks agreed on who is lost: ",
                           [&] { return watchdog_.find_silent(ranks); });
   }
-  if (const std::optional<int> lost = executor_.find_lost_peer()) {
-    return on_loss(*lost, {links_[*lost] != nullptr ? links_[*lost]->why_closed() : ""});
+  if (const std::optional<LinkId> lost = executor_.find_lost_link()) {
+    return on_loss(lost->peer, {links_[*lost] != nullptr ? links_[*lost]->why_closed() : ""});
   }
-  const int peer = executor_.awaited_peer();
-  const bool linked = links_[peer] != nullptr;
+  const LinkId link = executor_.awaited_link();
+  const int peer = link.peer;
+  const bool linked = links_[link] != nullptr;
   control_.waits.set_collective(peer, since_, blocks);
   if (std::optional<Watchdog::Loss> loss = watchdog_.check(peer, since_, linked)) {
     return on_loss(peer, std::move(*loss));
   }
-  if (!linked && deadline_->waited() >= max_sleep_seconds) links_.request(peer);
+  if (!linked && deadline_->waited() >= max_sleep_seconds) links_.request(link);
   check_deadline(": ", [&] {
     Blame straggler = watchdog_.find_straggler(peer);
     straggler.text += watchdog_.find_deadlock();

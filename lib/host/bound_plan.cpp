@@ -17,6 +17,24 @@ void group_by_window(std::span<StepPeer> sends) {
   }
 }
 
+void find_runs(std::span<BoundStep> steps) {
+  std::set<int> sources;  // Of the run so far. It is empty if no step may join the run.
+  for (size_t index = 0; index < steps.size(); ++index) {
+    BoundStep& step = steps[index];
+    const auto is_read = [&](const StepPeer& source) { return sources.contains(source.peer); };
+    const bool only_receives = step.sends.empty() && !step.receives.empty();
+    if (only_receives && !sources.empty() && std::ranges::none_of(step.receives, is_read)) {
+      step.run_begin = steps[index - 1].run_begin;
+      steps[index - 1].ends_run = false;
+    } else {
+      step.run_begin = index;
+      sources.clear();
+    }
+    if (!only_receives) continue;
+    for (const StepPeer& source : step.receives) sources.insert(source.peer);
+  }
+}
+
 }  // namespace
 
 BoundPlan::BoundPlan(Plan built) : plan(std::move(built)) {
@@ -43,6 +61,8 @@ BoundPlan::BoundPlan(Plan built) : plan(std::move(built)) {
     }
   }
 
+  find_runs(steps);
+
   std::vector<bool> is_reread(plan.shape.blocks);
   for (const BoundStep& step : steps) {
     const bool passes_on = step.to == Place::output && !step.sends.empty();
@@ -55,14 +75,13 @@ BoundPlan::BoundPlan(Plan built) : plan(std::move(built)) {
   }
 }
 
-std::optional<int> BoundPlan::bind(PeerLinks& links, bool request) {
-  links.collect();
+std::optional<int> BoundPlan::bind(PeerLinks& links, int channel, bool request) {
   std::set<int> missing;
   const auto look_up = [&](std::span<StepPeer> peers) {
     for (StepPeer& its : peers) {
-      its.link = links[its.peer];
+      its.link = links[{its.peer, channel}];
       if (its.link == nullptr && missing.insert(its.peer).second && request) {
-        links.request(its.peer);
+        links.request({its.peer, channel});
       }
     }
   };

@@ -25,6 +25,11 @@ struct BoundStep {
   bool is_last_use = false;  // The step writes output, which the plan does not read again.
   int own_term = 0;          // The local source's index in `terms`.
   int stage = 0;
+  // Steps that only receive, each from other peers, form a run. The steps of a run take turns on
+  // the tiles of a group, so that all their links are read at once. Any other step is a run by
+  // itself.
+  size_t run_begin = 0;
+  bool ends_run = true;
   std::span<const int> blocks;
 };
 
@@ -35,7 +40,7 @@ class BoundPlan {
   BoundPlan& operator=(const BoundPlan&) = delete;
 
   // Looks up the links. Returns a peer that has none yet. With `request`, asks for all such links.
-  std::optional<int> bind(PeerLinks& links, bool request);
+  std::optional<int> bind(PeerLinks& links, int channel, bool request);
 
   const Plan plan;
   std::vector<BoundStep> steps;

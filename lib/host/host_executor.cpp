@@ -44,19 +44,28 @@ void HostExecutor::start(const Operation& operation, uint64_t signature) {
   const Plan& plan = prepared_->bound_plan->plan;
   tiling_ = prepared_->tiling_of(*operation_);
   streams_ = prepared_->streams(*operation_);
-  iteration_ = 0;
+  first_tile_ = 0;
+  end_tile_ = tiling_.tiles;
+  depth_ = std::min<size_t>(plan.shape.depth, tiling_.tiles);
+  iteration_ = tile_in_group_ = 0;
   has_segments_ = false;
-  grow(scratch_, tiling_.slice * prepared_->width(true) * plan.scratch_slots * plan.scratch_tiles);
+  const size_t copies = std::min(plan.scratch_copies(), tiling_.tiles);
+  grow(scratch_, tiling_.slice * prepared_->width(true) * plan.scratch_slots * copies);
   bases_[size_t(Place::scratch)] = reinterpret_cast<uintptr_t>(scratch_.data());
   if (operation_->factor) {
     grow(scaled_, plan.shape.message_blocks * tiling_.slice * prepared_->element_size);
   }
 }
 
+void HostExecutor::take_share(int channels) {
+  first_tile_ = tiling_.tiles * channel_ / channels;
+  end_tile_ = tiling_.tiles * (channel_ + 1) / channels;
+}
+
 [[gnu::flatten]] bool HostExecutor::advance(Backoff* backoff) {
   moved_ = false;
   backoff_ = backoff;
-  if (!prepared_->bound_plan->is_bound && !bind()) [[unlikely]] {
+  if (!try_bind()) [[unlikely]] {
     return false;
   }
   const bool through = is_single_tile_ ? run_single_tile() : run_tiles();
@@ -66,8 +75,9 @@ void HostExecutor::start(const Operation& operation, uint64_t signature) {
 
 [[gnu::noinline]] bool HostExecutor::bind() {
   const bool is_first_try = wait_reason_.peer < 0;
-  if (!is_first_try && !links_.collect()) return false;
-  const std::optional<int> missing = prepared_->bound_plan->bind(links_, is_first_try);
+  links_.collect();
+  if (!is_first_try && links_[awaited_link()] == nullptr) return false;
+  const std::optional<int> missing = prepared_->bound_plan->bind(links_, channel_, is_first_try);
   return !missing || stall({link, *missing});
 }
 
@@ -82,27 +92,41 @@ bool HostExecutor::run_single_tile() {
 
 [[gnu::noinline]] bool HostExecutor::run_tiles() {
   const std::span<BoundStep> steps = prepared_->bound_plan->steps;
-  const size_t iterations = tiling_.tiles + prepared_->bound_plan->plan.stages - 1;
-  for (; iteration_ < iterations; ++iteration_, step_ = 0) {
-    for (; step_ < steps.size(); ++step_, has_segments_ = false) {
-      BoundStep& step = steps[step_];
-      const size_t tile = iteration_ - step.stage;
-      if (tile >= tiling_.tiles) continue;  // A negative tile has wrapped, and is skipped too.
-      if (!has_segments_)
-        count_ = prepared_->find_segments(*operation_, tiling_, step, tile, segments_);
-      has_segments_ = true;
-      // The first tile travels even if it is empty, since it carries the signature.
-      if (count_ == 0 && tile > 0) continue;
-      // Only its two ends can check the count of a pairwise block, so its messages carry that too.
-      if (operation_->call.pairwise()) {
-        const auto& side = step.from == Place::peer ? operation_->outs : operation_->ins;
-        signature_ = call_signature_ + side[step.blocks.front()].count;
-      }
-      if (!run_step(step, std::span<const Segment>(segments_), count_)) return false;
-      moved_ = true;
+  const size_t groups = (end_tile_ - first_tile_ - 1) / depth_ + 1;
+  const size_t iterations = steps.empty() ? 0 : groups + prepared_->bound_plan->plan.stages - 1;
+  for (; iteration_ < iterations; move_cursor(steps[step_])) {
+    BoundStep& step = steps[step_];
+    const size_t group = iteration_ - step.stage;  // A negative one wraps, and is skipped too.
+    const size_t tile = first_tile_ + group * depth_ + tile_in_group_;
+    if (group >= groups || tile >= end_tile_) continue;
+    if (!has_segments_)
+      count_ = prepared_->find_segments(*operation_, tiling_, step, tile, segments_);
+    has_segments_ = true;
+    // The first tile travels even if it is empty, since it carries the signature.
+    if (count_ == 0 && tile > 0) continue;
+    // Only its two ends can check the count of a pairwise block, so its messages carry that too.
+    if (operation_->call.pairwise()) {
+      const auto& side = step.from == Place::peer ? operation_->outs : operation_->ins;
+      signature_ = call_signature_ + side[step.blocks.front()].count;
     }
+    if (!run_step(step, std::span<const Segment>(segments_), count_)) return false;
+    moved_ = true;
   }
   return true;
+}
+
+void HostExecutor::move_cursor(const BoundStep& step) {
+  has_segments_ = false;
+  if (step.ends_run) {
+    if (++tile_in_group_ < depth_) {
+      step_ = step.run_begin;
+      return;
+    }
+    tile_in_group_ = 0;
+  }
+  if (++step_ < prepared_->bound_plan->steps.size()) return;
+  step_ = 0;
+  ++iteration_;
 }
 
 // Runs a step on one tile, or nothing at all if it would have to wait.
@@ -240,21 +264,23 @@ const StepPeer* HostExecutor::flush() {
   return busy;
 }
 
-int HostExecutor::awaited_peer() const {
-  return wait_reason_.kind == room ? links_.peer_of(links_[wait_reason_.peer]->blocked_by())
-                                   : wait_reason_.peer;
+LinkId HostExecutor::awaited_link() const {
+  const LinkId named(wait_reason_.peer, channel_);
+  if (wait_reason_.kind != room) return named;
+  return {links_.peer_of(links_[named]->blocked_by()), channel_};
 }
 
-std::optional<int> HostExecutor::find_lost_peer() {
+std::optional<LinkId> HostExecutor::find_lost_link() {
   if (wait_reason_.kind == link) return std::nullopt;
-  if (links_[awaited_peer()]->closed()) return awaited_peer();
+  if (links_[awaited_link()]->closed()) return awaited_link();
   if (wait_reason_.kind != message) return std::nullopt;
   const BoundStep& step =
       is_single_tile_ ? *prepared_->steps[step_].step : prepared_->bound_plan->steps[step_];
   for (const StepPeer& source : step.receives) {
     // A look at the awaited link could take in its message, and leave nothing to end the sleep.
     if (source.peer == wait_reason_.peer) continue;
-    if (source.link->peek() == nullptr && source.link->closed()) return source.peer;
+    if (source.link->peek() == nullptr && source.link->closed())
+      return LinkId(source.peer, channel_);
   }
   return std::nullopt;
 }

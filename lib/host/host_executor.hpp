@@ -18,19 +18,30 @@ struct WaitReason {
 
 class HostExecutor final : public Executor {
  public:
-  HostExecutor(PeerLinks& links, Participants participants, const Settings& settings)
-      : links_(links), plan_cache_(std::move(participants), settings) {}
+  HostExecutor(PeerLinks& links, Participants participants, const Settings& settings,
+               int channel = 0)
+      : links_(links), channel_(channel), plan_cache_(std::move(participants), settings) {}
 
   void start(const Operation& operation, uint64_t signature) override;
   bool advance(Backoff* backoff) override;
-  [[nodiscard]] int awaited_peer() const override;
-  [[nodiscard]] bool awaits_message(int peer) const override {
-    return wait_reason_ == WaitReason{WaitReason::Kind::message, peer};
+  [[nodiscard]] LinkId awaited_link() const override;
+  [[nodiscard]] bool awaits_message(LinkId link) const override {
+    return link.channel == channel_ &&
+           wait_reason_ == WaitReason{WaitReason::Kind::message, link.peer};
   }
-  std::optional<int> find_lost_peer() override;
+  std::optional<LinkId> find_lost_link() override;
 
-  // For the simulation, which reports what it has covered and where a job hangs.
+  // These three follow `start`, in a call that is not a single tile.
+
+  [[nodiscard]] size_t tiles() const { return tiling_.tiles; }
+  // Leaves all but this channel's share of the tiles to the others.
+  void take_share(int channels);
+  // Returns whether the plan has its links. From then on, `advance` uses nothing but those links
+  // and the call's buffers.
+  bool try_bind() { return prepared_->bound_plan->is_bound || bind(); }
+
   [[nodiscard]] const PreparedCall& prepared() const { return *prepared_; }
+  // For the simulation, which reports where a job hangs.
   [[nodiscard]] WaitReason wait_reason() const { return wait_reason_; }
 
  private:
@@ -38,6 +49,7 @@ class HostExecutor final : public Executor {
   bool bind();
   bool run_single_tile();
   bool run_tiles();
+  void move_cursor(const BoundStep& step);
   bool stall(WaitReason reason);
   const StepPeer* flush();
 
@@ -55,6 +67,7 @@ class HostExecutor final : public Executor {
   }
 
   PeerLinks& links_;
+  const int channel_;
 
   // These belong to the call.
   const Operation* operation_ = nullptr;
@@ -63,11 +76,17 @@ class HostExecutor final : public Executor {
   uint64_t call_signature_ = 0;
   bool is_single_tile_ = false;
   bool streams_ = false;
-  Tiling tiling_;  // Unless the call is a single tile.
+  // Unless the call is a single tile: its tiles, this channel's range of them, and those in a
+  // group.
+  Tiling tiling_;
+  size_t first_tile_ = 0;
+  size_t end_tile_ = 0;
+  size_t depth_ = 1;
 
   // The cursor.
   size_t iteration_ = 0;
   size_t step_ = 0;
+  size_t tile_in_group_ = 0;
   Backoff* backoff_ = nullptr;
   WaitReason wait_reason_;
 

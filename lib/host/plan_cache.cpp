@@ -15,12 +15,17 @@ const PreparedCall& PlanCache::look_up(const Call& call) {
   const int ranks = static_cast<int>(participants_.ranks.size());
   const size_t blocks = call.uneven || shares_one_buffer(call.collective) ? 1 : ranks;
   const bool wide = settings_.wide_partials();
-  const int ratio = reduces(call.collective)
-                        ? partial_ratio(tutti_dtype(call.dtype), tutti_op(call.op), wide)
-                        : 1;
-  const Query query{call.collective,     call.count * blocks * types[call.dtype].size,
-                    call.pairwise(),     settings_.reproducible,
-                    settings_.algorithm, ratio};
+  const auto ratio = [&](bool is_wide) {
+    const auto dtype = static_cast<tutti_dtype>(call.dtype);
+    return reduces(call.collective) ? partial_ratio(dtype, tutti_op(call.op), is_wide) : 1;
+  };
+  const Query query{.collective = call.collective,
+                    .bytes = call.count * blocks * types[call.dtype].size,
+                    .pairwise = call.pairwise(),
+                    .reproducible = settings_.reproducible,
+                    .forced = settings_.algorithm,
+                    .partial_ratio = ratio(wide),
+                    .rounds_partials = ratio(wide) != ratio(true)};
   prepared.prepare(call, plan_for(planner_.choose(query), call), ranks, wide);
   return prepared;
 }

@@ -81,7 +81,7 @@ Segment PreparedCall::segment_of(const Operation& operation, const Tiling& tiles
     if (call.collective != reduce_scatter && call.collective != scatter) out += before;
   }
   const Plan& plan = bound_plan->plan;
-  const size_t copy = plan.scratch_tiles == 1 ? 0 : tile % plan.scratch_tiles;
+  const size_t copy = plan.scratch_slots == 0 ? 0 : tile % plan.scratch_copies();
   const size_t slot = copy * plan.scratch_slots + std::max(0, plan.scratch_slot[block]);
   return {{in, out, slot * tiles.slice * reduction.partial_size},
           std::min(tiles.slice, end - begin)};

@@ -2,8 +2,8 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -174,6 +174,13 @@ void stop_pacing_within_host(int socket) {
   if (!near_end || !far_end || (near_end->host != far_end->host && !far_end->is_loopback())) return;
   constexpr std::string_view algorithm = "reno";
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm.data(), algorithm.size());
+}
+
+double shortest_round_trip(const Descriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  return info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt * 1e-6;
 }
 
 ucred credentials_of(int socket) {

@@ -46,6 +46,8 @@ inline bool is_tcp(const Descriptor& socket) { return local_address(socket).has_
 // Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
 // a connection from an address to itself gets Reno, which any process may choose.
 void stop_pacing_within_host(int socket);
+// The shortest round trip that the kernel has seen on a TCP connection, in seconds, or else 0.
+double shortest_round_trip(const Descriptor& socket);
 // The process at the far end of a Unix socket. Its id is only a hint: it is 0 across pid
 // namespaces, and some sandboxes give the caller's own.
 ucred credentials_of(int socket);

@@ -61,6 +61,13 @@ int integer(Text text, int least, int most) {
   throw Expected(fmt::format("a whole number from {} to {}", least, most));
 }
 
+// Gives 0 for auto.
+int count_or_auto(Text text, int most) {
+  if (keyword(text) == "auto") return 0;
+  if (const auto value = number<int>(text); value >= 1 && value <= most) return *value;
+  throw Expected(fmt::format("a whole number from 1 to {}, or auto", most));
+}
+
 double seconds(Text text) {
   if (const auto value = number<double>(text); value > 0) return *value;
   throw Expected("a positive number of seconds, or inf");
@@ -181,8 +188,8 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.interfaces = items(v); }},
     {"ports", "", "the TCP ports that a process may listen at, such as 5000-5007",
      [](Settings& s, Text v) { s.ports = ranges(v, 1, UINT16_MAX); }},
-    {"connections", "1", "TCP connections to each peer on another host, for each interface",
-     [](Settings& s, Text v) { s.connections = integer(v, 1, 16); }},
+    {"connections", "auto", "TCP connections to each peer on another host, for each interface",
+     [](Settings& s, Text v) { s.connections = count_or_auto(v, 16); }},
     {"verbs_devices", "",
      "the RDMA devices or ports to use, such as mlx5_0,mlx5_1:2; by default, the nearest",
      [](Settings& s, Text v) {
@@ -202,6 +209,8 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.secret = v; }, true},
     {"name", "", "the communicator's name in errors and store keys", set_name},
     {"spin", "auto", "seconds, or inf, for which a waiter spins before it sleeps", set_spin},
+    {"threads", "auto", "how many threads work on a large call; by default, one for each own CPU",
+     [](Settings& s, Text v) { s.threads = count_or_auto(v, max_channels); }},
     {"cpus", "", "the CPUs on which the library's own threads run, such as 0,4-7",
      [](Settings& s, Text v) { s.cpus = ranges(v, 0, CPU_SETSIZE - 1); }},
     {"log", "warn", "the level of messages: off, error, warn, info or debug",

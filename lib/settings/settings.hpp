@@ -63,7 +63,8 @@ struct Settings {
   size_t cuda_buffer = 0;  // In bytes.
   std::vector<std::string> interfaces;
   std::vector<int> ports;
-  int connections = 1;
+  int connections = 0;  // 0 for auto, as in `threads`.
+  int threads = 0;
   std::string secret;
   std::string name;
   std::optional<double> spin;

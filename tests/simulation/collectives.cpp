@@ -3,7 +3,7 @@
 #include "algorithms/catalogue.hpp"
 #include "lib/control/history.hpp"
 #include "lib/engine/coalescer.hpp"
-#include "lib/host/host_executor.hpp"
+#include "lib/host/channel_executor.hpp"
 
 #include "tests/simulation/jobs.hpp"
 #include "tests/simulation/network.hpp"
@@ -29,6 +29,11 @@ Cluster random_cluster(Dice& dice, int size) {
     const int host = order == 0 ? rank % hosts : order == 1 ? rank * hosts / size : below(hosts);
     cluster.sites.push_back(is_bound ? Site{host, below(3) - 1, below(3) - 1} : Site{host});
   }
+  if (dice.one_in(2)) cluster.channels = 2 + below(4);
+  if (dice.one_in(3)) {
+    cluster.depth = 2 + below(4);
+    cluster.delay = 1e-4 * below(100);
+  }
   return cluster;
 }
 
@@ -40,7 +45,8 @@ class CollectiveJob {
         group_{random_size(dice_), {}, dice_.one_in(4)},
         cluster_(random_cluster(dice_, group_.size)),
         network_(world_, group_.size,
-                 hides_windows ? Network::Windows::hidden : Network::Windows::shared) {
+                 hides_windows ? Network::Windows::hidden : Network::Windows::shared,
+                 cluster_.channels, cluster_.depth) {
     const std::span names = algorithm_names();
     settings_.algorithm = dice_.one_in(5) ? "auto" : names[dice_.below(names.size())];
     settings_.reproducible = group_.reproducible;
@@ -74,7 +80,7 @@ class CollectiveJob {
     explicit Rank(int rank) : number(rank) {}
 
     int number;
-    std::optional<HostExecutor> executor;
+    std::optional<ChannelExecutor> executor;
     Coalescer coalescer;
     std::optional<History> history;
     State state = State::failed;
@@ -194,8 +200,9 @@ class CollectiveJob {
 
   void make_executors(const Cluster& cluster) {
     for (const int member : group_.members) {
-      ranks_[member].executor.emplace(
-          network_[member], Participants{cluster, group_.members, member, group_.size}, settings_);
+      ranks_[member].executor.emplace(network_[member],
+                                      Participants{cluster, group_.members, member, group_.size},
+                                      settings_, no_helpers_, /*share_bytes=*/1);
     }
   }
 
@@ -228,7 +235,7 @@ class CollectiveJob {
     if (done || rank.executor->moved()) links.wake_real_peers();
     if (done) return end_call(rank);
     if (rank.executor->moved()) return world_.wake(rank.number, world_.now);
-    if (const std::optional<int> lost = rank.executor->find_lost_peer()) {
+    if (const std::optional<LinkId> lost = rank.executor->find_lost_link()) {
       require(links[*lost]->closed() && (mistake_ || network_.has_had_fault()),
               "a peer is called lost, though nothing has failed");
       world_.coverage.meet("cause: a lost peer");
@@ -249,9 +256,15 @@ class CollectiveJob {
         rank.coalescer.begin(std::span(rank.operations).last(rank.buffers.size()));
     const uint64_t signature = rank.history->begin(operation.call, operation.label);
     rank.executor->start(operation, signature);
-    const PreparedCall& prepared = rank.executor->prepared();
+    const PreparedCall& prepared = rank.executor->foremost().prepared();
     if (!prepared.is_single_tile) {
       if (prepared.tiling_of(operation).tiles > 1) world_.coverage.meet("call: several tiles");
+      const int channels = rank.executor->channels_in_use();
+      if (channels > 1) world_.coverage.meet("call: several channels");
+      if (cluster_.depth > 1 &&
+          std::cmp_greater(prepared.tiling_of(operation).tiles, channels * cluster_.depth)) {
+        world_.coverage.meet("call: several groups of tiles");
+      }
       if (prepared.streams(operation)) world_.coverage.meet("call: streaming stores");
     }
 
@@ -288,7 +301,7 @@ class CollectiveJob {
     std::string waits;
     for (Rank& rank : ranks_) {
       if (rank.state != State::running) continue;
-      const int peer = rank.executor->awaited_peer();
+      const int peer = rank.executor->awaited_link().peer;
       if (mistake_ && find_difference(rank.number, rank.history->snapshot(), peer,
                                       ranks_[peer].history->snapshot())) {
         world_.coverage.meet("cause: histories differ");
@@ -297,7 +310,8 @@ class CollectiveJob {
       }
       constexpr std::array needs{"a link to", "a message of", "room from", "the reading of"};
       waits += fmt::format("\n  {} awaits {} rank {}", whereabouts(rank),
-                           needs[static_cast<size_t>(rank.executor->wait_reason().kind)], peer);
+                           needs[static_cast<size_t>(rank.executor->foremost().wait_reason().kind)],
+                           peer);
     }
     if (!waits.empty()) throw Violation("deadlock:" + waits);
     return false;
@@ -321,6 +335,7 @@ class CollectiveJob {
   Cluster cluster_;
   Settings settings_;
   Backoff backoff_{forever, false};  // A blocking call has one. This one reads no clock.
+  Helpers no_helpers_{0, {}};
   std::vector<Batch> program_;
   std::optional<Mistake> mistake_;
   bool leaves_when_finished_ = false;

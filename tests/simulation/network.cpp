@@ -5,18 +5,21 @@
 #include <algorithm>
 
 #include "tests/support/handshake.hpp"
+#include "transports/backlog.hpp"
 
 namespace tutti::simulation {
 
 int Network::Node::peer_of(const Link& link) const {
   const auto found = std::ranges::find(ends_, &link, [](const End& end) { return end.link.get(); });
   require(found != ends_.end(), "a link was named that is not this rank's");
-  return static_cast<int>(found - ends_.begin());
+  return found->id.peer;
 }
 
-void Network::Node::request(int peer) {
-  require(peer != rank_, "a rank asked for a link to itself");
-  if (network_.generation(rank_, peer) == 0) network_.connect(rank_, peer);
+void Network::Node::request(LinkId id) {
+  require(id.peer != rank_, "a rank asked for a link to itself");
+  require(id.channel < network_.channels_, "a rank asked for a channel that was not agreed");
+  if (network_.generation(rank_, id.peer, id.channel) == 0)
+    network_.connect(rank_, id.peer, id.channel);
 }
 
 bool Network::Node::collect() {
@@ -24,11 +27,11 @@ bool Network::Node::collect() {
   for (auto next = arrivals_.begin(); next != arrivals_.end();) {
     const auto end = next++;
     if (end->arrives_at > network_.world_.now) continue;
-    if (end->generation > ends_[end->peer].generation) {
-      if (on_ready) on_ready(end->peer, end->generation > 1);
-      require(!ends_[end->peer].link, "a rank has two links to one peer");
+    if (End& place = ends_[index_of(end->id)]; end->generation > place.generation) {
+      if (on_ready) on_ready(end->id.peer, end->generation > 1);
+      require(!place.link, "a rank has two links to one peer");
       if (end->simulated != nullptr) end->link->disarm(true);
-      ends_[end->peer] = std::move(*end);
+      place = std::move(*end);
       any = true;
     }
     arrivals_.erase(end);
@@ -44,8 +47,9 @@ void Network::Node::disarm() {
 }
 
 void Network::Node::wake_real_peers() {
-  for (int peer = 0; shm_ && peer < network_.size_; ++peer) {
-    if (ends_[peer].stream) network_.world_.wake(peer, network_.world_.now);
+  if (!shm_) return;
+  for (const End& end : ends_) {
+    if (end.stream) network_.world_.wake(end.id.peer, network_.world_.now);
   }
 }
 
@@ -61,7 +65,7 @@ void Network::Node::replace(int peer) {
   end.link.reset();
   end.simulated = nullptr;
   if (end.generation == network_.generation(rank_, peer) && !network_.nodes_[peer].is_closed_) {
-    network_.connect(rank_, peer);
+    network_.connect(rank_, peer, 0);
   }
 }
 
@@ -74,11 +78,13 @@ void Network::Node::close() {
   }
 }
 
-Network::Network(World& world, int size, Windows windows)
+Network::Network(World& world, int size, Windows windows, int channels, int depth)
     : world_(world),
       size_(size),
-      windows_(windows),
-      generations_(size * size),
+      windows_(depth > 1 ? Windows::none : windows),
+      channels_(channels),
+      depth_(depth),
+      generations_(size * size * channels),
       fault_hook_([this](SimulatedLink& link) {
         // Loans are few among all the calls, and a fault in one has the most to go wrong.
         if (calls_to_fault_ > 0 && link.has_just_lent() && world_.dice.one_in(8))
@@ -90,11 +96,11 @@ Network::Network(World& world, int size, Windows windows)
   kinds_.resize(1 + world.dice.below(4));
   for (Kind& kind : kinds_) {
     kind = Kind::random(world);
-    kind.shares_window &= windows != Windows::none;
-    kind.hides_window = windows == Windows::hidden;
+    kind.shares_window &= windows_ != Windows::none;
+    kind.hides_window = windows_ == Windows::hidden;
   }
   for (int rank = 0; rank < size; ++rank) {
-    nodes_.emplace_back(*this, rank).windows_.resize(kinds_.size());
+    nodes_.emplace_back(*this, rank).windows_.resize(channels * kinds_.size());
   }
 }
 
@@ -118,10 +124,11 @@ void Network::reopen() {
   has_had_fault_ = has_closings_ = false;
 }
 
-void Network::connect(int one, int other) {
-  const int number = ++generation(one, other);
+void Network::connect(int one, int other, int channel) {
+  const int number = ++generation(one, other, channel);
   const size_t kind = world_.dice.below(kinds_.size());
-  std::array<Node::End, 2> ends{Node::End{other, number}, Node::End{one, number}};
+  std::array<Node::End, 2> ends{Node::End{{other, channel}, number},
+                                Node::End{{one, channel}, number}};
   if (uses_shared_memory_ && kind == 0) connect_shared_memory(ends);
   const auto wire = std::make_shared<Wire>();
   wire->ranks = {one, other};
@@ -129,11 +136,13 @@ void Network::connect(int one, int other) {
     Node& node = nodes_[wire->ranks[side]];
     Node::End& end = ends[side];
     if (!end.link) {
-      auto link = std::make_unique<SimulatedLink>(world_, kinds_[kind], node.windows_[kind], wire,
-                                                  side, fault_hook_);
+      auto link = std::make_unique<SimulatedLink>(world_, kinds_[kind],
+                                                  node.windows_[channel * kinds_.size() + kind],
+                                                  wire, side, fault_hook_);
       end.simulated = link.get();
       end.link = std::move(link);
     }
+    if (depth_ > 1) end.link = with_backlog(std::move(end.link), backlog_for(depth_));
     end.arrives_at = world_.now + world_.spread(12);
     world_.wake(node.rank_, end.arrives_at);
     if (!node.is_closed_) node.arrivals_.push_back(std::move(end));
@@ -152,13 +161,13 @@ void Network::connect_shared_memory(std::array<Node::End, 2>& ends) {
   if (!doorbell_) doorbell_ = std::make_shared<const Doorbell>();
   std::array<TransportLink*, 2> links{};
   for (const int side : {0, 1}) {
-    std::unique_ptr<Transport>& shm = nodes_[ends[1 - side].peer].shm_;
+    std::unique_ptr<Transport>& shm = nodes_[ends[1 - side].id.peer].shm_;
     if (!shm) shm = make_shm_transport({});
     Node::End& end = ends[side];
     end.stream = std::make_unique<ByteStream>(std::move(streams[side]));
     const InProcess thread{*end.stream, doorbell_, [] { return false; }};
     auto link = shm->connect({std::span(&sockets[side], 1), windows_ == Windows::none ? 0U : 1U,
-                              end.stream->is_in_process() ? &thread : nullptr});
+                              end.stream->is_in_process() ? &thread : nullptr, 0, end.id.channel});
     links[side] = link.get();
     end.link = std::move(link);
   }

@@ -22,11 +22,12 @@ class Network {
   // One rank's links.
   class Node final : public PeerLinks {
    public:
-    Node(Network& network, int rank) : network_(network), rank_(rank), ends_(network.size_) {}
+    Node(Network& network, int rank)
+        : network_(network), rank_(rank), ends_(network.size_ * network.channels_) {}
 
-    Link* operator[](int peer) const override { return ends_[peer].link.get(); }
+    Link* operator[](LinkId id) const override { return ends_[index_of(id)].link.get(); }
     [[nodiscard]] int peer_of(const Link& link) const override;
-    void request(int peer) override;
+    void request(LinkId id) override;
     bool collect() override;
 
     // Lets the links see that their peers are gone, as they would after a sleep.
@@ -47,7 +48,7 @@ class Network {
     friend class Network;
 
     struct End {
-      int peer = 0;
+      LinkId id;
       int generation = 0;  // Counts the pair's links, from 1.
       Time arrives_at = 0;
       std::unique_ptr<ByteStream> stream;  // Of a real link.
@@ -55,11 +56,13 @@ class Network {
       SimulatedLink* simulated = nullptr;
     };
 
+    [[nodiscard]] int index_of(LinkId id) const { return id.channel * network_.size_ + id.peer; }
+
     Network& network_;
     const int rank_;
-    std::deque<SharedWindow> windows_;  // By kind.
+    std::deque<SharedWindow> windows_;  // By channel and kind.
     std::unique_ptr<Transport> shm_;
-    std::vector<End> ends_;  // By peer.
+    std::vector<End> ends_;  // By channel and peer.
     std::list<End> arrivals_;
     bool is_closed_ = false;
   };
@@ -67,7 +70,8 @@ class Network {
   // The links of collectives may share a window, and each link for sends and receives has its own.
   enum class Windows : uint8_t { shared, hidden, none };
 
-  Network(World& world, int size, Windows windows);
+  // With a `depth` above 1, each link has a backlog, and so no window.
+  Network(World& world, int size, Windows windows, int channels = 1, int depth = 1);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   ~Network();
@@ -90,16 +94,18 @@ class Network {
   std::optional<int> take_victim() { return std::exchange(victim_, std::nullopt); }
 
  private:
-  void connect(int one, int other);
+  void connect(int one, int other, int channel);
   void connect_shared_memory(std::array<Node::End, 2>& ends);
-  int& generation(int one, int other) {
-    return generations_[std::min(one, other) * size_ + std::max(one, other)];
+  int& generation(int one, int other, int channel = 0) {
+    return generations_[(channel * size_ + std::min(one, other)) * size_ + std::max(one, other)];
   }
   void inject_fault(SimulatedLink& link);
 
   World& world_;
   const int size_;
   const Windows windows_;
+  const int channels_;
+  const int depth_;
   std::vector<Kind> kinds_;
   bool uses_shared_memory_ = false;
   std::shared_ptr<const Doorbell> doorbell_;  // Nobody sleeps, so it is never rung.

@@ -76,6 +76,8 @@ TEST_CASE("collectives end rightly or with a cause over any links", "[collective
                                  "call: with a factor",
                                  "call: fused",
                                  "call: several tiles",
+                                 "call: several channels",
+                                 "call: several groups of tiles",
                                  "call: streaming stores",
                                  "cause: a lost peer",
                                  "cause: another call",

@@ -75,6 +75,10 @@ void add_plan(CLI::App& app) {
       ->check(CLI::Range(1, max_ranks));
   command->add_option("--cores", question.cores, "Cores in each host (enough)")
       ->check(CLI::Range(1, max_ranks));
+  command
+      ->add_option("--delay", question.delay_milliseconds,
+                   "Milliseconds between hosts, one way (0)")
+      ->check(CLI::Range(0.0, 1e4));
   command->add_option("--rank", question.rank, "Whose steps to show (0)")
       ->check(CLI::Range(0, max_ranks));
   command->add_option("--root", question.root, "The call's root (0)")

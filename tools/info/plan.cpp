@@ -57,6 +57,8 @@ Cluster imagine(const PlanQuestion& question, const Settings& settings) {
     cluster.oversubscription =
         std::max(1.0, double(std::ranges::max(question.hosts)) / question.cores);
   }
+  if (question.hosts.size() > 1) cluster.delay = question.delay_milliseconds * 1e-3;
+  cluster.depth = depth_for(cluster.delay);
   for (const std::string& assignment : question.costs) set_cost(cluster.costs, assignment);
   return cluster;
 }
@@ -94,7 +96,12 @@ void print_plan(const PlanQuestion& question, const Settings& settings) {
     refuse("--op {} has no meaning for {}", op_names[question.op], types[question.dtype].name);
   }
   const int ratio = partial_ratio(question.dtype, question.op, settings.wide_partials());
-  const Query query{collective, bytes, false, settings.reproducible, settings.algorithm, ratio};
+  const Query query{.collective = collective,
+                    .bytes = bytes,
+                    .reproducible = settings.reproducible,
+                    .forced = settings.algorithm,
+                    .partial_ratio = ratio,
+                    .rounds_partials = ratio != partial_ratio(question.dtype, question.op, true)};
   const Algorithm& chosen = planner.choose(query);
 
   fmt::print("{} of {} bytes, {} ranks on {} host{}\n\n", collective_names[size_t(collective)],

@@ -15,6 +15,7 @@ struct PlanQuestion {
   bool interleaved = false;
   int nodes = 1;  // In each host.
   int cores = 0;  // In each host; 0 for enough.
+  double delay_milliseconds = 0;
   int rank = 0;
   int root = 0;
   std::vector<std::string> costs;  // As "name=value".

@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <map>
 
 #include "lib/os/heap.hpp"
 #include "lib/os/lazy_memory.hpp"
@@ -376,7 +377,7 @@ class ShmTransport final : public Transport {
   std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
     const InProcess* const thread = request.in_process;
     StagingArea own;
-    StagingArea& area = request.window == 0 ? own : shared_;
+    StagingArea& area = request.window == 0 ? own : shared_[request.channel];
     if (!area.arena || area.window != request.window) {
       const bool needs_file =
           thread == nullptr || (request.window != 0 && !thread->is_window_in_process());
@@ -400,7 +401,7 @@ class ShmTransport final : public Transport {
   };
 
   ShmOptions options_;
-  StagingArea shared_;  // For the latest window.
+  std::map<int, StagingArea> shared_;  // By channel, for the latest window.
 };
 
 }  // namespace

@@ -57,7 +57,7 @@ Failure P2pLane::absence_of(const Peer& peer) {
           peer.number};
 }
 
-bool P2pLane::advance() {
+bool P2pLane::advance(Backoff* /*backoff*/) {
   clear_progress_request();
   bool moved = follow_view();
   moved |= links_.collect();
@@ -100,7 +100,7 @@ void P2pLane::add(const Transfer& transfer, Work& work) {
 
 // The peer may have found the link broken, or given this rank up, before this rank has noticed.
 void P2pLane::take_link(const ReadyLink& ready) {
-  const int number = ready.peer;
+  const int number = ready.id.peer;
   if (const auto known = peers_.find(number); known != peers_.end()) known->second.loss.reset();
   if (ready.serial.generation == 0) return;
   Peer& peer = activate(number);
@@ -162,8 +162,8 @@ void P2pLane::lose(Peer& peer, std::string how) {
   peer.queue.fail_all(peer.loss.emplace(was_replaced ? absence_of(peer) : loss));
 }
 
-bool P2pLane::awaits_message(int peer) const {
-  const auto found = peers_.find(peer);
+bool P2pLane::awaits_message(LinkId link) const {
+  const auto found = peers_.find(link.peer);
   return found != peers_.end() && found->second.active;
 }
 

@@ -30,9 +30,9 @@ class P2pLane final : public Lane {
     double warned_of = -1;  // The start of the last wait that was logged.
   };
 
-  bool advance() override;
+  bool advance(Backoff* backoff) override;
   void check_stall() override;
-  [[nodiscard]] bool awaits_message(int peer) const override;
+  [[nodiscard]] bool awaits_message(LinkId link) const override;
   void discard(const Failure& cause) override;
 
   bool follow_view();
