@@ -125,7 +125,7 @@ def command_variables(environment: Path) -> dict[str, str]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="perf/measure", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
-    parser.add_argument("--baseline", metavar="COMMIT", help="also time it, in the suite yardstick")
+    parser.add_argument("--baseline", metavar="COMMIT", help="also time it, where a suite can")
     parser.add_argument(
         "--venv",
         type=Path,
@@ -152,7 +152,7 @@ def main() -> None:
 
     commit = current_commit()
     build(Path(), Path(CURRENT), TARGETS, "-DTUTTI_BUILD_TESTS=ON")
-    if baseline and "yardstick" in suites:
+    if any(suite.has_baseline() for suite in suites.values()):
         build_baseline(baseline)
     if needs_python:
         build_python(args.venv)
@@ -162,7 +162,7 @@ def main() -> None:
     failed = []
     for name, suite in suites.items():
         record = {"command": f"perf/measure {name}", **describe_machine(), "commit": commit}
-        if baseline and name == "yardstick":
+        if suite.has_baseline():
             record["command"] += f" --baseline {baseline}"
             record["baseline"] = baseline
         if args.smoke:

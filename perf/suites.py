@@ -21,6 +21,9 @@ class Suite:
     # The Debian package that gives each library's version, if the commands do not report it.
     packages: dict[str, str] = field(default_factory=dict)
 
+    def has_baseline(self) -> bool:
+        return any(BASELINE in command for command in self.commands.values())
+
 
 @dataclass
 class Options:
@@ -30,15 +33,17 @@ class Options:
     def pick(self, full: str, smoke: str) -> str:
         return smoke if self.smoke else full
 
+    def prefixes(self) -> str:
+        return f"--prefix {CURRENT}" + (f" --baseline {BASELINE}" if self.has_baseline else "")
+
 
 def with_and_without(name: str, setting: str, command: str) -> dict[str, str]:
     return {f"{name}: with": f"{setting} {command}", f"{name}: without": command}
 
 
 def yardstick(options: Options) -> Suite:
-    flags = f" --baseline {BASELINE}" if options.has_baseline else ""
-    flags += options.pick("", " --scenarios shm2 tcp2 --sizes 8 16384 --rounds 1 --hop 0")
-    return Suite({"allreduce": f"perf/yardstick/yardstick.py --prefix {CURRENT}{flags}"})
+    flags = options.pick("", " --scenarios shm2 tcp2 --sizes 8 16384 --rounds 1 --hop 0")
+    return Suite({"allreduce": f"perf/yardstick/yardstick.py {options.prefixes()}{flags}"})
 
 
 def collectives(options: Options) -> Suite:
@@ -58,6 +63,20 @@ def hosts(options: Options) -> Suite:
             "host by host": command,
             "interleaved": f"{command} --interleave",
             "two links": f"{command} --links 2",
+        }
+    )
+
+
+def delay(options: Options) -> Suite:
+    command = f"perf/yardstick/cluster.py {options.prefixes()}"
+    if options.smoke:
+        return Suite({"1 ms": f"{command} --delay 1 --scenarios hosts2x1 --sizes 262144"})
+    pairs, sizes = "--scenarios hosts2x1 hosts2x2", "--sizes 8 262144 33554432"
+    return Suite(
+        {
+            "1 ms": f"{command} --delay 1 {pairs} {sizes}",
+            "10 ms": f"{command} --delay 10 {pairs} hosts4x1 {sizes}",
+            "10 ms, 1 Gbit/s": f"{command} --delay 10 --limit --scenarios hosts2x1",
         }
     )
 
@@ -195,6 +214,7 @@ SUITES: dict[str, Callable[[Options], Suite]] = {
     "yardstick": yardstick,
     "collectives": collectives,
     "hosts": hosts,
+    "delay": delay,
     "algorithms": algorithms,
     "ucx": ucx,
     "options": call_options,

@@ -1,6 +1,7 @@
 # yardstick.py compiles these files itself, once for each library. This target is never built: it
 # puts them in compile_commands.json for the linter, which needs libopenmpi-dev and libgloo-dev.
-add_library(tutti_yardstick OBJECT EXCLUDE_FROM_ALL hop.cpp with_floor.cpp with_tutti.cpp)
+add_library(tutti_yardstick OBJECT EXCLUDE_FROM_ALL
+  delay.cpp hop.cpp stream.cpp with_floor.cpp with_tutti.cpp)
 target_link_libraries(tutti_yardstick PRIVATE tutti_internal)
 set_target_properties(tutti_yardstick PROPERTIES UNITY_BUILD OFF)
 

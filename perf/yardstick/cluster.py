@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time allreduce on hosts with slow links beside Gloo, and `auto` beside each forced algorithm.
+"""Time allreduce over slow or long links beside Gloo, and `auto` beside each forced algorithm.
 
 A host is a network namespace. All are inside this script's own namespace, and vanish with it.
 """
@@ -9,6 +9,8 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,7 @@ ALGORITHMS = (
     "one_shot star two_shot doubling butterfly ring binomial binary double_tree leaders lanes"
 ).split()
 LINK_BYTES_PER_SECOND = 125e6
+STREAMS = {"one way": [(0, 1)], "both ways": [(0, 1), (1, 0)]}
 SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
 
 
@@ -37,15 +40,27 @@ def shell(script: str) -> None:
     subprocess.run(["sh", "-ec", script], check=True)
 
 
+def address(host: int) -> str:
+    return f"192.0.2.{host + 1}"
+
+
+def on_host(host: int, *command: str) -> list[str]:
+    return ["ip", "netns", "exec", f"host{host}", *command]
+
+
 def make_hosts(count: int) -> None:
-    """Each host has two links, which are limited in both directions."""
     shell("mkdir -p /run/netns; mount -t tmpfs tmpfs /run/netns")
+    for host in range(count):
+        shell(f"ip netns add host{host}; ip -n host{host} link set lo up")
+
+
+def connect_by_switches(count: int) -> None:
+    """Each host gets two links, which are limited in both directions."""
     for link, network in enumerate(["192.0.2", "198.51.100"]):
         shell(f"ip link add switch{link} up type bridge")
         for host in range(count):
             port, inside = f"port{host}-{link}", f"ip -n host{host}"
             shell(f"""
-                [ {link} = 1 ] || {{ ip netns add host{host}; {inside} link set lo up; }}
                 ip link add {port} up master switch{link} type veth \
                     peer name eth{link} netns host{host}
                 {inside} address add {network}.{host + 1}/24 dev eth{link}
@@ -54,12 +69,47 @@ def make_hosts(count: int) -> None:
                 tc -n host{host} qdisc add dev eth{link} {SHAPER}""")
 
 
+def connect_by_relay(count: int, delay_ms: float, limited: bool) -> subprocess.Popen[bytes]:
+    """Each host gets one link. The relay ends when its input closes, at the latest with us."""
+    command = [yardstick.build("delay.cpp", "delay"), str(delay_ms), *map(address, range(count))]
+    relay = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    if not (relay.stdout and relay.stdout.readline()):
+        sys.exit("The relay did not start.")
+    for host in range(count):
+        shell(f"""
+            ip link set far{host} netns host{host} name eth0
+            ip -n host{host} address add {address(host)}/24 dev eth0
+            ip -n host{host} link set eth0 up""")
+        if limited:
+            shell(f"tc -n host{host} qdisc add dev eth0 {SHAPER}")
+    return relay
+
+
+def stream_rate(*directions: tuple[int, int]) -> float:
+    """The mean bytes a second of plain TCP streams that run at once, each from a host to a host."""
+    stream = yardstick.build("stream.cpp", "stream")
+    receivers = [
+        subprocess.Popen(on_host(to, stream, "receive", "5001"), stdout=subprocess.PIPE)
+        for _, to in directions
+    ]
+    senders = [
+        subprocess.Popen(on_host(source, stream, "send", "5001", address(to)))
+        for source, to in directions
+    ]
+    if any([sender.wait() for sender in senders]):
+        for receiver in receivers:
+            receiver.kill()
+        sys.exit("A plain TCP stream failed.")
+    return statistics.mean(float(receiver.communicate()[0]) for receiver in receivers)
+
+
 def scenario_named(name: str, interleave: bool, links: int) -> Scenario:
-    kind = name.rstrip("0123456789")
-    number = int(name.removeprefix(kind))
-    if kind != "hosts":
-        return Scenario([0] * number, {"TUTTI_TRANSPORTS": kind})
-    hosts = [rank % number if interleave else rank // 2 for rank in range(2 * number)]
+    if match := re.fullmatch(r"(shm|tcp)([1-9]\d*)", name):
+        return Scenario([0] * int(match[2]), {"TUTTI_TRANSPORTS": match[1]})
+    if not (match := re.fullmatch(r"hosts([1-9]\d*)(?:x([1-9]\d*))?", name)):
+        sys.exit(f"There is no scenario {name}: write shmN, tcpN, hostsH or hostsHxR.")
+    count, each = int(match[1]), int(match[2] or 2)
+    hosts = [rank % count if interleave else rank // each for rank in range(count * each)]
     return Scenario(hosts, {"TUTTI_INTERFACE": ",".join(f"eth{link}" for link in range(links))})
 
 
@@ -70,12 +120,12 @@ def launch(scenario: Scenario, command: list[str], env: dict[str, str]) -> str:
         ranks = []
         for rank, host in enumerate(scenario.hosts):
             place = {"RANK": str(rank), "WORLD_SIZE": str(len(scenario.hosts))}
-            place |= {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500"}
-            place |= {"YARDSTICK_STORE": store, "YARDSTICK_ADDRESS": f"192.0.2.{host + 1}"}
+            place |= {"MASTER_ADDR": address(0), "MASTER_PORT": "29500"}
+            place |= {"YARDSTICK_STORE": store, "YARDSTICK_ADDRESS": address(host)}
             bind = ["taskset", "-c", str(cores[rank])] if len(scenario.hosts) <= len(cores) else []
             ranks.append(
                 subprocess.Popen(
-                    ["ip", "netns", "exec", f"host{host}", *bind, *command],
+                    on_host(host, *bind, *command),
                     env=os.environ | place | scenario.env | env,
                     stdout=subprocess.PIPE,
                     text=True,
@@ -96,51 +146,70 @@ def microseconds(
 
 
 def report(
-    name: str, scenario: Scenario, args: argparse.Namespace, times: dict[str, list[float]]
+    name: str,
+    scenario: Scenario,
+    args: argparse.Namespace,
+    times: dict[str, list[float]],
+    streams: dict[str, float],
 ) -> list[dict[str, Any]]:
     """Prints a table, and returns its rows."""
     results: list[dict[str, Any]] = []
     hosts = len(set(scenario.hosts))
-    print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | auto |")
+    print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | notes |")
     print("|---" * (len(times) + 2) + "|")
     for index, size in enumerate(args.sizes):
         row = {column: column_times[index] for column, column_times in times.items()}
         results.append({"scenario": name, "collective": args.collective, "bytes": size, "us": row})
         notes = []
-        if hosts > 1:
-            limit = 2 * (hosts - 1) / hosts * size / LINK_BYTES_PER_SECOND * 1e6
+        # An allreduce makes each host send at least this many bytes.
+        sent = 2 * (hosts - 1) / hosts * size if args.collective == "allreduce" else 0
+        if sent and (args.limit or not args.delay):
+            limit = sent / LINK_BYTES_PER_SECOND * 1e6
             results[-1]["link_limit_us"] = limit
             notes.append(f"{limit / row['tutti']:.0%} of one link's limit")
+        if sent and streams:
+            shares = {column: sent / streams["one way"] * 1e6 / us for column, us in row.items()}
+            results[-1] |= {"stream_bytes_per_second": streams, "share_of_stream": shares}
+            notes.append(", ".join(f"{share:.0%}" for share in shares.values()) + " of the stream")
         if args.forced:
             best = min(ALGORITHMS, key=row.__getitem__)
             notes.append(f"{row['tutti'] / row[best]:.2f} times {best}")
         figures = " | ".join(f"{us:.3g}" if us < 1000 else f"{us:,.0f}" for us in row.values())
         print(f"| {yardstick.size_text(size)} | {figures} | {'; '.join(notes)} |", flush=True)
+    for kind, rate in streams.items():
+        print(f"A plain TCP stream, {kind}: {rate / 1e6:,.0f} MB/s", flush=True)
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="where tutti is installed")
+    parser.add_argument("--baseline", type=Path, help="where another tutti is, to time beside it")
     parser.add_argument(
         "--scenarios",
         "--scenes",
         nargs="+",
         default=["hosts2", "hosts4"],
-        help="`hosts` and their number, with 2 ranks on each; or shm or tcp and a number of ranks",
+        help="hostsHxR is H hosts of R ranks, and hostsH has 2 on each; shmN and tcpN are N ranks",
     )
     parser.add_argument("--collective", default="allreduce", choices=yardstick.COLLECTIVES)
     parser.add_argument("--sizes", nargs="+", type=int, default=[32 << 20], help="in bytes")
     parser.add_argument("--interleave", action="store_true", help="rank r on host r % hosts")
     parser.add_argument("--links", type=int, default=1, choices=[1, 2], help="for each host")
+    parser.add_argument("--delay", type=float, default=0, metavar="MS", help="one way")
+    parser.add_argument("--limit", action="store_true", help="keep to 1 Gbit/s with --delay too")
     parser.add_argument("--forced", action="store_true", help="time each algorithm, and not Gloo")
     parser.add_argument(
-        "--tune", action="store_true", help="run tutti-tune first, and use column_times file"
+        "--tune", action="store_true", help="run tutti-tune first, and use its file"
     )
     parser.add_argument("--rounds", type=int, default=1, help="the best round counts")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.delay < 0 or (args.delay and args.links > 1):
+        parser.error("--delay needs a positive time, and one link")
+    if args.delay and not all(re.match("hosts(?!1(x|$))", name) for name in args.scenarios):
+        parser.error("--delay needs scenarios of two hosts or more")
     if not args.inside:
         os.execvp("unshare", ["unshare", "--net", "--mount", sys.executable, *sys.argv, "--inside"])
 
@@ -149,16 +218,33 @@ def main() -> None:
     linking = yardstick.linking(prefix, "tutti")
     tutti = yardstick.build("with_tutti.cpp", "tutti", f"-I{prefix}/include", *linking)
     variants: dict[str, tuple[str, dict[str, str]]] = {"tutti": (tutti, {})}
+    if args.baseline:
+        old = args.baseline.resolve()
+        flags = [f"-I{old}/include", *yardstick.linking(old, "tutti")]
+        variants["tutti baseline"] = (
+            yardstick.build("with_tutti.cpp", "tutti baseline", *flags),
+            {},
+        )
     if args.forced:
         variants |= {name: (tutti, {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
     else:
         variants["Gloo"] = (yardstick.build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread"), {})
-    hop = yardstick.choose_placement(None)
+    # Beside a delay the hop is negligible, and waiting for one would leave the link idle.
+    hop = yardstick.choose_placement(0 if args.delay else None)
     scenarios = {name: scenario_named(name, args.interleave, args.links) for name in args.scenarios}
-    make_hosts(1 + max(max(scenario.hosts) for scenario in scenarios.values()))
+    count = 1 + max(max(scenario.hosts) for scenario in scenarios.values())
+    make_hosts(count)
+    relay = connect_by_relay(count, args.delay, args.limit) if args.delay else None
+    if not relay:
+        connect_by_switches(count)
 
     cases = [f"{args.collective}:{size}" for size in args.sizes]
     results = []
+    streams = {
+        kind: max(stream_rate(*directions) for _ in range(args.rounds))
+        for kind, directions in STREAMS.items()
+        if relay
+    }
     for name, scenario in scenarios.items():
         if args.tune:
             tuning = str(yardstick.CACHE / f"{name}.json")
@@ -172,10 +258,12 @@ def main() -> None:
             column: [min(run[index][case] for run in rounds) for case in range(len(cases))]
             for index, column in enumerate(variants)
         }
-        results += report(name, scenario, args, times)
+        results += report(name, scenario, args, times, streams)
+    if relay:
+        relay.communicate()
     if args.json:
         versions = {} if args.forced else {"Gloo": yardstick.gloo_version()}
-        content = {"versions": versions, "hop_ns": hop, "results": results}
+        content = {"versions": versions, "hop_ns": hop, "delay_ms": args.delay, "results": results}
         args.json.write_text(json.dumps(content, indent=1))
 
 

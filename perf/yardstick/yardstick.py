@@ -47,7 +47,7 @@ Sample = tuple[float, bool]  # Microseconds, and whether the cores had the wante
 
 @dataclass
 class Variant:
-    """A library with one choice of settings. A column shows the best of column_times variants."""
+    """A library with one choice of settings. A column shows the best of its variants."""
 
     column: str
     command: list[str]
@@ -66,7 +66,7 @@ def warn(text: str) -> None:
 
 def build(source: str, name: str, *flags: str) -> str:
     binary = CACHE / name
-    newest = max((HERE / file).stat().st_mtime for file in (source, "harness.hpp", "placement.hpp"))
+    newest = max(file.stat().st_mtime for file in (HERE / source, *HERE.glob("*.hpp")))
     if name.startswith("tutti") or not binary.exists() or binary.stat().st_mtime < newest:
         subprocess.run(
             ["g++", "-std=c++20", "-O3", "-march=native", HERE / source, "-o", binary, *flags],
@@ -123,7 +123,8 @@ def choose_placement(hop: float | None) -> float:
         hops = [sample for sample in hops if sample >= 45] or hops
         hop = statistics.median(sample for sample in hops if sample < 1.5 * hops[len(hops) // 50])
     os.environ["YARDSTICK_HOP"] = str(hop)
-    print(f"Timing with the cores {hop:.0f} ns apart ({'close' if hop < 150 else 'far'}).")
+    if hop:
+        print(f"Timing with the cores {hop:.0f} ns apart ({'close' if hop < 150 else 'far'}).")
     return hop
 
 
