@@ -73,6 +73,7 @@ void Communicator::destroy() {
   p2p_.stop();
   helpers_.stop();
   self_.reset();
+  pool_.close();
 
   std::optional<Failure> failure;
   try {
@@ -167,6 +168,7 @@ void Communicator::run(WorkHandle work) {
   if (!work->operations().empty() && !work->transfers().empty()) {
     post(*work);
   } else {
+    work->start();
     enqueue(*work);
   }
   wait(*work, forever);
@@ -190,7 +192,6 @@ void Communicator::for_lanes_of(const Work& work, const auto& visit) {
 }
 
 void Communicator::enqueue(Work& work) {
-  work.start();
   if (!work.operations().empty()) collectives_.post(work, 1);
   if (!work.is_done(Traffic::point_to_point)) p2p_.post(work, work.transfers().size());
 }
@@ -199,6 +200,8 @@ void Communicator::post(Work& work) {
   refuse_if_failed();
   if (!work.operations().empty()) collectives_.start_progress_thread();
   if (!work.transfers().empty() && !work.is_on_device()) p2p_.start_progress_thread();
+  work.start();
+  if (collectives_.try_begin(work)) return;
   enqueue(work);
   for_lanes_of(work, [&](Lane& lane) { lane.start_in_background(work); });
 }

@@ -31,7 +31,7 @@ size_t count_parts(std::span<const Operation> operations) {
 }  // namespace
 
 const Operation& Coalescer::begin(std::span<const Operation> operations) {
-  parts_ = operations.first(count_parts(operations));
+  parts_ = operations.size() == 1 ? operations : operations.first(count_parts(operations));
   if (parts_.size() == 1) return parts_.front();
 
   Call call = parts_.front().call;

@@ -24,6 +24,17 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
   return done ? leave_with(Result::done) : finish_blocking(operation);
 }
 
+bool CollectiveLane::try_begin(Work& work) {
+  const bool suits = !work.operations().empty() && work.transfers().empty() &&
+                     !work.is_on_device() && work.bytes() <= small_work_bytes;
+  if (!suits || !try_drive_if_idle(1)) return false;
+  work_ = &work;
+  remaining_ = work.operations();
+  advance_or_fail();
+  stop_driving();
+  return true;
+}
+
 inline CollectiveLane::Result CollectiveLane::leave_with(Result result) {
   if (result == Result::done && executor_->failure()) [[unlikely]] {
     const Failure failure = *executor_->failure();

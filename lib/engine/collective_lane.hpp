@@ -16,6 +16,9 @@ class CollectiveLane final : public Lane {
   // The fast path: runs a blocking call on the caller's thread, with no Work, if the lane is idle.
   // It throws a failure that leaves the communicator usable.
   Result run(const Operation& operation);
+  // The fast path with a handle: if the lane is idle and the work is small collectives alone,
+  // begins it in place of `post`.
+  bool try_begin(Work& work);
   [[nodiscard]] Mask active() const { return executor_->active(); }
 
  private:

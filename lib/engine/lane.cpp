@@ -5,8 +5,6 @@ namespace {
 
 constexpr auto tick = std::chrono::milliseconds(1);
 constexpr int ticks_before_parking = 10;
-// Work up to this size is begun by its poster, and so is on its way while the poster computes.
-constexpr size_t small_work_bytes = 64 << 10;
 
 // How long a waiter stays awake. The progress thread may be taking time from a caller that
 // computes.
@@ -83,7 +81,7 @@ void Lane::wake_progress_thread() {
 }
 
 void Lane::start_ticking() {
-  if (std::exchange(ticks_left_, ticks_before_parking) == 0) progress_wakeup_.notify_one();
+  if (ticks_left_.exchange(ticks_before_parking) == 0) progress_wakeup_.notify_one();
 }
 
 bool Lane::poll() {
@@ -103,26 +101,18 @@ void Lane::wait(const Work& work, double deadline) {
   wait_until([&] { return work.is_done(traffic_); }, deadline);
 }
 
-void Lane::wait_until(const std::function<bool()>& done, double deadline) {
-  while (!done()) {
-    if (try_drive()) {
-      drive(done, callers_backoff_, deadline);
-      stop_driving();
-    } else if (now() < deadline) {
-      std::unique_lock lock(mutex_);
-      ++waiters_;
-      if (asleep_) links_.wake();
-      changed_.wait_for(lock, as_duration(std::min(max_sleep_seconds, deadline - now())),
-                        [&] { return done() || (state_ & driven) == 0; });
-      --waiters_;
-    }
-    if (done()) return;
-    check_interrupt();
-    if (now() >= deadline) return;
-  }
+void Lane::wait_for_driver(const std::function<bool()>& done, double deadline) {
+  std::unique_lock lock(mutex_);
+  ++waiters_;
+  if (asleep_) links_.wake();
+  changed_.wait_for(lock, as_duration(std::min(max_sleep_seconds, deadline - now())),
+                    [&] { return done() || (state_ & driven) == 0; });
+  --waiters_;
 }
 
 void Lane::wake_next_driver() {
+  // The progress thread may have looked just before, but will then look once more.
+  if (waiters_ == 0 && ticks_left_ > 1) return;
   const std::lock_guard lock(mutex_);
   if (waiters_ > 0) changed_.notify_all();
   if (needs_driver()) start_ticking();

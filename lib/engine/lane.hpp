@@ -81,11 +81,13 @@ class Lane {
     if ((state_ & progress_requested) != 0) state_ &= ~progress_requested;
   }
 
-  // A blocking call in an idle lane needs no Work: its caller becomes the driver at once.
-  bool try_drive_if_idle() {
+  // A call in an idle lane skips the queue: its caller becomes the driver at once, and adds
+  // `parts`.
+  bool try_drive_if_idle(uint64_t parts = 0) {
     uint64_t idle = 0;
-    return state_.compare_exchange_strong(idle, driven);
+    return state_.compare_exchange_strong(idle, driven + parts * one_part);
   }
+  bool advance_or_fail(Backoff* backoff = nullptr);
   void stop_driving() {
     if (state_.fetch_sub(driven) != driven || waiters_ > 0) [[unlikely]] {
       wake_next_driver();
@@ -95,8 +97,12 @@ class Lane {
   template <class Done>
   void drive(const Done& done, Backoff& backoff, double deadline = forever);
   // For a caller that is not the driver.
-  void wait_until(const std::function<bool()>& done, double deadline);
+  template <class Done>
+  void wait_until(const Done& done, double deadline);
   void check_interrupt();
+
+  // Work up to this size is begun by its poster, and so is on its way while the poster computes.
+  static constexpr size_t small_work_bytes = 64 << 10;
 
   ControlPlane& control_;
   Links links_;
@@ -115,8 +121,8 @@ class Lane {
 
   bool try_drive() { return (state_.fetch_or(driven) & driven) == 0; }
   void wake_next_driver();
+  void wait_for_driver(const std::function<bool()>& done, double deadline);
   Work* pop_posted();
-  bool advance_or_fail(Backoff* backoff = nullptr);
   bool sleep(const std::function<bool()>& done, double seconds);
   [[nodiscard]] bool needs_driver() const { return state_ >= progress_requested; }
   [[nodiscard]] bool is_interrupt_due() const {
@@ -144,7 +150,7 @@ class Lane {
   std::condition_variable progress_wakeup_;
   std::vector<Work*> posted_;
   size_t first_posted_ = 0;
-  int ticks_left_ = 0;  // Until the progress thread parks.
+  std::atomic<int> ticks_left_ = 0;  // Until the progress thread parks. Written under the mutex.
   bool is_woken_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> has_thread_ = false;
@@ -168,6 +174,21 @@ void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
     if (deadline != forever && now() >= deadline) break;
   }
   waiting_driver_.store({}, std::memory_order_relaxed);
+}
+
+template <class Done>
+void Lane::wait_until(const Done& done, double deadline) {
+  while (!done()) {
+    if (try_drive()) {
+      drive(done, callers_backoff_, deadline);
+      stop_driving();
+    } else if (now() < deadline) {
+      wait_for_driver(std::cref(done), deadline);
+    }
+    if (done()) return;
+    check_interrupt();
+    if (now() >= deadline) return;
+  }
 }
 
 }  // namespace tutti

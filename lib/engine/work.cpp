@@ -71,7 +71,7 @@ void Work::finish(size_t place, const Failure* failure) {
     const std::lock_guard lock(mutex_);
     invariant(parts_[place] > 0, "each part of a work is finished once");
     if (failure != nullptr) note_failure(*failure);
-    --parts_[place];
+    parts_[place].store(parts_[place] - 1, std::memory_order_release);
     if (!is_done()) return;
   }
   for (const Callback& callback : callbacks_) call(callback);
@@ -94,8 +94,8 @@ void Work::call(const Callback& callback) {
 }
 
 void Work::release() {
-  if (--references_ > 0) return;
-  const std::shared_ptr<Communicator> owner_of_the_pool = std::move(communicator_);
+  // Nobody else can change a count of 1.
+  if (references_ > 1 && --references_ > 0) return;
   if (failure_) {
     if (const std::lock_guard lock(pool_.mutex_); unseen_entry_ && !pool_.dropped_) {
       pool_.dropped_ = failure_;
@@ -112,16 +112,23 @@ void Work::release() {
   pool_.give_back(this);
 }
 
-WorkHandle WorkPool::take(std::shared_ptr<Communicator> owner) {
-  std::unique_ptr<Work> work;
-  if (const std::lock_guard lock(mutex_); !spare_.empty()) {
-    work = std::move(spare_.back());
-    spare_.pop_back();
+WorkHandle WorkPool::take(const std::shared_ptr<Communicator>& owner) {
+  Work* work = latest_;
+  if (work == nullptr || work == &closed_ || !latest_.compare_exchange_strong(work, nullptr)) {
+    std::unique_ptr<Work> spare;
+    if (const std::lock_guard lock(mutex_); !spare_.empty()) {
+      spare = std::move(spare_.back());
+      spare_.pop_back();
+    }
+    work = spare ? spare.release() : new Work(*this);
+    work->communicator_ = owner;
   }
-  if (!work) work = std::make_unique<Work>(*this);
-  work->communicator_ = std::move(owner);
   work->references_.store(1, std::memory_order_relaxed);
-  return WorkHandle(work.release());
+  return WorkHandle(work);
+}
+
+void WorkPool::close() {
+  if (Work* work = latest_.exchange(&closed_); work != &closed_) delete work;
 }
 
 std::optional<Failure> WorkPool::unseen_failure() {
@@ -130,6 +137,8 @@ std::optional<Failure> WorkPool::unseen_failure() {
 }
 
 void WorkPool::give_back(Work* work) {
+  if (Work* none = nullptr; latest_.compare_exchange_strong(none, work)) return;
+  const std::shared_ptr<Communicator> owner_of_the_pool = std::move(work->communicator_);
   std::unique_ptr<Work> owned(work);
   const std::lock_guard lock(mutex_);
   if (spare_.size() < max_spare) spare_.push_back(std::move(owned));

@@ -110,9 +110,11 @@ class WorkPool {
   explicit WorkPool(const FailureState* failure = nullptr) : failure_(failure) {
     spare_.reserve(max_spare);
   }
+  ~WorkPool() { close(); }
 
-  WorkHandle take(std::shared_ptr<Communicator> owner);
-  void give_back(Work* work);
+  WorkHandle take(const std::shared_ptr<Communicator>& owner);
+  // Lets go of the communicator, which a spare work may hold.
+  void close();
   // The first failure of a work that no call has returned, and that no callback has been given.
   std::optional<Failure> unseen_failure();
 
@@ -121,7 +123,13 @@ class WorkPool {
 
   static constexpr size_t max_spare = 256;
 
+  void give_back(Work* work);
+
   const FailureState* failure_;  // The communicator's.
+  // The work that was released last, which needs no mutex and still holds its communicator. Once
+  // the pool is closed, this is `&closed_` for good.
+  std::atomic<Work*> latest_ = nullptr;
+  Work closed_{*this};
   std::mutex mutex_;
   std::vector<std::unique_ptr<Work>> spare_;
   std::list<const Work*> unseen_;   // Works that have failed, and whose handles are still held.

@@ -2,7 +2,7 @@
 add_library(tutti_checker STATIC checker.cpp)
 target_link_libraries(tutti_checker PUBLIC tutti_algorithms)
 
-tutti_test(algorithms SOURCES plans_test.cpp LIBRARIES tutti_checker)
+tutti_test(algorithms SOURCES plans_test.cpp scale_test.cpp LIBRARIES tutti_checker)
 if(NOT TUTTI_SANITIZE)
   target_compile_definitions(algorithms_test PRIVATE TUTTI_HEAVY_TESTS)
 endif()

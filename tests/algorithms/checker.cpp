@@ -236,8 +236,14 @@ class Simulation {
   Value expected(int rank, int block, int tile) {
     if (reduces(job_.collective)) {
       Value& sum = sums_[tile * blocks_ + block];
-      if (sum.terms == 0)
-        sum = add_up(0, size_, [&](int term) { return input_value(term, block, tile); });
+      if (sum.terms > 0) return sum;
+      const auto input = [&](int term) { return input_value(term, block, tile); };
+      const auto sum_of_host = [&](int host) {
+        const std::vector<int>& ranks = job_.hosts[host];
+        return add_up(0, ranks.size(), [&](int index) { return input(ranks[index]); });
+      };
+      sum =
+          job_.hosts.empty() ? add_up(0, size_, input) : add_up(0, job_.hosts.size(), sum_of_host);
       return sum;
     }
     if (job_.collective == alltoall) return input_value(block, rank, tile);
@@ -252,6 +258,7 @@ class Simulation {
       const Value right = expected(rank, block, tile);
       require(value.sum == right.sum, "a wrong result");
       require(!job_.ordered || value.order == right.order, "the order is not S(0, size)");
+      require(job_.hosts.empty() || value.order == right.order, "the order is not host by host");
       if (job_.collective == allreduce) {
         Value& first = orders_[tile * blocks_ + block];
         if (first.terms == 0) first = value;

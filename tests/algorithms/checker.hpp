@@ -16,6 +16,8 @@ struct Job {
   int root = 0;
   bool ordered = false;  // If true, sums must have the reproducible order, S(0, size).
   std::vector<Plan> plans;
+  // The ranks of each host. If given, sums must have the order S within each and then over them.
+  std::vector<std::vector<int>> hosts;
 };
 
 struct Trial {

@@ -55,6 +55,11 @@ Job job_of(const Cluster& cluster, const Algorithm& algorithm, int root = 0) {
   for (int rank = 0; rank < std::ssize(cluster.sites); ++rank) {
     job.plans.push_back(planner.plan(algorithm, rank, root));
   }
+  const algorithms::Layout layout(cluster);
+  for (int host = 0; algorithm.trait == Algorithm::by_host && host < layout.hosts(); ++host) {
+    const std::span<const int> ranks = layout.ranks_of(algorithms::host_tier, host);
+    job.hosts.emplace_back(ranks.begin(), ranks.end());
+  }
   return job;
 }
 
@@ -217,7 +222,8 @@ TEST_CASE("the checker catches plans that are broken on purpose") {
   CHECK_THAT(fault("one_shot", {}, add_own_term_twice), Contains("wrong result"));
   CHECK_THAT(fault("two_shot", {}, add_another_block), Contains("wrong result"));
   CHECK_THAT(fault("one_shot", {}, reorder_terms), Contains("not S(0, size)"));
-  CHECK_THAT(fault("leaders", {}, reorder_on_one_rank), Contains("different orders"));
+  CHECK_THAT(fault("leaders", {}, reorder_on_one_rank), Contains("not host by host"));
+
   CHECK_THAT(fault("doubling", {}, receive_first), Contains("deadlock"));
   CHECK_THAT(fault("one_shot", {6}, lag_beyond_the_link), Contains("deadlock"));
   CHECK_THAT(fault("one_shot", {2}, narrow_the_window), Contains("deadlock"));

@@ -10,9 +10,15 @@ namespace {
 
 constexpr size_t max_call_bytes = 1 << 20;
 
-Call draw_call(Dice& dice, int size) {
+constexpr size_t two_channels_bytes = 2 << 20;
+
+Call draw_call(Dice& dice, int size, bool has_channels) {
   Call call = random_call(dice, size, false);
   call.count %= max_call_bytes / size / element_size(call.dtype);
+  if (has_channels && element_size(call.dtype) >= 8) {
+    const int blocks = call.operation <= Operation::broadcast ? 1 : size;
+    call.count += two_channels_bytes / blocks / element_size(call.dtype) + 1;
+  }
   return call;
 }
 
@@ -122,7 +128,7 @@ void CallRunner::run_collectives(Group& group, Dice& dice, bool is_last_step) {
   };
 
   for (uint64_t left = 1 + dice.below(3); left > 0 && !group.failed; --left) {
-    Call call = draw_call(dice, group.size);
+    Call call = draw_call(dice, group.size, scenario_.has_channels);
     tutti_options given = options(scenario_.timeout());
     const Placement placement = random_placement(own_);
     Trial trial(group.comm, call, placement);
@@ -160,7 +166,7 @@ void CallRunner::alter(Call& call, tutti_options& given, int size) {
   } else if (own_.one_in(3)) {
     given.label = "odd";
   } else {
-    while (call.operation == usual) call = draw_call(own_, size);
+    while (call.operation == usual) call = draw_call(own_, size, scenario_.has_channels);
   }
 }
 

@@ -45,6 +45,7 @@ Scenario::Scenario(uint64_t its_seed, double slowdown)
     hosts = std::min(size, 2 + static_cast<int>(dice.below(2)));
   }
   const bool is_tcp = dice.one_in(2) || (has(FaultKind::reset) && hosts == 0);
+  has_channels = derive(seed, 1000) % 6 == 0;
   rank_1_lacks_shm_ = dice.one_in(4);
   settings_ = {{"size", std::to_string(size)},
                {"survive", survives ? "1" : "0"},
@@ -53,6 +54,7 @@ Scenario::Scenario(uint64_t its_seed, double slowdown)
                                                      "one_shot", "two_shot", "ring", "tree",
                                                      "halving", "double_tree", "hierarchical"})},
                {"single_copy", dice.one_in(4) ? "1" : "0"},
+               {"threads", has_channels ? "2" : "1"},
                {"spin", dice.one_in(4) ? "auto" : "0"},
                {"silence", std::to_string(silence)},
                {"timeout", std::to_string(breaks_init() ? 3 * silence : timeout())},

@@ -83,6 +83,7 @@ struct Scenario {
   int size;
   int hosts = 0;  // Network namespaces, or 0 for loopback. Rank r starts on host r modulo `hosts`.
   bool survives;
+  bool has_channels;
   bool replaces = false;  // A lost rank is started again: to rejoin, or to retry a failed init.
   std::vector<Fault> faults;
 
