@@ -1,4 +1,4 @@
-// One timing loop for every library. An adapter supplies blocking float32 collectives;
+// One timing loop for every library. An adapter supplies blocking collectives on Element;
 // this file checks their results and times them.
 //
 // Each argument is a case of the form NAME:BYTES. Rank 0 prints "placed NAME BYTES MICROSECONDS"
@@ -7,12 +7,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 #include <vector>
 
+#include "element.hpp"
 #include "placement.hpp"
 
 namespace yardstick {
@@ -36,29 +39,56 @@ inline Kind kind_named(const std::string& name) {
   std::exit(2);
 }
 
-inline float* plain_memory(size_t count) {
-  return static_cast<float*>(std::aligned_alloc(4096, (count * sizeof(float) / 4096 + 1) * 4096));
+inline Element* plain_memory(size_t count) {
+  return static_cast<Element*>(
+      std::aligned_alloc(4096, (count * sizeof(Element) / 4096 + 1) * 4096));
+}
+
+template <class Library>
+float largest_of_all_ranks(Library& library, float value) {
+  using Carrier = std::array<Element, sizeof(float) / sizeof(Element)>;
+  auto mine = std::bit_cast<Carrier>(value);
+  std::vector<Carrier> all(library.size);
+  library.allgather(mine.data(), all.front().data(), mine.size());
+  for (const Carrier& theirs : all) value = std::max(value, std::bit_cast<float>(theirs));
+  return value;
 }
 
 template <class Library>
 class Benchmark {
  public:
-  Benchmark(Library& library, Kind kind, size_t bytes, float* in, float* out)
+  Benchmark(Library& library, Kind kind, size_t bytes, Element* in, Element* out)
       : lib_(library), kind_(kind), in_(in), out_(out) {
-    count_ = std::max<size_t>(bytes / sizeof(float), 1);
+    count_ = std::max<size_t>(bytes / sizeof(Element), 1);
     block_ = std::max<size_t>(count_ / lib_.size, 1);
     if (kind == Kind::allgather || kind == Kind::reduce_scatter || kind == Kind::alltoall)
       count_ = block_ * lib_.size;
   }
 
   bool gives_right_result(int salt) {
-    for (size_t i = 0; i < count_; ++i) in_[i] = out_[i] = value(lib_.rank, i, salt);
+    fill(in_, pattern(lib_.rank, lib_.rank + 1, 0, salt));
+    std::copy_n(in_, count_, out_);
     call(0);
-    const size_t results = kind_ == Kind::barrier          ? 0
-                           : kind_ == Kind::reduce_scatter ? block_
-                                                           : count_;
-    for (size_t i = 0; i < results; ++i)
-      if (out_[i] != expected(i, salt)) return false;
+    const size_t own_block = lib_.rank * block_;
+    switch (kind_) {
+      case Kind::allreduce:
+      case Kind::allreduce_out:
+        return matches(out_, count_, pattern(0, lib_.size, 0, salt));
+      case Kind::reduce_scatter:
+        return matches(out_, block_, pattern(0, lib_.size, own_block, salt));
+      case Kind::broadcast:
+        return matches(out_, count_, pattern(0, 1, 0, salt));
+      case Kind::allgather:
+      case Kind::alltoall:
+        for (int rank = 0; rank < lib_.size; ++rank) {
+          const size_t start = kind_ == Kind::alltoall ? own_block : 0;
+          if (!matches(out_ + rank * block_, block_, pattern(rank, rank + 1, start, salt)))
+            return false;
+        }
+        break;
+      case Kind::barrier:
+        break;
+    }
     return true;
   }
 
@@ -83,18 +113,35 @@ class Benchmark {
   }
 
  private:
-  static float value(int rank, size_t i, int salt) {
-    return static_cast<float>((i * 7 + rank * 13 + salt) % 251);
+  // Each rank's input repeats after a prime number of elements.
+  static constexpr size_t period = 251;
+  using Pattern = std::array<Element, period>;
+
+  // One period of the sum of the inputs of ranks [first, end), from element `start` on. The inputs
+  // are integers so small that any order of additions is exact: bfloat16 has all up to 256.
+  Pattern pattern(int first, int end, size_t start, int salt) const {
+    const size_t range = is_bfloat16 ? 256 / lib_.size + 1 : period;
+    Pattern sums{};
+    for (size_t i = 0; i < period; ++i) {
+      size_t sum = 0;
+      for (int rank = first; rank < end; ++rank)
+        sum += ((start + i) * 7 + static_cast<size_t>(rank) * 13 + salt) % period % range;
+      sums[i] = Element(static_cast<float>(sum));
+    }
+    return sums;
   }
 
-  float expected(size_t i, int salt) const {
-    if (kind_ == Kind::broadcast) return value(0, i, salt);
-    if (kind_ == Kind::allgather) return value(i / block_, i % block_, salt);
-    if (kind_ == Kind::alltoall) return value(i / block_, lib_.rank * block_ + i % block_, salt);
-    const size_t at = kind_ == Kind::reduce_scatter ? lib_.rank * block_ + i : i;
-    float sum = 0;
-    for (int rank = 0; rank < lib_.size; ++rank) sum += value(rank, at, salt);
-    return sum;
+  void fill(Element* data, const Pattern& pattern) const {
+    for (size_t at = 0; at < count_; at += period)
+      std::copy_n(pattern.data(), std::min(period, count_ - at), data + at);
+  }
+
+  static bool matches(const Element* data, size_t count, const Pattern& pattern) {
+    for (size_t at = 0; at < count; at += period)
+      if (std::memcmp(data + at, pattern.data(), std::min(period, count - at) * sizeof(Element)) !=
+          0)
+        return false;
+    return true;
   }
 
   // The root of a broadcast rotates, so that calls cannot run ahead of each other.
@@ -122,7 +169,8 @@ class Benchmark {
   void dirty_input(long iteration) {
     if (kind_ == Kind::allreduce || kind_ == Kind::broadcast || kind_ == Kind::barrier) return;
     const size_t inputs = kind_ == Kind::allgather ? block_ : count_;
-    for (size_t i = 0; i < inputs; i += 16) in_[i] = static_cast<float>(iteration & 255);
+    const auto mark = Element(static_cast<float>(iteration & 255));
+    for (size_t i = 0; i < inputs; i += 64 / sizeof(Element)) in_[i] = mark;
   }
 
   double batch(long calls) {
@@ -132,30 +180,28 @@ class Benchmark {
       dirty_input(iteration);
       call(iteration);
     }
-    float mine = std::chrono::duration<float, std::micro>(Clock::now() - start).count();
-    std::vector<float> all(lib_.size);
-    lib_.allgather(&mine, all.data(), 1);
-    return *std::max_element(all.begin(), all.end());
+    const std::chrono::duration<float, std::micro> mine = Clock::now() - start;
+    return largest_of_all_ranks(lib_, mine.count());
   }
 
   Library& lib_;
   Kind kind_;
-  float *in_, *out_;
+  Element *in_, *out_;
   size_t count_, block_;
 };
 
 template <class Library>
 int run(Library& library, int argc, char** argv) {
   std::vector<std::pair<std::string, size_t>> cases;
-  size_t largest = library.size * sizeof(float);
+  size_t largest = library.size * sizeof(Element);
   for (int i = 1; i < argc; ++i) {
     const std::string argument = argv[i];
     const size_t colon = argument.find(':');
     cases.emplace_back(argument.substr(0, colon), std::stoull(argument.substr(colon + 1)));
     largest = std::max(largest, cases.back().second);
   }
-  float* in = library.allocate(largest / sizeof(float));
-  float* out = library.allocate(largest / sizeof(float));
+  Element* in = library.allocate(largest / sizeof(Element));
+  Element* out = library.allocate(largest / sizeof(Element));
   Placement placement(library.rank, library.size);
   for (const auto& [name, bytes] : cases) {
     if (!library.supports(kind_named(name))) continue;

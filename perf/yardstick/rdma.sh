@@ -28,7 +28,7 @@ build() {
   mkdir -p "$cache"
   local program=$cache/$1 source=$here/with_$1.cpp compiler=$2
   shift 2
-  [[ $program -nt $source && $program -nt $here/harness.hpp ]] ||
+  [[ $program -nt $source && $program -nt $here/harness.hpp && $program -nt $here/element.hpp ]] ||
     "$compiler" -std=c++20 -O2 "$source" -o "$program" "$@"
 }
 

@@ -16,16 +16,19 @@
 
 #include "harness.hpp"
 
-constexpr size_t slot_floats = 32 << 10, line_floats = 14;
+using yardstick::Element;
+
+constexpr size_t slot_elements = (128 << 10) / sizeof(Element),
+                 line_elements = 56 / sizeof(Element);
 
 struct alignas(128) Line {
   std::atomic<uint64_t> sequence;
-  float data[line_floats];
+  Element data[line_elements];
 };
 
 struct Shared {
   Line lines[2][2];
-  alignas(4096) float slots[2][2][slot_floats];
+  alignas(4096) Element slots[2][2][slot_elements];
 };
 
 static void* map_shared(size_t bytes) {
@@ -33,32 +36,36 @@ static void* map_shared(size_t bytes) {
               -1, 0);
 }
 
-static void add(float* __restrict to, const float* __restrict from, size_t n) {
+inline void add(float* __restrict to, const float* __restrict from, size_t n) {
   for (size_t i = 0; i < n; ++i) to[i] += from[i];
+}
+
+inline void add(yardstick::BFloat16* to, const yardstick::BFloat16* from, size_t n) {
+  yardstick::sum_bfloat16(to, to, from, n);
 }
 
 struct Floor {
   // Not a power of two: on AMD Zen, addresses that agree in bits 6 to 27 evict each other from L1.
-  static constexpr size_t heap_floats = (size_t{1} << 28) + 37 * 1024;
+  static constexpr size_t heap_elements = ((size_t{1} << 30) + 37 * size_t{4096}) / sizeof(Element);
   int rank = 0, size = 2, socket = -1;
   std::string mode = std::getenv("YARDSTICK_FLOOR");
   bool mapped = mode == "mapped";
   Shared* shared = static_cast<Shared*>(map_shared(sizeof(Shared)));
-  float* heap = static_cast<float*>(map_shared(2 * heap_floats * sizeof(float)));
+  Element* heap = static_cast<Element*>(map_shared(2 * heap_elements * sizeof(Element)));
   size_t heap_used = 0;
   uint64_t sequence = 0;
 
   bool supports(yardstick::Kind kind) { return kind == yardstick::Kind::allreduce; }
 
-  float* allocate(size_t count) {
+  Element* allocate(size_t count) {
     if (!mapped) return yardstick::plain_memory(count);
-    float* memory = heap + rank * heap_floats + heap_used;
+    Element* memory = heap + rank * heap_elements + heap_used;
     heap_used += (count / 1024 + 1) * 1024;
     return memory;
   }
 
-  // Publishes n floats with the next sequence number, and returns the peer's floats.
-  const float* synchronize(const float* data = nullptr, size_t n = 0) {
+  // Publishes n elements with the next sequence number, and returns the peer's elements.
+  const Element* synchronize(const Element* data = nullptr, size_t n = 0) {
     ++sequence;
     Line &mine = shared->lines[rank][sequence & 1], &theirs = shared->lines[1 - rank][sequence & 1];
     std::copy_n(data, n, mine.data);
@@ -67,8 +74,8 @@ struct Floor {
     return theirs.data;
   }
 
-  void exchange(const float* out, float* in, size_t n) {
-    const size_t bytes = n * sizeof(float);
+  void exchange(const Element* out, Element* in, size_t n) {
+    const size_t bytes = n * sizeof(Element);
     for (size_t sent = 0, got = 0; sent < bytes || got < bytes;) {
       if (sent < bytes)
         sent +=
@@ -78,46 +85,46 @@ struct Floor {
     }
   }
 
-  void allreduce(const float*, float* data, size_t n) {
+  void allreduce(const Element*, Element* data, size_t n) {
     if (socket >= 0) {
-      static std::vector<float> incoming(2 * slot_floats);
+      static std::vector<Element> incoming(2 * slot_elements);
       for (size_t at = 0; at < n; at += incoming.size()) {
         const size_t piece = std::min(incoming.size(), n - at);
         exchange(data + at, incoming.data(), piece);
         add(data + at, incoming.data(), piece);
       }
-    } else if (n <= line_floats) {
+    } else if (n <= line_elements) {
       add(data, synchronize(data, n), n);
-    } else if (mapped && n > 2048) {
-      const float* theirs = rank == 0 ? data + heap_floats : data - heap_floats;
+    } else if (mapped && n * sizeof(Element) > 8192) {
+      const Element* theirs = rank == 0 ? data + heap_elements : data - heap_elements;
       synchronize();
-      for (size_t at = 0; at < n; at += 2 * slot_floats) {
-        const size_t piece = std::min(2 * slot_floats, n - at), half = piece / 2;
+      for (size_t at = 0; at < n; at += 2 * slot_elements) {
+        const size_t piece = std::min(2 * slot_elements, n - at), half = piece / 2;
         const size_t starts[] = {at, at + half}, lengths[] = {half, piece - half};
         add(data + starts[rank], theirs + starts[rank], lengths[rank]);
         synchronize();
         std::memcpy(data + starts[1 - rank], theirs + starts[1 - rank],
-                    lengths[1 - rank] * sizeof(float));
+                    lengths[1 - rank] * sizeof(Element));
       }
       synchronize();
     } else {
-      for (size_t at = 0; at < n; at += slot_floats) {
-        const size_t piece = std::min(slot_floats, n - at);
-        std::memcpy(shared->slots[rank][~sequence & 1], data + at, piece * sizeof(float));
+      for (size_t at = 0; at < n; at += slot_elements) {
+        const size_t piece = std::min(slot_elements, n - at);
+        std::memcpy(shared->slots[rank][~sequence & 1], data + at, piece * sizeof(Element));
         synchronize();
         add(data + at, shared->slots[1 - rank][sequence & 1], piece);
       }
     }
   }
 
-  void allgather(const float* in, float* out, size_t) {
-    out[rank] = *in;
-    out[1 - rank] = *synchronize(in, 1);
+  void allgather(const Element* in, Element* out, size_t n) {
+    std::copy_n(in, n, out + rank * n);
+    std::copy_n(synchronize(in, n), n, out + (1 - rank) * n);
   }
   void barrier() { synchronize(); }
-  void reduce_scatter(const float*, float*, size_t) { std::abort(); }
-  void broadcast(float*, size_t, int) { std::abort(); }
-  void alltoall(const float*, float*, size_t) { std::abort(); }
+  void reduce_scatter(const Element*, Element*, size_t) { std::abort(); }
+  void broadcast(Element*, size_t, int) { std::abort(); }
+  void alltoall(const Element*, Element*, size_t) { std::abort(); }
 };
 
 static void connect_pair(int ends[2]) {

@@ -13,33 +13,36 @@
 
 #include "harness.hpp"
 
+using yardstick::Element;
+
 struct Gloo {
   int rank, size;
   std::shared_ptr<gloo::Context> context;
   bool supports(yardstick::Kind kind) { return kind != yardstick::Kind::reduce_scatter; }
-  float* allocate(size_t count) { return yardstick::plain_memory(count); }
-  void allreduce(float* in, float* out, size_t n) {
+  Element* allocate(size_t count) { return yardstick::plain_memory(count); }
+  void allreduce(Element* in, Element* out, size_t n) {
     gloo::AllreduceOptions options(context);
     if (in != out) options.setInput(in, n);
     options.setOutput(out, n);
-    options.setReduceFunction(
-        static_cast<void (*)(void*, const void*, const void*, size_t)>(gloo::sum<float>));
+    using Sum = void (*)(void*, const void*, const void*, size_t);
+    options.setReduceFunction(yardstick::is_bfloat16 ? Sum{yardstick::sum_bfloat16}
+                                                     : Sum{gloo::sum<float>});
     gloo::allreduce(options);
   }
-  void allgather(float* in, float* out, size_t n) {
+  void allgather(Element* in, Element* out, size_t n) {
     gloo::AllgatherOptions options(context);
     options.setInput(in, n);
     options.setOutput(out, n * size);
     gloo::allgather(options);
   }
-  void reduce_scatter(float*, float*, size_t) { std::abort(); }
-  void broadcast(float* data, size_t n, int root) {
+  void reduce_scatter(Element*, Element*, size_t) { std::abort(); }
+  void broadcast(Element* data, size_t n, int root) {
     gloo::BroadcastOptions options(context);
     options.setOutput(data, n);
     options.setRoot(root);
     gloo::broadcast(options);
   }
-  void alltoall(float* in, float* out, size_t n) {
+  void alltoall(Element* in, Element* out, size_t n) {
     gloo::AlltoallOptions options(context);
     options.setInput(in, n * size);
     options.setOutput(out, n * size);
