@@ -1,5 +1,6 @@
-# yardstick.py compiles these files itself, once for each library. This target is never built: it
+# programs.py compiles these files itself, once for each library. This target is never built: it
 # puts them in compile_commands.json for the linter, which needs libopenmpi-dev and libgloo-dev.
+# with_oneccl.cpp is left out, since Debian does not package the headers of oneCCL.
 add_library(tutti_yardstick OBJECT EXCLUDE_FROM_ALL
   delay.cpp hop.cpp stream.cpp with_floor.cpp with_tutti.cpp)
 target_link_libraries(tutti_yardstick PRIVATE tutti_internal)

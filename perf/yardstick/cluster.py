@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import programs
+import scenarios
 import yardstick
 
 ALGORITHMS = (
@@ -71,7 +73,7 @@ def connect_by_switches(count: int) -> None:
 
 def connect_by_relay(count: int, delay_ms: float, limited: bool) -> subprocess.Popen[bytes]:
     """Each host gets one link. The relay ends when its input closes, at the latest with us."""
-    command = [yardstick.build("delay.cpp", "delay"), str(delay_ms), *map(address, range(count))]
+    command = [programs.helper("delay"), str(delay_ms), *map(address, range(count))]
     relay = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     if not (relay.stdout and relay.stdout.readline()):
         sys.exit("The relay did not start.")
@@ -87,7 +89,7 @@ def connect_by_relay(count: int, delay_ms: float, limited: bool) -> subprocess.P
 
 def stream_rate(*directions: tuple[int, int]) -> float:
     """The mean bytes a second of plain TCP streams that run at once, each from a host to a host."""
-    stream = yardstick.build("stream.cpp", "stream")
+    stream = programs.helper("stream")
     receivers = [
         subprocess.Popen(on_host(to, stream, "receive", "5001"), stdout=subprocess.PIPE)
         for _, to in directions
@@ -115,7 +117,7 @@ def scenario_named(name: str, interleave: bool, links: int) -> Scenario:
 
 def launch(scenario: Scenario, command: list[str], env: dict[str, str]) -> str:
     """Returns what rank 0 printed."""
-    cores = sorted(os.sched_getaffinity(0))
+    cores = scenarios.usable_cpus()
     with tempfile.TemporaryDirectory() as store:
         ranks = []
         for rank, host in enumerate(scenario.hosts):
@@ -155,11 +157,20 @@ def report(
     """Prints a table, and returns its rows."""
     results: list[dict[str, Any]] = []
     hosts = len(set(scenario.hosts))
+    cores = min(len(scenario.hosts), len(scenarios.usable_cpus()))
     print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | notes |")
     print("|---" * (len(times) + 2) + "|")
     for index, size in enumerate(args.sizes):
         row = {column: column_times[index] for column, column_times in times.items()}
-        results.append({"scenario": name, "collective": args.collective, "bytes": size, "us": row})
+        results.append(
+            {
+                "scenario": name,
+                "cores": cores,
+                "collective": args.collective,
+                "bytes": size,
+                "us": row,
+            }
+        )
         notes = []
         # An allreduce makes each host send at least this many bytes.
         sent = 2 * (hosts - 1) / hosts * size if args.collective == "allreduce" else 0
@@ -184,7 +195,6 @@ def report(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="where tutti is installed")
-    parser.add_argument("--baseline", type=Path, help="where another tutti is, to time beside it")
     parser.add_argument(
         "--scenarios",
         "--scenes",
@@ -203,7 +213,7 @@ def main() -> None:
         "--tune", action="store_true", help="run tutti-tune first, and use its file"
     )
     parser.add_argument("--rounds", type=int, default=1, help="the best round counts")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    yardstick.add_shared_arguments(parser)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.delay < 0 or (args.delay and args.links > 1):
@@ -214,25 +224,21 @@ def main() -> None:
         os.execvp("unshare", ["unshare", "--net", "--mount", sys.executable, *sys.argv, "--inside"])
 
     prefix = args.prefix.resolve()
-    yardstick.CACHE.mkdir(parents=True, exist_ok=True)
-    linking = yardstick.linking(prefix, "tutti")
-    tutti = yardstick.build("with_tutti.cpp", "tutti", f"-I{prefix}/include", *linking)
-    variants: dict[str, tuple[str, dict[str, str]]] = {"tutti": (tutti, {})}
+    tutti, env = programs.tutti_harness(prefix, args.dtype)
+    variants = {"tutti": (tutti, env)}
     if args.baseline:
-        old = args.baseline.resolve()
-        flags = [f"-I{old}/include", *yardstick.linking(old, "tutti")]
-        variants["tutti baseline"] = (
-            yardstick.build("with_tutti.cpp", "tutti baseline", *flags),
-            {},
-        )
+        variants["tutti baseline"] = programs.tutti_harness(args.baseline, args.dtype)
     if args.forced:
-        variants |= {name: (tutti, {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
+        variants |= {name: (tutti, env | {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
     else:
-        variants["Gloo"] = (yardstick.build("with_gloo.cpp", "run-gloo", "-lgloo", "-pthread"), {})
+        variants["Gloo"] = (programs.harness("gloo", args.dtype), {})
     # Beside a delay the hop is negligible, and waiting for one would leave the link idle.
-    hop = yardstick.choose_placement(0 if args.delay else None)
-    scenarios = {name: scenario_named(name, args.interleave, args.links) for name in args.scenarios}
-    count = 1 + max(max(scenario.hosts) for scenario in scenarios.values())
+    hop = scenarios.choose_hop("0" if args.delay else args.hop)
+    if hop is None:
+        sys.exit("This machine did not place its cores far apart.")
+    scenarios.require_hop(hop)
+    named = {name: scenario_named(name, args.interleave, args.links) for name in args.scenarios}
+    count = 1 + max(max(scenario.hosts) for scenario in named.values())
     make_hosts(count)
     relay = connect_by_relay(count, args.delay, args.limit) if args.delay else None
     if not relay:
@@ -245,10 +251,10 @@ def main() -> None:
         for kind, directions in STREAMS.items()
         if relay
     }
-    for name, scenario in scenarios.items():
+    for name, scenario in named.items():
         if args.tune:
-            tuning = str(yardstick.CACHE / f"{name}.json")
-            launch(scenario, [f"{prefix}/bin/tutti-tune", tuning], {})
+            tuning = str(programs.CACHE / f"{name}.json")
+            launch(scenario, [f"{prefix}/bin/tutti-tune", tuning], env)
             scenario.env["TUTTI_TUNING"] = tuning
         rounds = [
             [microseconds(scenario, program, cases, env) for program, env in variants.values()]
@@ -262,8 +268,14 @@ def main() -> None:
     if relay:
         relay.communicate()
     if args.json:
-        versions = {} if args.forced else {"Gloo": yardstick.gloo_version()}
-        content = {"versions": versions, "hop_ns": hop, "delay_ms": args.delay, "results": results}
+        versions = {} if args.forced else {"Gloo": programs.gloo_version()}
+        content = {
+            "versions": versions,
+            "hop_ns": hop,
+            "dtype": args.dtype,
+            "delay_ms": args.delay,
+            "results": results,
+        }
         args.json.write_text(json.dumps(content, indent=1))
 
 
