@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,12 +24,11 @@ import programs
 import scenarios
 import yardstick
 
-ALGORITHMS = (
-    "one_shot star two_shot doubling butterfly ring binomial binary double_tree leaders lanes"
-).split()
 LINK_BYTES_PER_SECOND = 125e6
 STREAMS = {"one way": [(0, 1)], "both ways": [(0, 1), (1, 0)]}
 SHAPER = "root tbf rate 1gbit burst 256kb latency 20ms"
+
+Row = dict[str, Any]  # One element of the JSON's "results".
 
 
 @dataclass
@@ -36,6 +37,15 @@ class Scenario:
 
     hosts: list[int]  # of each rank
     env: dict[str, str]
+
+
+@dataclass
+class Column:
+    """A library, or one of tutti's algorithms."""
+
+    program: str
+    env: dict[str, str]
+    sizes: list[int]
 
 
 def shell(script: str) -> None:
@@ -139,60 +149,81 @@ def launch(scenario: Scenario, command: list[str], env: dict[str, str]) -> str:
     return outputs[0]
 
 
-def microseconds(
-    scenario: Scenario, program: str, cases: list[str], env: dict[str, str]
-) -> list[float]:
-    return [
-        float(line.split()[3]) for line in launch(scenario, [program, *cases], env).splitlines()
-    ]
+def algorithms(scenario: Scenario, size: int, args: argparse.Namespace) -> list[str]:
+    """Those that tutti has for the call, and predicts to be within --within of the fastest."""
+    ranks = ",".join(map(str, Counter(scenario.hosts).values()))
+    command = [f"{args.prefix}/bin/tutti-info", "plan", args.collective.removesuffix("_out")]
+    command += ["--bytes", str(size), "--dtype", args.dtype, "--ranks", ranks]
+    command += ["--interleaved"] if args.interleave else []
+    env = os.environ | scenario.env | programs.library_path(args.prefix / "lib")
+    plan = subprocess.check_output(command, env=env, text=True)
+    predicted = {name: float(us) for name, us in re.findall(r"^(\w+) +(\d+\.\d+)", plan, re.M)}
+    limit = min(predicted.values()) * args.within if args.within else math.inf
+    return sorted(name for name, us in predicted.items() if us <= limit)
 
 
-def report(
-    name: str,
-    scenario: Scenario,
-    args: argparse.Namespace,
-    times: dict[str, list[float]],
-    streams: dict[str, float],
-) -> list[dict[str, Any]]:
-    """Prints a table, and returns its rows."""
-    results: list[dict[str, Any]] = []
-    hosts = len(set(scenario.hosts))
-    cores = min(len(scenario.hosts), len(scenarios.usable_cpus()))
-    print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(times) + " | notes |")
-    print("|---" * (len(times) + 2) + "|")
-    for index, size in enumerate(args.sizes):
-        row = {column: column_times[index] for column, column_times in times.items()}
-        results.append(
-            {
-                "scenario": name,
-                "cores": cores,
-                "collective": args.collective,
-                "bytes": size,
-                "us": row,
-            }
-        )
-        notes = []
-        # An allreduce makes each host send at least this many bytes.
-        sent = 2 * (hosts - 1) / hosts * size if args.collective == "allreduce" else 0
-        if sent and (args.limit or not args.delay):
-            limit = sent / LINK_BYTES_PER_SECOND * 1e6
-            results[-1]["link_limit_us"] = limit
-            notes.append(f"{limit / row['tutti']:.0%} of one link's limit")
-        if sent and streams:
-            shares = {column: sent / streams["one way"] * 1e6 / us for column, us in row.items()}
-            results[-1] |= {"stream_bytes_per_second": streams, "share_of_stream": shares}
-            notes.append(", ".join(f"{share:.0%}" for share in shares.values()) + " of the stream")
-        if args.forced:
-            best = min(ALGORITHMS, key=row.__getitem__)
-            notes.append(f"{row['tutti'] / row[best]:.2f} times {best}")
-        figures = " | ".join(f"{us:.3g}" if us < 1000 else f"{us:,.0f}" for us in row.values())
-        print(f"| {yardstick.size_text(size)} | {figures} | {'; '.join(notes)} |", flush=True)
-    for kind, rate in streams.items():
-        print(f"A plain TCP stream, {kind}: {rate / 1e6:,.0f} MB/s", flush=True)
-    return results
+def columns_for(scenario: Scenario, args: argparse.Namespace) -> dict[str, Column]:
+    tutti, env = programs.tutti_harness(args.prefix, args.dtype)
+    columns = {"tutti": Column(tutti, env, args.sizes)}
+    if args.baseline:
+        baseline = programs.tutti_harness(args.baseline, args.dtype)
+        columns["tutti baseline"] = Column(*baseline, args.sizes)
+    if not args.forced:
+        return columns | {"Gloo": Column(programs.harness("gloo", args.dtype), {}, args.sizes)}
+    for size in args.sizes:
+        for name in algorithms(scenario, size, args):
+            forced = Column(tutti, env | {"TUTTI_ALGORITHM": name}, [])
+            columns.setdefault(name, forced).sizes.append(size)
+    return columns
 
 
-def main() -> None:
+def measure(scenario: Scenario, args: argparse.Namespace) -> list[Row]:
+    """The columns alternate. Each one's shortest time counts, and its largest growth of memory."""
+    rows: dict[int, Row] = {
+        size: {"bytes": size, "us": {}, "memory_growth": {}} for size in args.sizes
+    }
+    columns = columns_for(scenario, args)
+    for _ in range(args.rounds):
+        for name, column in columns.items():
+            cases = [f"{args.collective}:{size}" for size in column.sizes]
+            for line in launch(scenario, [column.program, *cases], column.env).splitlines():
+                size, us, growth = line.split()[2:]
+                times, memory = rows[int(size)]["us"], rows[int(size)]["memory_growth"]
+                times[name] = min(float(us), times.get(name, math.inf))
+                memory[name] = max(int(growth), memory.get(name, 0))
+    return list(rows.values())
+
+
+def compare(row: Row, hosts: int, streams: dict[str, float], args: argparse.Namespace) -> list[str]:
+    """Adds the limits of the link to the row, and returns notes on tutti's time."""
+    times, notes = row["us"], []
+    # An allreduce makes each host send at least this many bytes.
+    sent = 2 * (hosts - 1) / hosts * row["bytes"] if args.collective.startswith("allreduce") else 0
+    if sent and (args.limit or not args.delay):
+        row["link_limit_us"] = sent / LINK_BYTES_PER_SECOND * 1e6
+        notes.append(f"{row['link_limit_us'] / times['tutti']:.0%} of one link's limit")
+    if sent and streams:
+        shares = {column: sent / streams["one way"] * 1e6 / us for column, us in times.items()}
+        row |= {"stream_bytes_per_second": streams, "share_of_stream": shares}
+        notes.append(", ".join(f"{share:.0%}" for share in shares.values()) + " of the stream")
+    if args.forced:
+        best = min((name for name in times if not name.startswith("tutti")), key=times.get)
+        notes.append(f"{times['tutti'] / times[best]:.2f} times {best}")
+        notes.append(f"grew by {row['memory_growth']['tutti'] / 2**20:.1f} MiB")
+    return notes
+
+
+def report(name: str, rows: list[Row], notes: list[list[str]]) -> None:
+    columns = list(dict.fromkeys(column for row in rows for column in row["us"]))
+    print(f"\n{name}: microseconds a call\n\n| size | " + " | ".join(columns) + " | notes |")
+    print("|---" * (len(columns) + 2) + "|")
+    for row, row_notes in zip(rows, notes, strict=True):
+        times = [yardstick.time_text(row["us"][c]) if c in row["us"] else "-" for c in columns]
+        cells = [yardstick.size_text(row["bytes"]), *times, "; ".join(row_notes)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="where tutti is installed")
     parser.add_argument(
@@ -212,6 +243,12 @@ def main() -> None:
     parser.add_argument(
         "--tune", action="store_true", help="run tutti-tune first, and use its file"
     )
+    parser.add_argument(
+        "--within",
+        type=float,
+        metavar="FACTOR",
+        help="force only the algorithms that tutti predicts to be within this factor of the best",
+    )
     parser.add_argument("--rounds", type=int, default=1, help="the best round counts")
     yardstick.add_shared_arguments(parser)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -220,18 +257,14 @@ def main() -> None:
         parser.error("--delay needs a positive time, and one link")
     if args.delay and not all(re.match("hosts(?!1(x|$))", name) for name in args.scenarios):
         parser.error("--delay needs scenarios of two hosts or more")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     if not args.inside:
         os.execvp("unshare", ["unshare", "--net", "--mount", sys.executable, *sys.argv, "--inside"])
 
-    prefix = args.prefix.resolve()
-    tutti, env = programs.tutti_harness(prefix, args.dtype)
-    variants = {"tutti": (tutti, env)}
-    if args.baseline:
-        variants["tutti baseline"] = programs.tutti_harness(args.baseline, args.dtype)
-    if args.forced:
-        variants |= {name: (tutti, env | {"TUTTI_ALGORITHM": name}) for name in ALGORITHMS}
-    else:
-        variants["Gloo"] = (programs.harness("gloo", args.dtype), {})
     # Beside a delay the hop is negligible, and waiting for one would leave the link idle.
     hop = scenarios.choose_hop("0" if args.delay else args.hop)
     if hop is None:
@@ -244,27 +277,26 @@ def main() -> None:
     if not relay:
         connect_by_switches(count)
 
-    cases = [f"{args.collective}:{size}" for size in args.sizes]
-    results = []
     streams = {
         kind: max(stream_rate(*directions) for _ in range(args.rounds))
         for kind, directions in STREAMS.items()
         if relay
     }
+    for kind, rate in streams.items():
+        print(f"A plain TCP stream, {kind}: {rate / 1e6:,.0f} MB/s", flush=True)
+
+    results = []
     for name, scenario in named.items():
         if args.tune:
             tuning = str(programs.CACHE / f"{name}.json")
-            launch(scenario, [f"{prefix}/bin/tutti-tune", tuning], env)
+            libraries = programs.library_path(args.prefix / "lib")
+            launch(scenario, [f"{args.prefix}/bin/tutti-tune", tuning], libraries)
             scenario.env["TUTTI_TUNING"] = tuning
-        rounds = [
-            [microseconds(scenario, program, cases, env) for program, env in variants.values()]
-            for _ in range(args.rounds)
-        ]
-        times = {
-            column: [min(run[index][case] for run in rounds) for case in range(len(cases))]
-            for index, column in enumerate(variants)
-        }
-        results += report(name, scenario, args, times, streams)
+        rows, hosts = measure(scenario, args), len(set(scenario.hosts))
+        report(name, rows, [compare(row, hosts, streams, args) for row in rows])
+        cores = min(len(scenario.hosts), len(scenarios.usable_cpus()))
+        place = {"scenario": name, "cores": cores, "collective": args.collective}
+        results += [place | row for row in rows]
     if relay:
         relay.communicate()
     if args.json:

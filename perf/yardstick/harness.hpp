@@ -1,9 +1,10 @@
 // One timing loop for every library. An adapter supplies blocking collectives on Element;
 // this file checks their results and times them.
 //
-// Each argument is a case of the form NAME:BYTES. Rank 0 prints "placed NAME BYTES MICROSECONDS"
-// for each, or "misplaced ..." if the cores never had the wanted placement (see placement.hpp).
-// BYTES is the size of the larger buffer, as in nccl-tests.
+// Each argument is a case of the form NAME:BYTES. Rank 0 prints "placed NAME BYTES MICROSECONDS
+// GROWTH" for each, or "misplaced ..." if the cores never had the wanted placement (placement.hpp).
+// BYTES is the size of the larger buffer, as in nccl-tests. GROWTH is the most that any rank's
+// resident memory has grown since the program started, less its two buffers, in bytes.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -43,6 +45,17 @@ inline Element* plain_memory(size_t count) {
   return static_cast<Element*>(
       std::aligned_alloc(4096, (count * sizeof(Element) / 4096 + 1) * 4096));
 }
+
+// getrusage would not do, since its peak includes the launcher's from before the exec.
+inline double peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  double kibibytes = 0;
+  for (std::string word; status >> word;)
+    if (word == "VmHWM:") status >> kibibytes;
+  return 1024 * kibibytes;
+}
+
+inline const double resident_bytes_at_start = peak_resident_bytes();
 
 template <class Library>
 float largest_of_all_ranks(Library& library, float value) {
@@ -203,6 +216,7 @@ int run(Library& library, int argc, char** argv) {
   Element* in = library.allocate(largest / sizeof(Element));
   Element* out = library.allocate(largest / sizeof(Element));
   Placement placement(library.rank, library.size);
+  double buffers_used = 0;
   for (const auto& [name, bytes] : cases) {
     if (!library.supports(kind_named(name))) continue;
     Benchmark<Library> benchmark(library, kind_named(name), bytes, in, out);
@@ -212,8 +226,12 @@ int run(Library& library, int argc, char** argv) {
       std::printf("wrong %s %zu on rank %d\n", name.c_str(), bytes, library.rank);
       return 1;
     }
+    buffers_used = std::max(buffers_used, 2 * static_cast<double>(bytes));
+    const double own_growth = peak_resident_bytes() - resident_bytes_at_start - buffers_used;
+    const float growth = largest_of_all_ranks(library, static_cast<float>(own_growth));
     if (library.rank == 0)
-      std::printf("%s %s %zu %.4f\n", placed ? "placed" : "misplaced", name.c_str(), bytes, us);
+      std::printf("%s %s %zu %.4f %.0f\n", placed ? "placed" : "misplaced", name.c_str(), bytes, us,
+                  growth);
     std::fflush(stdout);
   }
   library.barrier();

@@ -143,6 +143,10 @@ def size_text(size: int) -> str:
     )
 
 
+def time_text(us: float) -> str:
+    return f"{us:.3g}" if us < 999.5 else f"{us:,.0f}"
+
+
 def report(scenario: str, table: dict[Case, dict[str, float]]) -> None:
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
     print(f"\n{scenario}: microseconds a call; in brackets, the lead over the others\n")
@@ -151,7 +155,7 @@ def report(scenario: str, table: dict[Case, dict[str, float]]) -> None:
     )
     for (name, size), row in table.items():
         lead = leads(row)
-        texts = {c: f"{us:.3g}" if us < 1000 else f"{us:,.0f}" for c, us in row.items()}
+        texts = {c: time_text(us) for c, us in row.items()}
         texts = {c: f"{text} ({lead[c]:.2f}x)" if c in lead else text for c, text in texts.items()}
         print(
             f"| {name} | {size_text(size)} | "
