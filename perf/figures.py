@@ -32,17 +32,15 @@ def main() -> None:
         sys.exit(f"{page} must have one block for each of: {', '.join(SECTIONS)}")
     files = {name: args.results / f"{name}.json" for name in SECTIONS}
     records = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
-    problems = [
-        f"{files[name]} is missing: run perf/measure" for name in files if name not in records
-    ]
 
     def block(match: re.Match[str]) -> str:
         name = match[1]
-        parts = (
-            [*SECTIONS[name](records[name]), provenance(records[name])] if name in records else []
-        )
+        parts = [f"There are no results yet. `perf/measure {name}` makes them."]
+        if name in records:
+            parts = [*SECTIONS[name](records[name]), provenance(records[name])]
         return "\n\n".join([f"<!-- {name}.json -->", *parts, "<!-- end -->"])
 
+    problems = []
     wanted = {page: BLOCK.sub(block, text)}
     if "yardstick" in records:
         wanted[args.docs / "allreduce.svg"] = plot(records["yardstick"])

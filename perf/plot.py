@@ -9,6 +9,7 @@ from records import Record, Row, group_by, results, scenario_text, size_text
 STYLES = {
     "Gloo": 'stroke="#777777"',
     "MPICH": 'stroke="#8e6bb5"',
+    "oneCCL": 'stroke="#56b4e9"',
     "UCC": 'stroke="#e69f00"',
     "Open MPI": 'stroke="#009e73"',
     "Intel MPI": 'stroke="#0072b2"',
@@ -35,8 +36,9 @@ def plot(record: Record) -> str:
         return float(row["lead"]["tutti"] * row["us"]["tutti"] / row["us"][library])
 
     rows = results(record, "allreduce")
+    styles = {name: STYLES[name] for name in STYLES if any(name in row["us"] for row in rows)}
     highest = math.ceil(
-        max(speed(row, name) for row in rows for name in STYLES if name in row["us"])
+        max(speed(row, name) for row in rows for name in styles if name in row["us"])
     )
     unit = (bottom - top) / highest
     ticks = range(0, highest + 1, math.ceil(highest / 8))
@@ -45,8 +47,8 @@ def plot(record: Record) -> str:
 
     shapes = [svg_text(22, (top + bottom) / 2, "speed (best other library = 1)", angle=-90)]
     shapes += [svg_text(left - 10, bottom - tick * unit + 4, str(tick), "end") for tick in ticks]
-    for index, (name, style) in enumerate(reversed(STYLES.items())):
-        x = left + index * 130
+    for index, (name, style) in enumerate(reversed(styles.items())):
+        x = left + index * min(130, (width - left) // len(styles))
         shapes += [svg_line([(x, 20), (x + 28, 20)], style), svg_text(x + 34, 24, name, "start")]
     for index, (scenario, cases) in enumerate(scenarios.items()):
         start = left + index * (panel + gap)
@@ -61,7 +63,7 @@ def plot(record: Record) -> str:
         shapes += [
             svg_text(x + 4, bottom + 14, size_text(c["bytes"]), "end", -45) for x, c in points
         ]
-        for name, style in STYLES.items():
+        for name, style in styles.items():
             if line := [(x, bottom - speed(c, name) * unit) for x, c in points if name in c["us"]]:
                 shapes.append(svg_line(line, style))
     return "\n".join(

@@ -1,5 +1,6 @@
 """Reads the files that perf/measure writes, and formats their values as Markdown."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,10 +20,19 @@ def size_text(size: int) -> str:
     return f"{size} B"
 
 
+def counted(count: str, noun: str) -> str:
+    return f"{count} {noun}{'' if count == '1' else 's'}"
+
+
 def scenario_text(scenario: str) -> str:
-    if scenario.startswith("hosts"):
-        return f"{scenario.removeprefix('hosts')} hosts"
-    return f"{scenario[3:]} ranks, {'TCP' if scenario.startswith('tcp') else 'shared memory'}"
+    match = re.fullmatch(r"(hosts|shm|tcp)(\d+)(?:x(\d+)|on(\d+))?", scenario)
+    assert match, scenario
+    kind, count, each, in_all = match.groups()
+    if kind == "hosts":
+        return f"{count} hosts" + (f" of {counted(each, 'rank')}" if each else "")
+    cores = f" of {counted(each, 'core')}" if each else ""
+    cores += f" on {counted(in_all, 'core')}" if in_all else ""
+    return f"{count} ranks{cores}, {'TCP' if kind == 'tcp' else 'shared memory'}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -47,7 +57,7 @@ def provenance(record: Record) -> str:
     """The machine and the commit, and folded below them the versions and the commands."""
     machine = f"{record['cores']} {'virtual ' if record['virtual'] else ''}cores of {record['cpu']}"
     outputs = [output for run in record["runs"].values() for output in run["rounds"]]
-    if hops := sorted({round(output["hop_ns"]) for output in outputs if "hop_ns" in output}):
+    if hops := sorted({round(output["hop_ns"]) for output in outputs if output.get("hop_ns")}):
         machine += f", with a hop of {hops[0]}{f' to {hops[-1]}' if hops[1:] else ''} ns"
     commits = f"Commit: {record['commit']}."
     if "baseline" in record:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 # Install prefixes that perf/measure builds, relative to the root of the checkout.
 CURRENT, BASELINE = "build/measure/current", "build/measure/baseline"
+YARDSTICK, CLUSTER = "perf/yardstick/yardstick.py", "perf/yardstick/cluster.py"
+OTHER_COLLECTIVES = "allreduce_out allgather reduce_scatter broadcast alltoall barrier"
+TINY = "--scenarios shm2 --sizes 8 --rounds 1 --hop 0"
 TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 TCP = "TUTTI_TRANSPORTS=tcp "
 
@@ -43,20 +46,46 @@ def with_and_without(name: str, setting: str, command: str) -> dict[str, str]:
 
 def yardstick(options: Options) -> Suite:
     flags = options.pick("", " --scenarios shm2 tcp2 --sizes 8 16384 --rounds 1 --hop 0")
-    return Suite({"allreduce": f"perf/yardstick/yardstick.py {options.prefixes()}{flags}"})
+    return Suite({"allreduce": f"{YARDSTICK} {options.prefixes()}{flags}"})
+
+
+def bfloat16(options: Options) -> Suite:
+    flags = options.pick("--sizes 8 16384 4194304 67108864 --rounds 2", TINY)
+    return Suite({"allreduce": f"{YARDSTICK} --prefix {CURRENT} --dtype bfloat16 {flags}"})
+
+
+def cores(options: Options) -> Suite:
+    command = f"{YARDSTICK} --prefix {CURRENT} --rounds {options.pick('2', '1')}"
+    each = options.pick("shm4x1 shm8x1 shm16x1", "shm2x1 --sizes 8 --hop 0")
+    several = options.pick("shm2x8 shm4x4 --sizes 8 262144 4194304 33554432", "shm2x2 --sizes 8")
+    return Suite(
+        {
+            "a core a rank": f"{command} --scenarios {each}",
+            "several cores a rank": f"{command} --scenarios {several}",
+        }
+    )
+
+
+def far(options: Options) -> Suite:
+    command = f"{YARDSTICK} --prefix {CURRENT} --scenarios shm2 --hop far"
+    tiny = " --sizes 8 --rounds 1"
+    others = options.pick(" --sizes 8 16384 262144 4194304 --rounds 2", tiny)
+    return Suite(
+        {
+            "allreduce": command + options.pick("", tiny),
+            "collectives": f"{command} --collectives {OTHER_COLLECTIVES}{others}",
+        }
+    )
 
 
 def collectives(options: Options) -> Suite:
-    names = "allreduce_out allgather reduce_scatter broadcast alltoall barrier"
-    flags = options.pick(
-        "--sizes 8 16384 4194304 --rounds 2", "--scenarios shm2 --sizes 8 --rounds 1 --hop 0"
-    )
-    command = f"perf/yardstick/yardstick.py --prefix {CURRENT} --collectives {names} {flags}"
+    flags = options.pick("--sizes 8 16384 4194304 --rounds 2", TINY)
+    command = f"{YARDSTICK} --prefix {CURRENT} --collectives {OTHER_COLLECTIVES} {flags}"
     return Suite({"collectives": command})
 
 
 def hosts(options: Options) -> Suite:
-    command = f"perf/yardstick/cluster.py --prefix {CURRENT}"
+    command = f"{CLUSTER} --prefix {CURRENT}"
     command += options.pick("", " --scenarios hosts2 --sizes 262144")
     return Suite(
         {
@@ -68,7 +97,7 @@ def hosts(options: Options) -> Suite:
 
 
 def delay(options: Options) -> Suite:
-    command = f"perf/yardstick/cluster.py {options.prefixes()}"
+    command = f"{CLUSTER} {options.prefixes()}"
     if options.smoke:
         return Suite({"1 ms": f"{command} --delay 1 --scenarios hosts2x1 --sizes 262144"})
     pairs, sizes = "--scenarios hosts2x1 hosts2x2", "--sizes 8 262144 33554432"
@@ -82,8 +111,8 @@ def delay(options: Options) -> Suite:
 
 
 def algorithms(options: Options) -> Suite:
-    command = f"perf/yardstick/cluster.py --prefix {CURRENT} --forced"
-    command += options.pick(" --sizes 8 16384 4194304", " --sizes 8")
+    command = f"{CLUSTER} --prefix {CURRENT} --forced"
+    command += options.pick(" --sizes 8 16384 4194304 --rounds 3", " --sizes 8")
     scenarios = options.pick("shm2 shm8 tcp2 tcp4 hosts2", "shm2")
     return Suite(
         {
@@ -91,6 +120,14 @@ def algorithms(options: Options) -> Suite:
             "after tutti-tune": f"{command} --scenarios {options.pick('hosts2', 'tcp2')} --tune",
         }
     )
+
+
+def many(options: Options) -> Suite:
+    flags = options.pick(
+        "hosts4x8 hosts8x8 hosts16x8 --sizes 8 262144 4194304 --rounds 2", "hosts3x3 --sizes 8"
+    )
+    command = f"{CLUSTER} --prefix {CURRENT} --forced --within 4 --hop 0 --scenarios {flags}"
+    return Suite({"built-in costs": command})
 
 
 def ucx(options: Options) -> Suite:
@@ -212,10 +249,14 @@ def fused(options: Options) -> Suite:
 
 SUITES: dict[str, Callable[[Options], Suite]] = {
     "yardstick": yardstick,
+    "bfloat16": bfloat16,
+    "cores": cores,
     "collectives": collectives,
+    "far": far,
     "hosts": hosts,
     "delay": delay,
     "algorithms": algorithms,
+    "many": many,
     "ucx": ucx,
     "options": call_options,
     "memory": memory,

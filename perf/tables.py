@@ -11,7 +11,7 @@ def lead_table(rows: list[Row]) -> str:
     sizes = list(group_by(rows, "bytes"))
     lines = []
     for scenario, cases in group_by(rows, "scenario").items():
-        for suffix in ("", " mapped"):
+        for suffix in ("", " mapped", " 1 thread"):
             for version in ("tutti", "tutti baseline"):
                 if (column := version + suffix) in cases[0]["lead"]:
                     leads = [case["lead"][column] for case in cases]
@@ -21,12 +21,11 @@ def lead_table(rows: list[Row]) -> str:
     return table(["lead", "", *map(size_text, sizes), "mean"], lines)
 
 
-def other_cpu(record: Record) -> list[str]:
+def allreduce_leads(record: Record) -> list[str]:
     return [lead_table(results(record, "allreduce"))]
 
 
-def yardstick(record: Record) -> list[str]:
-    rows = results(record, "allreduce")
+def leads_and_times(rows: list[Row]) -> list[str]:
     parts = [lead_table(rows)]
     for scenario, cases in group_by(rows, "scenario").items():
         columns = dict.fromkeys(c for case in cases for c in case["us"] if "baseline" not in c)
@@ -37,6 +36,29 @@ def yardstick(record: Record) -> list[str]:
         ]
         parts += [f"### {scenario_text(scenario)}", table(["µs", *columns], lines)]
     return parts
+
+
+def yardstick(record: Record) -> list[str]:
+    return leads_and_times(results(record, "allreduce"))
+
+
+def cores(record: Record) -> list[str]:
+    runs = [results(record, run) for run in record["runs"]]
+    parts = [part for rows in runs if rows for part in leads_and_times(rows)]
+    if several := results(record, "several cores a rank"):
+        lines = [
+            [scenario_text(scenario)]
+            + [f"{case['us']['tutti 1 thread'] / case['us']['tutti']:.2f}" for case in cases]
+            for scenario, cases in group_by(several, "scenario").items()
+        ]
+        header = ["1 thread ÷ default", *map(size_text, group_by(several, "bytes"))]
+        parts += ["### The gain from threads", table(header, lines)]
+    return parts
+
+
+def far(record: Record) -> list[str]:
+    rows = results(record, "allreduce")
+    return ([lead_table(rows)] if rows else []) + collectives(record)
 
 
 def collectives(record: Record) -> list[str]:
@@ -74,13 +96,49 @@ def hosts(record: Record) -> list[str]:
     return [table(["ms", "size", "limit of one link", "tutti", "Gloo"], lines)]
 
 
-def algorithms(record: Record) -> list[str]:
-    def cell(times: dict[str, float]) -> str:
-        best = min((name for name in times if name != "tutti"), key=times.__getitem__)
-        return f"{times['tutti'] / times[best]:.2f} (`{best}`)"
+def delay(record: Record) -> list[str]:
+    rows = [(run, row) for run in record["runs"] for row in results(record, run)]
+    columns = list(rows[0][1]["us"])
+    largest = max(row["bytes"] for _, row in rows)
+    shares, times = [], []
+    for run, row in rows:
+        name = f"{run}, {scenario_text(row['scenario'])}"
+        times.append(
+            [name, size_text(row["bytes"]), *(number(row["us"][c] / 1e3) for c in columns)]
+        )
+        if row["bytes"] == largest:
+            rates = [number(rate / 1e6) for rate in row["stream_bytes_per_second"].values()]
+            shares.append([name, *rates, *(f"{row['share_of_stream'][c]:.0%}" for c in columns)])
+    header = [
+        f"share of the stream at {size_text(largest)}",
+        "stream in MB/s: one way",
+        "both ways",
+    ]
+    return [table([*header, *columns], shares), table(["ms", "size", *columns], times)]
 
+
+def against_best(times: dict[str, float]) -> str:
+    best = min((name for name in times if not name.startswith("tutti")), key=times.__getitem__)
+    return f"{times['tutti'] / times[best]:.2f} (`{best}`)"
+
+
+def many(record: Record) -> list[str]:
     lines = [
-        [f"{scenario_text(scenario)}, {run}", *(cell(case["us"]) for case in cases)]
+        [
+            scenario_text(row["scenario"]),
+            size_text(row["bytes"]),
+            number(row["us"]["tutti"] / 1000),
+            against_best(row["us"]),
+            f"{row['memory_growth']['tutti'] / 2**20:.1f}",
+        ]
+        for row in results(record, "built-in costs")
+    ]
+    return [table(["", "size", "`auto` in ms", "`auto` ÷ best", "MiB beyond the buffers"], lines)]
+
+
+def algorithms(record: Record) -> list[str]:
+    lines = [
+        [f"{scenario_text(scenario)}, {run}", *(against_best(case["us"]) for case in cases)]
         for run in record["runs"]
         for scenario, cases in group_by(results(record, run), "scenario").items()
     ]
@@ -201,10 +259,15 @@ def fused(record: Record) -> list[str]:
 
 SECTIONS: dict[str, Callable[[Record], list[str]]] = {
     "yardstick": yardstick,
-    "baseline-emerald-rapids": other_cpu,
+    "baseline-emerald-rapids": allreduce_leads,
+    "bfloat16": allreduce_leads,
+    "cores": cores,
     "collectives": collectives,
+    "far": far,
     "hosts": hosts,
+    "delay": delay,
     "algorithms": algorithms,
+    "many": many,
     "ucx": ucx,
     "options": with_and_without,
     "memory": memory,
