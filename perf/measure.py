@@ -1,6 +1,7 @@
 """Build this checkout, run benchmark suites, and write perf/results/SUITE.json for each.
 
-Run it as root on an idle machine, and then run perf/figures.py.
+Run it as root on an idle machine, and then run perf/figures.py. In an archive from --pack, it runs
+the programs that the archive holds.
 """
 
 import argparse
@@ -20,7 +21,8 @@ from suites import BASELINE, CURRENT, SUITES, Options, Suite
 
 SCRATCH = Path("build/measure")
 PYTHON_PACKAGES = SCRATCH / "python"
-TARGETS = """tutti-run tutti-tune tutti_ucx allreduce_perf alltoall_perf recovery_perf
+MANIFEST = Path("pack.json")  # Only an archive from --pack has it.
+TARGETS = """tutti-run tutti-info tutti-tune tutti_ucx allreduce_perf alltoall_perf recovery_perf
              matmul_reduce_scatter_perf member""".split()
 
 
@@ -92,12 +94,11 @@ def run_command(command: str, wall_clock: bool, variables: dict[str, str]) -> An
         return json.loads(file.read_text())
 
 
-def run_suite(suite: Suite, rounds: int, variables: dict[str, str]) -> dict[str, Any]:
+def run_suite(
+    suite: Suite, rounds: int, compiler: str, variables: dict[str, str]
+) -> dict[str, Any]:
     """Returns the libraries' versions, and each command's JSON output in each round."""
-    versions = {
-        "Linux": platform.release().split("-")[0],
-        "compiler": output_of(os.environ.get("CXX", "c++"), "--version").splitlines()[0],
-    }
+    versions = {"Linux": platform.release().split("-")[0], "compiler": compiler}
     for name, package in suite.packages.items():
         versions[name] = output_of("dpkg-query", "-Wf", "${Version}", package)
     runs: dict[str, dict[str, Any]] = {
@@ -135,45 +136,79 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--smoke", action="store_true", help=f"run tiny cases, and write to {SCRATCH}/smoke"
     )
+    parser.add_argument("--results", type=Path, metavar="FOLDER", help="in place of perf/results")
+    parser.add_argument(
+        "--pack",
+        type=Path,
+        metavar="FILE",
+        help="run nothing, and write a .tar.xz for another machine",
+    )
     args = parser.parse_args()
+    if MANIFEST.exists() and not args.suites:
+        parser.error("name the suites, since the archive cannot run all")
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"there is no suite {unknown[0]}; choose from {', '.join(SUITES)}")
     return args
 
 
-def main() -> None:
-    args = parse_arguments()
-    options = Options(args.smoke, args.baseline is not None)
-    suites = {name: SUITES[name](options) for name in args.suites or SUITES}
-    needs_python = any(suite.needs_python for suite in suites.values())
+def choose_suites(args: argparse.Namespace, has_baseline: bool) -> dict[str, Suite]:
+    options = Options(args.smoke, has_baseline)
+    return {name: SUITES[name](options) for name in args.suites or SUITES}
+
+
+def build_all(args: argparse.Namespace) -> dict[str, str]:
+    """Returns what was built: the commit, the baseline's commit if any, and the compiler."""
+    suites = choose_suites(args, args.baseline is not None).values()
+    needs_python = not args.pack and any(suite.needs_python for suite in suites)
     if needs_python and not (args.venv / "bin/torchrun").exists():
         sys.exit(f"{args.venv} has no PyTorch: run tests/python/prepare, or give --venv")
-    baseline = args.baseline and output_of("git", "rev-parse", "--short", f"{args.baseline}^0")
+    compiler = output_of(os.environ.get("CXX", "c++"), "--version").splitlines()[0]
+    origin = {"commit": current_commit(), "compiler": compiler}
+    if any(suite.has_baseline() for suite in suites):
+        origin["baseline"] = output_of("git", "rev-parse", "--short", f"{args.baseline}^0")
 
-    commit = current_commit()
     build(Path(), Path(CURRENT), TARGETS, "-DTUTTI_BUILD_TESTS=ON")
-    if any(suite.has_baseline() for suite in suites.values()):
-        build_baseline(baseline)
+    if "baseline" in origin:
+        build_baseline(origin["baseline"])
     if needs_python:
         build_python(args.venv)
+    return origin
 
-    results = SCRATCH / "smoke" if args.smoke else Path("perf/results")
-    results.mkdir(exist_ok=True)
+
+def main() -> None:
+    args = parse_arguments()
+    origin = json.loads(MANIFEST.read_text())["origin"] if MANIFEST.exists() else build_all(args)
+    if args.pack:
+        prefixes = Options(args.smoke, "baseline" in origin).prefixes().split()
+        run("perf/yardstick/pack.py", args.pack, *prefixes, "--origin", json.dumps(origin))
+        return
+
+    suites = choose_suites(args, "baseline" in origin)
+    results = args.results or (SCRATCH / "smoke" if args.smoke else Path("perf/results"))
+    results.mkdir(parents=True, exist_ok=True)
     failed = []
     for name, suite in suites.items():
-        record = {"command": f"perf/measure {name}", **describe_machine(), "commit": commit}
+        record = {
+            "command": f"perf/measure {name}",
+            **describe_machine(),
+            "commit": origin["commit"],
+        }
         if suite.has_baseline():
-            record["command"] += f" --baseline {baseline}"
-            record["baseline"] = baseline
+            record["command"] += f" --baseline {origin['baseline']}"
+            record["baseline"] = origin["baseline"]
         if args.smoke:
             record["command"] += " --smoke"
         start = time.monotonic()
         try:
             rounds = 1 if args.smoke else suite.rounds
-            record |= run_suite(suite, rounds, command_variables(args.venv))
+            record |= run_suite(suite, rounds, origin["compiler"], command_variables(args.venv))
         except subprocess.CalledProcessError as error:
             print(f"== {name}: {error}", file=sys.stderr)
             failed.append(name)
+            continue
+        outputs = [output for run in record["runs"].values() for output in run["rounds"]]
+        if all(output.get("results") == [] for output in outputs):
+            print(f"== {name}: this machine can run none of it, so its file is unchanged")
             continue
         (results / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
         print(f"== {name}: {time.monotonic() - start:.0f} s", flush=True)

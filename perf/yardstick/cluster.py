@@ -265,6 +265,7 @@ def main() -> None:
     if not args.inside:
         os.execvp("unshare", ["unshare", "--net", "--mount", sys.executable, *sys.argv, "--inside"])
 
+    programs.use_packed_tools()
     # Beside a delay the hop is negligible, and waiting for one would leave the link idle.
     hop = scenarios.choose_hop("0" if args.delay else args.hop)
     if hop is None:

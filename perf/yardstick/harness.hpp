@@ -59,7 +59,7 @@ inline const double resident_bytes_at_start = peak_resident_bytes();
 
 template <class Library>
 float largest_of_all_ranks(Library& library, float value) {
-  using Carrier = std::array<Element, sizeof(float) / sizeof(Element)>;
+  using Carrier = std::array<Element, is_bfloat16 ? 2 : 1>;
   auto mine = std::bit_cast<Carrier>(value);
   std::vector<Carrier> all(library.size);
   library.allgather(mine.data(), all.front().data(), mine.size());

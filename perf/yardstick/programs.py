@@ -13,6 +13,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 CACHE = Path(os.environ.get("YARDSTICK_CACHE", Path(tempfile.gettempdir()) / "yardstick"))
+# In an archive from pack.py, everything is installed and compiled already.
+MANIFEST = ROOT / "pack.json"
+PACKED = MANIFEST.exists()
+if PACKED:
+    CACHE = ROOT / "cache"
 
 CONDA = {"ompi": ["openmpi=5", "ucc", "ucx"], "mpich": ["mpich>=4.3"], "impi": ["impi_rt"]}
 # The environment and the package that give each library's version.
@@ -51,7 +56,15 @@ def install_oneccl() -> None:
         Path(folder, "ccl").rename(CACHE / "ccl")
 
 
+def use_packed_tools() -> None:
+    """An archive from pack.py has `ip`, `tc`, and the system's libraries that its programs need."""
+    if PACKED:
+        os.environ.update(library_path(ROOT / "lib"), PATH=f"{ROOT}/bin:{os.environ['PATH']}")
+
+
 def install_others() -> None:
+    if PACKED:
+        return
     CACHE.mkdir(parents=True, exist_ok=True)
     for name, packages in CONDA.items():
         if not (CACHE / name / "bin/mpiexec").exists():
@@ -69,10 +82,14 @@ def install_others() -> None:
 
 
 def gloo_version() -> str:
+    if PACKED:
+        return other_versions()["Gloo"]
     return subprocess.check_output(["dpkg-query", "-Wf", "${Version}", "libgloo-dev"], text=True)
 
 
 def other_versions() -> dict[str, str]:
+    if PACKED:
+        return dict(json.loads(MANIFEST.read_text())["versions"])
     versions = {}
     for name, (environment, package) in CONDA_PACKAGES.items():
         (metadata,) = (CACHE / environment / "conda-meta").glob(f"{package}-[0-9]*.json")
@@ -109,22 +126,32 @@ HARNESSES = {
 DTYPES = ["float32", "bfloat16"]
 
 
-def build(binary: Path, source: str, *flags: str) -> str:
-    inputs = [HERE / source, Path(__file__), *HERE.glob("*.hpp")]
-    if not binary.exists() or binary.stat().st_mtime < max(f.stat().st_mtime for f in inputs):
-        binary.parent.mkdir(parents=True, exist_ok=True)
-        command = ["g++", "-std=c++20", "-O3", "-march=native", str(HERE / source)]
-        subprocess.run([*command, "-o", binary, *flags], check=True)
+def compile_program(binary: Path, march: str, arguments: list[str]) -> None:
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    command = ["g++", "-std=c++20", "-O3", f"-march={march}", "-o", str(binary.absolute())]
+    subprocess.run([*command, str(HERE / arguments[0]), *arguments[1:]], check=True)
+
+
+def build(name: str, arguments: list[str]) -> str:
+    binary = CACHE / name
+    if not PACKED:
+        inputs = [HERE / arguments[0], Path(__file__), *HERE.glob("*.hpp")]
+        if not binary.exists() or binary.stat().st_mtime < max(f.stat().st_mtime for f in inputs):
+            compile_program(binary, "native", arguments)
     return str(binary)
 
 
 def helper(name: str) -> str:
-    return build(CACHE / name, *HELPERS[name])
+    return build(name, HELPERS[name])
+
+
+def harness_recipe(library: str, dtype: str) -> tuple[str, list[str]]:
+    return f"run-{library}-{dtype}", [*HARNESSES[library], f"-DYARDSTICK_{dtype.upper()}"]
 
 
 def harness(library: str, dtype: str, *flags: str) -> str:
-    element = f"-DYARDSTICK_{dtype.upper()}"
-    return build(CACHE / f"run-{library}-{dtype}", *HARNESSES[library], element, *flags)
+    name, arguments = harness_recipe(library, dtype)
+    return build(name, [*arguments, *flags])
 
 
 def tutti_harness(prefix: Path, dtype: str) -> tuple[str, dict[str, str]]:

@@ -219,6 +219,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    programs.use_packed_tools()
     programs.install_others()
     available = len(scenarios.usable_cpus())
     # One hop describes two cores, so other scenarios take the cores as they come.
