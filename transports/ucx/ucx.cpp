@@ -1,6 +1,9 @@
 // The UCX transport. A message is an active message, which UCX sends eagerly or by rendezvous as
 // its own settings say. Each link has a worker to itself: so no thread takes another's events, and
 // destroying the link ends every access to the caller's memory, whatever state the peer is in.
+//
+// A rendezvous costs a round trip. So on a long path every message is sent eagerly, UCX keeps it in
+// its own memory at the reader, and the credits grow by what the path holds.
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
@@ -11,8 +14,8 @@
 #include <utility>
 
 #include "lib/os/invariant.hpp"
-#include "lib/os/lazy_memory.hpp"
 #include "transports/credits.hpp"
+#include "transports/ucx/buffers.hpp"
 #include "transports/ucx/runtime.hpp"
 
 namespace tutti::ucx {
@@ -46,37 +49,19 @@ bool is_tcp_within_host(int socket) {
   return near.ss_family != AF_UNIX && std::memcmp(&near, &far, length) == 0;
 }
 
-// Buffers for one message each, the warmest first. How many are in use at once depends on timing,
-// so there are enough from the start for a full window and a reserved slot.
-class BufferPool {
- public:
-  BufferPool() {
-    for (size_t index = 0; index < count_; ++index) {
-      free_[index] = memory_.data() + index * max_message_bytes;
-    }
-  }
-
-  // For UCX's callbacks, which must not throw. Null if there is none.
-  std::byte* try_take() { return count_ == 0 ? nullptr : free_[--count_]; }
-  std::byte* take() {
-    invariant(count_ > 0, "a UCX link has a buffer for each message of its window");
-    return try_take();
-  }
-
-  void give_back(std::byte*& buffer) {
-    if (buffer != nullptr) free_[count_++] = std::exchange(buffer, nullptr);
-  }
-
- private:
-  std::array<std::byte*, credit_messages + 1> free_{};
-  size_t count_ = free_.size();
-  LazyMemory memory_{free_.size() * max_message_bytes};
-};
-
 class UcxLink final : public TransportLink {
  public:
   UcxLink(const LinkRequest& request, Runtime& runtime)
-      : TransportLink(request), runtime_(runtime) {
+      : TransportLink(request),
+        runtime_(runtime),
+        mask_(credit_messages_for(request.flight_bytes) - 1),
+        credits_(uncredited_bytes + request.flight_bytes, mask_ + 1),
+        outbox_(mask_ + 1),
+        inbox_(mask_ + 1) {
+    if (request.flight_bytes != 0) {
+      sending_.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+      sending_.flags = UCP_AM_SEND_FLAG_EAGER;
+    }
     const ucp_worker_params_t parameters{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                          .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     check(ucp_worker_create(runtime.context(), &parameters, &worker_.handle), "make a worker");
@@ -142,16 +127,16 @@ class UcxLink final : public TransportLink {
 
   std::byte* reserve(size_t size) override {
     invariant(size <= max_message_bytes, "a message is within the largest size");
-    if (reserved_ == nullptr) reserved_ = outgoing_buffers_.take();
-    return reserved_;
+    if (!reserved_.holds(size)) reserved_ = outgoing_buffers_.take(size);
+    return reserved_.data;
   }
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
     const bool copies =
-        lending == Lending::copy && (reserved_ == nullptr || bytes.data() != reserved_);
+        lending == Lending::copy && (reserved_.data == nullptr || bytes.data() != reserved_.data);
     if (copies) std::ranges::copy(bytes, reserve(bytes.size()));
-    post(signature, {copies ? reserved_ : bytes.data(), bytes.size()});
+    post(signature, {copies ? reserved_.data : bytes.data(), bytes.size()});
     return bytes.data();
   }
 
@@ -237,7 +222,7 @@ class UcxLink final : public TransportLink {
  private:
   struct Outgoing {
     Header header;  // UCX reads it until the request is over.
-    std::byte* storage = nullptr;
+    Buffer storage;
     void* request = nullptr;
     bool failed = false;
   };
@@ -248,7 +233,7 @@ class UcxLink final : public TransportLink {
     State state = State::absent;
     Message message{};
     void* descriptor = nullptr;  // UCX's, which holds the bytes or the offer of them.
-    std::byte* storage = nullptr;
+    Buffer storage;
   };
 
   static ucs_status_t on_arrival(void* link, const void* header, size_t header_size, void* data,
@@ -267,7 +252,7 @@ class UcxLink final : public TransportLink {
 
   // Returns whether it holds on to UCX's descriptor.
   bool keep(const Header& header, void* data, size_t size, uint64_t attributes) {
-    Incoming& incoming = inbox_[header.number % credit_messages];
+    Incoming& incoming = inbox_[header.number & mask_];
     const auto* bytes = static_cast<const std::byte*>(data);
     if (incoming.state != State::absent) {
       note(UCS_ERR_INVALID_PARAM);
@@ -277,16 +262,16 @@ class UcxLink final : public TransportLink {
       incoming = {State::offered, {header.signature, size, nullptr}, data};
     } else if ((attributes & UCP_AM_RECV_ATTR_FLAG_DATA) != 0 && size > 0) {
       incoming = {State::here, {header.signature, size, bytes}, data};
-    } else if (std::byte* storage = incoming_buffers_.try_take()) {
-      incoming = {State::here, {header.signature, size, storage}, nullptr, storage};
-      std::copy_n(bytes, size, storage);
+    } else if (Buffer storage = incoming_buffers_.try_take(size); storage.data != nullptr) {
+      std::copy_n(bytes, size, storage.data);
+      incoming = {State::here, {header.signature, size, storage.data}, nullptr, std::move(storage)};
     } else {
       note(UCS_ERR_NO_MEMORY);
     }
     return incoming.descriptor != nullptr;
   }
 
-  Incoming& oldest() { return inbox_[returns_.count() % credit_messages]; }
+  Incoming& oldest() { return inbox_[returns_.count() & mask_]; }
 
   void drop(Incoming& incoming) {
     if (incoming.descriptor != nullptr)
@@ -297,8 +282,8 @@ class UcxLink final : public TransportLink {
   }
 
   void start_fetching(Incoming& incoming, std::byte* target) {
-    if (target == nullptr) incoming.storage = incoming_buffers_.take();
-    landing_ = target != nullptr ? target : incoming.storage;
+    if (target == nullptr) incoming.storage = incoming_buffers_.take(incoming.message.size);
+    landing_ = target != nullptr ? target : incoming.storage.data;
     incoming.state = State::fetching;
     fetching_ =
         started(ucp_am_recv_data_nbx(worker_.handle, std::exchange(incoming.descriptor, nullptr),
@@ -306,14 +291,14 @@ class UcxLink final : public TransportLink {
   }
 
   [[nodiscard]] bool fits(size_t size) const {
-    return credits_.fits(size) && credits_.sent() - completed_ < credit_messages;
+    return credits_.fits(size) && credits_.sent() - completed_ <= mask_;
   }
 
   void post(uint64_t signature, std::span<const std::byte> bytes) {
     const std::lock_guard lock(worker_.mutex);
-    Outgoing& outgoing = outbox_[credits_.sent() % credit_messages];
+    Outgoing& outgoing = outbox_[credits_.sent() & mask_];
     outgoing.header = {signature, static_cast<uint16_t>(credits_.sent()), returns_.tell(), 1};
-    outgoing.storage = std::exchange(reserved_, nullptr);
+    outgoing.storage = std::exchange(reserved_, {});
     credits_.add(bytes.size());
     if (!closed()) outgoing.request = send_active(outgoing.header, bytes);
     outgoing.failed = closed() || error_ != UCS_OK;
@@ -322,7 +307,7 @@ class UcxLink final : public TransportLink {
 
   void* send_active(const Header& header, std::span<const std::byte> bytes) {
     return started(ucp_am_send_nbx(endpoint_, handler_id, &header, sizeof header, bytes.data(),
-                                   bytes.size(), &in_host_memory));
+                                   bytes.size(), &sending_));
   }
 
   void advance() {
@@ -333,7 +318,7 @@ class UcxLink final : public TransportLink {
   // A send that has failed leaves the link busy for good.
   void settle() {
     for (; completed_ != credits_.sent(); ++completed_) {
-      Outgoing& outgoing = outbox_[completed_ % credit_messages];
+      Outgoing& outgoing = outbox_[completed_ & mask_];
       if (outgoing.request != nullptr) {
         outgoing.failed = ucp_request_check_status(outgoing.request) != UCS_OK;
       }
@@ -405,10 +390,13 @@ class UcxLink final : public TransportLink {
   ucs_status_t error_ = UCS_OK;
   bool leaving_ = false;
 
-  SenderCredits credits_{uncredited_bytes};
-  std::array<Outgoing, credit_messages> outbox_{};
+  uint64_t mask_;  // Gives a message's place in `outbox_` or `inbox_` from its number.
+
+  ucp_request_param_t sending_ = in_host_memory;
+  SenderCredits credits_;
+  std::vector<Outgoing> outbox_;
   uint64_t completed_ = 0;
-  std::byte* reserved_ = nullptr;
+  Buffer reserved_;
 
   BufferPool outgoing_buffers_;
   void* flushing_ = nullptr;
@@ -416,7 +404,7 @@ class UcxLink final : public TransportLink {
 
   ReaderCredits returns_{uncredited_bytes};
   Header lone_credit_{};
-  std::array<Incoming, credit_messages> inbox_{};
+  std::vector<Incoming> inbox_;
   BufferPool incoming_buffers_;
   void* fetching_ = nullptr;
   std::byte* landing_ = nullptr;

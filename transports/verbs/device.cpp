@@ -1,13 +1,16 @@
 #include "transports/verbs/device.hpp"
 
 #include <fmt/core.h>
+#include <linux/capability.h>
 #include <sched.h>
 #include <strings.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -89,6 +92,17 @@ Port query_port(const ibv_device& listed, const Device& device, uint8_t number) 
   return port;
 }
 
+// CAP_IPC_LOCK lifts the limit, and containers often have it in place of a higher one.
+size_t lockable_bytes() {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> rights{};
+  syscall(SYS_capget, &header, rights.data());
+  if ((rights[0].effective >> CAP_IPC_LOCK & 1) != 0) return SIZE_MAX;
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur;
+}
+
 }  // namespace
 
 std::vector<Port> list_ports() {
@@ -152,6 +166,13 @@ Failure Device::failure(int error, std::string_view what) const {
         limit.rlim_cur >> 10);
   }
   return {TUTTI_SYSTEM_ERROR, text};
+}
+
+Allowance try_allow(size_t bytes) {
+  static std::atomic<size_t> allowed = 0;
+  const size_t total = allowed += bytes;
+  const Allowance allowance(&allowed, [bytes](void* /*count*/) { allowed -= bytes; });
+  return total <= lockable_bytes() / 4 ? allowance : nullptr;
 }
 
 // Nothing polls this memory, so the device may reorder its writes up to the completion.

@@ -36,6 +36,12 @@ class Device {
   ibv_device_attr limits_{};
 };
 
+// The right to lock memory that only makes a link faster. It lasts as long as a copy is held.
+using Allowance = std::shared_ptr<void>;
+// Null if the process's allowances would exceed a quarter of its limit on locked memory. The rest
+// is left for what links cannot do without.
+Allowance try_allow(size_t bytes);
+
 // Memory that is pinned, and known to one device.
 class Registration {
  public:

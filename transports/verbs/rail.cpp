@@ -27,14 +27,15 @@ bool same_subnet(const Gid& one, const Gid& other) {
 }  // namespace
 
 Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings& settings,
-           int receives)
+           uint64_t sends, int receives)
     : device_(std::move(device)),
+      send_depth_(sends),
       channel_(ibv_create_comp_channel(device_->context())),
       path_(port.name()) {
   if (!channel_) throw device_->failure(errno, "make a completion channel");
   fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
-  queue_.reset(
-      ibv_create_cq(device_->context(), send_depth + receives, nullptr, channel_.get(), 0));
+  queue_.reset(ibv_create_cq(device_->context(), static_cast<int>(sends) + receives, nullptr,
+                             channel_.get(), 0));
   if (!queue_) throw device_->failure(errno, "make a completion queue");
   create_queue_pair(receives);
   modify({.qp_state = IBV_QPS_INIT,
@@ -63,11 +64,11 @@ Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings
 // No query gives a device's limit for inline data, so this tries several.
 void Rail::create_queue_pair(int receives) {
   for (const uint32_t wanted : {220, 64, 0}) {
-    ibv_qp_init_attr attributes{
-        .send_cq = queue_.get(),
-        .recv_cq = queue_.get(),
-        .cap = {send_depth, static_cast<uint32_t>(std::max(receives, 1)), 1, 1, wanted},
-        .qp_type = IBV_QPT_RC};
+    ibv_qp_init_attr attributes{.send_cq = queue_.get(),
+                                .recv_cq = queue_.get(),
+                                .cap = {static_cast<uint32_t>(send_depth_),
+                                        static_cast<uint32_t>(std::max(receives, 1)), 1, 1, wanted},
+                                .qp_type = IBV_QPT_RC};
     pair_.reset(ibv_create_qp(device_->domain(), &attributes));
     inline_bytes_ = wanted;
     if (pair_) return;

@@ -32,16 +32,20 @@ struct Broken : std::runtime_error {
 
 class Rail {
  public:
-  // `receives` is how many of the peer's writes may await `poll`.
+  static constexpr uint64_t min_sends = 128;
+
+  // `sends` is how many requests may be under way, and `receives` how many of the peer's writes may
+  // await `poll`.
   Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings& settings,
-       int receives);
+       uint64_t sends, int receives);
 
   [[nodiscard]] const RailAddress& address() const { return address_; }
   void connect(const RailAddress& peer);
 
-  // Whether `size` bytes can be written or read now.
-  [[nodiscard]] bool has_room(size_t size) const {
-    return posted_ - completed_ + 1 + size / piece_bytes_ <= send_depth;
+  // Whether `size` bytes can be written or read now, with `spare` entries of the queue left over.
+  // The default keeps the entry that Link::has_room may have promised to a record.
+  [[nodiscard]] bool has_room(size_t size, uint64_t spare = 1) const {
+    return posted_ - completed_ + 1 + size / piece_bytes_ + spare <= send_depth_;
   }
   // The peer's `poll` gives `note` once the bytes are in its memory.
   void write(const Move& move, uint32_t note);
@@ -49,6 +53,9 @@ class Rail {
   [[nodiscard]] bool is_reading() const { return completed_ < last_read_; }
   // Whether the peer's NIC has acknowledged every request. Posts a signalled one if it must.
   bool settle();
+  // Counts of requests. The device may read a write's bytes again until the write has completed.
+  [[nodiscard]] uint64_t posted() const { return posted_; }
+  [[nodiscard]] uint64_t completed() const { return completed_; }
 
   // Polls for completions, and calls `on_note` for each of the peer's writes, in order.
   void poll(const auto& on_note) {
@@ -67,7 +74,6 @@ class Rail {
   void clear_events();
 
  private:
-  static constexpr uint64_t send_depth = 128;
   // A completion also frees the queue entries of earlier requests, so few are signalled.
   static constexpr uint64_t signal_interval = 32;
 
@@ -81,6 +87,7 @@ class Rail {
   [[nodiscard]] Broken broken(std::string_view what) const;
 
   std::shared_ptr<Device> device_;
+  uint64_t send_depth_;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
   Owned<ibv_cq, ibv_destroy_cq> queue_;
   Owned<ibv_qp, ibv_destroy_qp> pair_;

@@ -3,7 +3,11 @@
 // lies in its record. The record of a large one says where it lies, and the peer reads it from
 // there, a stripe on each rail. So no device ever writes to a caller's buffer but at its owner's
 // request, and destroying the queue pairs ends all access.
+//
+// A read costs a round trip, and a NIC has few reads under way at once. So on a long path the rings
+// grow until every message lies in its record, and until they hold what the path does.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <deque>
 #include <utility>
@@ -11,40 +15,28 @@
 #include "transports/credits.hpp"
 #include "transports/verbs/pinning.hpp"
 #include "transports/verbs/rail.hpp"
+#include "transports/verbs/ring.hpp"
 
 namespace tutti::verbs {
 namespace {
 
-struct Header {
-  uint64_t signature;
-  uint64_t size;
-};
+// A link's first memory holds its two rings of level 0, and then two RingAddresses: the peer's
+// answer to a request for a larger ring, and this end's.
+constexpr size_t answer_in = 2 * RingShape().room();
+constexpr size_t answer_out = answer_in + sizeof(RingAddress);
 
-struct Reference {
-  uint64_t address;
-  std::array<uint32_t, max_rails> keys;
-};
+// An immediate value, or note, is a Credit with at most one of these bits, and a level above them.
+constexpr uint32_t with_record = 1 << 16;   // The record lies in the ring of that level.
+constexpr uint32_t with_request = 1 << 17;  // The sender wants a ring of that level.
+constexpr uint32_t with_answer = 1 << 18;
+constexpr int level_shift = 19;
 
-// A message up to this size is copied into the ring: 16 KiB of data, with room for an envelope.
-constexpr size_t small_bytes = 17 << 10;
-constexpr size_t ring_bytes = 96 << 10;
-
-constexpr size_t contents_bytes(size_t size) {
-  return sizeof(Header) + (size <= small_bytes ? size : sizeof(Reference));
-}
-// Records share no cache line.
-constexpr size_t record_bytes(size_t size) { return (contents_bytes(size) + 63) / 64 * 64; }
-
-// A record that starts near the end of the ring runs on past it.
-constexpr size_t ring_room = ring_bytes + record_bytes(small_bytes);
-static_assert(link_depth * record_bytes(small_bytes) <= ring_bytes / 4 * 3);
-
-// An immediate value is a Credit, with this bit if a record came with it.
-constexpr uint32_t with_record = 1 << 16;
+// Roughly what a device locks for the entries that one message needs in the queues.
+constexpr size_t queue_bytes_per_message = 640;
 
 struct LinkAddress {
-  uint64_t inbox;
-  uint32_t inbox_key;
+  RingAddress inbox;
+  uint32_t messages;  // How many uncredited messages the queues are made for.
   uint32_t rail_count;
   std::array<RailAddress, max_rails> rails;
 };
@@ -63,20 +55,23 @@ class VerbsLink final : public TransportLink {
       : TransportLink(request),
         fabric_(std::move(fabric)),
         pinning_(*fabric_->pinning),
-        rings_(2 * ring_room),
-        rings_registration_(
-            Registration::require(fabric_->devices.front(), rings_.bytes(),
-                                  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) {
+        flight_bytes_(request.flight_bytes),
+        first_memory_(std::make_shared<RingMemory>(fabric_->devices.front(),
+                                                   answer_out + sizeof(RingAddress))),
+        outbox_({}, first_memory_, RingShape().room()),
+        may_grow_(flight_bytes_ != 0),
+        inbox_({}, first_memory_, 0) {
+    deepen_queues();
     for (size_t index = 0; index < fabric_->ports.size(); ++index) {
       // As many credits as records can be on their way.
-      const int receives = index == 0 ? 2 * credit_messages : 0;
+      const uint64_t messages = index == 0 ? messages_ : 0;
       rails_.emplace_back(fabric_->devices[index], fabric_->ports[index], fabric_->settings,
-                          receives);
+                          std::max(messages, Rail::min_sends), static_cast<int>(2 * messages));
     }
   }
 
   [[nodiscard]] std::string address() const override {
-    LinkAddress mine{reinterpret_cast<uintptr_t>(inbox()), rings_registration_->remote_key(),
+    LinkAddress mine{inbox_.address(), static_cast<uint32_t>(messages_),
                      static_cast<uint32_t>(rails_.size())};
     for (size_t index = 0; index < rails_.size(); ++index)
       mine.rails.at(index) = rails_[index].address();
@@ -87,8 +82,9 @@ class VerbsLink final : public TransportLink {
     LinkAddress theirs{};
     peer_address.copy(reinterpret_cast<char*>(&theirs), sizeof theirs);
     if (peer_address.size() != sizeof theirs || theirs.rail_count == 0) throw malformed();
-    peer_inbox_ = theirs.inbox;
-    peer_inbox_key_ = theirs.inbox_key;
+    peer_inbox_ = peer_first_memory_ = theirs.inbox;
+    const auto messages = std::clamp<uint64_t>(theirs.messages, credit_messages, messages_);
+    credits_ = {outbox_.bytes, std::bit_floor(messages)};
     while (rails_.size() > theirs.rail_count) rails_.pop_back();
     for (size_t index = 0; index < rails_.size(); ++index)
       rails_[index].connect(theirs.rails.at(index));
@@ -97,19 +93,20 @@ class VerbsLink final : public TransportLink {
 
   bool has_room(size_t size) override {
     reserved_block_.reset();
-    if (fits(size)) return true;
+    if (fits(size) && !needs_larger_ring(size)) return true;
     poll();
+    if (needs_larger_ring(size)) grow_outbox(size);
     return fits(size);
   }
 
   std::byte* reserve(size_t size) override {
-    if (size <= small_bytes) return next_record() + sizeof(Header);
+    if (outbox_.holds(size)) return outbox_.record() + sizeof(Header);
     return reserved_block_.emplace(pinning_.take_block(size)).data;
   }
 
   const std::byte* send(uint64_t signature, std::span<const std::byte> bytes,
                         Lending lending) override {
-    if (bytes.size() <= small_bytes) {
+    if (outbox_.holds(bytes.size())) {
       std::byte* const slot = reserve(bytes.size());
       if (bytes.data() != slot) std::ranges::copy(bytes, slot);
       write_record(signature, bytes.size());
@@ -140,12 +137,16 @@ class VerbsLink final : public TransportLink {
     if (has_message_) return &message_;
     if (arrived_ == returns_.count()) poll();
     if (arrived_ == returns_.count()) return nullptr;
-    const std::byte* record = inbox() + returns_.end() % ring_bytes;
+    while (!next_inboxes_.empty() && next_inboxes_.front().first_record <= returns_.count()) {
+      inbox_ = std::move(next_inboxes_.front().ring);
+      next_inboxes_.erase(next_inboxes_.begin());
+    }
+    const std::byte* record = inbox_.record();
     Header header{};
     std::memcpy(&header, record, sizeof header);
     if (header.size > max_message_bytes) throw malformed();
     message_ = {header.signature, header.size, record + sizeof header};
-    if (header.size > small_bytes) {
+    if (!inbox_.holds(header.size)) {
       std::memcpy(&reference_, std::exchange(message_.data, nullptr), sizeof reference_);
     }
     has_message_ = true;
@@ -163,7 +164,7 @@ class VerbsLink final : public TransportLink {
   }
 
   bool release() override {
-    if (message_.size <= small_bytes) return_credit(false);
+    if (inbox_.holds(message_.size)) return_credit(false);
     landing_.reset();
     has_message_ = false;
     return true;
@@ -193,20 +194,84 @@ class VerbsLink final : public TransportLink {
     Pinned memory;
   };
 
+  // A larger ring that the peer has been given.
+  struct NextInbox {
+    Ring ring;
+    uint64_t first_record = UINT64_MAX;  // Unknown until that record arrives.
+  };
+
+  // A ring that is kept until the first rail has completed this many requests.
+  struct OldOutbox {
+    Ring ring;
+    uint64_t requests;
+  };
+
   static Failure malformed() {
     return {TUTTI_SYSTEM_ERROR, "a peer sent a malformed message through verbs"};
   }
 
-  [[nodiscard]] std::byte* inbox() const { return rings_.bytes().data(); }
-  // A record is built in the second ring, at the place that it will have in the peer's first.
-  [[nodiscard]] std::byte* next_record() const {
-    return inbox() + ring_room + credits_.end() % ring_bytes;
+  // Queues cannot grow later. A device is sure to make only those that a short path needs.
+  void deepen_queues() {
+    const ibv_device_attr& limits = fabric_->devices.front()->limits();
+    const unsigned possible = std::min(limits.max_qp_wr, limits.max_cqe) / 4;
+    const uint64_t wanted =
+        std::min<uint64_t>(credit_messages_for(flight_bytes_), std::bit_floor(possible));
+    if (wanted > messages_) queues_allowance_ = try_allow(wanted * queue_bytes_per_message);
+    if (queues_allowance_) messages_ = wanted;
+  }
+
+  // On a long path each loan costs the reader a round trip, and a larger ring comes after only one.
+  [[nodiscard]] bool may_lend(size_t size) const {
+    if (next_outbox_ && loans_.size() >= link_depth) return false;
+    return lent_bytes_ + size <= link_depth * max_message_bytes;
   }
 
   [[nodiscard]] bool fits(size_t size) const {
-    if (size > small_bytes && lent_bytes_ + size > link_depth * max_message_bytes) return false;
-    return credits_.fits(record_bytes(size)) &&
-           (closed() || rails_.front().has_room(record_bytes(size)));
+    if (!outbox_.holds(size) && !may_lend(size)) return false;
+    const size_t bytes = outbox_.record_bytes(size);
+    return credits_.fits(bytes) && (closed() || rails_.front().has_room(bytes, 0));
+  }
+
+  // The test of the path, which ends when the link gets its socket, must not make every link grow.
+  [[nodiscard]] bool needs_larger_ring(size_t size) const {
+    return may_grow_ && own_socket() >= 0 && !closed() &&
+           !(outbox_.holds(size) && credits_.has_bytes_for(outbox_.record_bytes(size)));
+  }
+
+  // Only `has_room` changes the ring, so a reserved slot stays where it is. If either end lacks the
+  // locked memory, the link keeps the ring that it has for good.
+  void grow_outbox(size_t size) {
+    if (next_outbox_ && answer_) change_outbox(*std::exchange(answer_, std::nullopt));
+    if (next_outbox_ || !needs_larger_ring(size)) return;
+    RingShape shape = RingShape::of(outbox_.level + 1, flight_bytes_);
+    if (!shape.holds(size)) shape = RingShape::of(shape.level + 1, flight_bytes_);
+    if (shape.bytes > outbox_.bytes && shape.level <= RingShape::max_level) {
+      next_outbox_ = Ring::try_make(fabric_->devices.front(), shape);
+    }
+    may_grow_ = next_outbox_.has_value();
+    if (may_grow_) request_due_ = with_request | shape.level << level_shift;
+    drive([&] { write_notes(); });
+  }
+
+  void change_outbox(RingAddress answer) {
+    std::optional<Ring> next = std::exchange(next_outbox_, std::nullopt);
+    may_grow_ = next && answer.address != 0;
+    if (!next || !may_grow_) return;
+    old_outboxes_.push_back({std::exchange(outbox_, *std::move(next)), rails_.front().posted()});
+    peer_inbox_ = answer;
+    credits_.grow_to(outbox_.bytes);
+  }
+
+  // Levels only rise, which bounds what a peer can make this end lock.
+  void answer_request(unsigned level) {
+    const Ring& last = next_inboxes_.empty() ? inbox_ : next_inboxes_.back().ring;
+    const RingShape shape = RingShape::of(level, flight_bytes_);
+    if (flight_bytes_ == 0 || shape.bytes <= last.bytes) throw Broken(malformed().what());
+    std::optional<Ring> ring = Ring::try_make(fabric_->devices.front(), shape);
+    const RingAddress answer = ring ? ring->address() : RingAddress{};
+    if (ring) next_inboxes_.push_back({*std::move(ring)});
+    std::memcpy(first_memory_->pages.data() + answer_out, &answer, sizeof answer);
+    answer_due_ = true;
   }
 
   // A peer cannot read from a process that has ended, so even a staged message keeps the link busy.
@@ -215,7 +280,7 @@ class VerbsLink final : public TransportLink {
     for (size_t index = 0; index < rails_.size(); ++index) {
       reference.keys.at(index) = memory.on_rail.at(index)->remote_key();
     }
-    std::memcpy(next_record() + sizeof(Header), &reference, sizeof reference);
+    std::memcpy(outbox_.record() + sizeof(Header), &reference, sizeof reference);
     loans_.push_back({credits_.sent(), size, std::move(memory)});
     lent_bytes_ += size;
     set_busy(true);
@@ -224,13 +289,46 @@ class VerbsLink final : public TransportLink {
 
   void write_record(uint64_t signature, size_t size) {
     const Header header{signature, size};
-    std::memcpy(next_record(), &header, sizeof header);
-    const Move move{{next_record(), contents_bytes(size)},
-                    rings_registration_->local_key(),
-                    peer_inbox_ + credits_.end() % ring_bytes,
-                    peer_inbox_key_};
-    credits_.add(record_bytes(size));
-    drive([&] { rails_.front().write(move, with_record | returns_.tell()); });
+    std::memcpy(outbox_.record(), &header, sizeof header);
+    const Move move{{outbox_.record(), outbox_.contents_bytes(size)},
+                    outbox_.local_key(),
+                    peer_inbox_.address + outbox_.offset(),
+                    static_cast<uint32_t>(peer_inbox_.key)};
+    credits_.add(outbox_.record_bytes(size));
+    outbox_.advance(size);
+    const uint32_t note = with_record | outbox_.level << level_shift;
+    drive([&] { rails_.front().write(move, note | returns_.tell()); });
+  }
+
+  // Writes the notes that are due and have no record to go with, if the rail has room.
+  void write_notes() {
+    const auto write = [&](uint32_t note, size_t answer_bytes) {
+      if (!rails_.front().has_room(answer_bytes)) return false;
+      rails_.front().write({{first_memory_->pages.data() + answer_out, answer_bytes},
+                            first_memory_->registration->local_key(),
+                            peer_first_memory_.address + answer_in,
+                            static_cast<uint32_t>(peer_first_memory_.key)},
+                           note | returns_.tell());
+      return true;
+    };
+    if (request_due_ != 0 && write(request_due_, 0)) request_due_ = 0;
+    if (answer_due_ && write(with_answer, sizeof(RingAddress))) answer_due_ = false;
+    if (returns_.due()) write(0, 0);
+  }
+
+  void take_note(uint32_t note) {
+    credits_.take(static_cast<Credit>(note));
+    const unsigned level = note >> level_shift & RingShape::max_level;
+    if ((note & with_record) != 0) {
+      for (NextInbox& next : next_inboxes_) {
+        if (next.ring.level <= level) next.first_record = std::min(next.first_record, arrived_);
+      }
+      ++arrived_;
+    } else if ((note & with_request) != 0) {
+      answer_request(level);
+    } else if ((note & with_answer) != 0) {
+      std::memcpy(&answer_.emplace(), first_memory_->pages.data() + answer_in, sizeof(RingAddress));
+    }
   }
 
   // A buffer that cannot be registered gets its bytes by way of a block.
@@ -256,7 +354,8 @@ class VerbsLink final : public TransportLink {
   }
 
   void return_credit(bool urgent) {
-    returns_.add(record_bytes(message_.size), urgent);
+    returns_.add(inbox_.record_bytes(message_.size), urgent);
+    inbox_.advance(message_.size);
     if (returns_.due()) poll();
   }
 
@@ -265,13 +364,11 @@ class VerbsLink final : public TransportLink {
       Rail& first = rails_.front();
       for (Rail& rail : rails_) {
         if (&rail != &first && !rail.is_reading()) continue;
-        rail.poll([&](uint32_t note) {
-          credits_.take(static_cast<Credit>(note));
-          if ((note & with_record) != 0) ++arrived_;
-        });
+        rail.poll([&](uint32_t note) { take_note(note); });
       }
-      if (returns_.due() && first.has_room(0))
-        first.write({{}, 0, peer_inbox_, peer_inbox_key_}, returns_.tell());
+      write_notes();
+      std::erase_if(old_outboxes_,
+                    [&](const OldOutbox& old) { return old.requests <= first.completed(); });
     });
     for (; !loans_.empty() && loans_.front().number < credits_.credited(); loans_.pop_front()) {
       lent_bytes_ -= loans_.front().size;
@@ -303,18 +400,30 @@ class VerbsLink final : public TransportLink {
 
   std::shared_ptr<Fabric> fabric_;
   Pinning& pinning_;
-  LazyMemory rings_;
-  std::shared_ptr<Registration> rings_registration_;
-  uint64_t peer_inbox_ = 0;
-  uint32_t peer_inbox_key_ = 0;
+  size_t flight_bytes_;
+  uint64_t messages_ = credit_messages;
+  Allowance queues_allowance_;
+  std::shared_ptr<RingMemory> first_memory_;
+  RingAddress peer_first_memory_;
 
-  SenderCredits credits_{ring_bytes};
+  Ring outbox_;
+  RingAddress peer_inbox_;
+  SenderCredits credits_{RingShape().bytes, credit_messages};
+
+  bool may_grow_;
+  std::optional<Ring> next_outbox_;  // Set from a request until its answer is used.
+  uint32_t request_due_ = 0;
+  std::optional<RingAddress> answer_;
+  std::vector<OldOutbox> old_outboxes_;
 
   std::optional<Pinned> reserved_block_;
   std::deque<Loan> loans_;
   size_t lent_bytes_ = 0;
 
-  ReaderCredits returns_{ring_bytes};
+  Ring inbox_;
+  std::vector<NextInbox> next_inboxes_;
+  bool answer_due_ = false;
+  ReaderCredits returns_{RingShape().bytes};
   uint64_t arrived_ = 0;
   Message message_{};
   bool has_message_ = false;
