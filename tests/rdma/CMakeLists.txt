@@ -1,9 +1,12 @@
 # Only the cases of ports_test.cpp run by themselves. The others are hidden behind their tags.
 tutti_test(rdma
-  SOURCES jobs_test.cpp ports_test.cpp ucx_test.cpp verbs_test.cpp
-          ${PROJECT_SOURCE_DIR}/transports/verbs/ports.cpp
+  SOURCES flight_test.cpp jobs_test.cpp ports_test.cpp ucx_test.cpp verbs_test.cpp
+          ../transports/ends.cpp ${PROJECT_SOURCE_DIR}/transports/verbs/ports.cpp
   LIBRARIES tutti_test_support tutti_control)
 target_compile_options(rdma_test PRIVATE -O0)
+# This file makes the tests' data, which is slow under emulation unless it is optimized.
+set_source_files_properties(../transports/ends.cpp PROPERTIES
+  COMPILE_OPTIONS -O1 SKIP_UNITY_BUILD_INCLUSION ON)
 
 # UCX patches the C library's memory calls, which the sanitizers have taken over.
 if(TUTTI_SANITIZE)
@@ -18,6 +21,9 @@ if(TARGET tutti_ucx)
   endfunction()
   ucx_test("conformance over shared memory" conformance_test)
   ucx_test("conformance over TCP" env UCX_TLS=tcp $<TARGET_FILE:conformance_test>)
+  ucx_test("conformance on a long path"
+    env UCX_TLS=tcp FLIGHT_BYTES=4194304 $<TARGET_FILE:conformance_test>)
+  ucx_test("bytes in flight" env UCX_TLS=tcp $<TARGET_FILE:rdma_test> [flight])
   ucx_test("jobs" rdma_test [job],[ucx])
   ucx_test("random programs" api_test "random programs agree with the scalar reference")
 endif()

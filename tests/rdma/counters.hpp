@@ -39,18 +39,30 @@ inline JobOptions on_both_devices(const std::string& transports, int size = 2,
           }};
 }
 
-// Root may pin any amount until it gives up that right.
+inline size_t pinned_bytes() {
+  std::ifstream status("/proc/self/status");
+  size_t kibibytes = 0;
+  for (std::string word; status >> word && word != "VmPin:";) continue;
+  RANK_CHECK(bool(status >> kibibytes));
+  return kibibytes << 10;
+}
+
+// Root may pin any amount until the thread gives up that right.
+inline void limit_locked_memory(size_t bytes) {
+  const rlimit limit{bytes, bytes};
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, 2> rights{};
+  RANK_CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+             syscall(SYS_capget, &header, rights.data()) == 0);
+  rights[0].effective &= ~(1U << CAP_IPC_LOCK);
+  RANK_CHECK(syscall(SYS_capset, &header, rights.data()) == 0);
+}
+
 inline JobOptions with_locked_memory_limit(const std::string& transports, size_t bytes) {
   JobOptions options = on_both_devices(transports);
   options.before_init = [=, usual = options.before_init](Rank& me) {
     usual(me);
-    const rlimit limit{bytes, bytes};
-    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
-    std::array<__user_cap_data_struct, 2> rights{};
-    RANK_CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
-               syscall(SYS_capget, &header, rights.data()) == 0);
-    rights[0].effective &= ~(1U << CAP_IPC_LOCK);
-    RANK_CHECK(syscall(SYS_capset, &header, rights.data()) == 0);
+    limit_locked_memory(bytes);
   };
   return options;
 }

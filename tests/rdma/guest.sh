@@ -33,8 +33,13 @@ for TRANSPORT_UNDER_TEST; do
   unset ONLY_PROCESSES PROPERTY_SEED
   if [[ $TRANSPORT_UNDER_TEST == ucx ]]; then export ONLY_PROCESSES=1 PROPERTY_SEED=5; fi
   step conformance_test
+  step rdma_test '[flight]'
   step rdma_test '[job]'
   PROPERTY_RUNS=2 step api_test 'random programs agree with the scalar reference'
-  if [[ $TRANSPORT_UNDER_TEST == verbs ]]; then step rdma_test '[verbs]'; fi
+  if [[ $TRANSPORT_UNDER_TEST == verbs ]]; then
+    step rdma_test '[verbs]'
+    # UCX has this run outside the guest, over TCP.
+    FLIGHT_BYTES=4194304 ONLY_PROCESSES=1 step conformance_test
+  fi
 done
 exit $failed

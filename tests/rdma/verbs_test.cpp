@@ -71,14 +71,6 @@ class Tap {
   testing::Descriptor socket_;
 };
 
-size_t pinned_bytes() {
-  std::ifstream status("/proc/self/status");
-  size_t kibibytes = 0;
-  for (std::string word; status >> word && word != "VmPin:";) continue;
-  RANK_CHECK(bool(status >> kibibytes));
-  return kibibytes << 10;
-}
-
 void pass(const Rank& me, size_t size, Memory memory = Memory::heap) {
   const Message message{1 - me.rank, 0, size, 1, memory};
   me.rank == 0 ? send(me, message) : receive(me, message);

@@ -1,6 +1,7 @@
 // What <tutti/transport.hpp> promises, checked on every transport alike. With the variable
 // TRANSPORT_UNDER_TEST, which is a module's name or path, the suite runs on that module instead.
-// With ONLY_PROCESSES, it leaves out the runs between threads.
+// FLIGHT_BYTES then tells its links that their path is long.
+// With ONLY_PROCESSES, the suite leaves out the runs between threads.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,7 +14,6 @@
 #include <random>
 #include <thread>
 
-#include "lib/modules/loader.hpp"
 #include "lib/modules/regions.hpp"
 #include "lib/os/heap.hpp"
 #include "tests/transports/ends.hpp"
@@ -27,11 +27,8 @@ using namespace std::chrono_literals;
 
 std::vector<Subject> subjects() {
   if (const char* name = std::getenv("TRANSPORT_UNDER_TEST")) {
-    // It is loaded once, before the forks.
-    const auto start = [make = load_transport(name).make] {
-      return link_maker_of_module(make(module_context({})));
-    };
-    return {{name, start}};
+    const char* flight = std::getenv("FLIGHT_BYTES");
+    return {module_subject(name, flight != nullptr ? std::stoul(flight) : 0)};
   }
   const auto shm = [](const char* name, ShmOptions options) {
     return Subject{name, [=] { return link_maker_of(make_shm_transport(options)); }, true, 1,
@@ -257,6 +254,28 @@ TEST_CASE("a block goes on to further links from where the first one left it") {
     }
     end.finish_sending();
     end.me.meet("done");
+  });
+}
+
+TEST_CASE("links that share no window are used by several threads at once") {
+  constexpr size_t links = 3;
+  between_processes([](Scene scene) {
+    scene.links = links;
+    scene.window = 0;
+    run_ends(scene, [](End& end) {
+      std::vector<std::jthread> threads;
+      for (size_t index = 0; index < links; ++index) {
+        threads.emplace_back([own = end.take_link(), index] {
+          for (uint64_t number = 100 * index; number < 100 * index + 40; ++number) {
+            if (own->first()) own->send(number, size_of_message(number), Way(number % 3));
+            own->receive(number, size_of_message(number));
+            if (!own->first()) own->send(number, size_of_message(number), Way(number % 3));
+          }
+          own->finish_sending();
+          own->close();
+        });
+      }
+    });
   });
 }
 

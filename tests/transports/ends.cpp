@@ -12,6 +12,8 @@
 #include <thread>
 
 #include "lib/control/module_handshake.hpp"
+#include "lib/modules/loader.hpp"
+#include "lib/modules/regions.hpp"
 #include "lib/os/clock.hpp"
 #include "tests/support/handshake.hpp"
 
@@ -80,23 +82,19 @@ std::vector<std::byte> pattern(uint64_t seed, size_t size) {
 }
 
 LinkMaker link_maker_of(std::shared_ptr<Transport> built_in) {
-  return [transport = std::move(built_in)](std::span<const int> sockets) {
-    std::unique_ptr<TransportLink> link = transport->connect({sockets, 1});
-    std::vector<pollfd> entries{{sockets.front(), POLLIN, 0}};
+  return [transport = std::move(built_in)](const LinkRequest& request) {
+    std::unique_ptr<TransportLink> link = transport->connect(request);
+    std::vector<pollfd> entries{{request.sockets.front(), POLLIN, 0}};
     while (!join_with_retries(*link)) sleep_on(entries);
     return link;
   };
 }
 
 LinkMaker link_maker_of_module(std::shared_ptr<Transport> module) {
-  return [module = std::move(module)](std::span<const int> sockets) {
-    ByteStream copy = tutti::Descriptor([&] { return dup(sockets.front()); });
+  return [module = std::move(module)](const LinkRequest& request) {
+    ByteStream copy = tutti::Descriptor([&] { return dup(request.sockets.front()); });
     ModuleHandshake handshake(
-        copy,
-        [&] {
-          return module->connect({sockets, 1});
-        },
-        forever, "an end");
+        copy, [&] { return module->connect(request); }, forever, "an end");
     std::vector entries{handshake.entry()};
     while (!handshake.advance(now())) sleep_on(entries);
     std::unique_ptr<Link> link = handshake.take_link();
@@ -105,14 +103,22 @@ LinkMaker link_maker_of_module(std::shared_ptr<Transport> module) {
   };
 }
 
-End::End(Rank& rank, const Subject& subject, Sockets sockets)
+Subject module_subject(const char* name, size_t flight_bytes) {
+  const auto start = [make = load_transport(name).make] {
+    return link_maker_of_module(make(module_context({})));
+  };
+  return {.name = name, .start = start, .flight_bytes = flight_bytes};
+}
+
+End::End(Rank& rank, const Subject& subject, Sockets sockets, uint32_t window)
     : me(rank), sockets_(std::move(sockets)) {
   // The transport is gone before its links are used, as the interface allows.
   const LinkMaker connect = subject.start();
   for (const std::vector<Descriptor>& connections : sockets_) {
     std::vector<int> numbers(connections.size());
     std::ranges::transform(connections, numbers.begin(), &Descriptor::get);
-    links_.push_back(connect(numbers));
+    links_.push_back(
+        connect({.sockets = numbers, .window = window, .flight_bytes = subject.flight_bytes}));
   }
 }
 
@@ -125,6 +131,15 @@ End::End(Rank& rank, const ShmOptions& options, std::vector<ByteStream> streams)
     while (!link->join({})) sched_yield();
     links_.push_back(std::move(link));
   }
+}
+
+std::unique_ptr<End> End::take_link() {
+  std::unique_ptr<End> end(new End(me));
+  end->sockets_.push_back(std::move(sockets_.back()));
+  end->links_.push_back(std::move(links_.back()));
+  sockets_.pop_back();
+  links_.pop_back();
+  return end;
 }
 
 void End::close() {
@@ -204,7 +219,7 @@ void End::check_and_release(size_t index, const std::byte* data, uint64_t signat
 void End::receive(uint64_t signature, size_t size, size_t index) const {
   const std::byte* data = nullptr;
   RANK_CHECK(sleep_until(true, [&] { return (data = try_read(index, nullptr)) != nullptr; }),
-             "the link closed before message {}", signature);
+             "the link closed before message {}: {}", signature, link(index).why_closed());
   check_and_release(index, data, signature, size);
 }
 
@@ -227,7 +242,7 @@ std::unique_ptr<Job> start_ends(const Scene& scene, const std::function<void(End
     try {
       End end = scene.threads && scene.subject.shm
                     ? End(me, *scene.subject.shm, std::move(streams[me.rank]))
-                    : End(me, scene.subject, std::move(sockets[me.rank]));
+                    : End(me, scene.subject, std::move(sockets[me.rank]), scene.window);
       body(end);
       end.finish_sending();
       end.close();

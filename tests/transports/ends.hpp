@@ -12,7 +12,7 @@
 namespace tutti::testing {
 
 // Gives a link that is ready for use.
-using LinkMaker = std::function<std::unique_ptr<Link>(std::span<const int> sockets)>;
+using LinkMaker = std::function<std::unique_ptr<Link>(const LinkRequest& request)>;
 
 // A transport in one of its configurations.
 struct Subject {
@@ -22,10 +22,13 @@ struct Subject {
   int connections = 1;
   // If set, threads are linked through shared memory with no socket, as the library links them.
   std::optional<ShmOptions> shm;
+  size_t flight_bytes = 0;
 };
 
 LinkMaker link_maker_of(std::shared_ptr<Transport> built_in);
 LinkMaker link_maker_of_module(std::shared_ptr<Transport> module);
+// Loads a module by its name or path, which must happen before the forks.
+Subject module_subject(const char* name, size_t flight_bytes);
 
 // The kinds of Lending, and one more.
 enum class Way : uint8_t { copy, lend, reserve };
@@ -36,12 +39,15 @@ std::vector<std::byte> pattern(uint64_t seed, size_t size);
 class End {
  public:
   // Connects a link over each set of sockets, all from one transport.
-  End(Rank& rank, const Subject& subject, std::vector<std::vector<Descriptor>> sockets);
+  End(Rank& rank, const Subject& subject, std::vector<std::vector<Descriptor>> sockets,
+      uint32_t window);
   // The same over streams within this process.
   End(Rank& rank, const ShmOptions& options, std::vector<ByteStream> streams);
 
   [[nodiscard]] bool first() const { return me.rank == 0; }
   [[nodiscard]] Link& link(size_t index = 0) const { return *links_.at(index); }
+  // Moves the last link to an End of its own, which another thread can drive.
+  std::unique_ptr<End> take_link();
   // Destroys the links and closes their sockets.
   void close();
 
@@ -62,6 +68,8 @@ class End {
   Rank& me;
 
  private:
+  explicit End(Rank& rank) : me(rank) {}
+
   std::vector<std::vector<Descriptor>> sockets_;
   std::vector<ByteStream> streams_;
   std::shared_ptr<const Doorbell> doorbell_ = std::make_shared<Doorbell>();
@@ -72,6 +80,7 @@ struct Scene {
   Subject subject;
   bool threads = false;
   int links = 1;
+  uint32_t window = 1;  // For the links over sockets.
 };
 
 std::unique_ptr<Job> start_ends(const Scene& scene, const std::function<void(End&)>& body);
