@@ -80,7 +80,7 @@ class TcpLink final : public TransportLink {
 
   const Message* peek() override {
     if (has_message_) return &message_;
-    if (buffered() < sizeof(Header) && !read_header()) return nullptr;
+    if (buffered() < sizeof(Header) && (leaves_header_ || !read_header())) return nullptr;
     Header header{};
     std::memcpy(&header, &inbox_[begin_], sizeof header);
     if (header.size > max_message_bytes) {
@@ -112,7 +112,10 @@ class TcpLink final : public TransportLink {
     return true;
   }
 
+  // Only a header tells which connections to wait on. So one that comes after this stays in its
+  // socket, where it ends the sleep.
   void arm(bool receiving, std::vector<pollfd>& entries) override {
+    leaves_header_ = receiving && connections_.size() > 1 && peek() == nullptr;
     for (size_t index = 0; index < connections_.size(); ++index) {
       const Connection& connection = connections_[index];
       const bool incomplete = has_message_ && message_.data == nullptr &&
@@ -125,7 +128,7 @@ class TcpLink final : public TransportLink {
   }
 
   // The end of a connection shows in the next read or write.
-  void disarm(bool /*fired*/) override {}
+  void disarm(bool /*fired*/) override { leaves_header_ = false; }
 
  private:
   struct Outgoing {
@@ -232,6 +235,7 @@ class TcpLink final : public TransportLink {
   size_t end_ = 0;
   Message message_{};
   bool has_message_ = false;
+  bool leaves_header_ = false;
 };
 
 class TcpTransport final : public Transport {
