@@ -28,14 +28,15 @@ template <Collective Kind>
     const size_t block = given.count * each;
     const bool is_root = submission.check_rank(given.root, "root") == submission.rank();
 
-    Operation operation{.call = call_of(Kind, given.dtype, given.op, given.root)};
-    operation.call.count = given.count;
+    Call call = call_of(Kind, given.dtype, given.op, given.root);
+    call.count = given.count;
     const bool reads = is_root || (Kind != broadcast && Kind != scatter);
     const bool writes = is_root || (Kind != reduce && Kind != gather);
     const size_t in_bytes = many_in ? all : block;
     const size_t out_bytes = many_out ? all : block;
-    if (reads) operation.in = check_buffer(given.in, in_bytes, "in");
-    if (writes) operation.out = check_buffer(given.out, out_bytes, "out");
+    Operation operation =
+        submission.operation_for(call, reads ? check_buffer(given.in, in_bytes, "in") : nullptr,
+                                 writes ? check_buffer(given.out, out_bytes, "out") : nullptr);
 
     const auto in = reinterpret_cast<uintptr_t>(given.in);
     const auto out = reinterpret_cast<uintptr_t>(given.out);

@@ -28,11 +28,12 @@ class Submission {
     return value;
   }
 
-  // These fill in what the options say.
+  // Every field is given, since g++ would otherwise clear the whole with a slow string instruction.
+  [[nodiscard]] Operation operation_for(const Call& call, std::byte* in = nullptr,
+                                        std::byte* out = nullptr) const {
+    return {call, in, out, {}, {}, false, factor_, timeout_, label_};
+  }
   void submit(Operation& operation) const {
-    operation.timeout = timeout_;
-    operation.label = label_;
-    operation.factor = factor_;
     if (!label_.empty()) operation.call.detail = mix(operation.call.detail, label_);
     if (factor_) check_factor(operation.call);
     blocks() ? comm_.run(operation) : defer(operation);

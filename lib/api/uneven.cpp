@@ -94,7 +94,9 @@ tutti_status start(tutti_comm* comm, Collective kind, const Side& in, const Side
              ins[rank].count, out.count_name, outs[rank].count);
     }
 
-    Operation operation{.call = call_of(kind, dtype, op, root), .ins = ins, .outs = outs};
+    Operation operation = submission.operation_for(call_of(kind, dtype, op, root));
+    operation.ins = ins;
+    operation.outs = outs;
     Call& call = operation.call;
     call.uneven = true;
     operation.in_place = check_overlaps(operation, each, in, out);
