@@ -47,7 +47,10 @@ void visit_allowed(const Query& query, const Layout& layout, const Visit& visit)
     return forced(algorithm) && suits(algorithm, query, layout);
   });
   for (const Algorithm& algorithm : all) {
-    if ((any || forced(algorithm)) && suits(algorithm, query, layout)) visit(algorithm);
+    // With one host, or one rank on each, a hierarchical plan only repeats a flat one.
+    const bool is_repeat =
+        algorithm.family == "hierarchical" && (layout.hosts() == 1 || layout.largest_host == 1);
+    if ((any ? !is_repeat : forced(algorithm)) && suits(algorithm, query, layout)) visit(algorithm);
   }
 }
 
@@ -76,7 +79,7 @@ struct Fastest {
 
 bool give_same_bits(const Algorithm& one, const Algorithm& other, const Query& query,
                     const Layout& layout) {
-  if (&one == &other) return true;
+  if (&one == &other || !adds(query)) return true;
   if (query.rounds_partials || one.trait == Algorithm::plain || other.trait == Algorithm::plain) {
     return false;
   }
@@ -127,6 +130,29 @@ const Algorithm& Planner::choose(const Query& query) const {
     fastest.offer(algorithm, predicted_seconds(algorithm, query));
   });
   return *fastest.algorithm;
+}
+
+// The model is seldom wrong by more than `doubt`. A direct algorithm links every pair of ranks,
+// which a large job should not pay for on a guess.
+Rivals Planner::rivals(const Query& query) const {
+  constexpr double doubt = 2.5;
+  constexpr int max_ranks_for_direct = 32;
+  const Algorithm& chosen = choose(query);
+  const double limit = doubt * predicted_seconds(chosen, query);
+  const bool may_link_all = layout_.size <= max_ranks_for_direct || chosen.family == "direct";
+  Rivals rivals{&chosen};
+  for (const Algorithm*& place : std::span(rivals).subspan(1)) {
+    Fastest fastest;
+    visit_allowed(query, layout_, [&](const Algorithm& algorithm) {
+      if (std::ranges::count(rivals, &algorithm) > 0) return;
+      if (algorithm.family == "direct" && !may_link_all) return;
+      if (!give_same_bits(algorithm, chosen, query, layout_)) return;
+      fastest.offer(algorithm, predicted_seconds(algorithm, query));
+    });
+    if (fastest.algorithm == nullptr || fastest.least > limit) break;
+    place = fastest.algorithm;
+  }
+  return rivals;
 }
 
 Plan Planner::plan(const Algorithm& algorithm, int rank, int root) const {

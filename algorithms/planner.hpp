@@ -1,6 +1,7 @@
 // The entry point to the algorithms: picks one for a call, and builds a rank's plan with it.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -40,6 +41,10 @@ std::string describe(const Plan& plan);
 // to ranks, by their numbers among all `size`.
 Plan renumber(Plan plan, Collective collective, std::span<const int> ranks, int size);
 
+// The chosen algorithm, and then others that may prove faster and give the same bits, best first.
+// Null fills the rest.
+using Rivals = std::array<const Algorithm*, 4>;
+
 class Planner {
  public:
   explicit Planner(Cluster cluster);
@@ -47,6 +52,7 @@ class Planner {
   // Gives the same answer on every rank, and allocates nothing. Algorithms live for ever, so the
   // address of one may serve as a key.
   [[nodiscard]] const Algorithm& choose(const Query& query) const;
+  [[nodiscard]] Rivals rivals(const Query& query) const;
   // `root` is 0 for a collective that has none.
   [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
 
@@ -54,6 +60,8 @@ class Planner {
   // the measured delay could change the bits of a sum, only those that it cannot are candidates.
   [[nodiscard]] std::vector<const Algorithm*> candidates(const Query& query) const;
   [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Query& query) const;
+
+  [[nodiscard]] int largest_host() const { return layout_.largest_host; }
 
  private:
   algorithms::Layout layout_;

@@ -4,7 +4,7 @@
 #include "lib/communicator/delivery.hpp"
 #include "lib/control/cores.hpp"
 #include "lib/engine/commit_loop.hpp"
-#include "lib/host/channel_executor.hpp"
+#include "lib/host/autotuner.hpp"
 
 namespace tutti {
 namespace {
@@ -51,10 +51,8 @@ Communicator::Communicator(std::shared_ptr<Service> service, std::shared_ptr<Con
 std::unique_ptr<Executor> Communicator::make_executor(PeerLinks& links,
                                                       const std::vector<int>& ranks) {
   const Participants participants{control_->cluster_of(ranks), ranks, rank_, size_};
-  if (participants.cluster.channels == 1) {
-    return std::make_unique<HostExecutor>(links, participants, control_->settings);
-  }
-  return std::make_unique<ChannelExecutor>(links, participants, control_->settings, helpers_);
+  return std::make_unique<Autotuner>(links, participants, control_->settings, helpers_,
+                                     Autotuner::Options());
 }
 
 void Communicator::destroy() {

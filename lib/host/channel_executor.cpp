@@ -22,14 +22,16 @@ ChannelExecutor::ChannelExecutor(PeerLinks& links, Participants participants,
       first_(channels_.emplace_back(std::make_unique<Channel>(links, participants_, settings, 0))
                  ->executor) {}
 
-void ChannelExecutor::start(const Operation& operation, uint64_t signature) {
-  first_.start(operation, signature);
+void ChannelExecutor::start(const Operation& operation, uint64_t signature, const Method& method) {
+  first_.start(operation, signature, method);
   in_use_ = 1;
   // The ranks of a pairwise call do not know each other's sizes, and could not agree on a number.
-  if (!first_.prepared().is_single_tile && !operation.call.pairwise()) spread(operation, signature);
+  if (!first_.prepared().is_single_tile && !operation.call.pairwise())
+    spread(operation, signature, method);
 }
 
-void ChannelExecutor::spread(const Operation& operation, uint64_t signature) {
+[[gnu::noinline]] void ChannelExecutor::spread(const Operation& operation, uint64_t signature,
+                                               const Method& method) {
   const size_t shares = first_.prepared().bytes_of(operation) / share_bytes_;
   const auto count = static_cast<int>(
       std::min({shares, first_.tiles(), static_cast<size_t>(participants_.cluster.channels)}));
@@ -39,7 +41,7 @@ void ChannelExecutor::spread(const Operation& operation, uint64_t signature) {
       channels_.push_back(std::make_unique<Channel>(links_, participants_, settings_, number));
     }
     Channel& channel = *channels_[number];
-    if (number > 0) channel.executor.start(operation, signature);
+    if (number > 0) channel.executor.start(operation, signature, method);
     channel.executor.take_share(count);
     channel.state.store(State::free, std::memory_order_relaxed);
   }
@@ -47,11 +49,10 @@ void ChannelExecutor::spread(const Operation& operation, uint64_t signature) {
 }
 
 bool ChannelExecutor::advance(Backoff* backoff) {
-  if (in_use_ == 1) {
-    if (first_.advance(backoff)) return true;
-    moved_ = first_.moved();
-    return false;
-  }
+  return in_use_ == 1 ? first_.advance(backoff) : advance_all(backoff);
+}
+
+[[gnu::noinline]] bool ChannelExecutor::advance_all(Backoff* backoff) {
   moved_ = false;
   if (backoff != nullptr && helpers_.are_available() && are_all_bound()) advance_with_helpers();
   return advance_alone();

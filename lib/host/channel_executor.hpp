@@ -12,23 +12,26 @@
 
 namespace tutti {
 
-class ChannelExecutor final : public Executor {
+// Its methods mean what those of Executor do.
+class ChannelExecutor {
  public:
   // A channel's share must be worth the waking of a thread.
   static constexpr size_t default_share_bytes = 1 << 20;
 
   ChannelExecutor(PeerLinks& links, Participants participants, const Settings& settings,
-                  Helpers& helpers, size_t share_bytes = default_share_bytes);
+                  Helpers& helpers, size_t share_bytes);
 
-  void start(const Operation& operation, uint64_t signature) override;
-  bool advance(Backoff* backoff) override;
-  [[nodiscard]] LinkId awaited_link() const override { return foremost().awaited_link(); }
-  [[nodiscard]] bool awaits_message(LinkId link) const override;
-  std::optional<LinkId> find_lost_link() override { return foremost().find_lost_link(); }
+  void start(const Operation& operation, uint64_t signature, const Method& method);
+  bool advance(Backoff* backoff);
+  [[nodiscard]] bool moved() const { return in_use_ == 1 ? first_.moved() : moved_; }
+  [[nodiscard]] LinkId awaited_link() const { return foremost().awaited_link(); }
+  [[nodiscard]] bool awaits_message(LinkId link) const;
+  std::optional<LinkId> find_lost_link() { return foremost().find_lost_link(); }
 
   // The first channel that is not done. Every peer drives it before any later one, so it is the one
   // that a call waits for.
   [[nodiscard]] HostExecutor& foremost() const;
+  [[nodiscard]] const PlanCache& plan_cache() const { return first_.plan_cache(); }
   [[nodiscard]] int channels_in_use() const { return in_use_; }
 
  private:
@@ -43,7 +46,8 @@ class ChannelExecutor final : public Executor {
     std::atomic<State> state = State::free;
   };
 
-  void spread(const Operation& operation, uint64_t signature);
+  void spread(const Operation& operation, uint64_t signature, const Method& method);
+  bool advance_all(Backoff* backoff);
   bool advance_alone();
   [[nodiscard]] bool are_all_bound() const;
   void advance_with_helpers();
@@ -59,6 +63,7 @@ class ChannelExecutor final : public Executor {
   std::vector<std::unique_ptr<Channel>> channels_;  // Each is made when a call first needs it.
   HostExecutor& first_;
   int in_use_ = 1;
+  bool moved_ = false;
 
   // The threads share these.
   std::atomic<double> leave_at_ = 0;

@@ -28,22 +28,23 @@ void release(std::span<const StepPeer> receives) {
 
 }  // namespace
 
-void HostExecutor::start(const Operation& operation, uint64_t signature) {
+void HostExecutor::start(const Operation& operation, uint64_t signature, const Method& method) {
   operation_ = &operation;
-  prepared_ = &plan_cache_.find(operation.call);
+  prepared_ = &plan_cache_.find(operation.call, method.algorithm);
+  single_copy_ = method.single_copy;
   call_signature_ = signature_ = signature;
   bases_[size_t(Place::input)] = reinterpret_cast<uintptr_t>(operation.in);
   bases_[size_t(Place::output)] = reinterpret_cast<uintptr_t>(operation.out);
   step_ = 0;
   wait_reason_ = {};
   is_single_tile_ = prepared_->is_single_tile && !operation.factor;
-  if (!is_single_tile_ || prepared_->bound_plan->plan.scratch_slots > 0) prepare_tiles();
+  if (!is_single_tile_ || prepared_->bound_plan->plan.scratch_slots > 0) prepare_tiles(method);
 }
 
-[[gnu::noinline]] void HostExecutor::prepare_tiles() {
+[[gnu::noinline]] void HostExecutor::prepare_tiles(const Method& method) {
   const Plan& plan = prepared_->bound_plan->plan;
   tiling_ = prepared_->tiling_of(*operation_);
-  streams_ = prepared_->streams(*operation_);
+  streams_ = prepared_->streams(*operation_, method.flips_streaming);
   first_tile_ = 0;
   end_tile_ = tiling_.tiles;
   depth_ = std::min<size_t>(plan.shape.depth, tiling_.tiles);
@@ -240,7 +241,7 @@ void HostExecutor::send(std::span<const StepPeer> sends, std::span<const std::by
   const Tiling& tiling = is_single_tile_ ? prepared_->tiling : tiling_;
   for (const StepPeer& target : sends) {
     const Lending lending =
-        lending_of(*operation_, *prepared_, tiling, from, bytes.size(), *target.link);
+        lending_of(*operation_, *prepared_, tiling, from, bytes.size(), *target.link, single_copy_);
     const std::byte* staged = target.link->send(signature_, bytes, lending);
     if (staged != bytes.data()) from = Place::peer;
     bytes = {staged, bytes.size()};

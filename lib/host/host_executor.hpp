@@ -2,6 +2,7 @@
 // algorithms/plan.hpp defines. A step is done whole or not at all.
 #pragma once
 
+#include "lib/host/method.hpp"
 #include "lib/host/plan_cache.hpp"
 
 namespace tutti {
@@ -16,20 +17,21 @@ struct WaitReason {
   bool operator==(const WaitReason&) const = default;
 };
 
-class HostExecutor final : public Executor {
+// Its methods mean what those of Executor do.
+class HostExecutor {
  public:
-  HostExecutor(PeerLinks& links, Participants participants, const Settings& settings,
-               int channel = 0)
+  HostExecutor(PeerLinks& links, Participants participants, const Settings& settings, int channel)
       : links_(links), channel_(channel), plan_cache_(std::move(participants), settings) {}
 
-  void start(const Operation& operation, uint64_t signature) override;
-  bool advance(Backoff* backoff) override;
-  [[nodiscard]] LinkId awaited_link() const override;
-  [[nodiscard]] bool awaits_message(LinkId link) const override {
+  void start(const Operation& operation, uint64_t signature, const Method& method);
+  bool advance(Backoff* backoff);
+  [[nodiscard]] bool moved() const { return moved_; }
+  [[nodiscard]] LinkId awaited_link() const;
+  [[nodiscard]] bool awaits_message(LinkId link) const {
     return link.channel == channel_ &&
            wait_reason_ == WaitReason{WaitReason::Kind::message, link.peer};
   }
-  std::optional<LinkId> find_lost_link() override;
+  std::optional<LinkId> find_lost_link();
 
   // These three follow `start`, in a call that is not a single tile.
 
@@ -41,11 +43,12 @@ class HostExecutor final : public Executor {
   bool try_bind() { return prepared_->bound_plan->is_bound || bind(); }
 
   [[nodiscard]] const PreparedCall& prepared() const { return *prepared_; }
+  [[nodiscard]] const PlanCache& plan_cache() const { return plan_cache_; }
   // For the simulation, which reports where a job hangs.
   [[nodiscard]] WaitReason wait_reason() const { return wait_reason_; }
 
  private:
-  void prepare_tiles();
+  void prepare_tiles(const Method& method);
   bool bind();
   bool run_single_tile();
   bool run_tiles();
@@ -76,6 +79,7 @@ class HostExecutor final : public Executor {
   uint64_t call_signature_ = 0;
   bool is_single_tile_ = false;
   bool streams_ = false;
+  bool single_copy_ = false;
   // Unless the call is a single tile: its tiles, this channel's range of them, and those in a
   // group.
   Tiling tiling_;
@@ -89,6 +93,7 @@ class HostExecutor final : public Executor {
   size_t tile_in_group_ = 0;
   Backoff* backoff_ = nullptr;
   WaitReason wait_reason_;
+  bool moved_ = false;
 
   // These belong to the current step.
   uint64_t signature_ = 0;

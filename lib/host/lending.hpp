@@ -8,7 +8,8 @@
 namespace tutti {
 
 inline Lending lending_of(const Operation& operation, const PreparedCall& prepared,
-                          const Tiling& tiling, Place from, size_t bytes, const Link& link) {
+                          const Tiling& tiling, Place from, size_t bytes, const Link& link,
+                          bool single_copy) {
   // A call that lends must wait at its end for the readers, which below this costs more than a
   // copy.
   constexpr size_t min_block_bytes = 32 << 10;
@@ -19,14 +20,16 @@ inline Lending lending_of(const Operation& operation, const PreparedCall& prepar
   const bool input_stays = !operation.in_place || prepared.bound_plan->plan.lends_input_in_place;
   if (from != Place::output && (from != Place::input || !input_stays)) return Lending::copy;
 
+  if (single_copy) return Lending::single_copy;
+
   // The owner of a cached line that a peer has read must take it back to write it again, which
   // shuttles avoid (transports/shm/shuttles.hpp). An allreduce in place rewrites each line at once.
   // The root of a broadcast has nothing else to do, and by copying takes half of the reader's work.
   const Collective kind = operation.call.collective;
   const size_t call_bytes = prepared.bytes_of(operation);
-  const bool prefers_copy =
-      call_bytes <= cached_bytes || kind == Collective::broadcast ||
-      (operation.in_place && kind == Collective::allreduce && call_bytes < min_streaming_bytes);
+  const bool prefers_copy = call_bytes <= cached_bytes || kind == Collective::broadcast ||
+                            (operation.in_place && kind == Collective::allreduce &&
+                             call_bytes < prepared.min_streaming_bytes);
   const bool has_shuttles = link.window() != nullptr && link.window()->links == 1;
   return prefers_copy && has_shuttles ? Lending::copy : Lending::lend;
 }

@@ -6,28 +6,39 @@ namespace tutti {
 
 static_assert(max_ranks <= 1 << 20, "the partials of an integer mean hold no larger sum");
 
-const PreparedCall& PlanCache::look_up(const Call& call) {
+size_t larger_buffer_bytes(const Call& call, size_t ranks) {
+  const size_t blocks = call.uneven || shares_one_buffer(call.collective) ? 1 : ranks;
+  return call.count * blocks * types[call.dtype].size;
+}
+
+[[gnu::noinline]] const PreparedCall& PlanCache::look_up(const Call& call,
+                                                         const Algorithm* wanted) {
   // The barrier has a slot of its own, since with survive=1 one follows every call.
   PreparedCall& prepared =
       call == Call() ? barrier_ : *(latest_ = &calls_[call.hash() % calls_.size()]);
-  if (suits(prepared, call)) return prepared;
+  if (suits(prepared, call, wanted)) return prepared;
 
   const int ranks = static_cast<int>(participants_.ranks.size());
-  const size_t blocks = call.uneven || shares_one_buffer(call.collective) ? 1 : ranks;
+  const Algorithm& algorithm = wanted != nullptr ? *wanted : planner_.choose(query_for(call));
+  prepared.prepare(call, plan_for(algorithm, call), ranks, settings_.wide_partials(),
+                   min_streaming_bytes());
+  prepared.wanted = wanted;
+  return prepared;
+}
+
+Query PlanCache::query_for(const Call& call) const {
   const bool wide = settings_.wide_partials();
   const auto ratio = [&](bool is_wide) {
     const auto dtype = static_cast<tutti_dtype>(call.dtype);
     return reduces(call.collective) ? partial_ratio(dtype, tutti_op(call.op), is_wide) : 1;
   };
-  const Query query{.collective = call.collective,
-                    .bytes = call.count * blocks * types[call.dtype].size,
-                    .pairwise = call.pairwise(),
-                    .reproducible = settings_.reproducible,
-                    .forced = settings_.algorithm,
-                    .partial_ratio = ratio(wide),
-                    .rounds_partials = ratio(wide) != ratio(true)};
-  prepared.prepare(call, plan_for(planner_.choose(query), call), ranks, wide);
-  return prepared;
+  return {.collective = call.collective,
+          .bytes = larger_buffer_bytes(call, participants_.ranks.size()),
+          .pairwise = call.pairwise(),
+          .reproducible = settings_.reproducible,
+          .forced = settings_.algorithm,
+          .partial_ratio = ratio(wide),
+          .rounds_partials = ratio(wide) != ratio(true)};
 }
 
 BoundPlan& PlanCache::plan_for(const Algorithm& algorithm, const Call& call) {

@@ -15,6 +15,9 @@ struct Participants {
   int size;  // Of the communicator, with its lost ranks.
 };
 
+// A pairwise call gives 0, since no rank knows the others' sizes.
+size_t larger_buffer_bytes(const Call& call, size_t ranks);
+
 class PlanCache {
  public:
   PlanCache(Participants participants, const Settings& settings)
@@ -22,20 +25,31 @@ class PlanCache {
         settings_(settings),
         planner_(std::move(participants_.cluster)) {}
 
-  // The result lasts until the next call. A repeated call is found with one comparison.
-  const PreparedCall& find(const Call& call) {
-    if (suits(*latest_, call)) [[likely]] {
+  // The result lasts until the next call. A repeated call is found with one comparison. If no
+  // algorithm is `wanted`, the cost model picks one.
+  const PreparedCall& find(const Call& call, const Algorithm* wanted) {
+    if (suits(*latest_, call, wanted)) [[likely]] {
       return *latest_;
     }
-    return look_up(call);
+    return look_up(call, wanted);
+  }
+
+  [[nodiscard]] Rivals rivals_for(const Call& call) const {
+    return planner_.rivals(query_for(call));
+  }
+  // From this size on, the outputs of a host's ranks push each other out of its last-level cache.
+  [[nodiscard]] size_t min_streaming_bytes() const {
+    return (size_t{64} << 20) / std::max(2, planner_.largest_host());
   }
 
  private:
-  static bool suits(const PreparedCall& prepared, const Call& call) {
-    return prepared.bound_plan != nullptr && prepared.call == call;
+  static bool suits(const PreparedCall& prepared, const Call& call, const Algorithm* wanted) {
+    return prepared.bound_plan != nullptr && prepared.call == call && prepared.wanted == wanted;
   }
 
-  const PreparedCall& look_up(const Call& call);
+  [[nodiscard]] Query query_for(const Call& call) const;
+
+  const PreparedCall& look_up(const Call& call, const Algorithm* wanted);
   BoundPlan& plan_for(const Algorithm& algorithm, const Call& call);
 
   Participants participants_;

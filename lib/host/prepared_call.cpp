@@ -15,11 +15,13 @@ size_t longest_block(const Operation& operation) {
 
 }  // namespace
 
-void PreparedCall::prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials) {
+void PreparedCall::prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials,
+                           size_t streams_from) {
   const auto dtype = static_cast<tutti_dtype>(for_call.dtype);
   call = for_call;
   bound_plan = &with;
   ranks = among;
+  min_streaming_bytes = streams_from;
   element_size = types[dtype].size;
   const bool has_partials = with.plan.shape.has_partials;
   reduction = reduces(call.collective)
@@ -56,11 +58,11 @@ size_t PreparedCall::bytes_of(const Operation& operation) const {
   return longest_block(operation) * element_size * (shares_one_buffer(call.collective) ? 1 : ranks);
 }
 
-bool PreparedCall::streams(const Operation& operation) const {
+bool PreparedCall::streams(const Operation& operation, bool is_flipped) const {
   // A line that has just been read as input is in the cache anyway.
   const bool overwrites =
       operation.in_place && (reduces(call.collective) || call.collective == alltoall);
-  return bytes_of(operation) >= min_streaming_bytes && !overwrites;
+  return (bytes_of(operation) >= min_streaming_bytes) != is_flipped && !overwrites;
 }
 
 Segment PreparedCall::segment_of(const Operation& operation, const Tiling& tiles, int block,

@@ -4,11 +4,9 @@
 
 #include "algorithms/tiling.hpp"
 #include "lib/host/bound_plan.hpp"
+#include "lib/host/method.hpp"
 
 namespace tutti {
-
-// From this size on, a call pushes its own output out of the last-level cache.
-inline constexpr size_t min_streaming_bytes = 32 << 20;
 
 // Some elements of a step that are contiguous wherever the step reads or writes them.
 struct Segment {
@@ -24,13 +22,15 @@ struct PreparedStep {
 
 class PreparedCall {
  public:
-  void prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials);
+  void prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials,
+               size_t streams_from);
 
   [[nodiscard]] Tiling tiling_of(const Operation& operation) const;
   // The size of the call's larger buffer. For an uneven form it is an upper bound.
   [[nodiscard]] size_t bytes_of(const Operation& operation) const;
-  // Whether the output is written with streaming stores, which bypass the caches.
-  [[nodiscard]] bool streams(const Operation& operation) const;
+  // Whether the output is written with streaming stores, which bypass the caches. With
+  // `is_flipped`, the call's size counts the other way.
+  [[nodiscard]] bool streams(const Operation& operation, bool is_flipped) const;
   // Finds a step's segments in a tile, of which there is at least one, and returns their elements.
   size_t find_segments(const Operation& operation, const Tiling& tiles, const BoundStep& step,
                        size_t tile, std::vector<Segment>& segments) const;
@@ -39,10 +39,12 @@ class PreparedCall {
   }
 
   Call call;
+  const Algorithm* wanted = nullptr;  // Method::algorithm.
   BoundPlan* bound_plan = nullptr;
   Reduction reduction{};
   size_t element_size = 0;
   int ranks = 0;  // How many take part.
+  size_t min_streaming_bytes = 0;
   // Most small calls are one tile, with one segment in each step. The last two are for such a call.
   bool is_single_tile = false;
   std::vector<PreparedStep> steps;  // In the order in which they run.

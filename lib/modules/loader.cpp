@@ -86,8 +86,9 @@ cuda::Driver& open_cuda() {
 }
 
 constexpr ModuleEntry shm_entry{.make = [](const ModuleContext& context) {
-  const auto single_copy = context.settings.find("single_copy");
-  return make_shm_transport({single_copy != context.settings.end() && single_copy->second == "1"});
+  const auto found = context.settings.find("single_copy");
+  if (found == context.settings.end() || found->second == "auto") return make_shm_transport({});
+  return make_shm_transport({found->second == "1" ? SingleCopy::always : SingleCopy::never});
 }};
 constexpr ModuleEntry tcp_entry{.make = [](const ModuleContext&) { return make_tcp_transport(); }};
 

@@ -127,6 +127,14 @@ void pass_on(Settings& settings, const char* key, int value) {
   settings.of_transports[key] = std::to_string(value);
 }
 
+void set_single_copy(Settings& settings, Text value) try {
+  settings.of_transports["single_copy"] = keyword(value) == "auto" ? "auto"
+                                          : flag(value)            ? "1"
+                                                                   : "0";
+} catch (const Expected& expected) {
+  throw Expected(fmt::format("auto, or {}", expected.what()));
+}
+
 void set_verbs_mtu(Settings& settings, Text value) {
   const unsigned bytes = number<unsigned>(value).value_or(0);
   if (!std::has_single_bit(bytes) || bytes < 256 || bytes > 4096) {
@@ -180,8 +188,9 @@ constexpr auto table = std::to_array<Setting>({
         "rejoin", "in init, take the place of a lost rank in a running job that survives"),
     {"contacts", "", "a file in which a rank that survives leaves its replacement a way to the job",
      [](Settings& s, Text v) { s.contacts = v; }},
-    {"single_copy", "0", "on one host, read peers' private buffers with process_vm_readv",
-     [](Settings& s, Text v) { pass_on(s, "single_copy", flag(v)); }, false, true},
+    {"single_copy", "auto",
+     "on one host, read peers' private buffers with process_vm_readv; auto, 0 or 1",
+     set_single_copy},
     {"cuda_buffer", "65536", "KiB of device memory through which a rank's CUDA collectives go",
      [](Settings& s, Text v) { s.cuda_buffer = size_t(integer(v, 4, 1 << 20)) << 10; }},
     {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
@@ -366,6 +375,7 @@ std::string Settings::text_of(std::string_view key) const {
   if (setting.key == "name") return name;  // A split makes one up.
   const auto text = texts.find(setting.key);
   if (text == texts.end()) return "";
+  if (setting.key == "single_copy") return of_transports.at("single_copy");
   return setting.is_flag ? std::to_string(int{flag(text->second)}) : text->second;
 }
 

@@ -58,16 +58,13 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
         const Buffer output(2 * count * sizeof(float), Memory::mapped);
         const void* in = input.data();
         void* out = output.data();
-        uint8_t was_held_up = 0;
+
         const auto repeat = [&](auto function, auto... arguments) {
           for (int round = 0; round < 8; ++round) {
-            const auto began = std::chrono::steady_clock::now();
             RANK_OK(function(me.comm, arguments..., nullptr, nullptr));
             tutti_work* work = nullptr;
             RANK_OK(function(me.comm, arguments..., nullptr, &work));
             RANK_OK(finish(work));
-            was_held_up |=
-                std::chrono::steady_clock::now() - began >= std::chrono::milliseconds(100);
           }
         };
         const std::function calls = [&] {
@@ -80,14 +77,13 @@ TEST_CASE("a repeated call allocates nothing, blocking or with a handle") {
           repeat(tutti_broadcast, in, out, count, TUTTI_FLOAT32, 0);
         };
         calls();
-        // A wait of 100 ms asks the peer what it is doing, which allocates. Only load causes one.
-        size_t made = 0;
-        do {
-          was_held_up = 0;
+        // A wait of 100 ms asks the peer what it is doing, and the first trial of another algorithm
+        // builds its plan. Both allocate, and both are rare.
+        uint64_t made = 1;
+        for (int pass = 0; pass < 50 && made > 0; ++pass) {
           made = allocations_in(calls);
-          RANK_OK(tutti_allreduce(me.comm, &was_held_up, &was_held_up, 1, TUTTI_BOOL, TUTTI_BOR, {},
-                                  {}));
-        } while (was_held_up != 0);
+          RANK_OK(tutti_allreduce(me.comm, &made, &made, 1, TUTTI_UINT64, TUTTI_MAX, {}, {}));
+        }
         RANK_CHECK(made == 0, "{} allocations at {} elements", made, count);
       }
     });
@@ -102,7 +98,7 @@ TEST_CASE("a link allocates nothing once it is made, however far its reader lags
     RANK_CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets.data()) == 0);
     const auto connect = [&](size_t end) {
       const auto own = std::span(sockets).subspan(end, 1);
-      return shm ? make_shm_transport({.single_copy = true})->connect({own})
+      return shm ? make_shm_transport({.single_copy = SingleCopy::always})->connect({own})
                  : make_tcp_transport()->connect({own});
     };
     const std::array links{connect(0), connect(1)};

@@ -53,7 +53,7 @@ Scenario::Scenario(uint64_t its_seed, double slowdown)
                {"algorithm", dice.pick<std::string>({"auto", "auto", "auto", "auto", "direct",
                                                      "one_shot", "two_shot", "ring", "tree",
                                                      "halving", "double_tree", "hierarchical"})},
-               {"single_copy", dice.one_in(4) ? "1" : "0"},
+               {"single_copy", dice.one_in(4) ? "1" : "auto"},
                {"threads", has_channels ? "2" : "1"},
                {"spin", dice.one_in(4) ? "auto" : "0"},
                {"silence", std::to_string(silence)},

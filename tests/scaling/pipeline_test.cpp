@@ -59,8 +59,8 @@ TEST_CASE("a rank sends a whole group of tiles before it waits for any") {
   const auto messages_before_waiting = [&](int depth) {
     const Cluster cluster{.sites = {{0}, {1}, {2}, {3}}, .depth = depth};
     OneWayLinks links(size);
-    HostExecutor executor(links, {cluster, {0, 1, 2, 3}, size - 1, size}, settings);
-    executor.start(operation, 0);
+    HostExecutor executor(links, {cluster, {0, 1, 2, 3}, size - 1, size}, settings, 0);
+    executor.start(operation, 0, {});
     CHECK(!executor.advance(nullptr));
     size_t messages = 0;
     for (const OneWayLink& link : links.links) messages += link.taken.size();

@@ -3,7 +3,7 @@
 #include "algorithms/catalogue.hpp"
 #include "lib/control/history.hpp"
 #include "lib/engine/coalescer.hpp"
-#include "lib/host/channel_executor.hpp"
+#include "lib/host/autotuner.hpp"
 
 #include "tests/simulation/jobs.hpp"
 #include "tests/simulation/network.hpp"
@@ -63,7 +63,8 @@ class CollectiveJob {
 
   // After a fault, some ranks go on without the others, as in a new epoch.
   uint64_t run() {
-    const bool is_real = group_.size <= 6 && dice_.one_in(16);
+    // A backlog sends in `flush`, and nothing here would wake the reader of a real link for that.
+    const bool is_real = group_.size <= 6 && cluster_.depth == 1 && dice_.one_in(16);
     if (is_real) network_.use_shared_memory();
     run_epoch(!is_real);
     while (network_.has_had_fault() && group_.members.size() > 1) {
@@ -80,7 +81,7 @@ class CollectiveJob {
     explicit Rank(int rank) : number(rank) {}
 
     int number;
-    std::optional<ChannelExecutor> executor;
+    std::optional<Autotuner> executor;
     Coalescer coalescer;
     std::optional<History> history;
     State state = State::failed;
@@ -137,7 +138,9 @@ class CollectiveJob {
     program_.clear();
     const size_t size = group_.members.size();
     const bool is_heavy = dice_.one_in(5);
-    const size_t length = 1 + dice_.below(is_heavy ? 8 : size > 16 ? 24 : 80);
+    const bool repeats =
+        dice_.one_in(is_heavy ? 16 : 6);  // Long enough for trials of other methods.
+    const size_t length = 1 + dice_.below(repeats ? 40 : is_heavy ? 8 : size > 16 ? 24 : 80);
     const auto any_call = [&] {
       if (!is_heavy) return favoured_call(world_.spread(dice_.one_in(12) ? 18 : 12));
       if (dice_.one_in(30)) return Scenario::streaming(world_, group_);
@@ -145,7 +148,9 @@ class CollectiveJob {
     };
     while (program_.size() < length) {
       Batch batch;
-      if (!program_.empty() && dice_.one_in(4)) {
+      if (!program_.empty() && repeats) {
+        batch.push_back(program_.front().front().repeated(world_));
+      } else if (!program_.empty() && dice_.one_in(4)) {
         const size_t earlier = dice_.one_in(2) ? program_.size() - 1 : dice_.below(program_.size());
         batch.push_back(program_[earlier].front().repeated(world_));
       } else if (!is_heavy && dice_.one_in(24)) {
@@ -198,11 +203,16 @@ class CollectiveJob {
     make_executors(rest);
   }
 
+  // The clock is so noisy that any method may win a trial.
   void make_executors(const Cluster& cluster) {
+    const Autotuner::Options options{
+        .clock = [this] { return static_cast<double>(world_.now + dice_.below(500)); },
+        .min_tuned_bytes = 64,
+        .share_bytes = 1};
     for (const int member : group_.members) {
       ranks_[member].executor.emplace(network_[member],
                                       Participants{cluster, group_.members, member, group_.size},
-                                      settings_, no_helpers_, /*share_bytes=*/1);
+                                      settings_, no_helpers_, options);
     }
   }
 
@@ -256,16 +266,17 @@ class CollectiveJob {
         rank.coalescer.begin(std::span(rank.operations).last(rank.buffers.size()));
     const uint64_t signature = rank.history->begin(operation.call, operation.label);
     rank.executor->start(operation, signature);
-    const PreparedCall& prepared = rank.executor->foremost().prepared();
+    const PreparedCall& prepared = rank.executor->channels().foremost().prepared();
+    if (rank.executor->is_in_trial()) world_.coverage.meet("call: in a trial");
     if (!prepared.is_single_tile) {
       if (prepared.tiling_of(operation).tiles > 1) world_.coverage.meet("call: several tiles");
-      const int channels = rank.executor->channels_in_use();
+      const int channels = rank.executor->channels().channels_in_use();
       if (channels > 1) world_.coverage.meet("call: several channels");
       if (cluster_.depth > 1 &&
           std::cmp_greater(prepared.tiling_of(operation).tiles, channels * cluster_.depth)) {
         world_.coverage.meet("call: several groups of tiles");
       }
-      if (prepared.streams(operation)) world_.coverage.meet("call: streaming stores");
+      if (prepared.streams(operation, false)) world_.coverage.meet("call: streaming stores");
     }
 
     rank.is_in_call = true;
@@ -309,9 +320,10 @@ class CollectiveJob {
         return true;
       }
       constexpr std::array needs{"a link to", "a message of", "room from", "the reading of"};
-      waits += fmt::format("\n  {} awaits {} rank {}", whereabouts(rank),
-                           needs[static_cast<size_t>(rank.executor->foremost().wait_reason().kind)],
-                           peer);
+      waits += fmt::format(
+          "\n  {} awaits {} rank {}", whereabouts(rank),
+          needs[static_cast<size_t>(rank.executor->channels().foremost().wait_reason().kind)],
+          peer);
     }
     if (!waits.empty()) throw Violation("deadlock:" + waits);
     return false;

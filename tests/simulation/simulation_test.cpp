@@ -76,6 +76,7 @@ TEST_CASE("collectives end rightly or with a cause over any links", "[collective
                                  "call: with a factor",
                                  "call: fused",
                                  "call: several tiles",
+                                 "call: in a trial",
                                  "call: several channels",
                                  "call: several groups of tiles",
                                  "call: streaming stores",

@@ -36,7 +36,7 @@ std::vector<Subject> subjects() {
   };
   const auto tcp = [] { return link_maker_of(make_tcp_transport()); };
   return {shm("shm", {}),
-          shm("shm with single copies, about to wrap", {true, UINT32_MAX - 2}),
+          shm("shm with single copies, about to wrap", {SingleCopy::always, UINT32_MAX - 2}),
           {"tcp", tcp},
           {"tcp on three connections", tcp, false, 3}};
 }

@@ -63,8 +63,13 @@ struct End {
   alignas(128) std::atomic<uint32_t> sleep;
   std::atomic<bool> withdrawn;
   std::atomic<bool> reads_private_memory;
+  // The number of the peer's last message that this end could not copy from private memory, and
+  // that of this end's last such message, which it has then put in `spill`. Both start at -1.
+  std::atomic<int64_t> refused;
+  std::atomic<int64_t> spilled;
   // The only part that the peer writes too. Its pages cost nothing until they are used.
   alignas(4096) Shuttles::Memory shuttles;
+  std::array<std::byte, max_message_bytes> spill;
 };
 
 // Copies with no call and in as few stores as possible, since the peer is polling the same cache
@@ -89,18 +94,20 @@ void prefetch_to_write(const std::byte* data, size_t size) {
 class ShmLink final : public Arena::User {
  public:
   ShmLink(const LinkRequest& request, std::unique_ptr<ShmPeer> peer, std::byte* ring,
-          std::shared_ptr<Arena> arena, uint32_t first_number)
+          std::shared_ptr<Arena> arena, const ShmOptions& options)
       : User(request),
         peer_(std::move(peer)),
         same_process_(peer_->is_thread),
+        single_copy_(options.single_copy),
         mine_(new (ring) End),
         arena_(std::move(arena)),
-        sent_(first_number),
+        sent_(options.first_number),
         acknowledged_(sent_),
         received_(sent_) {
     ++arena_->links;
     set_window(arena_.get());
     mine_->released = received_;
+    mine_->refused = mine_->spilled = -1;
     for (Cell& cell : mine_->cells) cell.number = sent_;
   }
 
@@ -143,7 +150,11 @@ class ShmLink final : public Arena::User {
     return bytes.data();
   }
 
-  void flush() override { refresh(); }
+  void flush() override {
+    refresh();
+    if (busy() && theirs_->refused != mine_->spilled)
+      spill(static_cast<uint32_t>(theirs_->refused));
+  }
   bool delivered() override { return true; }
 
   const Message* peek() override {
@@ -175,8 +186,7 @@ class ShmLink final : public Arena::User {
     } else if (same_process_) {
       message_.data = borrowed_;
     } else if (landing_) {
-      if (target == nullptr) target = landing_->data();
-      if (peer_->copy({target, message_.size}, borrowed_)) message_.data = target;
+      return message_.data = copy_from_peer(target != nullptr ? target : landing_->data());
     }
     if (message_.data == nullptr) set_closed();
     return message_.data;
@@ -249,7 +259,7 @@ class ShmLink final : public Arena::User {
     const std::byte* data = bytes.data();
     const bool is_staged = arena_->is_latest(data);
     std::optional<Location> location =
-        lending == Lending::lend && !is_staged ? lend(bytes) : std::nullopt;
+        lending != Lending::copy && !is_staged ? lend(bytes, lending) : std::nullopt;
     // With other links, the same bytes may have further readers, and the arena serves them all.
     if (!location && !is_staged && arena_->links == 1 && shuttles_.has_one()) {
       location = {Where::shuttle, shuttles_.take()};
@@ -287,13 +297,45 @@ class ShmLink final : public Arena::User {
   }
 
   // Nothing if the peer cannot reach the bytes.
-  std::optional<Location> lend(std::span<const std::byte> bytes) {
+  std::optional<Location> lend(std::span<const std::byte> bytes, Lending lending) {
     const auto offset = same_process_ ? std::nullopt : per_process<Heap>().offset_of(bytes);
-    if (!offset && !same_process_ && !theirs_->reads_private_memory) return std::nullopt;
+    const bool is_wanted =
+        single_copy_ == SingleCopy::always ||
+        (single_copy_ == SingleCopy::on_request && lending == Lending::single_copy);
+    if (!offset && !same_process_ && !(is_wanted && theirs_->reads_private_memory))
+      return std::nullopt;
     last_lent_ = sent_ + 1;
     set_busy(true);
     return offset ? Location{Where::heap, *offset}
                   : Location{Where::private_memory, reinterpret_cast<uintptr_t>(bytes.data())};
+  }
+
+  // The kernel refuses some memory, such as a device's, and any once the peer has changed its user.
+  // The sender then stages that message after all, and lends no more private memory.
+  const std::byte* copy_from_peer(std::byte* target) {
+    const uint32_t number = received_ + 1;
+    if (!is_refused_ && peer_->copy({target, message_.size}, borrowed_)) return target;
+    if (!std::exchange(is_refused_, true)) {
+      mine_->reads_private_memory = false;
+      mine_->refused = number;
+      wake(wants_release);
+    }
+    return theirs_->spilled == number ? theirs_->spill.data() : nullptr;
+  }
+
+  void spill(uint32_t number) {
+    const Cell& cell = mine_->cells[(number - 1) % ring_cells];
+    const size_t size = cell.extent >> 8;
+    const bool is_lent =
+        cell.number == number && static_cast<Where>(cell.extent & 0xff) == Where::private_memory;
+    if (!is_lent || size > max_message_bytes) throw malformed();
+    std::memcpy(mine_->spill.data(), reinterpret_cast<const void*>(cell.offset), size);
+    mine_->spilled = number;
+    wake(wants_message);
+  }
+
+  static Failure malformed() {
+    return {TUTTI_SYSTEM_ERROR, "a peer sent a malformed message through shared memory"};
   }
 
   [[gnu::noinline]] void locate(uint64_t offset) {
@@ -313,8 +355,9 @@ class ShmLink final : public Arena::User {
     } else if (incoming_ == Where::private_memory && bounded) {
       borrowed_ = reinterpret_cast<const std::byte*>(offset);
       message_.data = nullptr;
+      is_refused_ = false;
     } else {
-      throw Failure(TUTTI_SYSTEM_ERROR, "a peer sent a malformed message through shared memory");
+      throw malformed();
     }
   }
 
@@ -347,6 +390,7 @@ class ShmLink final : public Arena::User {
 
   const std::unique_ptr<ShmPeer> peer_;
   const bool same_process_;
+  const SingleCopy single_copy_;
   End* const mine_;
   const End* theirs_ = nullptr;
   std::shared_ptr<Arena> arena_;
@@ -364,6 +408,7 @@ class ShmLink final : public Arena::User {
   uint32_t sleeps_ = 0;
   uint32_t last_rung_ = 0;
   const std::byte* borrowed_ = nullptr;
+  bool is_refused_ = false;  // The kernel would not copy the current message.
   Shuttles shuttles_;
   size_t incoming_shuttle_ = 0;
   std::array<Staged, ring_cells> staged_{};
@@ -386,11 +431,11 @@ class ShmTransport final : public Transport {
     }
     const EndRegions regions{SharedRegion::create("tutti-link", sizeof(End), thread == nullptr),
                              area.region};
-    auto peer = thread != nullptr
-                    ? ShmPeer::thread(thread->stream, regions, thread->doorbell)
-                    : ShmPeer::process(request.sockets.front(), regions, options_.single_copy);
+    auto peer = thread != nullptr ? ShmPeer::thread(thread->stream, regions, thread->doorbell)
+                                  : ShmPeer::process(request.sockets.front(), regions,
+                                                     options_.single_copy != SingleCopy::never);
     return std::make_unique<ShmLink>(request, std::move(peer), regions.ring.data.get(), area.arena,
-                                     options_.first_number);
+                                     options_);
   }
 
  private:

@@ -7,9 +7,12 @@
 
 namespace tutti {
 
+// When a process copies its peer's lent private memory with process_vm_readv, where the kernel
+// allows that. `on_request` means for Lending::single_copy alone.
+enum class SingleCopy : uint8_t { never, on_request, always };
+
 struct ShmOptions {
-  // Copy a peer's lent private memory with process_vm_readv, where the kernel allows that.
-  bool single_copy = false;
+  SingleCopy single_copy = SingleCopy::on_request;
   // Where the count of messages starts. It wraps, and tests start it just short of that.
   uint32_t first_number = 0;
 };

@@ -114,7 +114,7 @@ class VerbsLink final : public TransportLink {
     }
     // A reserved slot is such a block, and so is a copy that another link has staged.
     std::optional<Pinned> pinned = pinning_.find_block(bytes.data());
-    if (!pinned && lending == Lending::lend) pinned = pinning_.pin(bytes, Pinning::Use::source);
+    if (!pinned && lending != Lending::copy) pinned = pinning_.pin(bytes, Pinning::Use::source);
     if (!pinned) {
       std::ranges::copy(bytes, reserve(bytes.size()));
       pinned = reserved_block_;
