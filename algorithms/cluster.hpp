@@ -27,8 +27,9 @@ struct Cluster {
   Costs costs;
   int channels = 1;  // The most that a call may use.
   // These two are measured, and may differ between runs. No bit of a result may depend on them.
-  double delay = 0;  // One way between the most distant hosts, in seconds; 0 if the path is short.
-  int depth = 1;     // Shape::depth.
+  double delay =
+      0;          // A lower bound on the longest one-way delay, in seconds; 0 if paths are short.
+  int depth = 1;  // Shape::depth.
 };
 
 // The depth that keeps a path with this one-way delay full. A path's bandwidth is not known, so

@@ -31,10 +31,9 @@ struct Message {
 };
 
 enum class Lending : uint8_t {
-  copy,  // The bytes may change as soon as `send` returns.
-  lend,  // They stay as they are until the link is no longer busy, so it need not copy them.
-         // The same, and worth a system call by the peer, if that saves the copy.
-  single_copy,
+  copy,         // The bytes may change as soon as `send` returns.
+  lend,         // They stay as they are until the link is no longer busy, so it need not copy them.
+  single_copy,  // As `lend`, and saving the copy is worth a system call by the peer.
 };
 
 // A pool of memory in which several links stage their messages. When `has_room` has said yes on

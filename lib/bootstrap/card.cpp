@@ -30,15 +30,17 @@ std::string transports_of(const Card& card) {
 }  // namespace
 
 Card make_card(const Settings& settings, const Host& host, const Service& service) {
-  Card card{.host_name = host.name,
-            .process = getpid(),
-            .host = host.key,
-            .user = geteuid(),
-            .local_name = service.local_name(),
-            .connections = static_cast<uint8_t>(settings.connections),
-            .cpus = allowed_cpus(),
-            .quota_millicpus = static_cast<uint32_t>(std::ceil(cpu_quota().value_or(0) * 1e3)),
-            .threads = static_cast<uint8_t>(settings.threads)};
+  Card card{
+      .host_name = host.name,
+      .process = getpid(),
+      .host = host.key,
+      .user = geteuid(),
+      .local_name = service.local_name(),
+      .connections = static_cast<uint8_t>(settings.connections),
+      .cpus = allowed_cpus(),
+      .quota_millicpus = static_cast<uint32_t>(std::ceil(cpu_quota().value_or(0) * 1e3)),
+      .descriptors = static_cast<uint32_t>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), INT32_MAX)),
+      .threads = static_cast<uint8_t>(settings.threads)};
   std::vector<std::string> problems;
   for (const std::string& transport : settings.transports) {
     const std::string problem = problem_with(transport, settings);

@@ -49,15 +49,21 @@ void price_module(Costs& costs, bool between_hosts) {
 
 double delay_of(const Card& card) { return card.delay_microseconds * 1e-6; }
 
-// A rank may need a link to every peer, and its descriptors are few.
-constexpr int max_connections_in_all = 256;
+// A rank may need a link to every peer, in each of many communicators. So more channels and more
+// connections, which only add speed, may take a small share of its descriptors.
+int connections_to_spare(const Card& card) {
+  return static_cast<int>(std::min(card.descriptors / 16, 1024U));
+}
+
+// A module's link has descriptors of its own, and locks memory.
+constexpr int connections_per_module_link = 4;
 
 // Linux gives a TCP connection at most 4 MiB of send buffer, of which about 3 are on the path. This
 // is how many fill a path of 10 Gbit/s.
-int connections_for(double delay, int peers) {
+int connections_for(double delay, int to_spare) {
   constexpr double bytes_per_second = 1.25e9;
   constexpr double bytes_per_connection = 3 << 20;
-  const double most = std::clamp(max_connections_in_all / 2 / peers, 1, 8);
+  const double most = std::clamp(to_spare, 1, 8);
   return static_cast<int>(std::min(1 + 2 * delay * bytes_per_second / bytes_per_connection, most));
 }
 
@@ -113,6 +119,7 @@ Cluster Roster::cluster() const {
   Cluster cluster;
   std::map<uint64_t, int> first_rank_on;
   std::map<uint64_t, int> numbers;
+  bool has_modules = false;
   for (int of = 0; of < size(); ++of) {
     const Card& its = card(of);
     const int host = numbers.try_emplace(its.host, numbers.size()).first->second;
@@ -121,6 +128,7 @@ Cluster Roster::cluster() const {
     if (of == 0) continue;
     const TransportChoice choice = transports_between(card(first == of ? 0 : first), its);
     if (first != of && !choice.prefers_shm()) cluster.shared_memory = false;
+    has_modules |= !choice.modules.empty();
     if (!choice.modules.empty()) price_module(cluster.costs, first == of);
   }
   cluster.oversubscription = oversubscription();
@@ -128,17 +136,19 @@ Cluster Roster::cluster() const {
 
   const std::vector<int> threads = threads_of(*cards);
   int fewest_threads = max_channels;
-  int most_connections = 1;
+  int most_connections = has_modules ? connections_per_module_link : 1;
+  int to_spare = INT32_MAX;
   double nearest = forever;
   double farthest = 0;
   for (int of = 0; of < size(); ++of) {
     fewest_threads = std::min(fewest_threads, threads[card_of_rank[of]]);
     most_connections = std::max(most_connections, connections_between(0, of));
+    to_spare = std::min(to_spare, connections_to_spare(card(of)));
     nearest = std::min(nearest, delay_of(card(of)));
     farthest = std::max(farthest, delay_of(card(of)));
   }
   cluster.channels =
-      std::clamp(max_connections_in_all / most_connections / size(), 1, fewest_threads);
+      std::clamp(to_spare / most_connections / std::max(1, size() - 1), 1, fewest_threads);
   // Ranks that are all equally far from the job's rank 0 may be near each other.
   cluster.delay = farthest - nearest;
   return cluster;
@@ -173,7 +183,10 @@ int Roster::connections_between(int one, int other) const {
   const double delay = std::max(delay_of(lower), delay_of(higher));
   if (each == 0) {
     const bool is_long_tcp = delay > 0 && transports_between(lower, higher).modules.empty();
-    each = is_long_tcp ? connections_for(delay, size()) : 1;
+    each = is_long_tcp ? connections_for(delay, std::min(connections_to_spare(lower),
+                                                         connections_to_spare(higher)) /
+                                                    (size() - 1))
+                       : 1;
   }
   return std::clamp(std::min(lower.interfaces, higher.interfaces) * each, 1, UINT8_MAX);
 }

@@ -23,13 +23,14 @@ struct Card {
   int32_t cache = -1;
   std::vector<uint64_t> cpus;       // A mask of the CPUs that it may run on.
   uint32_t quota_millicpus = 0;     // Its cgroup's quota, if it has one.
+  uint32_t descriptors = 1024;      // Its limit on open files.
   uint8_t threads = 0;              // 0 leaves the number to its CPUs.
   uint32_t delay_microseconds = 0;  // One way to rank 0's host; 0 if that path is short.
 
   auto fields() {
     return std::tie(host_name, process, host, user, local_name, addresses, interfaces, connections,
-                    transports, passed_over, numa, cache, cpus, quota_millicpus, threads,
-                    delay_microseconds);
+                    transports, passed_over, numa, cache, cpus, quota_millicpus, descriptors,
+                    threads, delay_microseconds);
   }
 };
 
@@ -84,7 +85,7 @@ struct Roster {
   [[nodiscard]] Cluster cluster() const;
   // Ranks for each CPU, on the job's fullest host. At least 1.
   [[nodiscard]] double oversubscription() const;
-  // The Shape::depth that links for collectives have room for. No part of the roster has more.
+  // The Shape::depth that links for collectives have room for. No subset of the ranks needs more.
   [[nodiscard]] int depth() const;
   // An estimate of the one-way delay, in seconds. It is 0 if the path is short.
   [[nodiscard]] double delay_to(int peer) const;

@@ -36,6 +36,10 @@ struct BadMessage : std::exception {
   size_t expected_count;
 };
 
+// After this time, an advance returns at the next step that has to wait. The lane looks for
+// failures, interrupts and deadlines only between advances.
+inline constexpr double longest_advance_seconds = 10e-3;
+
 // An executor never blocks. It is a cursor into one call, so any thread can pick it up.
 class Executor {
  public:

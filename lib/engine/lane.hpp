@@ -162,7 +162,9 @@ void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
   waiting_driver_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   backoff.reset();
   for (bool moved = true; !done();) {
-    moved = advance_or_fail(moved && !progress_drives_ ? &backoff : nullptr);
+    const bool may_linger = moved && !progress_drives_ &&
+                            (deadline == forever || deadline > now() + longest_advance_seconds);
+    moved = advance_or_fail(may_linger ? &backoff : nullptr);
     const bool sleeps = !moved && !backoff.pause();
     if (sleeps || (++turns_ % turns_between_checks == 0 && !done())) {
       const bool changed =

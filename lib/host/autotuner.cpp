@@ -8,9 +8,9 @@ namespace tutti {
 namespace {
 
 constexpr size_t largest_element_bytes = 16;
-// A rank may leave a rooted call before the others have come, which a trial would prevent. No link
-// in shared memory holds a block of this size anyway.
-constexpr size_t min_rooted_block_bytes = 4 << 20;
+// A rank may leave a rooted call before the others have come, which a trial would prevent. But the
+// shared memory of a channel does not hold a block of this size, so such a call waits anyway.
+constexpr size_t min_rooted_channel_bytes = 4 << 20;
 
 bool has_shared_memory(const Cluster& cluster) {
   std::set<int> hosts;
@@ -27,6 +27,8 @@ Autotuner::Autotuner(PeerLinks& links, const Participants& participants, const S
       options_(std::move(options)),
       ranks_(participants.ranks.size()),
       shares_memory_(has_shared_memory(participants.cluster)),
+      min_rooted_bytes_(shares_memory_ ? min_rooted_channel_bytes * participants.cluster.channels
+                                       : SIZE_MAX),
       min_count_(
           ranks_ == 1 || participants.cluster.depth > 1
               ? SIZE_MAX
@@ -40,29 +42,29 @@ Autotuner::Autotuner(PeerLinks& links, const Participants& participants, const S
 
 [[gnu::noinline]] void Autotuner::start_large(const Operation& operation, uint64_t signature) {
   Call kind = operation.call;
-  const bool is_tuned = larger_buffer_bytes(kind, ranks_) >= options_.min_tuned_bytes &&
-                        (!is_rooted(kind.collective) ||
-                         kind.count * types[kind.dtype].size >= min_rooted_block_bytes);
+  const bool is_tuned =
+      larger_buffer_bytes(kind, ranks_) >= options_.min_tuned_bytes &&
+      (!is_rooted(kind.collective) || kind.count * types[kind.dtype].size >= min_rooted_bytes_);
   if (!is_tuned) return channels_.start(operation, signature, {});
 
   kind.root = 0;
   kind.detail = 0;
   Entry& entry = entries_[kind.hash() % entries_.size()];
   if (entry.kind != kind) entry = {kind, search_for(kind)};
-  if (!entry.search.is_in_trial())
-    return channels_.start(operation, signature, entry.search.best());
+  if (!entry.search.count_call()) return channels_.start(operation, signature, entry.search.best());
 
   operation_ = &operation;
   signature_ = signature;
   entry_ = &entry;
-  agreement_.in = reinterpret_cast<std::byte*>(&entry.nanoseconds);
-  agreement_.out = reinterpret_cast<std::byte*>(&slowest_nanoseconds_);
+  entry.times.until_next = nanoseconds_since(entry.began);
+  agreement_.in = reinterpret_cast<std::byte*>(&entry.times);
+  agreement_.out = reinterpret_cast<std::byte*>(&slowest_);
   channels_.start(agreement_, mix(signature, 1), {});
   phase_ = Phase::agreeing;
 }
 
 // The changes come in the order of their promise. Streaming is tried only for an output that would
-// hardly stay in the caches, since no trial sees the program read it back.
+// hardly stay in the caches.
 MethodSearch Autotuner::search_for(const Call& kind) {
   const PlanCache& plans = channels_.plan_cache();
   const size_t bytes = larger_buffer_bytes(kind, ranks_);
@@ -93,14 +95,14 @@ MethodSearch Autotuner::search_for(const Call& kind) {
 [[gnu::noinline]] bool Autotuner::advance_trial(Backoff* backoff) {
   moved_ = false;
   if (phase_ == Phase::agreeing && channels_.advance(backoff)) {
-    const Method method = entry_->search.next(slowest_nanoseconds_);
-    began_ = options_.clock();
+    const Method method = entry_->search.next(slowest_);
+    entry_->began = options_.clock();
     channels_.start(*operation_, signature_, method);
     phase_ = Phase::timed;
     moved_ = true;
   }
   if (phase_ == Phase::timed && channels_.advance(backoff)) {
-    entry_->nanoseconds = as_duration(options_.clock() - began_).count();
+    entry_->times.call = nanoseconds_since(entry_->began);
     return true;
   }
   moved_ |= channels_.moved();

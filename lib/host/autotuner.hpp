@@ -4,7 +4,7 @@
 //
 // Each kind of call has a MethodSearch. A call in a trial is preceded by a small allreduce. That
 // starts the ranks together, so that no wait for a late rank is timed, and it gives them all the
-// slowest rank's time for the trial's previous call. All ranks therefore choose alike.
+// slowest rank's times for the trial's previous call. All ranks therefore choose alike.
 #pragma once
 
 #include "lib/host/channel_executor.hpp"
@@ -42,18 +42,24 @@ class Autotuner final : public Executor {
   struct Entry {
     Call kind;
     MethodSearch search;
-    int64_t nanoseconds = 0;  // Of the last call in a trial.
+    // Of the last call in a trial.
+    double began = 0;
+    CallTimes times;
   };
 
   void start_large(const Operation& operation, uint64_t signature);
   MethodSearch search_for(const Call& kind);
   bool advance_trial(Backoff* backoff);
+  [[nodiscard]] int64_t nanoseconds_since(double moment) const {
+    return as_duration(options_.clock() - moment).count();
+  }
 
   ChannelExecutor channels_;
   Phase phase_ = Phase::untimed;
   const Options options_;
   const size_t ranks_;
   const bool shares_memory_;
+  const size_t min_rooted_bytes_;
   // No call with fewer elements is large enough to tune.
   const size_t min_count_;
 
@@ -62,9 +68,8 @@ class Autotuner final : public Executor {
   uint64_t signature_ = 0;
   Entry* entry_ = nullptr;
   Operation agreement_{
-      {.collective = Collective::allreduce, .dtype = TUTTI_INT64, .op = TUTTI_MAX, .count = 1}};
-  int64_t slowest_nanoseconds_ = 0;
-  double began_ = 0;
+      {.collective = Collective::allreduce, .dtype = TUTTI_INT64, .op = TUTTI_MAX, .count = 2}};
+  CallTimes slowest_;
 
   // By the kind's hash. All ranks make the same calls, and so forget the same kinds.
   std::array<Entry, 128> entries_{};

@@ -3,8 +3,6 @@
 namespace tutti {
 namespace {
 
-// The lane looks for failures, interrupts and deadlines only between advances.
-constexpr double longest_advance_seconds = 10e-3;
 // How long a thread waits on a channel before it gives the channel back. The peer's thread may
 // still be waking.
 constexpr double patience_seconds = 150e-6;

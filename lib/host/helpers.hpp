@@ -2,8 +2,8 @@
 // sleep between jobs.
 //
 // A helper that has to share its CPU makes a call slower than none, since the call cannot end while
-// the helper is preempted. So after a job in which that happened, helpers rest for a period, which
-// doubles for as long as it keeps happening.
+// the helper is preempted. So after a job in which any of its threads lost its CPU, helpers rest
+// for a period, which doubles for as long as it keeps happening.
 #pragma once
 
 #include <deque>

@@ -58,7 +58,9 @@ void HostExecutor::start(const Operation& operation, uint64_t signature, const M
   }
 }
 
+// Tiles look alike, so ranks that differed in the number of channels would take the wrong ones.
 void HostExecutor::take_share(int channels) {
+  call_signature_ = signature_ = mix(call_signature_, channels);
   first_tile_ = tiling_.tiles * channel_ / channels;
   end_tile_ = tiling_.tiles * (channel_ + 1) / channels;
 }

@@ -23,13 +23,11 @@ inline Lending lending_of(const Operation& operation, const PreparedCall& prepar
   if (single_copy) return Lending::single_copy;
 
   // The owner of a cached line that a peer has read must take it back to write it again, which
-  // shuttles avoid (transports/shm/shuttles.hpp). An allreduce in place rewrites each line at once.
-  // The root of a broadcast has nothing else to do, and by copying takes half of the reader's work.
-  const Collective kind = operation.call.collective;
-  const size_t call_bytes = prepared.bytes_of(operation);
-  const bool prefers_copy = call_bytes <= cached_bytes || kind == Collective::broadcast ||
-                            (operation.in_place && kind == Collective::allreduce &&
-                             call_bytes < prepared.min_streaming_bytes);
+  // between distant cores costs more than the call. Shuttles avoid that
+  // (transports/shm/shuttles.hpp). The root of a broadcast has nothing else to do, and by copying
+  // takes half of the reader's work.
+  const bool prefers_copy = prepared.bytes_of(operation) < prepared.min_streaming_bytes ||
+                            operation.call.collective == Collective::broadcast;
   const bool has_shuttles = link.window() != nullptr && link.window()->links == 1;
   return prefers_copy && has_shuttles ? Lending::copy : Lending::lend;
 }

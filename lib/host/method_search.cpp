@@ -8,6 +8,8 @@ namespace {
 
 // After a trial, the best method runs for this many times what the trial has cost.
 constexpr int64_t payback = 50;
+// The most time after a call that its method can have cost, as a multiple of the call's.
+constexpr int64_t max_aftermath = 4;
 constexpr int64_t max_gap = 2048;
 constexpr int64_t max_patience = 64;
 
@@ -25,22 +27,22 @@ Method MethodSearch::other() const {
           best_.flips_streaming != change.flips_streaming, best_.single_copy != change.single_copy};
 }
 
-// Other load only adds time, so each method counts with its shorter one.
-Method MethodSearch::next(int64_t nanoseconds) {
-  const int64_t time = std::clamp<int64_t>(nanoseconds, 1, int64_t{1} << 48);
-  const int done = calls_++;
+// Other load only adds time, so each method counts with the shorter of its two timed calls.
+Method MethodSearch::next(CallTimes times) {
+  const auto bounded = [](int64_t time) { return std::clamp<int64_t>(time, 1, int64_t{1} << 48); };
+  const int done = calls_++;  // The times are those of the trial's call with this number, from 1.
+  if (done <= 1) call_time_ = bounded(times.call);
+  const int64_t time =
+      std::min(bounded(times.until_next), bounded(times.call) + max_aftermath * call_time_);
   if (done <= 2) {
     best_time_ = done == 2 ? std::min(best_time_, time) : time;
     return done == 2 ? other() : best_;
   }
   lost_time_ += std::max<int64_t>(0, time - best_time_);
   other_time_ = done == 5 ? std::min(other_time_, time) : time;
-  const bool is_hopeless = done == 4 && 2 * time > 3 * best_time_;
+  const bool is_hopeless = done == 4 && time > best_time_ + call_time_ / 2;
   if (done < 5 && !is_hopeless) return other();
-  // A single copy leaves the sender's lines in the reader's cache. The sender pays for that when it
-  // next writes them, which no trial sees.
-  const int64_t percent = other().single_copy && !best_.single_copy ? 85 : 95;
-  end_trial(100 * other_time_ < percent * best_time_);
+  end_trial(other_time_ < best_time_ - call_time_ / 20);
   return best_;
 }
 
@@ -54,8 +56,8 @@ void MethodSearch::end_trial(bool other_is_faster) {
     best_ = other();
     patience_ = 1;
   }
-  const int64_t lost = std::exchange(lost_time_, 0) + (is_short_ ? best_time_ / 2 : 0);
-  calls_to_trial_ = patience_ * std::clamp(payback * lost / best_time_, first_gap, max_gap);
+  const int64_t lost = std::exchange(lost_time_, 0) + (is_short_ ? call_time_ / 2 : 0);
+  calls_to_trial_ = patience_ * std::clamp(payback * lost / call_time_, first_gap, max_gap);
   calls_ = 0;
   has_won_once_ = false;
   pick_next_change();

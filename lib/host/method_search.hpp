@@ -15,6 +15,14 @@
 
 namespace tutti {
 
+// In nanoseconds. A method may slow the program down after the call: a peer that has read lent
+// input holds its cache lines, and streamed output is in no cache. So the time until the next call
+// counts too, as far as the method can be its cause.
+struct CallTimes {
+  int64_t call = 0;
+  int64_t until_next = 0;  // From the call's start to that of the next of its kind.
+};
+
 class MethodSearch {
  public:
   static constexpr size_t max_changes = 6;
@@ -24,13 +32,14 @@ class MethodSearch {
   // `is_short` says that the calls are so short that timing them has a cost of its own.
   MethodSearch(Method first, std::span<const Method> changes, bool is_short);
 
-  // Counts a call. If it is not part of a trial, it runs with `best`.
-  bool is_in_trial() {
+  // Returns whether the call is part of a trial. Any other runs with `best`.
+  bool count_call() {
     return change_count_ > 0 && (calls_to_trial_ == 0 || --calls_to_trial_ == 0);
   }
   [[nodiscard]] const Method& best() const { return best_; }
-  // The method for a call in a trial, given the time of the trial's previous call.
-  Method next(int64_t nanoseconds);
+
+  // The method for a call in a trial, given the times of the trial's previous call.
+  Method next(CallTimes times);
 
  private:
   static constexpr int64_t first_gap = 8;
@@ -48,8 +57,9 @@ class MethodSearch {
   int64_t patience_ = 1;  // Doubles whenever all the changes have been tried in vain.
 
   // These belong to the trial.
-  int calls_ = 0;
+  int calls_ = 0;  // How many of its five have begun.
   bool has_won_once_ = false;
+  int64_t call_time_ = 0;  // Of its first call, which sets the scale.
   int64_t best_time_ = 0;
   int64_t other_time_ = 0;
   int64_t lost_time_ = 0;

@@ -188,7 +188,7 @@ TEST_CASE("only a plan with partial sums pays for their width in its tiles") {
                            .dtype = static_cast<uint8_t>(dtype),
                            .op = static_cast<uint8_t>(op),
                            .count = (48 << 20) / element_size(dtype)};
-    return plan_cache.find(call).tiling_of({call}).tiles;
+    return plan_cache.find(call, nullptr).tiling_of({call}).tiles;
   };
   for (const auto& [size, algorithm] : {std::pair(2, "ring"), std::pair(4, "one_shot"),
                                         std::pair(4, "star"), std::pair(4, "two_shot")}) {

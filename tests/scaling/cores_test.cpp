@@ -38,7 +38,9 @@ TEST_CASE("the rank with the fewest threads decides the channels, and the whole 
 
   std::vector<Card> many(128);
   for (size_t rank = 0; rank < many.size(); ++rank) many[rank] = on_cpus(0xffff, rank);
-  CHECK(roster_of(many).cluster().channels == 2);
+  CHECK(roster_of(many).cluster().channels == 1);
+  for (Card& card : many) card.descriptors = 8192;
+  CHECK(roster_of(many).cluster().channels == 4);
 }
 
 TEST_CASE("delay deepens the pipelines and adds connections, but not within a host") {

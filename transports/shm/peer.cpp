@@ -29,8 +29,7 @@ uint64_t make_nonce() {
 
 class ProcessPeer final : public ShmPeer {
  public:
-  ProcessPeer(int socket, EndRegions own, bool single_copy)
-      : socket_(socket), own_(std::move(own)), single_copy_(single_copy) {
+  ProcessPeer(int socket, EndRegions own) : socket_(socket), own_(std::move(own)) {
     invariant(own_.ring.file && own_.arena.file, "memory for another process lies in a file");
   }
 
@@ -50,17 +49,27 @@ class ProcessPeer final : public ShmPeer {
     return !fired || read_some(socket_, wakeups).has_value();
   }
 
+  // No call is made before the first copy, since a sandbox may end a process for it.
+  bool copy(std::span<std::byte> to, const void* from) override {
+    if (process_) return read_from(*process_, to, from);
+    for (const pid_t guess : {credentials_of(socket_).pid, claimed_process_}) {
+      if (!read_from(guess, {}, nullptr)) continue;
+      process_ = guess;
+      return read_from(guess, to, from);
+    }
+    return false;
+  }
+
+ private:
   // Each copy reads the nonce too, since the id of a peer that was killed may pass to a stranger.
-  [[nodiscard]] bool copy(std::span<std::byte> to, const void* from) const override {
+  [[nodiscard]] bool read_from(pid_t process, std::span<std::byte> to, const void* from) const {
     uint64_t nonce = 0;
     const std::array<iovec, 2> local{{{to.data(), to.size()}, {&nonce, sizeof nonce}}};
     const std::array<iovec, 2> remote{{{const_cast<void*>(from), to.size()},
                                        {const_cast<uint64_t*>(nonce_address_), sizeof nonce}}};
-    const ssize_t copied = process_vm_readv(process_, local.data(), 2, remote.data(), 2, 0);
+    const ssize_t copied = process_vm_readv(process, local.data(), 2, remote.data(), 2, 0);
     return copied == static_cast<ssize_t>(to.size() + sizeof nonce) && ~nonce == inverted_nonce_;
   }
-
- private:
   void send() {
     const PeerInfo info{&own_nonce_, own_nonce_, getpid()};
     const std::array files{own_.ring.file->get(), own_.arena.file->get(),
@@ -79,25 +88,18 @@ class ProcessPeer final : public ShmPeer {
     heap.emplace(files[2], 0, getpagesize(), false);
     arena = arena_mapping_.emplace(files[1], 0, own_.arena.size, false).data();
     ring = ring_mapping_.emplace(files[0], 0, own_.ring.size, true).data();
-    if (single_copy_) find_process(info);
-  }
-
-  void find_process(const PeerInfo& info) {
     nonce_address_ = info.address;
     inverted_nonce_ = ~info.nonce;
-    for (const pid_t guess : {credentials_of(socket_).pid, static_cast<pid_t>(info.process)}) {
-      process_ = guess;
-      can_copy = copy({}, nullptr);
-      if (can_copy) return;
-    }
+    claimed_process_ = static_cast<pid_t>(info.process);
   }
 
   const int socket_;
   EndRegions own_;  // Its files are dropped once they have been sent.
-  const bool single_copy_;
+
   const uint64_t own_nonce_ = make_nonce();
 
-  pid_t process_ = 0;
+  pid_t claimed_process_ = 0;
+  std::optional<pid_t> process_;
   const uint64_t* nonce_address_ = nullptr;
   uint64_t inverted_nonce_ = 0;  // Inverted, so that a read of this very process never finds it.
   std::optional<Mapping> ring_mapping_;
@@ -168,8 +170,8 @@ SharedRegion SharedRegion::create(const char* name, size_t size, bool for_proces
   return {{mapping, mapping->data()}, size, std::make_shared<Descriptor>(std::move(file))};
 }
 
-std::unique_ptr<ShmPeer> ShmPeer::process(int socket, EndRegions own, bool single_copy) {
-  return std::make_unique<ProcessPeer>(socket, std::move(own), single_copy);
+std::unique_ptr<ShmPeer> ShmPeer::process(int socket, EndRegions own) {
+  return std::make_unique<ProcessPeer>(socket, std::move(own));
 }
 
 std::unique_ptr<ShmPeer> ShmPeer::thread(ByteStream& stream, EndRegions own,

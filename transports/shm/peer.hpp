@@ -28,8 +28,7 @@ struct EndRegions {
 
 class ShmPeer {
  public:
-  // The peer's private memory can be read if `single_copy` is set and the kernel allows it.
-  static std::unique_ptr<ShmPeer> process(int socket, EndRegions own, bool single_copy);
+  static std::unique_ptr<ShmPeer> process(int socket, EndRegions own);
   // The peer rings `doorbell` to wake this end.
   static std::unique_ptr<ShmPeer> thread(ByteStream& stream, EndRegions own,
                                          std::shared_ptr<const Doorbell> doorbell);
@@ -46,13 +45,13 @@ class ShmPeer {
   // Ends a sleep. Returns false if the peer has gone.
   virtual bool disarm(bool fired) = 0;
   // Copies from a process's private memory, and returns whether that worked.
-  [[nodiscard]] virtual bool copy(std::span<std::byte> /*to*/, const void* /*from*/) const {
+  [[nodiscard]] virtual bool copy(std::span<std::byte> /*to*/, const void* /*from*/) {
     return false;
   }
 
   bool is_thread = false;
   // These are set by the handshake.
-  bool can_copy = false;
+
   std::byte* ring = nullptr;
   const std::byte* arena = nullptr;
   std::optional<Mapping> heap;  // Only if the peer is a process.

@@ -124,8 +124,8 @@ class ShmLink final : public Arena::User {
     if (!peer_->handshake()) return false;
     theirs_ = reinterpret_cast<const End*>(peer_->ring);
     shuttles_.attach(mine_->shuttles, reinterpret_cast<End*>(peer_->ring)->shuttles);
-    if (peer_->can_copy) landing_.emplace(max_message_bytes);
-    mine_->reads_private_memory = peer_->can_copy;
+    if (!same_process_ && single_copy_ != SingleCopy::never) landing_.emplace(max_message_bytes);
+    mine_->reads_private_memory = landing_.has_value();
     return true;
   }
 
@@ -432,8 +432,7 @@ class ShmTransport final : public Transport {
     const EndRegions regions{SharedRegion::create("tutti-link", sizeof(End), thread == nullptr),
                              area.region};
     auto peer = thread != nullptr ? ShmPeer::thread(thread->stream, regions, thread->doorbell)
-                                  : ShmPeer::process(request.sockets.front(), regions,
-                                                     options_.single_copy != SingleCopy::never);
+                                  : ShmPeer::process(request.sockets.front(), regions);
     return std::make_unique<ShmLink>(request, std::move(peer), regions.ring.data.get(), area.arena,
                                      options_);
   }

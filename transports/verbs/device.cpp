@@ -92,12 +92,17 @@ Port query_port(const ibv_device& listed, const Device& device, uint8_t number) 
   return port;
 }
 
-// CAP_IPC_LOCK lifts the limit, and containers often have it in place of a higher one.
+// CAP_IPC_LOCK lifts the limit, and containers often have it in place of a higher one. It counts
+// only in the first user namespace, which maps every id.
 size_t lockable_bytes() {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> rights{};
   syscall(SYS_capget, &header, rights.data());
-  if ((rights[0].effective >> CAP_IPC_LOCK & 1) != 0) return SIZE_MAX;
+  uint64_t inner = 0;
+  uint64_t outer = 0;
+  uint64_t mapped_ids = 0;
+  std::ifstream("/proc/self/uid_map") >> inner >> outer >> mapped_ids;
+  if ((rights[0].effective >> CAP_IPC_LOCK & 1) != 0 && mapped_ids == UINT32_MAX) return SIZE_MAX;
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
   return limit.rlim_cur;
