@@ -38,7 +38,7 @@ bool suits(const Algorithm& algorithm, const Query& query, const Layout& layout)
 }
 
 template <class Visit>
-void visit_allowed(const Query& query, const Layout& layout, const Visit& visit) {
+void visit_candidates(const Query& query, const Layout& layout, const Visit& visit) {
   const auto forced = [&](const Algorithm& algorithm) {
     return algorithm.name == query.forced || algorithm.family == query.forced;
   };
@@ -90,15 +90,15 @@ bool give_same_bits(const Algorithm& one, const Algorithm& other, const Query& q
 // the order of additions, and the delay chooses among the algorithms that have this order. Between
 // hosts, an algorithm whose order no other has must win clearly, since it leaves no such choice.
 template <class Visit>
-void visit_candidates(const Query& query, const Layout& layout, const Visit& visit) {
+void visit_choices(const Query& query, const Layout& layout, const Visit& visit) {
   constexpr double clear_margin = 1.25;
-  if (!adds(query) || layout.hosts() == 1) return visit_allowed(query, layout, visit);
+  if (!adds(query) || layout.hosts() == 1) return visit_candidates(query, layout, visit);
   Fastest assumed;
-  visit_allowed(query, layout, [&](const Algorithm& algorithm) {
+  visit_candidates(query, layout, [&](const Algorithm& algorithm) {
     const double margin = algorithm.trait == Algorithm::plain ? clear_margin : 1;
     assumed.offer(algorithm, margin * seconds_of(algorithm, query, layout, Path::assumed));
   });
-  visit_allowed(query, layout, [&](const Algorithm& algorithm) {
+  visit_candidates(query, layout, [&](const Algorithm& algorithm) {
     if (give_same_bits(algorithm, *assumed.algorithm, query, layout)) visit(algorithm);
   });
 }
@@ -126,7 +126,7 @@ Planner::Planner(Cluster cluster) : layout_(std::move(cluster)) {}
 
 const Algorithm& Planner::choose(const Query& query) const {
   Fastest fastest;
-  visit_candidates(query, layout_, [&](const Algorithm& algorithm) {
+  visit_choices(query, layout_, [&](const Algorithm& algorithm) {
     fastest.offer(algorithm, predicted_seconds(algorithm, query));
   });
   return *fastest.algorithm;
@@ -143,7 +143,7 @@ Rivals Planner::rivals(const Query& query) const {
   Rivals rivals{&chosen};
   for (const Algorithm*& place : std::span(rivals).subspan(1)) {
     Fastest fastest;
-    visit_allowed(query, layout_, [&](const Algorithm& algorithm) {
+    visit_candidates(query, layout_, [&](const Algorithm& algorithm) {
       if (std::ranges::count(rivals, &algorithm) > 0) return;
       if (algorithm.family == "direct" && !may_link_all) return;
       if (!give_same_bits(algorithm, chosen, query, layout_)) return;

@@ -56,8 +56,8 @@ class Planner {
   // `root` is 0 for a collective that has none.
   [[nodiscard]] Plan plan(const Algorithm& algorithm, int rank, int root) const;
 
-  // The algorithms that suit a query; never empty. `choose` takes the first of the fastest. Where
-  // the measured delay could change the bits of a sum, only those that it cannot are candidates.
+  // The algorithms that suit a query; never empty. `choose` takes the first of the fastest, except
+  // that the measured delay may not change the bits of a sum.
   [[nodiscard]] std::vector<const Algorithm*> candidates(const Query& query) const;
   [[nodiscard]] double predicted_seconds(const Algorithm& algorithm, const Query& query) const;
 

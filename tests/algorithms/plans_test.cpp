@@ -405,7 +405,9 @@ TEST_CASE("the choice is the cheapest candidate that satisfies the query") {
     REQUIRE((!query.reproducible || chosen.trait == Algorithm::ordered));
     const double seconds = planner.predicted_seconds(chosen, query);
     for (const Algorithm* other : planner.candidates(query)) {
-      REQUIRE(seconds <= planner.predicted_seconds(*other, query) * (1 + 1e-8));
+      // Between hosts, a sum in an order of its own has to win clearly.
+      const double margin = reduces(collective) && other->trait == Algorithm::plain ? 1.25 : 1;
+      REQUIRE(seconds <= margin * planner.predicted_seconds(*other, query) * (1 + 1e-8));
     }
   }
 }
