@@ -39,6 +39,10 @@ Shape by_subtrees(const Layout& l) {
   const int others = std::max(1, l.size - 1);
   return {l.size, others, others, others};
 }
+Shape by_cross_teams(const Layout& l) {
+  const int blocks = l.smallest_host * l.hosts();
+  return {blocks, l.hosts(), 2 * (blocks + l.hosts()), 2 * l.hosts()};
+}
 // The most blocks in the cross teams of any rank that shares its host with another.
 int cross_blocks(const Layout& l) {
   const int fewest = std::max(2, l.smallest_host);
@@ -150,15 +154,19 @@ constexpr std::array allreduces{
     [](const Layout&) { return Shape{2, 1, 8}; },
     [](const Model& m) { return m.pipeline(sums, 2, 2) + m.pipeline(elements, 2, 2) + m.add(1); },
     double_tree_allreduce, below_a_child},
-  Algorithm{allreduce, "lanes", "hierarchical", by_host,
-    [](const Layout& l) {
-      const int blocks = l.smallest_host * l.hosts();
-      return Shape{blocks, l.hosts(), 2 * (blocks + l.hosts()), 2 * l.hosts()};
-    },
+  Algorithm{allreduce, "lanes", "hierarchical", by_host, by_cross_teams,
     [](const Model& m) {
       return cross_reduce_scatter(m, m.layout.smallest_host) + m.add(1) + cross_allgather(m, m.layout.smallest_host);
     },
     two_level_allreduce, across_shared_hosts},
+  Algorithm{allreduce, "lanes_butterfly", "hierarchical", by_host, by_cross_teams,
+    [](const Model& m) {
+      const int teams = m.layout.smallest_host;
+      const double share = (1 - 1.0 / m.layout.hosts()) / teams;
+      const Price across = m.across(teams).doubling(m.ratio * share) + m.across(teams).doubling(share);
+      return m.local().exchange(1.0 / teams) + m.in_lockstep(across) + m.add(1) + m.local().allgather(1.0 / teams);
+    },
+    two_level_butterfly_allreduce, across_hosts},
 };
 
 constexpr auto barriers = [] {

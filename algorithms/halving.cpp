@@ -112,13 +112,10 @@ void butterfly_reduce_scatter(Builder& plan, const Team& team) {
 }
 
 void butterfly_allreduce(Builder& plan, Team team) {
-  // Numbered in this order, the blocks of every message are neighbours in the buffer.
-  std::vector<int> blocks(team.members.size());
-  int next = 0;
-  visit_class(0, 1, team.size(), [&](int position) {
-    blocks[position] = next++;
-    team.members[position].share = {&blocks[position], 1};
-  });
+  // Dealt out in this order, the blocks of every message are neighbours in the buffer.
+  const std::vector<int> blocks = team.shares(0, team.size());
+  const int* next = blocks.data();
+  visit_class(0, 1, team.size(), [&](int position) { team.members[position].share = {next++, 1}; });
   butterfly_reduce_scatter(plan, team);
   butterfly_allgather(plan, team);
 }

@@ -10,8 +10,8 @@ namespace tutti::algorithms {
 void doubling_allreduce(Builder& plan, const Team& team, Blocks blocks);
 // Recursive halving: partners split their blocks, and each sums one half.
 void butterfly_reduce_scatter(Builder& plan, const Team& team);
-// Recursive halving, then the same messages backwards. It takes the team's shares to be blocks 0 to
-// size - 1, and reassigns them.
+// Recursive halving, then the same messages backwards. Each member's share must be one block, and
+// the shares are reassigned.
 void butterfly_allreduce(Builder& plan, Team team);
 
 void bruck_allgather(Builder& plan, const Team& team);

@@ -63,6 +63,13 @@ class CrossTeams {
     direct_allgather(plan, local_);
   }
 
+  // Stages 0 to 2.
+  void butterfly_allreduce(Builder& plan) const {
+    direct_reduce_scatter(plan, local_);
+    for (const Team& cross : across_) algorithms::butterfly_allreduce(plan, cross);
+    direct_allgather(plan, local_);
+  }
+
  private:
   Team local_;
   std::vector<std::vector<int>> blocks_of_;  // For each local rank, its cross teams' blocks.
@@ -74,6 +81,12 @@ CrossTeams cross_teams_by_rank(const Builder& plan, const Layout& layout) {
   return {plan, layout, layout.largest_host, [&](int host, size_t cross) {
             const Blocks ranks = layout.ranks_of(host_tier, host);
             return cross < ranks.size() ? ranks.subspan(cross, 1) : Blocks{};
+          }};
+}
+
+CrossTeams cross_teams_of_all_hosts(const Builder& plan, const Layout& layout) {
+  return {plan, layout, layout.smallest_host, [&](int host, int cross) {
+            return Blocks(layout.ranks).subspan(cross * layout.hosts() + host, 1);
           }};
 }
 
@@ -116,11 +129,13 @@ void two_level_allgather(Builder& plan, const Layout& layout) {
 }
 
 void two_level_allreduce(Builder& plan, const Layout& layout) {
-  const CrossTeams teams(plan, layout, layout.smallest_host, [&](int host, int cross) {
-    return Blocks(layout.ranks).subspan(cross * layout.hosts() + host, 1);
-  });
+  const CrossTeams teams = cross_teams_of_all_hosts(plan, layout);
   teams.reduce_scatter(plan);
   teams.allgather(plan);
+}
+
+void two_level_butterfly_allreduce(Builder& plan, const Layout& layout) {
+  cross_teams_of_all_hosts(plan, layout).butterfly_allreduce(plan);
 }
 
 }  // namespace tutti::algorithms

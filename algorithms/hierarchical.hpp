@@ -21,5 +21,7 @@ void two_level_allgather(Builder& plan, const Layout& layout);
 // Uses only the cross teams that every host can fill. Each has a block for each host, so every host
 // sends the same amount however many ranks it has.
 void two_level_allreduce(Builder& plan, const Layout& layout);
+// The same with a butterfly across the hosts: fewer and longer messages, in more rounds.
+void two_level_butterfly_allreduce(Builder& plan, const Layout& layout);
 
 }  // namespace tutti::algorithms

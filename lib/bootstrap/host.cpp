@@ -42,13 +42,17 @@ std::vector<Interface> list_interfaces() {
   return interfaces;
 }
 
-// The addresses tell apart virtual machines that were cloned from one running kernel.
-uint64_t key_of(const Host& host) {
+uint64_t machine_of(const Host& host) {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return mix(0, boot.empty() ? host.name : boot);
+}
+
+// The addresses tell apart virtual machines that were cloned from one running kernel.
+uint64_t key_of(const Host& host) {
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
-  uint64_t key = mix(network.st_ino, boot.empty() ? host.name : boot);
+  uint64_t key = mix(network.st_ino, host.machine);
   for (const Address& address : host.outside_addresses()) key = mix(key, address.host);
   return key;
 }
@@ -59,6 +63,7 @@ Host Host::survey() {
   utsname system{};
   uname(&system);
   Host host{.name = system.nodename, .interfaces = list_interfaces()};
+  host.machine = machine_of(host);
   host.key = key_of(host);
   return host;
 }

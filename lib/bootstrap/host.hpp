@@ -30,7 +30,8 @@ struct Host {
   [[nodiscard]] std::vector<Interface> matching(std::span<const std::string> globs) const;
 
   std::string name;
-  uint64_t key = 0;  // Equal for processes that share a kernel and a network namespace.
+  uint64_t machine = 0;  // Equal for processes that share a kernel, as containers do.
+  uint64_t key = 0;      // Equal for processes that share a kernel and a network namespace.
   std::vector<Interface> interfaces;
 };
 

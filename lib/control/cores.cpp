@@ -15,20 +15,20 @@ void for_cpus_of(const Card& card, const auto& visit) {
   }
 }
 
-struct HostLoad {
+struct MachineLoad {
   int ranks = 0;
   std::vector<int> ranks_of_cpu;
 };
 
-std::map<uint64_t, HostLoad> loads_of(std::span<const Card> cards) {
-  std::map<uint64_t, HostLoad> hosts;
+std::map<uint64_t, MachineLoad> loads_of(std::span<const Card> cards) {
+  std::map<uint64_t, MachineLoad> machines;
   for (const Card& card : cards) {
-    HostLoad& load = hosts[card.host];
+    MachineLoad& load = machines[card.machine];
     ++load.ranks;
     load.ranks_of_cpu.resize(std::max(load.ranks_of_cpu.size(), 64 * card.cpus.size()));
     for_cpus_of(card, [&](size_t cpu) { ++load.ranks_of_cpu[cpu]; });
   }
-  return hosts;
+  return machines;
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ std::vector<int> cpus_of(const Card& card) {
 
 double oversubscription_of(std::span<const Card> cards) {
   double most = 1;
-  for (const auto& [host, load] : loads_of(cards)) {
+  for (const auto& [machine, load] : loads_of(cards)) {
     const auto cpus = std::ranges::count_if(load.ranks_of_cpu, std::identity());
     if (cpus > 0) most = std::max(most, load.ranks / static_cast<double>(cpus));
   }
@@ -49,14 +49,17 @@ double oversubscription_of(std::span<const Card> cards) {
 }
 
 std::vector<int> threads_of(std::span<const Card> cards) {
-  const std::map<uint64_t, HostLoad> hosts = loads_of(cards);
+  const std::map<uint64_t, MachineLoad> machines = loads_of(cards);
+  std::map<uint64_t, int> ranks_of_host;
+  for (const Card& card : cards) ++ranks_of_host[card.host];
   std::vector<int> threads;
   threads.reserve(cards.size());
   for (const Card& card : cards) {
-    const HostLoad& load = hosts.at(card.host);
+    const MachineLoad& load = machines.at(card.machine);
     double own = 1e-6;  // Three thirds must not round down to none.
     for_cpus_of(card, [&](size_t cpu) { own += 1.0 / load.ranks_of_cpu[cpu]; });
-    if (card.quota_millicpus > 0) own = std::min(own, card.quota_millicpus / 1e3 / load.ranks);
+    if (card.quota_millicpus > 0)
+      own = std::min(own, card.quota_millicpus / 1e3 / ranks_of_host[card.host]);
     threads.push_back(
         std::clamp(card.threads > 0 ? card.threads : static_cast<int>(own), 1, max_channels));
   }

@@ -1,5 +1,5 @@
-// How the ranks of a job share the CPUs of their hosts. Every rank has the same cards, and so gets
-// the same answers.
+// How the ranks of a job share the CPUs of their machines, each of which may hold several hosts.
+// Every rank has the same cards, and so gets the same answers.
 #pragma once
 
 #include "lib/control/roster.hpp"
@@ -8,7 +8,7 @@ namespace tutti {
 
 std::vector<int> cpus_of(const Card& card);
 
-// Ranks for each CPU, on the fullest host. At least 1.
+// Ranks for each CPU, on the fullest machine. At least 1.
 double oversubscription_of(std::span<const Card> cards);
 
 // For each card, how many threads its rank may run a call on. Unless the card names a number, that

@@ -21,6 +21,7 @@ struct Card {
   std::string passed_over;              // Why it cannot use the other allowed ones.
   int32_t numa = -1;
   int32_t cache = -1;
+  uint64_t machine = 0;             // Equal for ranks that share a kernel, and so its CPUs.
   std::vector<uint64_t> cpus;       // A mask of the CPUs that it may run on.
   uint32_t quota_millicpus = 0;     // Its cgroup's quota, if it has one.
   uint32_t descriptors = 1024;      // Its limit on open files.
@@ -29,8 +30,8 @@ struct Card {
 
   auto fields() {
     return std::tie(host_name, process, host, user, local_name, addresses, interfaces, connections,
-                    transports, passed_over, numa, cache, cpus, quota_millicpus, descriptors,
-                    threads, delay_microseconds);
+                    transports, passed_over, numa, cache, machine, cpus, quota_millicpus,
+                    descriptors, threads, delay_microseconds);
   }
 };
 
@@ -83,7 +84,7 @@ struct Roster {
   }
   [[nodiscard]] bool is_remote(int peer) const { return card(peer).host != card(rank).host; }
   [[nodiscard]] Cluster cluster() const;
-  // Ranks for each CPU, on the job's fullest host. At least 1.
+  // Ranks for each CPU, on the job's fullest machine. At least 1.
   [[nodiscard]] double oversubscription() const;
   // The Shape::depth that links for collectives have room for. No subset of the ranks needs more.
   [[nodiscard]] int depth() const;

@@ -56,6 +56,7 @@ TEST_CASE("the cards make the cluster that plans are built for") {
                      .transports = {"shm", "tcp"},
                      .numa = rank / 4,
                      .cache = rank / 2,
+                     .machine = rank % 2U,
                      .cpus = {rank % 2 == 0 ? 3U : 1U << rank}});
   }
   const Cluster cluster = FlatRoster{.cards = cards}.unfold().cluster();

@@ -12,7 +12,7 @@ namespace {
 using Threads = std::vector<int>;
 
 Card on_cpus(uint64_t mask, uint64_t host = 0) {
-  return {.host = host, .transports = {"tcp"}, .cpus = {mask}};
+  return {.host = host, .transports = {"tcp"}, .machine = host, .cpus = {mask}};
 }
 
 Roster roster_of(std::vector<Card> cards) { return FlatRoster{.cards = std::move(cards)}.unfold(); }
@@ -23,6 +23,11 @@ TEST_CASE("a rank has a thread for each CPU of its own") {
   CHECK(threads_of(std::vector(3, on_cpus(0x1ff))) == Threads{3, 3, 3});
   CHECK(threads_of(std::vector(3, on_cpus(0x3))) == Threads{1, 1, 1});
   CHECK(threads_of(std::array{on_cpus(~uint64_t{0}), Card{}}) == Threads{max_channels, 1});
+
+  std::vector<Card> containers{on_cpus(0xff, 0), on_cpus(0xff, 1)};
+  containers[1].machine = 0;
+  containers[1].quota_millicpus = 3000;
+  CHECK(threads_of(containers) == Threads{4, 3});
 
   std::vector<Card> cards{on_cpus(0xff), on_cpus(0xff00)};
   cards[0].quota_millicpus = cards[1].quota_millicpus = 5000;
