@@ -128,7 +128,10 @@ double Model::seconds(const Price& price) const {
     const double cores = std::max(1.0, n / layout.cluster.oversubscription);
     work = std::max(work, price.path + (price.total - price.path) / cores);
   }
-  return price.waiting + std::max(work, price.wire);
+  // The two never overlap fully. Counting a little of the lesser also prefers the plan that would
+  // gain most from a network that is faster than assumed.
+  constexpr double unhidden = 0.05;
+  return price.waiting + std::max(work, price.wire) + unhidden * std::min(work, price.wire);
 }
 
 TeamModel::Message TeamModel::message(double part) const {

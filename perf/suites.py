@@ -162,6 +162,12 @@ def call_options(options: Options) -> Suite:
         "TUTTI_SINGLE_COPY=1",
         f"tutti-run -n 8 alltoall_perf {options.pick('-b 4M -e 64M -f 16', '-e 1M')}",
     )
+    for threads, ranks, where in [(1, 1, "1 rank"), (8, 8, "8 ranks, shared memory")]:
+        commands |= with_and_without(
+            f"`threads={threads}`; {where}",
+            f"TUTTI_THREADS={threads}",
+            f"tutti-run -n {ranks} allreduce_perf {options.pick('-b 32M -e 32M', '-b 4M -e 4M')}",
+        )
     for dtype in ("bfloat16", "float16"):
         name = f"{dtype}, not float32; 2 ranks, shared memory"
         commands[f"{name}: with"] = f"{two} -b 4M -e 4M -d {dtype}"

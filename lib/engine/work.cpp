@@ -95,7 +95,8 @@ void Work::call(const Callback& callback) {
 
 void Work::release() {
   // Nobody else can change a count of 1.
-  if (references_ > 1 && --references_ > 0) return;
+  const bool is_last = references_ == 1 || references_.fetch_sub(1) == 1;
+  if (!is_last) return;
   if (failure_) {
     if (const std::lock_guard lock(pool_.mutex_); unseen_entry_ && !pool_.dropped_) {
       pool_.dropped_ = failure_;

@@ -30,7 +30,7 @@ Autotuner::Autotuner(PeerLinks& links, const Participants& participants, const S
       min_rooted_bytes_(shares_memory_ ? min_rooted_channel_bytes * participants.cluster.channels
                                        : SIZE_MAX),
       min_count_(
-          ranks_ == 1 || participants.cluster.depth > 1
+          participants.cluster.depth > 1
               ? SIZE_MAX
               : std::max<size_t>(1, options_.min_tuned_bytes / largest_element_bytes / ranks_)) {}
 
@@ -76,6 +76,7 @@ MethodSearch Autotuner::search_for(const Call& kind) {
   const auto add_if = [&](bool applies, Method change) {
     if (applies) changes.at(count++) = change;
   };
+  add_if(channels_.channels_for(bytes) > 1, {.single_channel = true});
   add_if(may_stream && !reduces(kind.collective), {.flips_streaming = true});
   add_if(rivals[1] != nullptr, {rivals[1]});
   add_if(may_stream && reduces(kind.collective), {.flips_streaming = true});

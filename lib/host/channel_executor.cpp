@@ -24,15 +24,14 @@ void ChannelExecutor::start(const Operation& operation, uint64_t signature, cons
   first_.start(operation, signature, method);
   in_use_ = 1;
   // The ranks of a pairwise call do not know each other's sizes, and could not agree on a number.
-  if (!first_.prepared().is_single_tile && !operation.call.pairwise())
-    spread(operation, signature, method);
+  if (first_.prepared().is_single_tile || operation.call.pairwise()) return;
+  if (!method.single_channel) spread(operation, signature, method);
 }
 
 [[gnu::noinline]] void ChannelExecutor::spread(const Operation& operation, uint64_t signature,
                                                const Method& method) {
-  const size_t shares = first_.prepared().bytes_of(operation) / share_bytes_;
   const auto count = static_cast<int>(
-      std::min({shares, first_.tiles(), static_cast<size_t>(participants_.cluster.channels)}));
+      std::min(channels_for(first_.prepared().bytes_of(operation)), first_.tiles()));
   if (count < 2) return;
   for (int number = 0; number < count; ++number) {
     if (number == std::ssize(channels_)) {
@@ -41,6 +40,7 @@ void ChannelExecutor::start(const Operation& operation, uint64_t signature, cons
     Channel& channel = *channels_[number];
     if (number > 0) channel.executor.start(operation, signature, method);
     channel.executor.take_share(count);
+    channel.has_begun = false;
     channel.state.store(State::free, std::memory_order_relaxed);
   }
   in_use_ = count;
@@ -56,12 +56,14 @@ bool ChannelExecutor::advance(Backoff* backoff) {
   return advance_alone();
 }
 
-// A later channel gets a turn only while the earlier ones stand still.
+// One thread runs the channels one after another, since together they would overflow its cache. A
+// later channel that a helper has begun gets a turn while the earlier ones stand still.
 bool ChannelExecutor::advance_alone() {
   bool is_done = true;
   for (int number = 0; number < in_use_; ++number) {
     Channel& channel = *channels_[number];
-    if (channel.state == State::done) continue;
+    if (channel.state == State::done || (!is_done && !channel.has_begun)) continue;
+    channel.has_begun = true;
     if (channel.executor.advance(nullptr)) {
       channel.state = State::done;
       moved_ = true;
@@ -94,6 +96,7 @@ void ChannelExecutor::advance_with_helpers() {
 // When the caller has to wait, it calls the helpers off, so that the lane can sleep.
 void ChannelExecutor::work(int thread) {
   while (Channel* channel = claim(thread)) {
+    channel->has_begun = true;
     bool is_done = false;
     try {
       is_done = drive(channel->executor);

@@ -16,7 +16,7 @@ namespace tutti {
 class ChannelExecutor {
  public:
   // A channel's share must be worth the waking of a thread.
-  static constexpr size_t default_share_bytes = 1 << 20;
+  static constexpr size_t default_share_bytes = 2 << 20;
 
   ChannelExecutor(PeerLinks& links, Participants participants, const Settings& settings,
                   Helpers& helpers, size_t share_bytes);
@@ -32,6 +32,10 @@ class ChannelExecutor {
   // that a call waits for.
   [[nodiscard]] HostExecutor& foremost() const;
   [[nodiscard]] const PlanCache& plan_cache() const { return first_.plan_cache(); }
+  // The most channels that a call of this size uses.
+  [[nodiscard]] size_t channels_for(size_t bytes) const {
+    return std::min<size_t>(bytes / share_bytes_, participants_.cluster.channels);
+  }
   [[nodiscard]] int channels_in_use() const { return in_use_; }
 
  private:
@@ -44,6 +48,7 @@ class ChannelExecutor {
 
     HostExecutor executor;
     std::atomic<State> state = State::free;
+    bool has_begun = false;
   };
 
   void spread(const Operation& operation, uint64_t signature, const Method& method);

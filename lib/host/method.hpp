@@ -11,6 +11,8 @@ struct Method {
   bool flips_streaming = false;  // Streams the output if the rule would not, and the reverse.
   bool single_copy = false;      // Lends private memory to other processes too.
 
+  bool single_channel = false;  // Uses one channel however large the call, and so no helper.
+
   bool operator==(const Method&) const = default;
 };
 

@@ -24,7 +24,8 @@ MethodSearch::MethodSearch(Method first, std::span<const Method> changes, bool i
 Method MethodSearch::other() const {
   const Method& change = changes_[change_];
   return {change.algorithm != nullptr ? change.algorithm : best_.algorithm,
-          best_.flips_streaming != change.flips_streaming, best_.single_copy != change.single_copy};
+          best_.flips_streaming != change.flips_streaming, best_.single_copy != change.single_copy,
+          best_.single_channel != change.single_channel};
 }
 
 // Other load only adds time, so each method counts with the shorter of its two timed calls.

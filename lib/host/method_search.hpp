@@ -25,7 +25,7 @@ struct CallTimes {
 
 class MethodSearch {
  public:
-  static constexpr size_t max_changes = 6;
+  static constexpr size_t max_changes = 7;
 
   MethodSearch() = default;
   // A change names an algorithm to use, or a flag to invert. They are tried in this order.
@@ -34,7 +34,8 @@ class MethodSearch {
 
   // Returns whether the call is part of a trial. Any other runs with `best`.
   bool count_call() {
-    return change_count_ > 0 && (calls_to_trial_ == 0 || --calls_to_trial_ == 0);
+    if (calls_to_trial_ > 0) --calls_to_trial_;
+    return change_count_ > 0 && calls_to_trial_ == 0;
   }
   [[nodiscard]] const Method& best() const { return best_; }
 

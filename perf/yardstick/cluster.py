@@ -235,7 +235,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--collective", default="allreduce", choices=yardstick.COLLECTIVES)
     parser.add_argument("--sizes", nargs="+", type=int, default=[32 << 20], help="in bytes")
-    parser.add_argument("--interleave", action="store_true", help="rank r on host r % hosts")
+    parser.add_argument("--interleave", action="store_true", help="rank r on host r mod hosts")
     parser.add_argument("--links", type=int, default=1, choices=[1, 2], help="for each host")
     parser.add_argument("--delay", type=float, default=0, metavar="MS", help="one way")
     parser.add_argument("--limit", action="store_true", help="keep to 1 Gbit/s with --delay too")

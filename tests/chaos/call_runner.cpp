@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t max_call_bytes = 1 << 20;
 
-constexpr size_t two_channels_bytes = 2 << 20;
+constexpr size_t two_channels_bytes = 4 << 20;
 
 Call draw_call(Dice& dice, int size, bool has_channels) {
   Call call = random_call(dice, size, false);

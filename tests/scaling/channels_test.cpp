@@ -15,7 +15,7 @@ namespace {
 
 const Settings three_threads{{"threads", "3"}};
 // Floats that fill three channels.
-constexpr size_t spread_count = 800'000;
+constexpr size_t spread_count = 1'600'000;
 
 struct HelperThreads {
   int count = 0;
@@ -65,7 +65,7 @@ TEST_CASE("the bits of a sum do not depend on the number of threads", "[slow]") 
   const std::string algorithm = GENERATE("auto", "ring", "double_tree", "butterfly");
   const auto digests = [&](const char* threads) {
     return digests_of({.size = 5, .settings = {{"algorithm", algorithm}, {"threads", threads}}},
-                      {1'000'003, 2'500'000});
+                      {1'100'003, 3'700'000});
   };
   const std::string alone = digests("1");
   CHECK(digests("2") == alone);

@@ -41,7 +41,7 @@ class DistantHosts : public Hosts {
   }
 
  private:
-  [[noreturn]] void relay(std::chrono::microseconds delay, Board& board) const noexcept {
+  [[noreturn]] void relay(std::chrono::microseconds delay, Board& board) const try {
     yardstick::DelayRelay relay(delay);
     for (int host = 0; host < count_; ++host) {
       enter(host);
@@ -50,6 +50,9 @@ class DistantHosts : public Hosts {
     board.post("ready", {});
     relay.run();
     _exit(0);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "the relay failed: {}\n", error.what());
+    _exit(1);
   }
 
   int count_;
@@ -67,7 +70,7 @@ TEST_CASE("every collective is right over long links, with any algorithm") {
     for (const Operation operation : all_operations) {
       check(me, {.operation = operation, .count = 150'001, .root = 3}, random_placement(own));
     }
-    check(me, {.count = 3'500'001}, random_placement(own));
+    check(me, {.count = 5'500'001}, random_placement(own));
   });
 }
 
