@@ -39,7 +39,8 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
       .connections = static_cast<uint8_t>(settings.connections),
       .machine = host.machine,
       .cpus = allowed_cpus(),
-      .quota_millicpus = static_cast<uint32_t>(std::ceil(cpu_quota().value_or(0) * 1e3)),
+      .quota_millicpus =
+          static_cast<uint32_t>(std::min(std::ceil(cpu_quota().value_or(0) * 1e3), 1e9)),
       .descriptors = static_cast<uint32_t>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), INT32_MAX)),
       .threads = static_cast<uint8_t>(settings.threads)};
   std::vector<std::string> problems;

@@ -1,7 +1,6 @@
 #include "lib/control/roster.hpp"
 
 #include <algorithm>
-
 #include <map>
 #include <numeric>
 
@@ -49,14 +48,35 @@ void price_module(Costs& costs, bool between_hosts) {
 
 double delay_of(const Card& card) { return card.delay_microseconds * 1e-6; }
 
+// The least and the greatest of the ranks' delays.
+std::pair<double, double> delays_of(const Roster& roster) {
+  std::pair delays(forever, 0.0);
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const double delay = delay_of(roster.card(rank));
+    delays = {std::min(delays.first, delay), std::max(delays.second, delay)};
+  }
+  return delays;
+}
+
 // A rank may need a link to every peer, in each of many communicators. So more channels and more
 // connections, which only add speed, may take a small share of its descriptors.
 int connections_to_spare(const Card& card) {
   return static_cast<int>(std::min(card.descriptors / 16, 1024U));
 }
 
-// A module's link has descriptors of its own, and locks memory.
-constexpr int connections_per_module_link = 4;
+int channels_of(const Roster& roster, bool has_modules) {
+  const std::vector<int> threads = threads_of(*roster.cards);
+  int fewest_threads = max_channels;
+  int to_spare = INT32_MAX;
+  // A module's link counts as several, since it has descriptors of its own and locks memory.
+  int per_link = has_modules ? 4 : 1;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    fewest_threads = std::min(fewest_threads, threads[roster.card_of_rank[rank]]);
+    to_spare = std::min(to_spare, connections_to_spare(roster.card(rank)));
+    per_link = std::max(per_link, roster.connections_between(0, rank));
+  }
+  return std::clamp(to_spare / per_link / std::max(1, roster.size() - 1), 1, fewest_threads);
+}
 
 // Linux gives a TCP connection at most 4 MiB of send buffer, of which about 3 are on the path. This
 // is how many fill a path of 10 Gbit/s.
@@ -134,22 +154,9 @@ Cluster Roster::cluster() const {
   cluster.oversubscription = oversubscription();
   cluster.depth = depth();
 
-  const std::vector<int> threads = threads_of(*cards);
-  int fewest_threads = max_channels;
-  int most_connections = has_modules ? connections_per_module_link : 1;
-  int to_spare = INT32_MAX;
-  double nearest = forever;
-  double farthest = 0;
-  for (int of = 0; of < size(); ++of) {
-    fewest_threads = std::min(fewest_threads, threads[card_of_rank[of]]);
-    most_connections = std::max(most_connections, connections_between(0, of));
-    to_spare = std::min(to_spare, connections_to_spare(card(of)));
-    nearest = std::min(nearest, delay_of(card(of)));
-    farthest = std::max(farthest, delay_of(card(of)));
-  }
-  cluster.channels =
-      std::clamp(to_spare / most_connections / std::max(1, size() - 1), 1, fewest_threads);
+  cluster.channels = channels_of(*this, has_modules);
   // Ranks that are all equally far from the job's rank 0 may be near each other.
+  const auto [nearest, farthest] = delays_of(*this);
   cluster.delay = farthest - nearest;
   return cluster;
 }
@@ -157,13 +164,9 @@ Cluster Roster::cluster() const {
 double Roster::oversubscription() const { return oversubscription_of(*cards); }
 
 int Roster::depth() const {
-  double farthest = 0;
   bool spans_hosts = false;
-  for (int of = 0; of < size(); ++of) {
-    farthest = std::max(farthest, delay_of(card(of)));
-    spans_hosts |= card(of).host != card(0).host;
-  }
-  return spans_hosts ? depth_for(farthest) : 1;
+  for (int of = 0; of < size(); ++of) spans_hosts |= card(of).host != card(0).host;
+  return spans_hosts ? depth_for(delays_of(*this).second) : 1;
 }
 
 double Roster::delay_to(int peer) const {
@@ -181,14 +184,12 @@ int Roster::connections_between(int one, int other) const {
   const auto [fewer, more] = std::minmax(lower.connections, higher.connections);
   int each = fewer > 0 ? fewer : more;
   const double delay = std::max(delay_of(lower), delay_of(higher));
-  if (each == 0) {
-    const bool is_long_tcp = delay > 0 && transports_between(lower, higher).modules.empty();
-    each = is_long_tcp ? connections_for(delay, std::min(connections_to_spare(lower),
-                                                         connections_to_spare(higher)) /
-                                                    (size() - 1))
-                       : 1;
+  if (each == 0 && delay > 0 && transports_between(lower, higher).modules.empty()) {
+    const int to_spare = std::min(connections_to_spare(lower), connections_to_spare(higher));
+    each = connections_for(delay, to_spare / (size() - 1));
   }
-  return std::clamp(std::min(lower.interfaces, higher.interfaces) * each, 1, UINT8_MAX);
+  return std::clamp(std::min(lower.interfaces, higher.interfaces) * std::max(1, each), 1,
+                    UINT8_MAX);
 }
 
 Route Roster::link_route(int peer, int connection) const {

@@ -20,7 +20,7 @@ bool has_shared_memory(const Cluster& cluster) {
 
 }  // namespace
 
-// Over long links, each agreement would cost as much as the call.
+// Over long links, each exchange of times would cost as much as the call.
 Autotuner::Autotuner(PeerLinks& links, const Participants& participants, const Settings& settings,
                      Helpers& helpers, Options options)
     : channels_(links, participants, settings, helpers, options.share_bytes),
@@ -57,10 +57,10 @@ Autotuner::Autotuner(PeerLinks& links, const Participants& participants, const S
   signature_ = signature;
   entry_ = &entry;
   entry.times.until_next = nanoseconds_since(entry.began);
-  agreement_.in = reinterpret_cast<std::byte*>(&entry.times);
-  agreement_.out = reinterpret_cast<std::byte*>(&slowest_);
-  channels_.start(agreement_, mix(signature, 1), {});
-  phase_ = Phase::agreeing;
+  exchange_of_times_.in = reinterpret_cast<std::byte*>(&entry.times);
+  exchange_of_times_.out = reinterpret_cast<std::byte*>(&slowest_);
+  channels_.start(exchange_of_times_, mix(signature, 1), {});
+  phase_ = Phase::exchanging;
 }
 
 // The changes come in the order of their promise. Streaming is tried only for an output that would
@@ -95,7 +95,7 @@ MethodSearch Autotuner::search_for(const Call& kind) {
 
 [[gnu::noinline]] bool Autotuner::advance_trial(Backoff* backoff) {
   moved_ = false;
-  if (phase_ == Phase::agreeing && channels_.advance(backoff)) {
+  if (phase_ == Phase::exchanging && channels_.advance(backoff)) {
     const Method method = entry_->search.next(slowest_);
     entry_->began = options_.clock();
     channels_.start(*operation_, signature_, method);

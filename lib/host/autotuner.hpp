@@ -37,7 +37,7 @@ class Autotuner final : public Executor {
   [[nodiscard]] bool is_in_trial() const { return phase_ != Phase::untimed; }
 
  private:
-  enum class Phase : uint8_t { untimed, agreeing, timed };
+  enum class Phase : uint8_t { untimed, exchanging, timed };
 
   struct Entry {
     Call kind;
@@ -67,7 +67,7 @@ class Autotuner final : public Executor {
   const Operation* operation_ = nullptr;
   uint64_t signature_ = 0;
   Entry* entry_ = nullptr;
-  Operation agreement_{
+  Operation exchange_of_times_{
       {.collective = Collective::allreduce, .dtype = TUTTI_INT64, .op = TUTTI_MAX, .count = 2}};
   CallTimes slowest_;
 

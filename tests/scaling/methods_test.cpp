@@ -59,8 +59,8 @@ TEST_CASE("a call that differs during a trial is a mismatch") {
   const int calls_before = GENERATE(7, 9);
   run({.settings = patient}, [&](Rank& me) {
     for (int call = 0; call < calls_before; ++call) check(me, {.count = 100'000});
-    const Call like_the_agreement{.count = 2, .dtype = TUTTI_INT64, .op = TUTTI_MAX};
-    RANK_FAILS(attempt(me, me.rank == 0 ? Call{.count = 100'000} : like_the_agreement),
+    const Call like_the_exchange{.count = 2, .dtype = TUTTI_INT64, .op = TUTTI_MAX};
+    RANK_FAILS(attempt(me, me.rank == 0 ? Call{.count = 100'000} : like_the_exchange),
                TUTTI_MISMATCH, fmt::format("call {} differs", calls_before + 1));
   });
 }

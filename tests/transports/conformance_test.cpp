@@ -225,6 +225,33 @@ TEST_CASE("a link whose reader lags fills up, names it, and wakes the sender whe
   });
 }
 
+TEST_CASE("a message that was delivered while it was being fetched outlasts its sender") {
+  everywhere(1, [](End& end) {
+    if (end.first()) {
+      end.send(0, max_message_bytes);
+      end.finish_sending();
+      end.close();
+      return end.me.signal("gone");
+    }
+    RANK_CHECK(end.sleep_until(true, [&] { return end.link().peek() != nullptr; }));
+    // A link that moves the bytes by itself does so now, and one that does not is asked again.
+    for (int looks = 0; end.me.board.count("gone") == 0; ++looks) {
+      if (looks % 200 == 0 && end.link().peek()->data == nullptr) end.link().fetch(nullptr);
+      if (looks == 400) break;
+      std::vector<pollfd> entries;
+      end.link().arm(true, entries);
+      std::this_thread::sleep_for(500us);
+      end.link().disarm(true);
+    }
+    if (!end.link().closed()) {
+      std::vector<pollfd> entries;
+      end.link().arm(true, entries);
+      end.link().disarm(true);
+    }
+    end.receive(0, max_message_bytes);
+  });
+}
+
 TEST_CASE("a block goes on to further links from where the first one left it") {
   constexpr size_t links = 3;
   everywhere(links, [](End& end) {

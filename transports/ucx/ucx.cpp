@@ -180,9 +180,13 @@ class UcxLink final : public TransportLink {
     if (incoming.state == State::offered && !closed()) start_fetching(incoming, target);
     if (incoming.state != State::fetching) return incoming.message.data;
     advance();
-    if (!is_over(fetching_) || error_ != UCS_OK) return nullptr;
-    if (is_withdrawn()) set_closed();
-    if (closed()) return nullptr;
+    // Only the fetch's own outcome counts, since its sender may leave as soon as it is complete.
+    if (fetching_ != nullptr) fetch_status_ = ucp_request_check_status(fetching_);
+    if (!is_over(fetching_) || fetch_status_ != UCS_OK) return nullptr;
+    if (is_withdrawn()) {
+      set_closed();
+      return nullptr;
+    }
     incoming.state = State::here;
     return incoming.message.data = landing_;
   }
@@ -285,9 +289,11 @@ class UcxLink final : public TransportLink {
     if (target == nullptr) incoming.storage = incoming_buffers_.take(incoming.message.size);
     landing_ = target != nullptr ? target : incoming.storage.data;
     incoming.state = State::fetching;
-    fetching_ =
-        started(ucp_am_recv_data_nbx(worker_.handle, std::exchange(incoming.descriptor, nullptr),
-                                     landing_, incoming.message.size, &in_host_memory));
+    ucs_status_ptr_t result =
+        ucp_am_recv_data_nbx(worker_.handle, std::exchange(incoming.descriptor, nullptr), landing_,
+                             incoming.message.size, &in_host_memory);
+    fetch_status_ = UCS_PTR_IS_ERR(result) ? UCS_PTR_STATUS(result) : UCS_OK;
+    fetching_ = started(result);
   }
 
   [[nodiscard]] bool fits(size_t size) const {
@@ -407,6 +413,7 @@ class UcxLink final : public TransportLink {
   std::vector<Incoming> inbox_;
   BufferPool incoming_buffers_;
   void* fetching_ = nullptr;
+  ucs_status_t fetch_status_ = UCS_OK;
   std::byte* landing_ = nullptr;
 
   // Last, so that UCX stops before any memory goes.
