@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -40,10 +39,11 @@ ONECCL_WHEELS = {
 
 def install_oneccl() -> None:
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", folder]
-        subprocess.run(
-            download + [f"{name}=={ONECCL_VERSION}" for name in ONECCL_WHEELS], check=True
-        )
+        # The Python that runs this may have no pip.
+        download = 'source scripts/common.sh; install_tools; "$tools/pip" download -q "$@"'
+        wheels = [f"{name}=={ONECCL_VERSION}" for name in ONECCL_WHEELS]
+        arguments = ["--no-deps", "-d", str(Path(folder).absolute()), *wheels]
+        subprocess.run(["bash", "-ec", download, "bash", *arguments], cwd=ROOT, check=True)
         for name, wanted in ONECCL_WHEELS.items():
             stem = f"{name.replace('-', '_')}-{ONECCL_VERSION}"
             data = f"{stem}.data/data/"
@@ -73,12 +73,7 @@ def install_others() -> None:
             subprocess.run(create, check=True, stdout=subprocess.DEVNULL)
     if not (CACHE / "ccl").exists():
         install_oneccl()
-    if subprocess.run(["dpkg", "-s", "libgloo-dev", "iproute2"], capture_output=True).returncode:
-        subprocess.run(
-            "apt-get update -qq && apt-get install -y -qq libgloo-dev iproute2",
-            shell=True,
-            check=True,
-        )
+    subprocess.run([ROOT / "scripts/packages", "yardstick"], check=True)
 
 
 def gloo_version() -> str:

@@ -43,6 +43,7 @@ allreduce() {
 if [[ ${SOFTROCE_GUEST-} ]]; then
   pick='n=${TUTTI_RANK-$OMPI_COMM_WORLD_RANK}; export UCX_NET_DEVICES=rxe$n:1 TUTTI_VERBS_DEVICES=rxe$n;'
 else
+  "$here/../../scripts/packages" yardstick >&2
   build mpi mpicxx.openmpi
   build tutti g++ -I"$here/../../include" -L"$prefix/lib" -ltutti
 fi
