@@ -43,6 +43,13 @@ struct Window {
   std::atomic<int> links = 0;  // How many have ever been made with it.
 };
 
+// Memory of a GPU, which no CPU may touch. Its addresses are those of the GPU.
+struct DeviceMemory {
+  uint64_t start;
+  size_t bytes;
+  int dma_buf;  // A descriptor for exactly these bytes.
+};
+
 // No method blocks, and one thread at a time calls them. What a peer sent before it closed its end
 // can still be received.
 class Link {
@@ -93,6 +100,14 @@ class Link {
   // Leaves the peer's lent memory for good. The peer's destructor may wait for that, so a rank
   // calls this on all its links before it destroys any.
   virtual void stop_reading() {}
+
+  // GPUDirect. Returns whether the link's NIC can reach the memory, which outlives the link. If
+  // both ends have said yes, the next two work on bytes within it.
+  virtual bool attach(const DeviceMemory& /*memory*/) { return false; }
+  // Like `send` with Lending::lend, after `has_room(size)`. The message arrives without its bytes.
+  virtual void send_from_device(uint64_t /*signature*/, uint64_t /*address*/, size_t /*size*/) {}
+  // Like `fetch`, for such a message. Returns whether all its bytes are at the address.
+  virtual bool fetch_to_device(uint64_t /*address*/) { return false; }
 
   // Whether something that was sent still needs this rank's memory or its calls to `flush`. That
   // may last until the peer has read the message, unless the message is empty.
