@@ -1,129 +1,156 @@
-// Runs the body of tutti's kernel on a stream's thread, with every access checked.
+// Runs the bodies of tutti's kernels, a thread for each resident block, with every access checked.
 #include <algorithm>
-#include <cstring>
 #include <numeric>
-#include <random>
+#include <thread>
 
+#include "tests/cuda/stand_in/host_block.hpp"
 #include "tests/cuda/stand_in/state.hpp"
 #include "transports/cuda_ipc/kernel.hpp"
-
-struct CUmod_st {
-  CUcontext context;
-};
-struct CUfunc_st : CUmod_st {
-  bool loaded = false;
-};
+#include "transports/cuda_ipc/transfer_kernel.hpp"
 
 namespace tutti::stand_in {
 namespace {
 
-// A kernel looks for an abort within this many spins, so a longer spin is a real wait.
-constexpr uint64_t spins_in_a_turn = 500;
+constexpr uint64_t pauses_in_long_spin = 200;
 
-// The allocations of memory that the running kernel has used last.
-struct RecentAllocations {
-  std::array<std::shared_ptr<Allocation>, 8> allocations;
-  size_t next = 0;
-  uint64_t pauses = 0;
-};
-thread_local RecentAllocations* recent = nullptr;
+std::atomic<size_t> launches_begun = 0;
+std::atomic<size_t> long_spins = 0;
+std::atomic<size_t> bytes_moved_on_host = 0;
 
-[[gnu::noinline]] Allocation& allocation_for(cuda::Address address, size_t bytes) {
-  require(address % bytes == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
-  for (const std::shared_ptr<Allocation>& allocation : recent->allocations) {
-    if (allocation && address >= allocation->start &&
-        address + bytes <= allocation->start + allocation->size &&
-        !allocation->freed.load(std::memory_order_relaxed)) {
-      return *allocation;
-    }
-  }
-  return *(recent->allocations[recent->next++ % recent->allocations.size()] =
-               accessible_allocation(address, bytes));
-}
-
-template <class T>
-T& object_at(cuda::Address address, Allocation& allocation) {
-  return *reinterpret_cast<T*>(allocation.bytes + (address - allocation.start));
-}
-
-template <class T>
-T& object_at(cuda::Address address) {
-  return object_at<T>(address, allocation_for(address, sizeof(T)));
-}
-
-// One block, whose threads run one after another between barriers, in changing orders.
-class HostBlock {
+// The memory policy of a block, which belongs to the block's thread while it exists.
+class CheckedMemory {
  public:
-  HostBlock(uint32_t block, uint32_t blocks, std::minstd_rand& random)
-      : block_(block), blocks_(blocks), random_(random) {}
-
-  [[nodiscard]] uint32_t block() const { return block_; }
-  [[nodiscard]] uint32_t blocks() const { return blocks_; }
-
-  void each(const auto& body) {
-    const auto scramble = static_cast<int>(random_() % cuda::block_threads);
-    for (int thread = 0; thread < cuda::block_threads; ++thread) body(thread ^ scramble);
+  explicit CheckedMemory(std::atomic<bool>& launch_spins_long) : spins_long_(launch_spins_long) {
+    own = this;
   }
-  bool any(const auto& question) {
-    bool answer = false;
-    each([&](int thread) { answer = question(thread) || answer; });
-    return answer;
-  }
+  CheckedMemory(const CheckedMemory&) = delete;
+  ~CheckedMemory() { own = nullptr; }
 
-  template <class T>
-  [[gnu::noinline]] static T load(cuda::Address from) {
-    Allocation& allocation = allocation_for(from, sizeof(T));
-    if (!allocation.is_host() && (allocation.kind == Allocation::Kind::opened ||
-                                  allocation.context != running_stream().context)) {
-      allocation.header->bytes_read_by_peers.fetch_add(sizeof(T), std::memory_order_relaxed);
+  [[gnu::noinline]] static void* locate(cuda::Address at, size_t bytes, size_t alignment,
+                                        Access access) {
+    require((at & (alignment - 1)) == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
+    if (bytes == 0) return nullptr;
+    CheckedMemory& self = *own;
+    const Allocation*& hint = self.hints_[at / page_bytes % self.hints_.size()];
+    if (hint == nullptr || !hint->offers(at, bytes)) hint = self.find(at, bytes);
+    const Allocation& allocation = *hint;
+    const bool is_host = allocation.is_host();
+
+    if (access == Access::write || access == Access::write_pack) self.idle_pauses_ = 0;
+    if (access == Access::read_pack) {
+      allocation.header->bytes_read.fetch_add(bytes, std::memory_order_relaxed);
     }
-    return object_at<T>(from, allocation);
+    if (is_host && (access == Access::read_pack || access == Access::write_pack)) {
+      bytes_moved_on_host.fetch_add(bytes, std::memory_order_relaxed);
+    }
+    if (!is_host && allocation.device != self.device_ && access != Access::array &&
+        (access <= Access::read_pack ? self.modes_.wrong_reads : self.modes_.lost_writes)) {
+      self.nowhere_ = {~uint64_t{0}, ~uint64_t{0}};
+      return &self.nowhere_;
+    }
+    return allocation.bytes + (at - allocation.start);
   }
-  template <class T>
-  static void store(cuda::Address to, T value) {
-    object_at<T>(to) = value;
-  }
-  static uint32_t acquire(cuda::Address from) { return std::atomic_ref(object_at<uint32_t>(from)); }
-  // A release stands for the fence before it, which ThreadSanitizer would not see.
-  template <class T>
-  static void post(cuda::Address to, T value) {
-    std::atomic_ref(object_at<T>(to)).store(value, std::memory_order_release);
-  }
-  static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
-  static uint32_t count(cuda::Address at) { return std::atomic_ref(object_at<uint32_t>(at))++; }
+
+  // A kernel counts its spins between two looks at the host, so 64 pauses take about 1 ms. Even the
+  // shortest sleep takes 50 µs, and so only some of the pauses can be sleeps.
   static void pause() {
-    if (recent->pauses > spins_in_a_turn && running_stream().context->shares_device) {
-      undefined_behaviour("a kernel spins while another process waits for its turn on the GPU");
-    }
-    pause_work(recent->pauses++);
+    using namespace std::chrono_literals;
+    CheckedMemory& self = *own;
+    check_sticky_error(running_context());
+    if (++self.pauses_ == pauses_in_long_spin + 1 && !self.spins_long_.exchange(true)) ++long_spins;
+    const uint64_t idle = ++self.idle_pauses_;
+    if (idle <= 8) return std::this_thread::yield();
+    if (idle <= 64 && idle % 8 == 1) std::this_thread::sleep_for(20us);
+    if (idle > 64 && idle % 16 == 1) std::this_thread::sleep_for(150us);
   }
 
  private:
-  uint32_t block_;
-  uint32_t blocks_;
-  std::minstd_rand& random_;
-};
+  const Allocation* find(cuda::Address at, size_t bytes) {
+    for (const std::shared_ptr<Allocation>& allocation : used_) {
+      if (allocation->offers(at, bytes)) return allocation.get();
+    }
+    return used_.emplace_back(accessible_allocation(at, bytes)).get();
+  }
 
-// Only one block is resident at a time, which is all that CUDA promises.
-void run_kernel(const cuda::Launch& launch, uint32_t blocks) {
-  thread_local std::minstd_rand random;
-  RecentAllocations own;
-  recent = &own;
+  static inline thread_local CheckedMemory* own = nullptr;
+
+  const int device_ = running_context().device;
+  const Modes modes_ = modes();
+  std::atomic<bool>& spins_long_;
+  std::vector<std::shared_ptr<Allocation>> used_;
+  std::array<const Allocation*, 256> hints_{};  // The last of those to be used, by page number.
+  cuda::Pack nowhere_{};                        // Where an access through a faulty mapping goes.
+  uint64_t pauses_ = 0;
+  uint64_t idle_pauses_ = 0;  // Since the last plain store, which no wait makes.
+};
+using CheckedBlock = HostBlock<CheckedMemory>;
+
+// The places for blocks on one device.
+class Residency {
+ public:
+  void enter() {
+    std::unique_lock lock(mutex_);
+    freed_.wait(lock, [&] { return resident_ < multiprocessors * blocks_per_multiprocessor; });
+    peak_ = std::max(peak_, ++resident_);
+  }
+  void leave() {
+    const std::lock_guard lock(mutex_);
+    --resident_;
+    freed_.notify_one();
+  }
+  int peak() {
+    const std::lock_guard lock(mutex_);
+    return peak_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  int resident_ = 0;
+  int peak_ = 0;
+};
+auto& residencies = *new std::array<Residency, devices>;
+
+using BlockBody = std::function<void(CheckedBlock&)>;
+
+// The blocks start in a changing order, and the calling thread runs the last of them.
+void run_grid(const BlockBody& body, uint32_t blocks) {
+  CUctx_st& context = running_context();
+  Residency& residency = residencies[context.device];
+  std::atomic<bool> spins_long = false;
+  const auto run_block = [&](uint32_t index) {
+    run_on(context, [&] {
+      const CheckedMemory memory(spins_long);
+      CheckedBlock block(index, blocks, next_seed());
+      body(block);
+    });
+    residency.leave();
+  };
+
+  ++launches_begun;
   std::vector<uint32_t> order(blocks);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::shuffle(order, random);
-  for (const uint32_t index : order) {
-    HostBlock block(index, blocks, random);
-    cuda::Shared shared;
-    std::memset(&shared, 0xcd, sizeof shared);
-    cuda::Kernel<HostBlock>(block, shared, launch).run();
+  std::ranges::shuffle(order, std::minstd_rand(next_seed()));
+  std::vector<std::jthread> threads;
+  for (const uint32_t index : std::span(order).subspan(1)) {
+    residency.enter();
+    threads.emplace_back(run_block, index);
   }
+  residency.enter();
+  run_block(order.front());
 }
 
-// Lazy loading waits for the device.
-void load(CUfunc_st& function) {
-  if (!function.loaded) synchronize(*function.context);
-  function.loaded = true;
+template <template <class> class Kernel, class Shared, class Launch>
+BlockBody bind_kernel(const void* argument) {
+  return [launch = *static_cast<const Launch*>(argument)](CheckedBlock& block) {
+    block.run<Kernel, Shared>(launch);
+  };
+}
+
+BlockBody bind_probe(const void* argument) {
+  return [launch = *static_cast<const cuda::ProbeLaunch*>(argument)](CheckedBlock&) {
+    cuda::probe<CheckedBlock>(launch);
+  };
 }
 
 }  // namespace
@@ -131,25 +158,79 @@ void load(CUfunc_st& function) {
 
 using namespace tutti::stand_in;
 
+struct CUfunc_st {
+  // Lazy loading waits for the device.
+  void load() {
+    if (!is_loaded) synchronize(*context);
+    is_loaded = true;
+  }
+
+  CUcontext context;
+  std::string_view name;
+  unsigned threads;
+  // Copies the argument into work for a stream, which runs a grid of so many blocks.
+  std::function<void()> (*prepare)(const void* argument, uint32_t blocks);
+  std::atomic<bool> is_loaded = false;
+};
+
+struct CUmod_st {
+  std::array<CUfunc_st, 3> functions;
+};
+
+namespace {
+
+template <BlockBody (*Bind)(const void*)>
+std::function<void()> prepare_grid(const void* argument, uint32_t blocks) {
+  return [body = Bind(argument), blocks] { run_grid(body, blocks); };
+}
+
+}  // namespace
+
+size_t stand_in_launches() { return launches_begun; }
+size_t stand_in_long_spins() { return long_spins; }
+size_t stand_in_bytes_moved_on_host() { return bytes_moved_on_host; }
+size_t stand_in_peak_resident_blocks(int device) { return residencies.at(device).peak(); }
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call("cuModuleLoadData", [&] {
+    namespace cuda = tutti::cuda;
     constexpr uint32_t fatbin_magic = 0xba55ed50;
     require(*static_cast<const uint32_t*>(image) == fatbin_magic, CUDA_ERROR_INVALID_IMAGE);
-    synchronize(current());
-    *module = new CUfunc_st{{&current()}};
+    unsafe_call();
+    CUcontext context = &current();
+    synchronize(*context);
+    *module = new CUmod_st{{{
+        {context, "tutti_collective", cuda::block_threads,
+         prepare_grid<bind_kernel<cuda::Kernel, cuda::Shared, cuda::Launch>>},
+        {context, "tutti_transfers", cuda::block_threads,
+         prepare_grid<
+             bind_kernel<cuda::TransferKernel, cuda::TransferShared, cuda::TransferLaunch>>},
+        {context, "tutti_try_mapping", 1, prepare_grid<bind_probe>},
+    }}};
   });
 }
 
 CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
   return call("cuModuleGetFunction", [&] {
-    require(hmod->context == &current(), CUDA_ERROR_INVALID_CONTEXT);
-    require(std::string_view(name) == "tutti_kernel", CUDA_ERROR_NOT_FOUND);
-    *hfunc = static_cast<CUfunction>(hmod);
+    const auto found = std::ranges::find(hmod->functions, std::string_view(name), &CUfunc_st::name);
+    require(found != hmod->functions.end(), CUDA_ERROR_NOT_FOUND);
+    require(found->context == &current(), CUDA_ERROR_INVALID_CONTEXT);
+    if (modes().old_driver) found->load();
+    *hfunc = &*found;
   });
 }
 
 CUresult cuFuncLoad(CUfunction function) {
-  return call("cuFuncLoad", [&] { load(*function); });
+  return call("cuFuncLoad", [&] { function->load(); });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* numBlocks, CUfunction func, int blockSize,
+                                                     size_t dynamicSMemSize) {
+  return call("cuOccupancyMaxActiveBlocksPerMultiprocessor", [&] {
+    require(func->context == &current(), CUDA_ERROR_INVALID_CONTEXT);
+    require(unsigned(blockSize) == func->threads && dynamicSMemSize == 0, CUDA_ERROR_INVALID_VALUE);
+    *numBlocks = blocks_per_multiprocessor;
+  });
 }
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
@@ -158,13 +239,11 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         void** extra) {
   return call("cuLaunchKernel", [&] {
     require(f->context == &current(), CUDA_ERROR_INVALID_HANDLE);
-    require(gridDimX > 0 && gridDimX <= INT32_MAX && blockDimX == tutti::cuda::block_threads &&
+    require(gridDimX > 0 && gridDimX <= INT32_MAX && blockDimX == f->threads &&
                 gridDimY * gridDimZ * blockDimY * blockDimZ == 1 && sharedMemBytes == 0 &&
                 extra == nullptr,
             CUDA_ERROR_INVALID_VALUE);
-    load(*f);
-    submit(hStream, [launch = *static_cast<tutti::cuda::Launch*>(kernelParams[0]), gridDimX] {
-      run_kernel(launch, gridDimX);
-    });
+    f->load();
+    submit(hStream, f->prepare(kernelParams[0], gridDimX));
   });
 }

@@ -1,4 +1,4 @@
-// Device memory, pinned memory and CUDA IPC.
+// Device memory, memory pools, pinned memory and CUDA IPC.
 //
 // A device allocation is a memory file, mapped at an address that only the stand-in knows. Its
 // device address is an inaccessible mapping. Another process opens the file through /proc.
@@ -16,7 +16,6 @@
 namespace tutti::stand_in {
 namespace {
 
-constexpr size_t header_bytes = 4096;
 // The first `garbage_bytes` of new memory hold this, to expose reads of uninitialised memory.
 constexpr int garbage = 0xcd;
 constexpr size_t garbage_bytes = 64 << 10;
@@ -31,7 +30,7 @@ struct Handle {
 
 // An address is never used again, so that a stale one is caught.
 CUdeviceptr reserve(size_t bytes) {
-  void* start = mmap(nullptr, bytes + header_bytes, PROT_NONE,
+  void* start = mmap(nullptr, bytes + page_bytes, PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   require(start != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
   return reinterpret_cast<CUdeviceptr>(start);
@@ -52,12 +51,24 @@ std::shared_ptr<Allocation> new_allocation(Allocation::Kind kind, size_t size) {
   return allocation;
 }
 
+// The bytes come first in the file, so that the file can serve as a dma-buf.
+size_t header_offset(size_t size) { return (size + page_bytes - 1) / page_bytes * page_bytes; }
+size_t file_bytes(size_t size) { return header_offset(size) + sizeof(Header); }
+
+void map_private(Allocation& allocation) {
+  void* start =
+      mmap(nullptr, allocation.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(start != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
+  allocation.bytes = static_cast<std::byte*>(start);
+  std::memset(start, garbage, std::min(allocation.size, garbage_bytes));
+}
+
 void map_file(Allocation& allocation) {
-  void* start = mmap(nullptr, header_bytes + allocation.size, PROT_READ | PROT_WRITE, MAP_SHARED,
+  void* start = mmap(nullptr, file_bytes(allocation.size), PROT_READ | PROT_WRITE, MAP_SHARED,
                      allocation.file, 0);
   require(start != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
-  allocation.header = static_cast<Header*>(start);
-  allocation.bytes = static_cast<std::byte*>(start) + header_bytes;
+  allocation.bytes = static_cast<std::byte*>(start);
+  allocation.header = reinterpret_cast<Header*>(allocation.bytes + header_offset(allocation.size));
   allocation.inode = inode_of(allocation.file);
   allocation.start = reserve(allocation.size);
 }
@@ -69,7 +80,7 @@ CUdeviceptr insert(const std::shared_ptr<Allocation>& allocation) {
 }
 
 void remove(Allocation& allocation) {
-  allocation.freed = true;
+  allocation.usable = false;
   const std::lock_guard lock(state().mutex);
   state().allocations.erase(allocation.start);
 }
@@ -97,6 +108,25 @@ std::shared_ptr<Allocation> registered_at(const void* start, size_t bytes) {
   });
 }
 
+// Pinned memory is mapped in every context.
+void may_wait_for_all() {
+  for (CUctx_st& context : state().contexts) may_wait_for(context);
+}
+
+int device_at(const CUmemLocation& location) {
+  require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_NOT_SUPPORTED);
+  require(location.id >= 0 && location.id < devices, CUDA_ERROR_INVALID_VALUE);
+  return location.id;
+}
+
+bool can_access(const CUctx_st& context, const Allocation& allocation) {
+  using enum Allocation::Kind;
+  // With unified addressing, every context can access the pinned memory of every other.
+  if (allocation.context == &context || allocation.kind == pinned) return true;
+  if (allocation.kind == pooled) return allocation.pool->access[context.device];
+  return allocation.kind == allocated && context.peer_access[allocation.device];
+}
+
 // A process that has ended has no mappings, even while nobody has waited for it.
 bool has_mappings(pid_t process) {
   const int file = open(fmt::format("/proc/{}/maps", process).c_str(), O_RDONLY | O_CLOEXEC);
@@ -109,9 +139,9 @@ bool has_mappings(pid_t process) {
 }  // namespace
 
 Allocation::~Allocation() {
-  if (header != nullptr) munmap(header, header_bytes + size);
+  if (bytes != nullptr && kind != Kind::registered)
+    munmap(bytes, file >= 0 ? file_bytes(size) : size);
   if (file >= 0) close(file);
-  if (kind == Kind::pinned) munmap(bytes, size);
 }
 
 std::shared_ptr<Allocation> allocation_at(CUdeviceptr address) {
@@ -123,14 +153,9 @@ std::shared_ptr<Allocation> allocation_at(CUdeviceptr address) {
 }
 
 std::shared_ptr<Allocation> accessible_allocation(CUdeviceptr address, size_t bytes) {
-  const CUctx_st& context = *running_stream().context;
+  const CUctx_st& context = running_context();
   std::shared_ptr<Allocation> allocation = allocation_at(address);
-  require(allocation && bytes <= allocation->start + allocation->size - address,
-          CUDA_ERROR_ILLEGAL_ADDRESS);
-  // With unified addressing, every context can access the pinned memory of every other.
-  require(allocation->context == &context || allocation->kind == Allocation::Kind::pinned ||
-              (allocation->kind == Allocation::Kind::allocated &&
-               context.peer_access[allocation->device]),
+  require(allocation && allocation->offers(address, bytes) && can_access(context, *allocation),
           CUDA_ERROR_ILLEGAL_ADDRESS);
   return allocation;
 }
@@ -144,20 +169,22 @@ std::byte* translate(CUdeviceptr address, size_t bytes) {
 
 using namespace tutti::stand_in;
 
-size_t stand_in_blocks() {
+size_t stand_in_allocations() {
   const std::lock_guard lock(state().mutex);
   return state().allocations.size();
 }
 
-size_t stand_in_bytes_read_by_peers(CUdeviceptr address) {
-  return allocation_at(address)->header->bytes_read_by_peers;
+size_t stand_in_bytes_read(CUdeviceptr allocation) {
+  return allocation_at(allocation)->header->bytes_read;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
   return call("cuMemAlloc", [&] {
+    unsafe_call();
+    may_wait_for(current());
     const auto allocation = new_allocation(Allocation::Kind::allocated, bytesize);
     allocation->file = memfd_create("device memory", MFD_CLOEXEC);
-    require(ftruncate(allocation->file, header_bytes + bytesize) == 0, CUDA_ERROR_OUT_OF_MEMORY);
+    require(ftruncate(allocation->file, file_bytes(bytesize)) == 0, CUDA_ERROR_OUT_OF_MEMORY);
     map_file(*allocation);
     std::memset(allocation->bytes, garbage, std::min(bytesize, garbage_bytes));
     *dptr = insert(allocation);
@@ -166,6 +193,7 @@ CUresult cuMemAlloc(CUdeviceptr* dptr, size_t bytesize) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
   return call("cuMemFree", [&] {
+    unsafe_call();
     const auto allocation = allocation_starting_at(dptr, Allocation::Kind::allocated);
     synchronize(current());
     for (const pid_t importer : allocation->header->importers) {
@@ -177,13 +205,68 @@ CUresult cuMemFree(CUdeviceptr dptr) {
   });
 }
 
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* poolProps) {
+  return call("cuMemPoolCreate", [&] {
+    require(poolProps->allocType == CU_MEM_ALLOCATION_TYPE_PINNED, CUDA_ERROR_INVALID_VALUE);
+    require(poolProps->handleTypes == CU_MEM_HANDLE_TYPE_NONE, CUDA_ERROR_NOT_SUPPORTED);
+    const int device = device_at(poolProps->location);
+    unsafe_call();
+    const std::lock_guard lock(state().mutex);
+    *pool = &state().pools.emplace_back();
+    (*pool)->device = device;
+  });
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* map, size_t count) {
+  return call("cuMemPoolSetAccess", [&] {
+    unsafe_call();
+    for (const CUmemAccessDesc& entry : std::span(map, count)) {
+      const int device = device_at(entry.location);
+      require(entry.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, CUDA_ERROR_NOT_SUPPORTED);
+      require(device == pool->device || !modes().no_peer_access,
+              CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+      may_wait_for(state().contexts[pool->device]);
+      may_wait_for(state().contexts[device]);
+      pool->access[device] = true;
+    }
+  });
+}
+
+// The stand-in has no nodes that allocate or free, so these two refuse a stream in a capture.
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* dptr, size_t bytesize, CUmemoryPool pool,
+                                 CUstream hStream) {
+  return call("cuMemAllocFromPoolAsync", [&] {
+    refuse_capture(current_stream(hStream));
+    unsafe_call();
+    const auto allocation = new_allocation(Allocation::Kind::pooled, bytesize);
+    allocation->pool = pool;
+    allocation->device = pool->device;
+    allocation->context = &state().contexts[pool->device];
+    allocation->usable = false;
+    map_private(*allocation);
+    allocation->start = reserve(bytesize);
+    submit(hStream, [allocation] { allocation->usable = true; });
+    *dptr = insert(allocation);
+  });
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream) {
+  return call("cuMemFreeAsync", [&] {
+    refuse_capture(current_stream(hStream));
+    unsafe_call();
+    const auto allocation = allocation_starting_at(dptr, Allocation::Kind::pooled);
+    require(!allocation->free_is_queued.exchange(true), CUDA_ERROR_INVALID_VALUE);
+    submit(hStream, [allocation] { remove(*allocation); });
+  });
+}
+
 CUresult cuMemHostAlloc(void** pp, size_t bytesize, unsigned /*Flags*/) {
   return call("cuMemHostAlloc", [&] {
+    unsafe_call();
+    may_wait_for_all();
     const auto allocation = new_allocation(Allocation::Kind::pinned, bytesize);
-    *pp = mmap(nullptr, bytesize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    require(*pp != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
-    allocation->bytes =
-        static_cast<std::byte*>(std::memset(*pp, garbage, std::min(bytesize, garbage_bytes)));
+    map_private(*allocation);
+    *pp = allocation->bytes;
     allocation->start = reinterpret_cast<CUdeviceptr>(*pp);
     insert(allocation);
   });
@@ -191,6 +274,8 @@ CUresult cuMemHostAlloc(void** pp, size_t bytesize, unsigned /*Flags*/) {
 
 CUresult cuMemFreeHost(void* p) {
   return call("cuMemFreeHost", [&] {
+    unsafe_call();
+    may_wait_for_all();
     const auto allocation =
         allocation_starting_at(reinterpret_cast<CUdeviceptr>(p), Allocation::Kind::pinned);
     synchronize(current());
@@ -201,6 +286,8 @@ CUresult cuMemFreeHost(void* p) {
 // The device knows registered memory by another address, as it may with the real driver.
 CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned Flags) {
   return call("cuMemHostRegister", [&] {
+    unsafe_call();
+    may_wait_for(current());
     require(Flags == CU_MEMHOSTREGISTER_DEVICEMAP, CUDA_ERROR_NOT_SUPPORTED);
     require(!registered_at(p, bytesize), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     const auto allocation = new_allocation(Allocation::Kind::registered, bytesize);
@@ -221,6 +308,7 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* pdptr, void* p, unsigned Flags) 
 
 CUresult cuMemHostUnregister(void* p) {
   return call("cuMemHostUnregister", [&] {
+    unsafe_call();
     const auto allocation = registered_at(p, 1);
     require(
         allocation && allocation->bytes == p && allocation->kind == Allocation::Kind::registered,
@@ -258,6 +346,21 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute* att
   });
 }
 
+// A file cannot begin in the middle of another, so the range must begin where its allocation does.
+CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr dptr, size_t size,
+                                       CUmemRangeHandleType handleType, unsigned long long flags) {
+  return call("cuMemGetHandleForAddressRange", [&] {
+    const auto allocation = allocation_starting_at(dptr, Allocation::Kind::allocated);
+    require(allocation->context == &current(), CUDA_ERROR_INVALID_CONTEXT);
+    require(handleType == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && flags == 0 && size > 0 &&
+                size % page_bytes == 0 && size <= allocation->size,
+            CUDA_ERROR_INVALID_VALUE);
+    const int descriptor = fcntl(allocation->file, F_DUPFD_CLOEXEC, 0);
+    require(descriptor >= 0, CUDA_ERROR_OPERATING_SYSTEM);
+    *static_cast<int*>(handle) = descriptor;
+  });
+}
+
 CUresult cuIpcGetMemHandle(CUipcMemHandle* pHandle, CUdeviceptr dptr) {
   return call("cuIpcGetMemHandle", [&] {
     const auto allocation = allocation_starting_at(dptr, Allocation::Kind::allocated);
@@ -271,10 +374,14 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* pHandle, CUdeviceptr dptr) {
 
 CUresult cuIpcOpenMemHandle(CUdeviceptr* pdptr, CUipcMemHandle handle, unsigned Flags) {
   return call("cuIpcOpenMemHandle", [&] {
+    unsafe_call();
+    may_wait_for(current());
     Handle its{};
     std::memcpy(&its, &handle, sizeof its);
     require(Flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, CUDA_ERROR_INVALID_VALUE);
     require(its.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
+    require(its.device == current().device || !modes().no_peer_access,
+            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     const auto allocation = new_allocation(Allocation::Kind::opened, its.size);
     if (const auto known = find_allocation([&](const Allocation& other) {
           return other.inode == its.inode && other.context == allocation->context;
@@ -289,7 +396,6 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pdptr, CUipcMemHandle handle, unsigned 
     require(inode_of(allocation->file) == its.inode, CUDA_ERROR_INVALID_HANDLE);
     map_file(*allocation);
     allocation->device = its.device;
-    if (its.device == current().device) current().shares_device = true;
     const auto claim = [](std::atomic<pid_t>& place) {
       pid_t nobody = 0;
       return place.compare_exchange_strong(nobody, getpid());
@@ -303,6 +409,8 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr dptr) {
   return call("cuIpcCloseMemHandle", [&] {
     const auto allocation = allocation_starting_at(dptr, Allocation::Kind::opened);
     require(allocation->context == current_or_null(), CUDA_ERROR_INVALID_CONTEXT);
+    unsafe_call();
+    may_wait_for(*allocation->context);
     if (const std::lock_guard lock(state().mutex); --allocation->opens > 0) return;
     remove(*allocation);
     auto& importers = allocation->header->importers;

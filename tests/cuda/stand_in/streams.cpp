@@ -1,4 +1,4 @@
-// Streams, each with a thread, and all the stream operations except kernel launches.
+// Streams, each with a thread, and their operations on memory and on the host.
 #include <algorithm>
 #include <cfenv>
 #include <cstring>
@@ -7,49 +7,45 @@
 
 #include "tests/cuda/stand_in/state.hpp"
 
-struct CUevent_st {
-  CUstream stream = nullptr;
-  uint64_t position = 0;
-};
-
 namespace tutti::stand_in {
 namespace {
 
 // With this much work pending, the caller blocks. The real driver's limit is about a thousand.
 constexpr uint64_t queue_depth = 256;
 
-thread_local CUstream running = nullptr;
+thread_local CUcontext running = nullptr;
+
+struct StreamPosition {
+  CUstream stream;
+  uint64_t enqueued;
+};
 
 void run_stream(CUstream stream) {
   std::fesetenv(FE_DFL_ENV);
-  running = stream;
   std::unique_lock lock(stream->mutex);
   while (true) {
     stream->changed.wait(lock, [&] { return !stream->queue.empty() || stream->destroyed; });
     if (stream->queue.empty()) return;
-    const std::function<void()> work = std::move(stream->queue.front());
+    std::function<void()> task = std::move(stream->queue.front());
     stream->queue.pop_front();
     lock.unlock();
-    try {
-      if (stream->context->sticky_error == CUDA_SUCCESS) work();
-    } catch (const DriverError& error) {
-      stream->context->sticky_error = error.result;
-    }
+    task();
+    task = nullptr;
     lock.lock();
     ++stream->done;
     stream->changed.notify_all();
   }
 }
 
-CUevent_st end_of(CUstream stream) {
+StreamPosition end_of(CUstream stream) {
   const std::lock_guard lock(stream->mutex);
   return {stream, stream->enqueued};
 }
 
-void await(const CUevent_st& event) {
-  if (event.stream == nullptr) return;
-  std::unique_lock lock(event.stream->mutex);
-  event.stream->changed.wait(lock, [&] { return event.stream->done >= event.position; });
+void await(const StreamPosition& position) {
+  CUstream_st& stream = *position.stream;
+  std::unique_lock lock(stream.mutex);
+  stream.changed.wait(lock, [&] { return stream.done >= position.enqueued; });
 }
 
 std::vector<CUstream> streams_of(const CUctx_st& context) {
@@ -59,8 +55,17 @@ std::vector<CUstream> streams_of(const CUctx_st& context) {
   return streams;
 }
 
-void check_sticky_error(const CUstream_st& stream) {
-  require(stream.context->sticky_error == CUDA_SUCCESS, stream.context->sticky_error);
+// Yields the CPU, for longer as `pauses` grows. Throws the context's sticky error, if any.
+void pause_work(uint64_t pauses) {
+  check_sticky_error(running_context());
+  if (pauses < 16) return std::this_thread::yield();
+  std::this_thread::sleep_for(std::chrono::microseconds(std::min<uint64_t>(pauses, 200)));
+}
+
+CUstream_st& uncaptured_stream(CUstream handle) {
+  CUstream_st& stream = stream_for(handle);
+  refuse_capture(stream);
+  return stream;
 }
 
 // Stream memory operations take a word of device or pinned memory.
@@ -74,13 +79,32 @@ void check_word(CUdeviceptr address) {
 
 void check_range(CUdeviceptr address, size_t bytes) {
   const std::shared_ptr<Allocation> allocation = allocation_at(address);
-  require(allocation && bytes <= allocation->start + allocation->size - address,
-          CUDA_ERROR_INVALID_VALUE);
+  require(allocation && allocation->holds(address, bytes), CUDA_ERROR_INVALID_VALUE);
 }
 
 }  // namespace
 
-CUstream_st& running_stream() {
+void run_on(CUctx_st& context, const std::function<void()>& work) {
+  CUcontext outer = std::exchange(running, &context);
+  try {
+    if (context.sticky_error == CUDA_SUCCESS) work();
+  } catch (const DriverError& error) {
+    context.sticky_error = error.result;
+  }
+  running = outer;
+}
+
+// Host functions run one at a time, as <cuda.h> allows.
+std::function<void()> host_work(CUhostFn function, void* argument) {
+  return [=] {
+    static std::mutex& turn = *new std::mutex;
+    if (modes().late_host_nodes) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    const std::lock_guard lock(turn);
+    run_callback(function, argument);
+  };
+}
+
+CUctx_st& running_context() {
   if (running == nullptr) undefined_behaviour("host code accesses device memory");
   return *running;
 }
@@ -105,24 +129,34 @@ CUstream_st& stream_for(CUstream handle) {
   return *handle;
 }
 
-void submit(CUstream handle, std::function<void()> work) {
+CUstream_st& current_stream(CUstream handle) {
   CUstream_st& stream = stream_for(handle);
   require(&current() == stream.context, CUDA_ERROR_INVALID_HANDLE);
-  require(!stream.capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  std::vector<CUevent_st> before;
-  for (CUstream other : stream.blocking ? streams_of(current()) : std::vector<CUstream>()) {
-    const bool is_tied = (&stream == current().legacy) != (other == current().legacy);
+  return stream;
+}
+
+void push(CUstream_st& stream, std::function<void()> task) {
+  const CUctx_st& context = *stream.context;
+  std::vector<StreamPosition> before;
+  for (CUstream other : stream.blocking ? streams_of(context) : std::vector<CUstream>()) {
+    const bool is_tied = (&stream == context.legacy) != (other == context.legacy);
     if (other->blocking && is_tied) before.push_back(end_of(other));
   }
   std::unique_lock lock(stream.mutex);
   if (!std::exchange(stream.has_thread, true)) std::thread(run_stream, &stream).detach();
   stream.changed.wait(lock, [&] { return stream.enqueued - stream.done < queue_depth; });
-  stream.queue.emplace_back([before = std::move(before), work = std::move(work)] {
+  stream.queue.emplace_back([before = std::move(before), task = std::move(task)] {
     std::ranges::for_each(before, await);
-    work();
+    task();
   });
   ++stream.enqueued;
   stream.changed.notify_all();
+}
+
+void submit(CUstream handle, std::function<void()> work) {
+  CUstream_st& stream = current_stream(handle);
+  if (capture_work(stream, work)) return;
+  push(stream, [context = stream.context, work = std::move(work)] { run_on(*context, work); });
 }
 
 CUresult enqueue(CUstream stream, std::function<void()> work) {
@@ -133,10 +167,8 @@ void synchronize(CUctx_st& context) {
   for (CUstream stream : streams_of(context)) await(end_of(stream));
 }
 
-void pause_work(uint64_t pauses) {
-  check_sticky_error(running_stream());
-  if (pauses < 16) return std::this_thread::yield();
-  std::this_thread::sleep_for(std::chrono::microseconds(std::min<uint64_t>(pauses, 200)));
+void may_wait_for(CUctx_st& context) {
+  if (modes().waits) synchronize(context);
 }
 
 }  // namespace tutti::stand_in
@@ -164,49 +196,36 @@ CUresult cuStreamGetCtx(CUstream hStream, CUcontext* pctx) {
 }
 
 CUresult cuStreamGetId(CUstream hStream, unsigned long long* streamId) {
-  return call("cuStreamGetId", [&] { *streamId = stream_for(hStream).id; });
+  return call("cuStreamGetId", [&] { *streamId = uncaptured_stream(hStream).id; });
+}
+
+CUresult cuStreamGetFlags(CUstream hStream, unsigned* flags) {
+  return call("cuStreamGetFlags", [&] {
+    *flags = uncaptured_stream(hStream).blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING;
+  });
 }
 
 CUresult cuStreamQuery(CUstream hStream) {
   return call("cuStreamQuery", [&] {
-    CUstream_st& stream = stream_for(hStream);
+    CUstream_st& stream = uncaptured_stream(hStream);
+    unsafe_call();
     const std::lock_guard lock(stream.mutex);
-    check_sticky_error(stream);
+    check_sticky_error(*stream.context);
     require(stream.done == stream.enqueued, CUDA_ERROR_NOT_READY);
   });
 }
 
 CUresult cuStreamSynchronize(CUstream hStream) {
   return call("cuStreamSynchronize", [&] {
-    CUstream_st& stream = stream_for(hStream);
+    CUstream_st& stream = uncaptured_stream(hStream);
+    unsafe_call();
     await(end_of(&stream));
-    check_sticky_error(stream);
+    check_sticky_error(*stream.context);
   });
 }
 
-// A capture records nothing here: work that comes during one is refused.
-CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode /*mode*/) {
-  return call("cuStreamBeginCapture", [&] { stream_for(hStream).capturing = true; });
-}
-
-CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
-  return call("cuStreamEndCapture", [&] {
-    require(stream_for(hStream).capturing.exchange(false), CUDA_ERROR_ILLEGAL_STATE);
-    *phGraph = nullptr;
-  });
-}
-
-CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureStatus) {
-  return call("cuStreamIsCapturing", [&] {
-    const CUstream_st& stream = stream_for(hStream);
-    // The legacy stream is unusable while a blocking stream of its context is being captured.
-    for (CUstream other : streams_of(*stream.context)) {
-      require(&stream != stream.context->legacy || !other->blocking || !other->capturing,
-              CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
-    }
-    *captureStatus =
-        stream.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-  });
+CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void* userData) {
+  return call("cuLaunchHostFunc", [&] { submit(hStream, host_work(fn, userData)); });
 }
 
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr addr, cuuint32_t value, unsigned flags) {
@@ -239,25 +258,33 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
   });
 }
 
+// A graph reads the source anew in each launch.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void* srcHost, size_t ByteCount,
                            CUstream hStream) {
   return call("cuMemcpyHtoDAsync", [&] {
     check_range(dstDevice, ByteCount);
     const auto* from = static_cast<const std::byte*>(srcHost);
+    if (is_capturing(stream_for(hStream))) {
+      return submit(hStream,
+                    [=] { std::memcpy(translate(dstDevice, ByteCount), from, ByteCount); });
+    }
     submit(hStream, [=, staged = std::vector(from, from + ByteCount)] {
       std::ranges::copy(staged, translate(dstDevice, ByteCount));
     });
   });
 }
 
-// This call blocks, as the real one does for pageable memory.
+// Outside a capture this call blocks, as the real one does for pageable memory.
 CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice, size_t ByteCount,
                            CUstream hStream) {
-  const CUresult result = call("cuMemcpyDtoHAsync", [&] {
+  return call("cuMemcpyDtoHAsync", [&] {
     check_range(srcDevice, ByteCount);
     submit(hStream, [=] { std::memcpy(dstHost, translate(srcDevice, ByteCount), ByteCount); });
+    CUstream_st& stream = stream_for(hStream);
+    if (is_capturing(stream)) return;
+    await(end_of(&stream));
+    check_sticky_error(*stream.context);
   });
-  return result == CUDA_SUCCESS ? cuStreamSynchronize(hStream) : result;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
@@ -267,24 +294,12 @@ CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUst
   });
 }
 
-CUresult cuEventCreate(CUevent* phEvent, unsigned /*Flags*/) {
-  return call("cuEventCreate", [&] {
-    current();
-    *phEvent = new CUevent_st;
+CUresult cuMemsetD32Async(CUdeviceptr dstDevice, unsigned ui, size_t N, CUstream hStream) {
+  return call("cuMemsetD32Async", [&] {
+    check_word(dstDevice);
+    check_range(dstDevice, N * sizeof ui);
+    submit(hStream, [=] {
+      std::fill_n(reinterpret_cast<unsigned*>(translate(dstDevice, N * sizeof ui)), N, ui);
+    });
   });
-}
-
-CUresult cuEventDestroy(CUevent hEvent) {
-  return call("cuEventDestroy", [&] { delete hEvent; });
-}
-
-CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
-  return call("cuEventRecord", [&] {
-    submit(hStream, [] {});
-    *hEvent = end_of(&stream_for(hStream));
-  });
-}
-
-CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned /*Flags*/) {
-  return call("cuStreamWaitEvent", [&] { submit(hStream, [event = *hEvent] { await(event); }); });
 }
