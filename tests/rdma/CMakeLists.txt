@@ -1,6 +1,6 @@
 # Only the cases of ports_test.cpp run by themselves. The others are hidden behind their tags.
 tutti_test(rdma
-  SOURCES flight_test.cpp jobs_test.cpp ports_test.cpp ucx_test.cpp verbs_test.cpp
+  SOURCES flight_test.cpp gpu_direct_test.cpp jobs_test.cpp ports_test.cpp ucx_test.cpp verbs_test.cpp
           ../transports/ends.cpp ${PROJECT_SOURCE_DIR}/transports/verbs/ports.cpp
   LIBRARIES tutti_test_support tutti_control)
 target_compile_options(rdma_test PRIVATE -O0)
@@ -11,6 +11,15 @@ set_source_files_properties(../transports/ends.cpp PROPERTIES
 # UCX patches the C library's memory calls, which the sanitizers have taken over.
 if(TUTTI_SANITIZE)
   return()
+endif()
+
+if(TARGET tutti_verbs)
+  pkg_check_modules(ibverbs REQUIRED IMPORTED_TARGET libibverbs)
+  add_library(dma_buf_stand_in MODULE dma_buf_stand_in.cpp)
+  target_link_libraries(dma_buf_stand_in PRIVATE PkgConfig::ibverbs)
+  set_target_properties(dma_buf_stand_in PROPERTIES
+    PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_dependencies(rdma_test dma_buf_stand_in)
 endif()
 
 if(TARGET tutti_ucx)

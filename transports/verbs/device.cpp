@@ -188,6 +188,15 @@ Registration::Registration(std::shared_ptr<Device> device, std::span<const std::
                          access | IBV_ACCESS_RELAXED_ORDERING)),
       error_(errno) {}
 
+// The region starts at offset 0 of the dma-buf, so the kernel takes only a `start` that begins a
+// page.
+Registration::Registration(std::shared_ptr<Device> device, const DeviceMemory& memory,
+                           unsigned access)
+    : device_(std::move(device)),
+      region_(ibv_reg_dmabuf_mr(device_->domain(), 0, memory.bytes, memory.start, memory.dma_buf,
+                                static_cast<int>(access | IBV_ACCESS_RELAXED_ORDERING))),
+      error_(errno) {}
+
 std::shared_ptr<Registration> Registration::require(const std::shared_ptr<Device>& device,
                                                     std::span<const std::byte> bytes,
                                                     unsigned access) {

@@ -47,6 +47,8 @@ class Registration {
  public:
   // On failure the object converts to false.
   Registration(std::shared_ptr<Device> device, std::span<const std::byte> bytes, unsigned access);
+  // The same for a GPU's memory, which the device then knows by the GPU's addresses.
+  Registration(std::shared_ptr<Device> device, const DeviceMemory& memory, unsigned access);
   // Registers the memory, or throws.
   static std::shared_ptr<Registration> require(const std::shared_ptr<Device>& device,
                                                std::span<const std::byte> bytes, unsigned access);

@@ -36,6 +36,25 @@ std::shared_ptr<Registration> Pinning::find_kept(const std::shared_ptr<Device>& 
   return std::static_pointer_cast<Registration>(context_.keep(bytes, device.get(), make));
 }
 
+std::shared_ptr<const Pinned> Pinning::pin_gpu(const DeviceMemory& memory) {
+  const std::lock_guard lock(gpu_mutex_);
+  if (memory.start == gpu_memory_.start && memory.bytes == gpu_memory_.bytes &&
+      memory.dma_buf == gpu_memory_.dma_buf) {
+    if (std::shared_ptr<const Pinned> known = pinned_gpu_.lock()) return known;
+  }
+  const auto pinned = std::make_shared<Pinned>();
+  pinned->data = reinterpret_cast<std::byte*>(memory.start);
+  for (size_t rail = 0; rail < rails_.size(); ++rail) {
+    std::shared_ptr<Registration>& registration = pinned->on_rail.at(rail);
+    registration =
+        std::make_shared<Registration>(rails_[rail], memory, source_access | target_access);
+    if (!*registration) return nullptr;
+  }
+  gpu_memory_ = memory;
+  pinned_gpu_ = pinned;
+  return pinned;
+}
+
 Pinned Pinning::take_block(size_t size) {
   Block& block = idle_block(std::bit_ceil(size));
   Pinned pinned = block.pinned;

@@ -30,6 +30,9 @@ class Pinning {
   // Returns nothing if staging is cheaper, or if the memory cannot be registered.
   std::optional<Pinned> pin(std::span<const std::byte> bytes, Use use) const;
   Pinned take_block(size_t size);
+  // All of a GPU's memory, or null if a rail cannot reach it. Those who hold it share one
+  // registration on each rail.
+  std::shared_ptr<const Pinned> pin_gpu(const DeviceMemory& memory);
   // The taken block that starts at `data`, if any, so that data with many readers is staged once.
   std::optional<Pinned> find_block(const std::byte* data);
 
@@ -53,6 +56,11 @@ class Pinning {
   std::mutex mutex_;
   std::map<const std::byte*, std::unique_ptr<Block>> blocks_;
   std::map<size_t, std::vector<Block*>> idle_;  // By size. The last was used most recently.
+
+  std::mutex
+      gpu_mutex_;  // Registering takes long, and must not hold up the links that need blocks.
+  DeviceMemory gpu_memory_{};
+  std::weak_ptr<const Pinned> pinned_gpu_;
 };
 
 }  // namespace tutti::verbs

@@ -14,15 +14,19 @@
 
 namespace tutti::verbs {
 
-// A record is a Header, and then the message or a Reference to it.
-struct Header {
-  uint64_t signature;
-  uint64_t size;
-};
-
 struct Reference {
   uint64_t address;
   std::array<uint32_t, max_rails> keys;
+};
+
+// A record is a Header, and then the message or a Reference to it.
+struct Header {
+  // The size by which a ring lays the record out.
+  [[nodiscard]] size_t size_in_ring() const { return on_gpu != 0 ? sizeof(Reference) : size; }
+
+  uint64_t signature;
+  uint32_t size;
+  uint32_t on_gpu;  // If not 0, a Reference follows even in a ring that could hold the message.
 };
 
 struct RingAddress {
@@ -60,6 +64,9 @@ struct RingShape {
 // The reader may hold back the credit for a quarter of a ring. Higher levels scale this.
 static_assert(link_depth * RingShape().record_bytes(RingShape().largest) <=
               RingShape().bytes / 4 * 3);
+
+// Link::has_room cannot know that a message is on a GPU, so a Reference must fit wherever any does.
+static_assert(RingShape().record_bytes(sizeof(Reference)) == RingShape().record_bytes(0));
 
 struct RingMemory {
   // Throws if the memory cannot be mapped or registered.

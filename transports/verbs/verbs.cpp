@@ -5,7 +5,8 @@
 // request, and destroying the queue pairs ends all access.
 //
 // A read costs a round trip, and a NIC has few reads under way at once. So on a long path the rings
-// grow until every message lies in its record, and until they hold what the path does.
+// grow until every message lies in its record, and until they hold what the path does. Only a
+// message in a GPU's memory never does, since no CPU may copy it there.
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -13,48 +14,22 @@
 #include <utility>
 
 #include "transports/credits.hpp"
-#include "transports/verbs/pinning.hpp"
-#include "transports/verbs/rail.hpp"
-#include "transports/verbs/ring.hpp"
+#include "transports/verbs/fabric.hpp"
+#include "transports/verbs/gpu_direct.hpp"
+#include "transports/verbs/wire.hpp"
 
 namespace tutti::verbs {
 namespace {
 
-// A link's first memory holds its two rings of level 0, and then two RingAddresses: the peer's
-// answer to a request for a larger ring, and this end's.
-constexpr size_t answer_in = 2 * RingShape().room();
-constexpr size_t answer_out = answer_in + sizeof(RingAddress);
-
-// An immediate value, or note, is a Credit with at most one of these bits, and a level above them.
-constexpr uint32_t with_record = 1 << 16;   // The record lies in the ring of that level.
-constexpr uint32_t with_request = 1 << 17;  // The sender wants a ring of that level.
-constexpr uint32_t with_answer = 1 << 18;
-constexpr int level_shift = 19;
-
 // Roughly what a device locks for the entries that one message needs in the queues.
 constexpr size_t queue_bytes_per_message = 640;
-
-struct LinkAddress {
-  RingAddress inbox;
-  uint32_t messages;  // How many uncredited messages the queues are made for.
-  uint32_t rail_count;
-  std::array<RailAddress, max_rails> rails;
-};
-
-// What the links of a rank share.
-struct Fabric {
-  VerbsSettings settings;
-  std::vector<Port> ports;
-  std::vector<std::shared_ptr<Device>> devices;  // One for each port.
-  std::optional<Pinning> pinning;
-};
 
 class VerbsLink final : public TransportLink {
  public:
   VerbsLink(const LinkRequest& request, std::shared_ptr<Fabric> fabric)
       : TransportLink(request),
         fabric_(std::move(fabric)),
-        pinning_(*fabric_->pinning),
+        pinning_(fabric_->pinning),
         flight_bytes_(request.flight_bytes),
         first_memory_(std::make_shared<RingMemory>(fabric_->devices.front(),
                                                    answer_out + sizeof(RingAddress))),
@@ -109,7 +84,7 @@ class VerbsLink final : public TransportLink {
     if (outbox_.holds(bytes.size())) {
       std::byte* const slot = reserve(bytes.size());
       if (bytes.data() != slot) std::ranges::copy(bytes, slot);
-      write_record(signature, bytes.size());
+      write_record({signature, static_cast<uint32_t>(bytes.size())});
       return bytes.data();
     }
     // A reserved slot is such a block, and so is a copy that another link has staged.
@@ -120,8 +95,17 @@ class VerbsLink final : public TransportLink {
       pinned = reserved_block_;
     }
     const std::byte* const staged = pinned->data;
-    refer(signature, *std::move(pinned), bytes.size());
+    refer({signature, static_cast<uint32_t>(bytes.size())}, *std::move(pinned));
     return staged;
+  }
+
+  bool attach(const DeviceMemory& memory) override {
+    if (!gpu_) gpu_ = GpuPath::try_make(*fabric_, memory, rails_.size());
+    return gpu_ != nullptr;
+  }
+
+  void send_from_device(uint64_t signature, uint64_t address, size_t size) override {
+    refer({signature, static_cast<uint32_t>(size), 1}, on_gpu(address, size));
   }
 
   void flush() override { poll(); }
@@ -142,11 +126,10 @@ class VerbsLink final : public TransportLink {
       next_inboxes_.erase(next_inboxes_.begin());
     }
     const std::byte* record = inbox_.record();
-    Header header{};
-    std::memcpy(&header, record, sizeof header);
-    if (header.size > max_message_bytes) throw malformed();
-    message_ = {header.signature, header.size, record + sizeof header};
-    if (!inbox_.holds(header.size)) {
+    std::memcpy(&header_, record, sizeof header_);
+    if (header_.size > max_message_bytes) throw malformed();
+    message_ = {header_.signature, header_.size, record + sizeof header_};
+    if (!lies_in_record()) {
       std::memcpy(&reference_, std::exchange(message_.data, nullptr), sizeof reference_);
     }
     has_message_ = true;
@@ -155,18 +138,26 @@ class VerbsLink final : public TransportLink {
 
   const std::byte* fetch(std::byte* target) override {
     if (message_.data != nullptr) return message_.data;
-    if (landing_ || !start_reading(target)) poll();
-    if (!landing_ && !start_reading(target)) return nullptr;
-    if (closed() || std::ranges::any_of(rails_, &Rail::is_reading)) return nullptr;
+    if (!read([&] { return landing_for(target); })) return nullptr;
     // The sender is waiting for this, and the record is needed no more.
     return_credit(true);
     return message_.data = landing_->data;
   }
 
+  // The credit waits for the flush. It lets the sender leave, which would close this link.
+  bool fetch_to_device(uint64_t address) override {
+    if (is_on_gpu_) return true;
+    if (message_.data != nullptr) throw malformed();
+    if (!read([&] { return on_gpu(address, message_.size); })) return false;
+    drive([&] { is_on_gpu_ = gpu_->flush(*landing_); });
+    if (is_on_gpu_) return_credit(true);
+    return is_on_gpu_;
+  }
+
   bool release() override {
-    if (inbox_.holds(message_.size)) return_credit(false);
+    if (lies_in_record()) return_credit(false);
     landing_.reset();
-    has_message_ = false;
+    has_message_ = is_on_gpu_ = false;
     return true;
   }
 
@@ -175,6 +166,7 @@ class VerbsLink final : public TransportLink {
   void arm(bool /*receiving*/, std::vector<pollfd>& entries) override {
     drive([&] {
       for (Rail& rail : rails_) entries.push_back(rail.arm());
+      if (gpu_) gpu_->arm(entries);
     });
     poll();
     entries.push_back(hang_up_entry());
@@ -183,6 +175,7 @@ class VerbsLink final : public TransportLink {
   void disarm(bool fired) override {
     if (!fired) return;
     for (Rail& rail : rails_) rail.clear_events();
+    if (gpu_) gpu_->clear_events();
     look_for_peer();
   }
 
@@ -190,7 +183,7 @@ class VerbsLink final : public TransportLink {
   // A large message that the peer has yet to read.
   struct Loan {
     uint64_t number;
-    size_t size;
+    size_t host_bytes;  // A GPU's memory is pinned anyway, so lending it counts against no limit.
     Pinned memory;
   };
 
@@ -275,20 +268,20 @@ class VerbsLink final : public TransportLink {
   }
 
   // A peer cannot read from a process that has ended, so even a staged message keeps the link busy.
-  void refer(uint64_t signature, Pinned memory, size_t size) {
+  void refer(const Header& header, Pinned memory) {
     Reference reference{reinterpret_cast<uintptr_t>(memory.data)};
     for (size_t index = 0; index < rails_.size(); ++index) {
       reference.keys.at(index) = memory.on_rail.at(index)->remote_key();
     }
     std::memcpy(outbox_.record() + sizeof(Header), &reference, sizeof reference);
-    loans_.push_back({credits_.sent(), size, std::move(memory)});
-    lent_bytes_ += size;
+    loans_.push_back({credits_.sent(), header.on_gpu != 0 ? 0 : header.size, std::move(memory)});
+    lent_bytes_ += loans_.back().host_bytes;
     set_busy(true);
-    write_record(signature, size);
+    write_record(header);
   }
 
-  void write_record(uint64_t signature, size_t size) {
-    const Header header{signature, size};
+  void write_record(const Header& header) {
+    const size_t size = header.size_in_ring();
     std::memcpy(outbox_.record(), &header, sizeof header);
     const Move move{{outbox_.record(), outbox_.contents_bytes(size)},
                     outbox_.local_key(),
@@ -331,15 +324,36 @@ class VerbsLink final : public TransportLink {
     }
   }
 
+  [[nodiscard]] bool lies_in_record() const {
+    return header_.on_gpu == 0 && inbox_.holds(header_.size);
+  }
+
   // A buffer that cannot be registered gets its bytes by way of a block.
-  bool start_reading(std::byte* target) {
+  Pinned landing_for(std::byte* target) {
+    std::optional<Pinned> pinned;
+    if (target != nullptr) pinned = pinning_.pin({target, message_.size}, Pinning::Use::target);
+    return pinned ? *std::move(pinned) : pinning_.take_block(message_.size);
+  }
+
+  [[nodiscard]] Pinned on_gpu(uint64_t address, size_t size) const {
+    if (!gpu_) throw Failure(TUTTI_INVALID_ARGUMENT, "no GPU memory is attached to the link");
+    return gpu_->at(address, size);
+  }
+
+  // Returns whether the reads of the oldest message have completed. `find_landing` is called once.
+  bool read(const auto& find_landing) {
+    if (landing_ || !start_reading(find_landing)) poll();
+    if (!landing_ && !start_reading(find_landing)) return false;
+    return !closed() && std::ranges::none_of(rails_, &Rail::is_reading);
+  }
+
+  bool start_reading(const auto& find_landing) {
     const size_t size = message_.size;
     if (closed() ||
         !std::ranges::all_of(rails_, [&](const Rail& rail) { return rail.has_room(size); })) {
       return false;
     }
-    if (target != nullptr) landing_ = pinning_.pin({target, size}, Pinning::Use::target);
-    const Pinned& landing = landing_ ? *landing_ : landing_.emplace(pinning_.take_block(size));
+    const Pinned& landing = landing_.emplace(find_landing());
     drive([&] {
       for (size_t index = 0; index < rails_.size(); ++index) {
         const size_t begin = size * index / rails_.size();
@@ -354,8 +368,8 @@ class VerbsLink final : public TransportLink {
   }
 
   void return_credit(bool urgent) {
-    returns_.add(inbox_.record_bytes(message_.size), urgent);
-    inbox_.advance(message_.size);
+    returns_.add(inbox_.record_bytes(header_.size_in_ring()), urgent);
+    inbox_.advance(header_.size_in_ring());
     if (returns_.due()) poll();
   }
 
@@ -371,7 +385,7 @@ class VerbsLink final : public TransportLink {
                     [&](const OldOutbox& old) { return old.requests <= first.completed(); });
     });
     for (; !loans_.empty() && loans_.front().number < credits_.credited(); loans_.pop_front()) {
-      lent_bytes_ -= loans_.front().size;
+      lent_bytes_ -= loans_.front().host_bytes;
     }
     set_busy(!loans_.empty() || (returns_.due() && !closed()));
   }
@@ -425,31 +439,28 @@ class VerbsLink final : public TransportLink {
   bool answer_due_ = false;
   ReaderCredits returns_{RingShape().bytes};
   uint64_t arrived_ = 0;
+  Header header_{};
   Message message_{};
   bool has_message_ = false;
+  bool is_on_gpu_ = false;  // Whether `fetch_to_device` has finished with the message.
   Reference reference_{};
   std::optional<Pinned> landing_;  // Set once the reads have been posted.
 
+  std::unique_ptr<GpuPath> gpu_;
   std::vector<Rail> rails_;  // Last, so that the devices stop before any memory goes.
 };
 
 class VerbsTransport final : public Transport {
  public:
-  explicit VerbsTransport(const ModuleContext& context) {
-    fabric_->settings = VerbsSettings::from(context);
-    std::vector<Port> ports = list_ports();
-    choose_ports(ports, fabric_->settings);
-    fabric_->ports = chosen_ports(ports, fabric_->settings);
-    for (const Port& port : fabric_->ports) fabric_->devices.push_back(Device::open(port.device));
-    fabric_->pinning.emplace(fabric_->devices, context, fabric_->settings.pin);
-  }
+  explicit VerbsTransport(const ModuleContext& context)
+      : fabric_(std::make_shared<Fabric>(context)) {}
 
   std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
     return std::make_unique<VerbsLink>(request, fabric_);
   }
 
  private:
-  std::shared_ptr<Fabric> fabric_ = std::make_shared<Fabric>();
+  std::shared_ptr<Fabric> fabric_;
 };
 
 std::unique_ptr<Transport> make(const ModuleContext& context) {
