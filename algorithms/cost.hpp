@@ -30,6 +30,18 @@ struct Costs {
   double turn = 1.5e-6;
 };
 
+// For ranks that are GPUs. A Site's host is then a group of ranks that map each other's memory, and
+// all else goes through the proxy. These are round figures for NVLink, and are not measured.
+inline Costs costs_for_gpus(const Costs& host, bool spans_hosts) {
+  constexpr double proxy_latency = 8e-6;
+  Costs costs{.loopback = {2e-6, 0.1e-6, 0.1e-6, 150e9},
+              .network = spans_hosts ? host.network : host.host,
+              .copy = 1e12,
+              .reduce = 2e12};
+  costs.network.latency += proxy_latency;
+  return costs;
+}
+
 struct CostField {
   std::string_view name;
   double* value;

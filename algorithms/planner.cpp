@@ -1,8 +1,6 @@
 // Picks the cheapest algorithm of the catalogue that suits a query, and runs its builder.
 #include "algorithms/planner.hpp"
 
-#include <tutti/transport.hpp>
-
 #include <algorithm>
 #include <utility>
 
@@ -34,7 +32,7 @@ bool adds(const Query& query) {
 bool suits(const Algorithm& algorithm, const Query& query, const Layout& layout) {
   if (query.pairwise && algorithm.trait != Algorithm::pairwise) return false;
   if (query.reproducible && adds(query) && algorithm.trait != Algorithm::ordered) return false;
-  return algorithm.shape(layout).message_blocks * largest_element_bytes <= max_message_bytes;
+  return algorithm.shape(layout).message_blocks * largest_element_bytes <= query.max_message_bytes;
 }
 
 template <class Visit>

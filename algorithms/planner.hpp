@@ -1,6 +1,8 @@
 // The entry point to the algorithms: picks one for a call, and builds a rank's plan with it.
 #pragma once
 
+#include <tutti/transport.hpp>
+
 #include <array>
 #include <cstddef>
 #include <span>
@@ -30,6 +32,7 @@ struct Query {
   int partial_ratio = 1;
   // Partial sums are rounded to the caller's type, so even algorithms of one order differ in bits.
   bool rounds_partials = false;
+  size_t max_message_bytes = tutti::max_message_bytes;
 };
 
 // The values of the `algorithm` setting, "auto" first.

@@ -51,7 +51,7 @@ CUcontext context_for(std::initializer_list<NamedBuffer> buffers, CUstream strea
   if (context == nullptr) context = tutti::cuda::context_of(stream);
 
   const ContextScope scope(context);
-  tutti::cuda::refuse_capture(stream);
+
   agree("stream", tutti::cuda::context_of(stream));
   return context;
 }

@@ -92,7 +92,8 @@ typedef struct tutti_options {
   void* stream;        /* the cudaStream_t, for CUDA memory */
   tutti_memory memory; /* where the buffers lie */
   uint32_t flags;
-  double factor; /* with TUTTI_USE_FACTOR, multiplies this rank's floats before a sum or mean */
+  double factor;   /* with TUTTI_USE_FACTOR, multiplies this rank's floats before a sum or mean */
+  int32_t* active; /* CUDA memory, in which a collective writes 1 for each rank that took part */
 } tutti_options;
 
 /* A key-value store of the caller's, through which ranks meet. Each key is written once. Values

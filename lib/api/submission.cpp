@@ -33,6 +33,12 @@ void Submission::read(const tutti_options& given) {
     refuse("memory is {}, which is no tutti_memory", int(options.memory));
   }
 
+  mask_ = options.active;
+  if (mask_ != nullptr && !stream_) {
+    throw Failure(TUTTI_UNSUPPORTED,
+                  "active is for CUDA memory; on host memory use tutti_work_active");
+  }
+
   batch_ = options.batch;
   blocks_ = blocks_ && batch_ == nullptr && !stream_;
   if (batch_ == nullptr) return;
@@ -59,13 +65,11 @@ void Submission::add_to_work(const auto& part, bool on_device) const {
   batch_->stream = stream;
 }
 
-void Submission::defer(Operation& operation) const {
-  if (stream_) operation.call.detail = mix(operation.call.detail, device::mark);
-  add_to_work(operation, stream_.has_value());
-}
+void Submission::defer(Operation& operation) const { add_to_work(operation, stream_.has_value()); }
 
 void Submission::submit(Transfer transfer) const {
   if (factor_) throw factor_does_not_apply();
+  if (mask_ != nullptr) throw Failure(TUTTI_UNSUPPORTED, "active applies only to a collective");
   transfer.timeout = timeout_;
   transfer.label = label_;
   // A probe has no buffer, and answers to the host.

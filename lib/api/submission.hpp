@@ -31,7 +31,7 @@ class Submission {
   // Every field is given, since g++ would otherwise clear the whole with a slow string instruction.
   [[nodiscard]] Operation operation_for(const Call& call, std::byte* in = nullptr,
                                         std::byte* out = nullptr) const {
-    return {call, in, out, {}, {}, false, factor_, timeout_, label_};
+    return {call, in, out, {}, {}, false, factor_, timeout_, label_, comm_.gpu_calls(), mask_};
   }
   void submit(Operation& operation) const {
     if (!label_.empty()) operation.call.detail = mix(operation.call.detail, label_);
@@ -53,6 +53,7 @@ class Submission {
   std::string_view label_;
   std::optional<double> factor_;
   tutti_batch* batch_ = nullptr;
+  int32_t* mask_ = nullptr;
   std::optional<void*> stream_;  // With CUDA memory.
 };
 

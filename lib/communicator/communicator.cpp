@@ -58,17 +58,19 @@ std::unique_ptr<Executor> Communicator::make_executor(PeerLinks& links,
 void Communicator::destroy() {
   if (is_inherited()) return;
   refuse_in_callback();
-  collectives_.refuse_if_reentered();
-  p2p_.refuse_if_reentered();
-  if (gpu_engine_) gpu_engine_->close();
-  // A callback in one lane may post to the other.
+  const auto lanes = [&] {
+    std::vector<Lane*> all{&collectives_, &p2p_};
+    if (gpu_ != nullptr) all.insert(all.begin(), gpu_);
+    return all;
+  };
+  for (const Lane* lane : lanes()) lane->refuse_if_reentered();
+  if (gpu_ != nullptr) gpu_engine_->await_collectives();
+  // A callback in one lane may post to another.
   do {
-    collectives_.drain();
-    p2p_.drain();
-  } while (!collectives_.is_empty() || !p2p_.is_empty());
+    for (Lane* lane : lanes()) lane->drain();
+  } while (!std::ranges::all_of(lanes(), &Lane::is_empty));
   const std::shared_ptr<Communicator> self = self_;
-  collectives_.stop();
-  p2p_.stop();
+  for (Lane* lane : lanes()) lane->stop();
   helpers_.stop();
   self_.reset();
   pool_.close();
@@ -77,7 +79,7 @@ void Communicator::destroy() {
   try {
     if (control_->membership) control_->membership->publish_committed();
     control_->endpoint.begin_leaving();
-    failure = await_delivery(*control_, std::array<Lane*, 2>{&collectives_, &p2p_});
+    failure = await_delivery(*control_, lanes());
     // A peer that was just waited for in vain, or an interrupt, would only be waited for again.
     if (!control_->failure.is_set() && !failure) control_->endpoint.say_goodbye();
   } catch (const std::exception&) {
@@ -90,8 +92,8 @@ void Communicator::destroy() {
   }
   if (!failure) failure = pool_.unseen_failure();
   control_->close();
-  collectives_.close();
-  p2p_.close();
+  for (Lane* lane : lanes()) lane->close();
+  if (gpu_engine_) gpu_engine_->release();
   if (failure) throw Failure(*failure);
 }
 
@@ -106,7 +108,7 @@ Failure Communicator::report_failure() {
 
 void Communicator::check() {
   refuse_if_inherited();
-  if (has_gpu_engine_ && !control_->failure.is_set()) gpu_engine_->settle();
+
   if (control_->failure.is_set()) throw report_failure();
 }
 
@@ -125,7 +127,9 @@ void Communicator::abort(std::string_view reason) {
 }
 
 void Communicator::write_active(const Work* work, int32_t* mask) const {
-  const Mask active = work != nullptr && work->active() ? work->active() : collectives_.active();
+  Mask active = work != nullptr ? work->active() : nullptr;
+  if (const GpuEngine* gpu = gpu_; !active && gpu != nullptr) active = gpu->active();
+  if (!active) active = collectives_.active();
   for (int rank = 0; rank < size_; ++rank) mask[rank] = active ? (*active)[rank] : 1;
 }
 
@@ -135,6 +139,9 @@ std::vector<int> Communicator::admit_replacements() {
       control_->endpoint.sender().incarnation != 0 && !has_admitted_.exchange(true) &&
       control_->history.snapshot().calls == membership->admission()->start.committed;
   if (!has_just_come) {
+    // A replacement takes part in all later calls on CUDA memory, and counts them from 0.
+    if (membership != nullptr && gpu_ != nullptr) gpu_engine_->await_collectives();
+    control_->update_gpu_calls([](GpuCalls& calls) { calls.count = 0; });
     std::byte mine{};
     std::byte any{};
     run({.call = admission_call,
@@ -143,6 +150,7 @@ std::vector<int> Communicator::admit_replacements() {
          .timeout = timeout_,
          .label = admission_label});
     if (any == std::byte{0}) return {};
+    if (gpu_calls_ != unknown_gpu_calls) gpu_calls_ = 0;
   }
   std::vector<int> ranks;
   const Membership::SharedView admission = membership->admission();
@@ -175,8 +183,20 @@ void Communicator::run(WorkHandle work) {
 GpuEngine& Communicator::gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make) {
   const std::lock_guard lock(gpu_engine_mutex_);
   if (!gpu_engine_) gpu_engine_ = make();
-  has_gpu_engine_ = true;
+  gpu_ = gpu_engine_.get();
   return *gpu_engine_;
+}
+
+// The history has all the host's calls so far only while their lane is idle.
+void Communicator::count_gpu_calls(size_t count, bool are_captured) {
+  const auto update = [&](GpuCalls& calls) {
+    const bool is_known = !are_captured && gpu_calls() != unknown_gpu_calls;
+    gpu_calls_.store(is_known ? gpu_calls() + count : unknown_gpu_calls, std::memory_order_relaxed);
+    if (is_known && !collectives_.is_idle()) return;
+    calls.count = is_known ? gpu_calls() : 0;
+    calls.host_calls = (control_->history.progress() + 1) / 2;
+  };
+  control_->update_gpu_calls(std::cref(update));
 }
 
 WorkHandle Communicator::new_work() {
@@ -187,6 +207,7 @@ WorkHandle Communicator::new_work() {
 void Communicator::for_lanes_of(const Work& work, const auto& visit) {
   if (!work.is_done(Traffic::collective)) visit(collectives_);
   if (!work.is_done(Traffic::point_to_point)) visit(p2p_);
+  if (!work.is_done(Traffic::gpu)) visit(*gpu_engine_);
 }
 
 void Communicator::enqueue(Work& work) {
@@ -197,7 +218,7 @@ void Communicator::enqueue(Work& work) {
 void Communicator::post(Work& work) {
   refuse_if_failed();
   if (!work.operations().empty()) collectives_.start_progress_thread();
-  if (!work.transfers().empty() && !work.is_on_device()) p2p_.start_progress_thread();
+  if (!work.transfers().empty()) p2p_.start_progress_thread();
   work.start();
   if (collectives_.try_begin(work)) return;
   enqueue(work);
@@ -219,7 +240,7 @@ bool Communicator::test(Work& work) {
   for_lanes_of(work, [](Lane& lane) {
     if (!lane.poll()) sched_yield();
   });
-  if (work.is_on_device() && !work.is_done()) gpu_engine_->wait(work, 0);
+
   return finish_if_done(work);
 }
 
@@ -232,7 +253,7 @@ bool Communicator::wait(Work& work, double deadline) {
   }
   work.set_awaited(true);
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
-  if (work.is_on_device() && !work.is_done()) gpu_engine_->wait(work, deadline);
+
   work.set_awaited(false);
   return finish_if_done(work);
 }

@@ -1,4 +1,4 @@
-// What a tutti_comm is: one rank's control plane, its two lanes, and their work.
+// What a tutti_comm is: one rank's control plane, its lanes, and their work.
 #pragma once
 
 #include "lib/communicator/gpu_engine.hpp"
@@ -40,6 +40,8 @@ class Communicator {
 
   // The ranks that took part in the work, or if that has no collective, in the last one.
   void write_active(const Work* work, int32_t* mask) const;
+  // The same for the last collective on host memory, or null if all took part.
+  [[nodiscard]] Mask active_on_host() const { return collectives_.active(); }
 
   // These three block. The first is a collective, and returns the ranks that it has admitted.
   std::vector<int> admit_replacements();
@@ -63,6 +65,11 @@ class Communicator {
 
   // The engine is made when it is first asked for.
   GpuEngine& gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make);
+  // For collectives on CUDA memory. See lib/engine/signature.hpp.
+  void count_gpu_calls(size_t count, bool are_captured);
+  [[nodiscard]] uint64_t gpu_calls() const { return gpu_calls_.load(std::memory_order_relaxed); }
+  // For a DeviceEnd whose answer has changed.
+  void wake_transfers() { p2p_.wake_progress_thread(); }
   // Throws what a new call gets if the communicator has failed.
   void refuse_if_failed();
 
@@ -86,7 +93,8 @@ class Communicator {
   WorkPool pool_;
   std::mutex gpu_engine_mutex_;
   std::unique_ptr<GpuEngine> gpu_engine_;
-  std::atomic<bool> has_gpu_engine_ = false;
+  std::atomic<GpuEngine*> gpu_ = nullptr;  // The engine, for those that hold no mutex.
+  std::atomic<uint64_t> gpu_calls_ = 0;
   std::atomic<bool> has_admitted_ = false;
   std::atomic<bool> failure_reported_ = false;
   std::shared_ptr<Communicator> self_;

@@ -1,21 +1,21 @@
-// What carries out a communicator's work on a GPU. lib/gpu implements it, and this is all
+// The lane that carries out a communicator's work on a GPU. lib/gpu implements it, and this is all
 // that the communicator knows of it.
 #pragma once
 
-#include "lib/engine/work.hpp"
+#include "lib/engine/lane.hpp"
 
 namespace tutti {
 
-class GpuEngine {
+class GpuEngine : public Lane {
  public:
-  virtual ~GpuEngine() = default;
+  using Lane::Lane;
 
-  // Returns when the work's parts on the device are done, or at the deadline.
-  virtual void wait(const Work& work, double deadline) = 0;
-  // If the device has given a call up, returns once the communicator has failed for it.
-  virtual void settle() = 0;
-  // Finishes all its work, and frees what it holds.
-  virtual void close() = 0;
+  // Returns when the streams have passed all collectives, those of launched graphs too.
+  virtual void await_collectives() = 0;
+  // The ranks that took part in its last collective. Null if one on host memory has come since.
+  [[nodiscard]] virtual Mask active() const = 0;
+  // Follows `close`, and frees what no graph needs.
+  virtual void release() = 0;
 };
 
 }  // namespace tutti

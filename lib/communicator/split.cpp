@@ -56,10 +56,9 @@ Roster roster_of_part(const Roster& whole, std::span<const SplitEntry> entries) 
 void connect_lifelines(Communicator& parent, Membership* part,
                        std::span<const SplitEntry> entries) {
   const auto count_lost_as_dead = [&] {
-    std::vector<int32_t> active(parent.size());
-    parent.write_active(nullptr, active.data());
-    for (int rank = 0; part != nullptr && rank < std::ssize(entries); ++rank) {
-      if (active[entries[rank].rank] == 0) part->presume_dead(rank);
+    const Mask active = parent.active_on_host();
+    for (int rank = 0; part != nullptr && active && rank < std::ssize(entries); ++rank) {
+      if ((*active)[entries[rank].rank] == 0) part->presume_dead(rank);
     }
   };
   count_lost_as_dead();

@@ -54,11 +54,11 @@ void Connector::on_new_epoch(uint32_t epoch, std::span<const int> changed) {
   epoch_ = epoch;
   std::erase_if(pending_, [&](const auto& entry) {
     const auto [traffic, id] = entry.first;
-    return traffic == Traffic::collective || std::ranges::count(changed, id.peer) > 0;
+    return traffic != Traffic::point_to_point || std::ranges::count(changed, id.peer) > 0;
   });
   const std::lock_guard lock(mutex_);
   for (const int peer : changed) linked_.erase(peer);
-  for (const Traffic traffic : {Traffic::collective, Traffic::point_to_point}) {
+  for (const Traffic traffic : {Traffic::collective, Traffic::point_to_point, Traffic::gpu}) {
     ready_[size_t(traffic)].links.remove_if(
         [&](const ReadyLink& one) { return !is_current(traffic, one.id, one.serial); });
   }
@@ -119,8 +119,8 @@ void Connector::serve(const Request& request, Incoming incoming) {
       socket && !is_tcp(socket) && credentials_of(socket.get()).uid != geteuid()) {
     return incoming.reject();
   }
-  const int channels = traffic == Traffic::collective ? max_channels : 1;
-  if (traffic > Traffic::point_to_point || id.channel >= channels ||
+  const int channels = traffic == Traffic::point_to_point ? 1 : max_channels;
+  if (traffic > Traffic::gpu || id.channel >= channels ||
       connection >= context_.roster().connections_to(peer)) {
     return;
   }
@@ -131,7 +131,7 @@ void Connector::serve(const Request& request, Incoming incoming) {
   PendingLink& link = pending(traffic, id);
   DialState& state = link.states[connection];
   const bool is_fresh = request.generation == link.serial.generation &&
-                        (traffic != Traffic::collective || request.sender.view.epoch == epoch_);
+                        (traffic == Traffic::point_to_point || request.sender.view.epoch == epoch_);
   const bool is_wanted =
       state == DialState::idle || (state == DialState::dialling && peer < context_.rank);
   if (!is_fresh || !is_wanted) {

@@ -92,7 +92,7 @@ class Connector {
   double refused_at_ = -1;           // The last turn in which too many descriptors were in flight.
 
   mutable std::mutex mutex_;
-  std::array<ReadyQueue, 2> ready_;
+  std::array<ReadyQueue, 3> ready_;
   std::set<int> linked_;
   std::function<void()> on_reconnected_;
 };

@@ -23,6 +23,25 @@ Context::Context(Service& its_service, Roster roster, Settings its_settings)
       settings(std::move(its_settings)),
       doorbells_{make_doorbell(), make_doorbell()} {
   replace_roster(std::move(roster));
+  first_roster_ = roster_;
+}
+
+// Most communicators never use a GPU, and should not hold a descriptor for it.
+const std::shared_ptr<const Doorbell>& Context::doorbell(Traffic traffic) const {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<const Doorbell>& doorbell = doorbells_[size_t(traffic)];
+  if (!doorbell) doorbell = make_doorbell();
+  return doorbell;
+}
+
+GpuCalls Context::gpu_calls() const {
+  const std::lock_guard lock(mutex_);
+  return gpu_calls_;
+}
+
+void Context::update_gpu_calls(const std::function<void(GpuCalls&)>& update) {
+  const std::lock_guard lock(mutex_);
+  update(gpu_calls_);
 }
 
 Cluster Context::cluster_of(std::span<const int> ranks) const {
@@ -32,7 +51,10 @@ Cluster Context::cluster_of(std::span<const int> ranks) const {
 }
 
 void Context::wake_lanes() const {
-  for (const auto& doorbell : doorbells_) doorbell->ring();
+  const std::lock_guard lock(mutex_);
+  for (const auto& doorbell : doorbells_) {
+    if (doorbell) doorbell->ring();
+  }
 }
 
 }  // namespace tutti

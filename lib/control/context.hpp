@@ -15,6 +15,8 @@ class Context {
 
   // The reference stays valid, but a later call may give a roster with the cards of replacements.
   [[nodiscard]] const Roster& roster() const { return *roster_; }
+  // The roster that this rank began with. All ranks but replacements have the same.
+  [[nodiscard]] const Roster& first_roster() const { return *first_roster_; }
   // Only on the service thread.
   void replace_roster(Roster next) { roster_ = &rosters_.emplace_back(std::move(next)); }
   // The planner's input when only `ranks` take part.
@@ -24,17 +26,19 @@ class Context {
   }
 
   // Wakes whoever drives that lane. Links to other threads of this process hold it too.
-  [[nodiscard]] const std::shared_ptr<const Doorbell>& doorbell(Traffic traffic) const {
-    return doorbells_[size_t(traffic)];
-  }
+  [[nodiscard]] const std::shared_ptr<const Doorbell>& doorbell(Traffic traffic) const;
   void wake_lanes() const;
+  History& history_of(Traffic traffic) { return traffic == Traffic::gpu ? gpu_history : history; }
+  [[nodiscard]] GpuCalls gpu_calls() const;
+  void update_gpu_calls(const std::function<void(GpuCalls&)>& update);
 
   Service& service;
   const int rank;
   const int size;
   const Settings settings;
-  History history;
-  WaitList waits{history};
+  History history{Traffic::collective};
+  History gpu_history{Traffic::gpu};
+  WaitList waits{history, gpu_history};
   Notifier notifier;  // For threads that wait for a failure or for a reply.
   // All ranks count a communicator's splits and shrinks alike, replacements too.
   std::atomic<uint32_t> splits = 0;
@@ -43,7 +47,10 @@ class Context {
  private:
   std::list<Roster> rosters_;
   std::atomic<const Roster*> roster_;
-  std::array<std::shared_ptr<const Doorbell>, 2> doorbells_;
+  const Roster* first_roster_;
+  mutable std::mutex mutex_;
+  mutable std::array<std::shared_ptr<const Doorbell>, 3> doorbells_;
+  GpuCalls gpu_calls_;
 };
 
 }  // namespace tutti

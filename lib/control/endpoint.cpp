@@ -174,6 +174,8 @@ Report Endpoint::report(int reader) const {
   const std::optional<Failure> cause = failure.peek();
   const bool is_leaving = is_leaving_;
   Report mine{.history = context.history.snapshot(),
+              .gpu_history = context.gpu_history.snapshot(),
+              .gpu_calls = context.gpu_calls(),
               .waits = context.waits.list(),
               .envelopes = context.waits.envelopes_to(reader),
               .leaving = is_leaving,
@@ -194,8 +196,10 @@ void Endpoint::read_report(int peer, const Report& theirs) {
     const int blamed = theirs.blamed >= 0 && theirs.blamed < context.size ? theirs.blamed : -1;
     return failure.set({theirs.status, printable(theirs.failure), blamed});
   }
-  if (const auto difference =
-          find_difference(context.rank, context.history.snapshot(), peer, theirs.history)) {
+  for (const Traffic traffic : {Traffic::collective, Traffic::gpu}) {
+    const auto difference = find_difference(context.rank, context.history_of(traffic).snapshot(),
+                                            peer, theirs.history_of(traffic));
+    if (!difference) continue;
     const std::string of = roster().name.empty() ? "" : fmt::format("in \"{}\", ", roster().name);
     failure.set({TUTTI_MISMATCH, of + *difference});
   }

@@ -37,10 +37,14 @@ const CallRun* HistorySnapshot::at(uint64_t number) const {
   return found == runs.rend() || number > calls ? nullptr : &*found;
 }
 
+std::string HistorySnapshot::name_of(uint64_t number) const {
+  return fmt::format("{}call {}", is_on_gpu ? "CUDA " : "", number);
+}
+
 std::string HistorySnapshot::last_call() const {
   const CallRun* run = at(calls);
-  if (run == nullptr) return "init";
-  return fmt::format("call {}, {}", calls, describe(run->call, run->label));
+  if (run == nullptr) return is_on_gpu ? "the set-up for CUDA memory" : "init";
+  return fmt::format("{}, {}", name_of(calls), describe(run->call, run->label));
 }
 
 std::optional<std::string> find_difference(int rank, const HistorySnapshot& history, int other_rank,
@@ -54,13 +58,14 @@ std::optional<std::string> find_difference(int rank, const HistorySnapshot& hist
     const CallRun* two = other.at(number);
     if (one == nullptr || two == nullptr || one->chain == two->chain) continue;
     if (one->call == two->call) {
-      return fmt::format("rank {} and rank {} differed in a call before call {}", rank, other_rank,
-                         number);
+      return fmt::format("rank {} and rank {} differed in a call before {}", rank, other_rank,
+                         history.name_of(number));
     }
     const std::string first = describe(one->call, one->label);
     const std::string second = describe(two->call, two->label);
-    return fmt::format("call {} differs: rank {} is in {}, rank {} in {}{}", number, rank, first,
-                       other_rank, second, first == second ? " with other counts or labels" : "");
+    return fmt::format("{} differs: rank {} is in {}, rank {} in {}{}", history.name_of(number),
+                       rank, first, other_rank, second,
+                       first == second ? " with other counts or labels" : "");
   }
   return std::nullopt;
 }
@@ -72,13 +77,32 @@ void History::resume(uint64_t calls, uint64_t chain, const Call& call, std::stri
   end();
 }
 
+void History::restart(uint64_t calls, uint64_t chain) {
+  latest_ = no_call;
+  calls_ = calls;
+  chain_ = chain;
+  end();
+}
+
+void History::follow(std::span<const CallRun> runs, bool has_gap, uint64_t progress) {
+  const std::lock_guard lock(mutex_);
+  if (has_gap) runs_ = 0;
+  for (const CallRun& run : runs) add_entry(run.first, run.chain, run.call, run.label);
+  calls_ = (progress + 1) / 2;
+  progress_ = progress;
+}
+
 void History::start_run(const Call& call, std::string_view label, uint64_t chain) {
   latest_ = call;
   chain_ = chain;
   const std::lock_guard lock(mutex_);
+  add_entry(calls_ + 1, chain, call, label);
+}
+
+void History::add_entry(uint64_t first, uint64_t chain, const Call& call, std::string_view label) {
   Entry& entry = entries_[runs_++ % entries_.size()];
-  entry.first = calls_ + 1;
-  entry.chain = chain_;
+  entry.first = first;
+  entry.chain = chain;
   entry.call = call;
   entry.label_size = label.copy(entry.label.data(), entry.label.size());
 }
@@ -86,7 +110,7 @@ void History::start_run(const Call& call, std::string_view label, uint64_t chain
 HistorySnapshot History::snapshot() const {
   const std::lock_guard lock(mutex_);
   const uint64_t progress = progress_.load(std::memory_order_relaxed);
-  HistorySnapshot history{(progress + 1) / 2, progress % 2 == 1};
+  HistorySnapshot history{(progress + 1) / 2, progress % 2 == 1, {}, is_on_gpu_};
   for (uint64_t index = runs_ - std::min(runs_, entries_.size()); index < runs_; ++index) {
     const Entry& entry = entries_[index % entries_.size()];
     history.runs.push_back(

@@ -95,8 +95,9 @@ std::unique_ptr<TransportLink> LinkHandshake::connect() {
     transport = make_transport(*std::ranges::find(own, untried_.front(), transport_name),
                                context_.settings);
   }
-  // Point-to-point links and links with a backlog share no window, since one slow receiver must not
-  // block the others. Each epoch has a new window, since a peer may still be reading the old one.
+  // Only the host's collectives share a window, and not on links with a backlog, since one slow
+  // receiver must not block the others. Each epoch has a new window, since a peer may still be
+  // reading the old one.
   const bool shares_window = traffic_ == Traffic::collective && depth_ == 1;
   const int depth_of_path = depth_for(context_.roster().delay_to(ready_.id.peer));
   LinkRequest request{.sockets = sockets_,

@@ -12,9 +12,6 @@ namespace tutti {
 // Covers everything that ranks send each other, on every transport.
 inline constexpr uint32_t wire_version = 2;
 
-// Each kind has a lane and links of its own, so that neither waits for the other.
-enum class Traffic : uint8_t { collective, point_to_point };
-
 // One of a lane's links. Point-to-point traffic has only channel 0.
 struct LinkId {
   LinkId(int its_peer = -1, int its_channel = 0) : peer(its_peer), channel(its_channel) {}
@@ -34,10 +31,23 @@ enum class Purpose : uint8_t {
   fence,     // An exchange that says: the communicator has been shrunk without you.
 };
 
+// The collectives on CUDA memory that a rank has put on streams, captured ones aside.
+struct GpuCalls {
+  bool has_unfinished = false;
+  // The `count`th of them came after exactly `host_calls` collectives on host memory. The count is
+  // 0 once the rank has captured any.
+  uint64_t count = 0;
+  uint64_t host_calls = 0;
+
+  auto fields() { return std::tie(has_unfinished, count, host_calls); }
+};
+
 // The state of the rank that sends it.
 struct Report {
   HistorySnapshot history;
-  std::vector<Wait> waits;  // A collective call's wait comes first.
+  HistorySnapshot gpu_history;
+  GpuCalls gpu_calls;
+  std::vector<Wait> waits;
   // In destroy, once the sender has no more to send: how many envelopes it has sent to the reader.
   int64_t envelopes = -1;
   bool leaving = false;  // The sender is in destroy, and makes no more calls.
@@ -50,13 +60,17 @@ struct Report {
   std::vector<int32_t> doubted;
   uint32_t shrinks = 0;
 
-  // Null unless the sender is asleep in a collective call.
-  [[nodiscard]] const Wait* collective_wait() const {
-    return !waits.empty() && waits[0].kind == Wait::Kind::collective ? waits.data() : nullptr;
+  [[nodiscard]] const HistorySnapshot& history_of(Traffic traffic) const {
+    return traffic == Traffic::gpu ? gpu_history : history;
+  }
+  // Null unless the sender is asleep in a collective call of that lane.
+  [[nodiscard]] const Wait* collective_wait(Traffic traffic = Traffic::collective) const {
+    const auto found = std::ranges::find(waits, collective_kind(traffic), &Wait::kind);
+    return found == waits.end() ? nullptr : &*found;
   }
   auto fields() {
-    return std::tie(history, waits, envelopes, leaving, status, failure, blamed, given_up, doubted,
-                    shrinks);
+    return std::tie(history, gpu_history, gpu_calls, waits, envelopes, leaving, status, failure,
+                    blamed, given_up, doubted, shrinks);
   }
 };
 

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <vector>
 
+#include "lib/control/history.hpp"
+
 namespace tutti {
 
 // Every message carries a view, and an agreement's leader talks to all members at once.
@@ -38,9 +40,19 @@ struct Progress {
   uint64_t chain = 0;
   uint32_t splits = 0;
   uint32_t shrinks = 0;
+  uint64_t gpu_committed = 0;  // The same as `committed`, for the calls on CUDA memory.
 
+  // The two kinds of calls advance independently.
+  void catch_up_with(const Progress& other) {
+    const uint64_t on_gpu = std::max(gpu_committed, other.gpu_committed);
+    *this = std::max(*this, other);
+    gpu_committed = on_gpu;
+  }
+  [[nodiscard]] uint64_t committed_in(Traffic traffic) const {
+    return traffic == Traffic::gpu ? gpu_committed : committed;
+  }
   auto operator<=>(const Progress&) const = default;
-  auto fields() { return std::tie(committed, admits, chain, splits, shrinks); }
+  auto fields() { return std::tie(committed, admits, chain, splits, shrinks, gpu_committed); }
 };
 
 struct View {

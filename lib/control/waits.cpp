@@ -17,7 +17,9 @@ struct Inits {
 // Ranks in one collective, or the two ends of one message, wait only for the network.
 bool only_lacks_data(std::span<const Wait> cycle) {
   using enum Wait::Kind;
-  if (std::ranges::count(cycle, collective, &Wait::kind) == std::ssize(cycle)) return true;
+  for (const Wait::Kind kind : {collective, gpu_collective}) {
+    if (std::ranges::count(cycle, kind, &Wait::kind) == std::ssize(cycle)) return true;
+  }
   return cycle.size() == 2 && cycle[0].tag == cycle[1].tag &&
          std::ranges::count(cycle, receive, &Wait::kind) == 1 &&
          std::ranges::count(cycle, send, &Wait::kind) == 1;
@@ -25,9 +27,10 @@ bool only_lacks_data(std::span<const Wait> cycle) {
 
 }  // namespace
 
-void WaitList::set_collective(int peer, double since, bool blocks) {
+void WaitList::set_collective(Traffic traffic, int peer, double since, bool blocks) {
   const std::lock_guard lock(mutex_);
-  collective_ = {.peer = peer, .blocks = blocks, .seconds = -since};
+  collectives_[traffic == Traffic::gpu ? 1 : 0] = {
+      .kind = collective_kind(traffic), .peer = peer, .blocks = blocks, .seconds = -since};
 }
 
 void WaitList::set_others(std::vector<Wait> waits) {
@@ -39,8 +42,11 @@ void WaitList::set_others(std::vector<Wait> waits) {
 std::vector<Wait> WaitList::list() const {
   const std::lock_guard lock(mutex_);
   std::vector<Wait> waits = others_;
-  if (collective_.peer >= 0)
-    waits.insert(waits.begin(), collective_)->call = history_.snapshot().last_call();
+  for (const size_t lane : {1, 0}) {
+    if (collectives_[lane].peer < 0) continue;
+    waits.insert(waits.begin(), collectives_[lane])->call =
+        histories_[lane]->snapshot().last_call();
+  }
   for (Wait& wait : waits) wait.seconds += now();
   return waits;
 }

@@ -10,7 +10,7 @@
 namespace tutti {
 
 struct Wait {
-  enum class Kind : uint8_t { collective, send, receive, destroy, shrink };
+  enum class Kind : uint8_t { collective, send, receive, destroy, shrink, gpu_collective };
 
   Kind kind = Kind::collective;
   int32_t peer = 0;
@@ -24,16 +24,20 @@ struct Wait {
   auto fields() { return std::tie(kind, peer, tag, blocks, is_unmatched, seconds, call); }
 };
 
+constexpr Wait::Kind collective_kind(Traffic traffic) {
+  return traffic == Traffic::gpu ? Wait::Kind::gpu_collective : Wait::Kind::collective;
+}
+
 // The most sends and receives that a report lists.
 inline constexpr size_t max_reported_transfers = 4;
 
 // This rank's waits, as its reports give them. The lanes write it, and any thread reads it.
 class WaitList {
  public:
-  explicit WaitList(const History& history) : history_(history) {}
+  WaitList(const History& host, const History& gpu) : histories_{&host, &gpu} {}
 
-  // The peer for which the current collective call is asleep, or -1.
-  void set_collective(int peer, double since = 0, bool blocks = false);
+  // The peer for which a lane's current collective call is asleep, or -1.
+  void set_collective(Traffic traffic, int peer, double since = 0, bool blocks = false);
   // The sends and receives that stand still, or else a destroy or a shrink.
   void set_others(std::vector<Wait> waits);
   [[nodiscard]] std::vector<Wait> list() const;
@@ -42,10 +46,11 @@ class WaitList {
   [[nodiscard]] int64_t envelopes_to(int peer) const;
 
  private:
-  const History& history_;
+  const std::array<const History*, 2>
+      histories_;  // This and `collectives_`: the host's, the GPU's.
   mutable std::mutex mutex_;
   // In these two, `seconds` is relative to the clock's zero: adding `now()` gives the true value.
-  Wait collective_{.peer = -1};
+  std::array<Wait, 2> collectives_{{{.peer = -1}, {.peer = -1}}};
   std::vector<Wait> others_;
   std::optional<std::map<int, int64_t>> envelopes_;
 };

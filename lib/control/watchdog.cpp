@@ -51,7 +51,7 @@ Failure Watchdog::lost(int peer, std::string_view during, std::string how) {
   }
   seek_cause(peer);
   if (const std::optional<Report> goodbye = endpoint_.find_goodbye(peer)) {
-    how = "it destroyed the communicator after " + goodbye->history.last_call();
+    how = "it destroyed the communicator after " + goodbye->history_of(traffic_).last_call();
   }
   return {TUTTI_PEER_LOST,
           fmt::format("{} is lost, in {}: {}", context_.roster().describe(peer), during, how),
@@ -86,14 +86,23 @@ Blame Watchdog::find_straggler(int peer) {
     if (!result.is_answered()) return no_answer(peer, result);
     const Report& report = result.reply.report;
     const std::string who = context_.roster().describe(peer);
-    const std::string call = report.history.last_call();
-    if (!report.history.in_call) {
+    const HistorySnapshot& history = report.history_of(traffic_);
+    const std::string call = history.last_call();
+    const Wait* wait = report.collective_wait(traffic_);
+    if (wait == nullptr && !history.in_call) {
+      if (traffic_ == Traffic::gpu && report.gpu_calls.has_unfinished) {
+        return {who +
+                    " has made the call, but its stream has not reached it; look for what blocks "
+                    "that CUDA stream",
+                peer};
+      }
       const std::optional<Wait> other = blocking_wait(report.waits);
-      return {fmt::format("{} has not arrived; its last call was {}{}", who, call,
+      return {fmt::format("{} has not arrived; its last call was {}{}", who,
+                          history.calls == 0 ? "init" : call,
                           other ? ", and it waits in " + printable(other->call) : ""),
               peer};
     }
-    const Wait* wait = report.collective_wait();
+
     if (wait == nullptr || wait->peer < 0 || wait->peer >= context_.size ||
         !visited.insert(wait->peer).second) {
       return {fmt::format("{} is in {}, but no data passes; check the network", who, call), peer};

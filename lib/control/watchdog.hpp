@@ -16,7 +16,9 @@ class Watchdog {
     bool is_silent;
   };
 
-  explicit Watchdog(Endpoint& endpoint) : endpoint_(endpoint), context_(endpoint.context) {}
+  // `traffic` says which of the peers' histories and collective waits are meant.
+  explicit Watchdog(Endpoint& endpoint, Traffic traffic = Traffic::collective)
+      : endpoint_(endpoint), context_(endpoint.context), traffic_(traffic) {}
 
   // Never blocks. It keeps pinging a peer that has sent nothing since `since`, and says how the
   // peer was lost once it knows. If `linked`, a dead peer's data may still be on the way.
@@ -47,6 +49,7 @@ class Watchdog {
 
   Endpoint& endpoint_;
   Context& context_;
+  const Traffic traffic_;
   std::map<int, std::shared_ptr<const Ping>> pings_;
   std::map<int, std::shared_ptr<const Ping>> answered_;
 };

@@ -60,7 +60,8 @@ const Operation& Coalescer::begin(std::span<const Operation> operations) {
                     .out = buffer_.data(),
                     .in_place = true,
                     .timeout = timeout,
-                    .label = label_};
+                    .label = label_,
+                    .gpu_calls = parts_.front().gpu_calls};
 }
 
 size_t Coalescer::end() {

@@ -1,12 +1,14 @@
 #include "lib/engine/collective_lane.hpp"
 
 #include "lib/engine/commit_loop.hpp"
+#include "lib/engine/signature.hpp"
 
 namespace tutti {
 
 CollectiveLane::CollectiveLane(ControlPlane& control, const ExecutorFactory& make_executor)
     : Lane(control, Traffic::collective),
-      executor_(control.membership ? std::make_unique<CommitLoop>(control, links_, make_executor)
+      executor_(control.membership ? std::make_unique<CommitLoop>(control, Traffic::collective,
+                                                                  links_, make_executor)
                                    : make_executor(links_, View::first(control.size).ranks())) {}
 
 CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
@@ -25,8 +27,8 @@ CollectiveLane::Result CollectiveLane::run(const Operation& operation) {
 }
 
 bool CollectiveLane::try_begin(Work& work) {
-  const bool suits = !work.operations().empty() && work.transfers().empty() &&
-                     !work.is_on_device() && work.bytes() <= small_work_bytes;
+  const bool suits =
+      !work.operations().empty() && work.transfers().empty() && work.bytes() <= small_work_bytes;
   if (!suits || !try_drive_if_idle(1)) return false;
   work_ = &work;
   remaining_ = work.operations();
@@ -79,11 +81,7 @@ bool CollectiveLane::advance(Backoff* backoff) {
     if (work_ == nullptr) {
       work_ = take_posted();
       if (work_ == nullptr) return advanced;
-      if (work_->is_on_device()) {
-        enter_in_history(*work_);
-        finish_part(*std::exchange(work_, nullptr), nullptr);
-        continue;
-      }
+
       remaining_ = work_->operations();
     }
     if (current_ == nullptr) begin(coalescer_.begin(remaining_));
@@ -97,19 +95,11 @@ bool CollectiveLane::advance(Backoff* backoff) {
   }
 }
 
-// A GPU runs these calls, but they take their place among the host's, so that a mismatch is found.
-void CollectiveLane::enter_in_history(Work& work) {
-  work.set_first_call(control_.history.calls() + 1);
-  for (const Operation& operation : work.operations()) {
-    control_.history.begin(operation.call, operation.label);
-    control_.history.end();
-  }
-}
-
 inline void CollectiveLane::begin(const Operation& operation) {
   current_ = &operation;
   if (trace_) trace_->begin_call(operation.call, operation.label);
-  executor_->start(operation, control_.history.begin(operation.call, operation.label));
+  const uint64_t signature = control_.history.begin(operation.call, operation.label);
+  executor_->start(operation, with_gpu_calls(signature, operation.gpu_calls));
 }
 
 // Returns whether the current operation is done.
@@ -132,16 +122,18 @@ inline void CollectiveLane::begin(const Operation& operation) {
 
 void CollectiveLane::check_stall() {
   if (current_ == nullptr) return;
-  monitor_.check(current_->timeout, work_ == nullptr || work_->is_awaited() || is_draining_);
+  monitor_.check(current_->timeout, work_ == nullptr || work_->is_awaited() || is_draining_,
+                 current_->gpu_calls);
 }
 
-void CollectiveLane::discard(const Failure& cause) {
+bool CollectiveLane::discard(const Failure& cause) {
   const Failure later = failed_earlier(cause);
   discarded_ |= std::exchange(current_, nullptr) != nullptr;
   complete(true);
   if (trace_) trace_->end_call();
   if (work_ != nullptr) finish_part(*std::exchange(work_, nullptr), &cause);
   while (Work* work = take_posted()) finish_part(*work, &later);
+  return true;
 }
 
 }  // namespace tutti

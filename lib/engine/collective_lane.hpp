@@ -1,5 +1,5 @@
-// The lane of a communicator's collectives. It gives each call its signature, and runs the calls
-// one after another on its executor.
+// The lane of a communicator's collectives on host memory. It gives each call its signature, and
+// runs the calls one after another on its executor.
 #pragma once
 
 #include "lib/engine/coalescer.hpp"
@@ -19,6 +19,7 @@ class CollectiveLane final : public Lane {
   // The fast path with a handle: if the lane is idle and the work is small collectives alone,
   // begins it in place of `post`.
   bool try_begin(Work& work);
+  using Lane::is_idle;
   [[nodiscard]] Mask active() const { return executor_->active(); }
 
  private:
@@ -34,9 +35,8 @@ class CollectiveLane final : public Lane {
   [[nodiscard]] bool awaits_message(LinkId link) const override {
     return current_ != nullptr && executor_->awaits_message(link);
   }
-  void discard(const Failure& cause) override;
+  bool discard(const Failure& cause) override;
 
-  void enter_in_history(Work& work);
   void begin(const Operation& operation);
   bool execute(Backoff* backoff);
   Result finish_blocking(const Operation& operation);
@@ -44,7 +44,7 @@ class CollectiveLane final : public Lane {
   void complete(bool discarded);
 
   const std::unique_ptr<Executor> executor_;
-  StallMonitor monitor_{control_, links_, *executor_};
+  StallMonitor monitor_{control_, Traffic::collective, links_, *executor_};
   const Operation* current_ = nullptr;
   bool discarded_ = false;
   Completion* completion_ = nullptr;

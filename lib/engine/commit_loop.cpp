@@ -1,5 +1,6 @@
 #include "lib/engine/commit_loop.hpp"
 
+#include "lib/engine/signature.hpp"
 #include "lib/os/heap.hpp"
 #include "lib/os/invariant.hpp"
 #include "lib/reduce/types.hpp"
@@ -22,17 +23,21 @@ Mask mask_of(const View& view, int size) {
 
 void CommitLoop::FreeKept::operator()(std::byte* memory) const { per_process<Heap>().free(memory); }
 
-CommitLoop::CommitLoop(ControlPlane& control, Links& links, ExecutorFactory make_inner)
+CommitLoop::CommitLoop(ControlPlane& control, Traffic traffic, Links& links,
+                       ExecutorFactory make_inner)
     : context_(control),
+      traffic_(traffic),
+      history_(control.history_of(traffic)),
       membership_(*control.membership),
       links_(links),
       make_inner_(std::move(make_inner)) {
-  enter(membership_.resume(0));
+  enter(membership_.resume(traffic_, 0));
   active_ = mask_;
   // A replacement begins just after the call that admitted it.
-  if (const Membership::SharedView admission = membership_.admission()) {
-    context_.history.resume(admission->start.committed, admission->start.chain, admission_call,
-                            admission_label);
+  if (const Membership::SharedView admission = membership_.admission();
+      admission && traffic_ == Traffic::collective) {
+    history_.resume(admission->start.committed, admission->start.chain, admission_call,
+                    admission_label);
     active_ = mask_of(*admission, context_.size);
   }
 }
@@ -48,12 +53,14 @@ void CommitLoop::enter(Membership::SharedView view) {
 std::optional<LinkId> CommitLoop::find_lost_link() {
   if (const std::optional<LinkId> lost = inner_->find_lost_link()) return lost;
   const LinkId link = inner_->awaited_link();
-  const bool is_dead = links_[link] == nullptr && membership_.death_of(link.peer).has_value();
+  const bool is_dead =
+      link.peer >= 0 && links_[link] == nullptr && membership_.death_of(link.peer).has_value();
   return is_dead ? std::optional(link) : std::nullopt;
 }
 
 bool CommitLoop::survive_loss(int peer, bool is_silent) {
-  membership_.request_view_change(view_->epoch, is_silent ? std::optional(peer) : std::nullopt);
+  membership_.request_view_change(view_->epoch, is_silent ? std::optional(peer) : std::nullopt,
+                                  traffic_);
   return true;
 }
 
@@ -68,9 +75,8 @@ void CommitLoop::start(const Operation& operation, uint64_t signature) {
   phase_ = Phase::starting;
   epochs_without_loss_ = 0;
   failure_.reset();
-  // In place, the other collectives write to a rank's own block only what is there already.
-  const Collective kind = operation.call.collective;
-  if (operation.in_place && (reduces(kind) || kind == alltoall)) keep_input();
+
+  if (overwrites_input(operation)) keep_input();
 }
 
 void CommitLoop::keep_input() {
@@ -99,9 +105,9 @@ void CommitLoop::keep_input() {
 }
 
 bool CommitLoop::advance(Backoff* backoff) {
-  const uint64_t call = context_.history.calls();
+  const uint64_t call = history_.calls();
   for (moved_ = false;; moved_ = true) {
-    if (membership_.is_frozen()) [[unlikely]] {
+    if (membership_.is_frozen(traffic_)) [[unlikely]] {
       if (const std::optional<bool> done = recover()) return *done;
       continue;
     }
@@ -111,13 +117,13 @@ bool CommitLoop::advance(Backoff* backoff) {
       return false;
     }
     if (phase_ == Phase::committing) {
-      if (!membership_.commit(call)) continue;
+      if (!membership_.commit(traffic_, call)) continue;
       set_active(mask_);
       return true;
     }
     if (operation_.call == admission_call && *operation_.out != std::byte{0}) {
       membership_.commit_and_admit(
-          view_->epoch, {call, true, context_.history.chain(), context_.splits, context_.shrinks});
+          view_->epoch, {call, true, history_.chain(), context_.splits, context_.shrinks});
     } else {
       start_barrier();
     }
@@ -131,12 +137,12 @@ void CommitLoop::attempt() {
     failure_.emplace(
         TUTTI_PEER_LOST,
         fmt::format("{} is lost, and is the root of {}", context_.roster().describe(call.root),
-                    context_.history.snapshot().last_call()),
+                    history_.snapshot().last_call()),
         call.root);
   }
   if (failure_ || call.collective == barrier) return start_barrier();
   if (call == admission_call) *operation_.in = std::byte(membership_.has_candidates());
-  if (std::ssize(view_->members) < context_.size) clear_lost_blocks();
+  if (std::ssize(view_->members) < context_.size && traffic_ != Traffic::gpu) clear_lost_blocks();
   inner_->start(operation_, signature_);
   phase_ = Phase::moving;
 }
@@ -155,7 +161,7 @@ void CommitLoop::clear_lost_blocks() const {
 }
 
 void CommitLoop::start_barrier() {
-  inner_->start(barrier_, ~signature_);
+  inner_->start(barrier_, salted(signature_, 0));
   phase_ = Phase::committing;
 }
 
@@ -164,23 +170,25 @@ std::optional<bool> CommitLoop::recover() {
   // No peer reads the caller's buffers after this, and nothing of this epoch arrives.
   links_.close();
   moved_ |= std::exchange(phase_, Phase::recovering) != Phase::recovering;
-  Membership::SharedView next = membership_.resume(view_->epoch + 1);
+  Membership::SharedView next = membership_.resume(traffic_, view_->epoch + 1);
   if (!next) return false;
 
-  const uint64_t call = context_.history.calls();
-  invariant(next->start.committed + 1 >= call && next->start.committed <= call,
+  const uint64_t call = history_.calls();
+  const uint64_t committed = next->start.committed_in(traffic_);
+  invariant(committed + 1 >= call && committed <= call,
             "the members of an epoch are within one call of each other");
-  const bool done = next->start.committed == call;
+  const bool done = committed == call;
   if (done) {
     const Membership::SharedView admission = membership_.admission();
-    const bool admitted = admission && admission->start.committed == call;
+    const bool admitted =
+        traffic_ == Traffic::collective && admission && admission->start.committed == call;
     // A rank may be admitting others before its own share of that call's data has come.
     if (operation_.call == admission_call) *operation_.out = std::byte(admitted);
     set_active(admitted ? mask_of(*admission, context_.size) : mask_);
   } else if (next->members == view_->members && ++epochs_without_loss_ == max_epochs_without_loss) {
     throw Failure(TUTTI_PEER_LOST,
                   fmt::format("all ranks answer, but their links have failed {} times in {}",
-                              epochs_without_loss_, context_.history.snapshot().last_call()));
+                              epochs_without_loss_, history_.snapshot().last_call()));
   }
   enter(std::move(next));
   phase_ = Phase::starting;

@@ -16,8 +16,9 @@ inline constexpr std::string_view admission_label = "admit";
 
 class CommitLoop final : public Executor {
  public:
-  // Each epoch gets new links and a new inner executor.
-  CommitLoop(ControlPlane& control, Links& links, ExecutorFactory make_inner);
+  // Each epoch gets new links and a new inner executor. On a GPU, the caller keeps the input, and
+  // the kernel clears the blocks of lost ranks.
+  CommitLoop(ControlPlane& control, Traffic traffic, Links& links, ExecutorFactory make_inner);
 
   void start(const Operation& operation, uint64_t signature) override;
   bool advance(Backoff* backoff) override;
@@ -28,9 +29,10 @@ class CommitLoop final : public Executor {
     return inner_->awaits_message(link);
   }
   std::optional<LinkId> find_lost_link() override;
+  bool confirms_wait() override { return inner_->confirms_wait(); }
   bool survive_loss(int peer, bool is_silent) override;
   [[nodiscard]] std::vector<int> agreeing_ranks() const override {
-    return membership_.is_frozen() ? membership_.view()->ranks() : std::vector<int>();
+    return membership_.is_frozen(traffic_) ? membership_.view()->ranks() : std::vector<int>();
   }
   [[nodiscard]] Mask active() const override;
 
@@ -50,6 +52,8 @@ class CommitLoop final : public Executor {
   void set_active(const Mask& mask);
 
   Context& context_;
+  const Traffic traffic_;
+  History& history_;
   Membership& membership_;
   Links& links_;
   const ExecutorFactory make_inner_;

@@ -1,5 +1,6 @@
 // What carries out a collective for the lane. lib/host has the executor for host memory, and
-// CommitLoop wraps an executor so that it survives the loss of ranks.
+// lib/gpu the one for CUDA memory. CommitLoop wraps an executor so that it survives the loss of
+// ranks.
 #pragma once
 
 #include <functional>
@@ -25,7 +26,7 @@ class PeerLinks {
 
 // Thrown by `advance` when a peer's message cannot be used.
 struct BadMessage : std::exception {
-  enum class Kind : uint8_t { other_call, other_count, withdrawn };
+  enum class Kind : uint8_t { other_call, other_count, other_memory, withdrawn };
 
   BadMessage(Kind what, int from, size_t sent = 0, size_t expected = 0)
       : kind(what), peer(from), sent_count(sent), expected_count(expected) {}
@@ -60,6 +61,10 @@ class Executor {
   [[nodiscard]] virtual bool awaits_message(LinkId link) const = 0;
   // A link whose peer is gone, and without which the call cannot go on.
   virtual std::optional<LinkId> find_lost_link() = 0;
+
+  // Asked before a peer counts as lost. A kernel may have gone on since it last said that it waits,
+  // so its executor says no until the kernel has looked again.
+  virtual bool confirms_wait() { return true; }
 
   // The rest matters only for an executor that survives losses.
 

@@ -64,6 +64,10 @@ void Lane::start_in_background(const Work& work) {
   if (work.bytes() > small_work_bytes) return wake_progress_thread();
   // Anything that was posted before may be large.
   if (state_ == one_part && poll()) return;
+  start_soon();
+}
+
+void Lane::start_soon() {
   const std::lock_guard lock(mutex_);
   start_ticking();
 }
@@ -74,6 +78,7 @@ void Lane::request_progress() {
 }
 
 void Lane::wake_progress_thread() {
+  if (asleep_) links_.wake();
   const std::lock_guard lock(mutex_);
   ticks_left_ = ticks_before_parking;
   is_woken_ = true;
@@ -143,9 +148,9 @@ bool Lane::advance_or_fail(Backoff* backoff) {
   const Failure cause = control_.failure.cause();
   links_.close();
   clear_progress_request();
-  discard(cause);
+  const bool moved = discard(cause);
   if (trace_) trace_->flush();
-  return true;
+  return moved;
 }
 
 // Arms the links, looks once more, and sleeps in poll. Returns whether anything changed.
@@ -156,7 +161,8 @@ bool Lane::sleep(const std::function<bool()>& done, double seconds) {
     links_.arm([this](LinkId link) { return awaits_message(link); });
     const bool moved = advance_or_fail();
     if (!control_.failure.is_set()) check_stall();
-    if (!moved && !control_.failure.is_set() && !done()) links_.sleep(seconds);
+    // A failure rings the doorbell.
+    if (!moved && !done()) links_.sleep(seconds);
     asleep_ = false;
     // A job that hangs is likely to be killed, and its trace would be lost.
     if (trace_ && now() - began >= max_sleep_seconds) trace_->flush();

@@ -1,4 +1,5 @@
-// A lane is one kind of a communicator's traffic: its collectives, or its sends and receives. This
+// A lane is one kind of a communicator's traffic: its collectives, its sends and receives, or
+// its work on a GPU. This
 // base class decides who *drives* the lane, that is, who polls its links. One thread at a time
 // does: a caller that waits for something in the lane, or else the lane's progress thread, which
 // gives way as soon as such a caller comes.
@@ -37,7 +38,10 @@ class Lane {
   // Lets posted work advance with no further call.
   void start_in_background(const Work& work);
 
+  // Has the lane looked at now, whether its driver sleeps or it has none.
   void wake_progress_thread();
+  // Gives the lane a driver within a millisecond, which costs the caller less.
+  void start_soon();
   // Advances as far as it can without waiting. Returns false if another thread is the driver.
   bool poll();
   // A signal handler, or an exit from one, may call in while its thread is waiting as the driver.
@@ -64,13 +68,16 @@ class Lane {
   // Follows an `advance`, before each sleep. It looks for lost peers and timeouts.
   virtual void check_stall() = 0;
   [[nodiscard]] virtual bool awaits_message(LinkId link) const = 0;
-  // The communicator has failed and the links are closed: finishes everything.
-  virtual void discard(const Failure& cause) = 0;
+  // The communicator has failed and the links are closed: finishes all that no kernel still uses.
+  // Returns false if it is time to wait for one.
+  virtual bool discard(const Failure& cause) = 0;
+  // For a lane that has to poll something that cannot wake it.
+  [[nodiscard]] virtual double longest_sleep() const { return max_sleep_seconds; }
 
   // The next posted work, or null.
   Work* take_posted() { return has_posted_ ? pop_posted() : nullptr; }
   void finish_part(Work& work, const Failure* failure);
-  // These count a part that belongs to no Work.
+  // These count a part that does not come through `post`. Any thread may add one.
   void add_part() { state_ += one_part; }
   void remove_part();
 
@@ -81,6 +88,7 @@ class Lane {
     if ((state_ & progress_requested) != 0) state_ &= ~progress_requested;
   }
 
+  [[nodiscard]] bool is_idle() const { return state_ == 0; }
   // A call in an idle lane skips the queue: its caller becomes the driver at once, and adds
   // `parts`.
   bool try_drive_if_idle(uint64_t parts = 0) {
@@ -168,7 +176,7 @@ void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
     const bool sleeps = !moved && !backoff.pause();
     if (sleeps || (++turns_ % turns_between_checks == 0 && !done())) {
       const bool changed =
-          sleep(std::cref(done), sleeps ? std::min(max_sleep_seconds, deadline - now()) : 0);
+          sleep(std::cref(done), sleeps ? std::min(longest_sleep(), deadline - now()) : 0);
       if (!changed && !progress_drives_ && is_interrupt_due()) break;
       moved |= changed;
     }

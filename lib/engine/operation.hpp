@@ -14,6 +14,9 @@ using Mask = std::shared_ptr<const std::vector<int32_t>>;
 // Below this size, copying a message costs less than waiting for the peer to read it.
 inline constexpr size_t min_lent_bytes = 4 << 10;
 
+// How often a graph runs is not known, so a rank that has captured a call has no count of them.
+inline constexpr uint64_t unknown_gpu_calls = UINT64_MAX;
+
 struct Block {
   std::byte* data = nullptr;
   size_t count = 0;
@@ -32,7 +35,25 @@ struct Operation {
   std::optional<double> factor;
   double timeout = 0;
   std::string_view label;
+  // On host memory: how many collectives on CUDA memory this rank had made before.
+  uint64_t gpu_calls = unknown_gpu_calls;
+  int32_t* mask = nullptr;  // On CUDA memory: tutti_options::active.
 };
+
+// The call's count, or in an uneven form the largest count that this rank knows.
+inline size_t longest_block(const Operation& operation) {
+  if (!operation.call.uneven) return operation.call.count;
+  return std::max(std::ranges::max(operation.ins, {}, &Block::count).count,
+                  std::ranges::max(operation.outs, {}, &Block::count).count);
+}
+
+// In place, the other collectives write to a rank's own block only what is there already.
+inline bool overwrites_input(const Operation& operation) {
+  const Collective kind = operation.call.collective;
+  return operation.in_place && (reduces(kind) || kind == Collective::alltoall);
+}
+
+class DeviceEnd;
 
 // A send, a receive or a probe.
 struct Transfer {
@@ -47,6 +68,7 @@ struct Transfer {
   tutti_dtype* probed_dtype = nullptr;
   double timeout = 0;
   std::string_view label;
+  DeviceEnd* device_end = nullptr;
 };
 
 }  // namespace tutti

@@ -2,7 +2,7 @@
 
 namespace tutti {
 
-void StallMonitor::check(double timeout, bool blocks) {
+void StallMonitor::check(double timeout, bool blocks, uint64_t gpu_calls) {
   if (!deadline_) {
     deadline_.emplace(timeout, Interrupt(), control_.settings.verbosity);
     since_ = now();
@@ -18,10 +18,16 @@ void StallMonitor::check(double timeout, bool blocks) {
   }
   const LinkId link = executor_.awaited_link();
   const int peer = link.peer;
+  if (peer < 0) return;
   const bool linked = links_[link] != nullptr;
-  control_.waits.set_collective(peer, since_, blocks);
+  control_.waits.set_collective(traffic_, peer, since_, blocks);
   if (std::optional<Watchdog::Loss> loss = watchdog_.check(peer, since_, linked)) {
     return on_loss(peer, std::move(*loss));
+  }
+  if (const Report* report = watchdog_.last_report(peer, since_);
+      report != nullptr && report->gpu_calls.count > gpu_calls &&
+      report->gpu_calls.host_calls < control_.history.calls()) {
+    return on_other_memory(peer);
   }
   if (!linked && deadline_->waited() >= max_sleep_seconds) links_.request(link);
   check_deadline(": ", [&] {
@@ -44,14 +50,24 @@ void StallMonitor::check_deadline(std::string_view joint,
 }
 
 void StallMonitor::on_loss(int peer, Watchdog::Loss loss) {
-  if (executor_.survive_loss(peer, loss.is_silent)) return;
+  if (!executor_.confirms_wait() || executor_.survive_loss(peer, loss.is_silent)) return;
   links_.stop_reading();
   if (loss.is_silent) control_.endpoint.reachability.give_up_on(peer);
   control_.failure.set(watchdog_.lost(peer, current_call(), std::move(loss.how)));
 }
 
+void StallMonitor::on_other_memory(int peer) {
+  links_.stop_reading();
+  control_.failure.set(
+      {TUTTI_MISMATCH,
+       fmt::format("{} differs: rank {} and rank {} have not made the same number of calls on CUDA "
+                   "memory before it, so one took host memory where the other took CUDA memory",
+                   current_call(), control_.rank, peer)});
+}
+
 void StallMonitor::on_bad_message(const BadMessage& bad) {
   if (bad.kind == BadMessage::Kind::withdrawn) return on_loss(bad.peer);
+  if (bad.kind == BadMessage::Kind::other_memory) return on_other_memory(bad.peer);
   links_.stop_reading();
   const std::string call = current_call();
   if (bad.kind == BadMessage::Kind::other_count) {

@@ -35,11 +35,11 @@ void Work::add(const Transfer& transfer) {
 
 void Work::start() {
   // Relaxed: the lanes learn of the work under their mutexes.
-  parts_[size_t(Traffic::collective)].store(operations_.empty() ? 0 : 1, std::memory_order_relaxed);
   if (on_device_) {
-    first_call_ = 0;
-    parts_[device] = operations_.size() + transfers_.size();
+    parts_[size_t(Traffic::gpu)] = operations_.size() + transfers_.size();
   } else {
+    parts_[size_t(Traffic::collective)].store(operations_.empty() ? 0 : 1,
+                                              std::memory_order_relaxed);
     parts_[size_t(Traffic::point_to_point)].store(transfers_.size(), std::memory_order_relaxed);
   }
   if (!is_done()) references_.store(2, std::memory_order_relaxed);
@@ -91,6 +91,11 @@ void Work::on_done(tutti_callback callback, void* context) {
 void Work::call(const Callback& callback) {
   if (failure_) mark_seen();
   call_back(callback.function, callback.context, failure_ ? &*failure_ : nullptr);
+}
+
+WorkHandle Work::share() {
+  ++references_;
+  return WorkHandle(this);
 }
 
 void Work::release() {

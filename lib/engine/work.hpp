@@ -11,6 +11,7 @@ namespace tutti {
 
 class Communicator;
 class WorkPool;
+struct ReleaseWork;
 
 class Work {
  public:
@@ -19,8 +20,7 @@ class Work {
   // These come before `start`, and copy the label and the lists of blocks.
   void add(const Operation& operation);
   void add(const Transfer& transfer);
-  // The buffers are on a GPU. Each operation and transfer is then a part that the GpuEngine
-  // finishes, and all that a lane does is to enter the collectives in the history.
+  // The buffers are on a GPU. Each operation and each transfer is then a part in the GPU's lane.
   void put_on_device() { on_device_ = true; }
   // From now on the work has a part for each transfer, and one for all its collectives.
   void start();
@@ -30,9 +30,7 @@ class Work {
   // The size of the buffers that the lanes move, roughly.
   [[nodiscard]] size_t bytes() const { return on_device_ ? 0 : bytes_; }
   [[nodiscard]] bool is_on_device() const { return on_device_; }
-  // On a device: the number of its first collective in the history, or 0 until that is entered.
-  [[nodiscard]] uint64_t first_call() const { return first_call_; }
-  void set_first_call(uint64_t number) { first_call_ = number; }
+
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
 
   // Whether a caller is blocked on the work. Only reports of long waits depend on this.
@@ -43,10 +41,11 @@ class Work {
   void record(Mask active, const std::optional<Failure>& failure);
   // The last part runs the callbacks, and may be the end of the work's life.
   void finish_part(Traffic traffic, const Failure* failure) { finish(size_t(traffic), failure); }
-  void finish_device_part(const Failure* failure) { finish(device, failure); }
+
   [[nodiscard]] bool is_done(Traffic traffic) const { return parts_[size_t(traffic)] == 0; }
   [[nodiscard]] bool is_done() const {
-    return is_done(Traffic::collective) && is_done(Traffic::point_to_point) && parts_[device] == 0;
+    return is_done(Traffic::collective) && is_done(Traffic::point_to_point) &&
+           is_done(Traffic::gpu);
   }
   // The next three are valid once the work is done. The failure is the first of any part.
   [[nodiscard]] const std::optional<Failure>& failure() const { return failure_; }
@@ -58,6 +57,8 @@ class Work {
   // The failure has been given to the user, so destroy need not return it.
   void mark_seen();
 
+  // Another hold on a work that has been started.
+  std::unique_ptr<Work, ReleaseWork> share();
   void release();
 
  private:
@@ -73,8 +74,6 @@ class Work {
     void* context;
   };
 
-  static constexpr size_t device = 2;  // The index in `parts_` after the two lanes'.
-
   Storage& store(std::string_view label);
   void finish(size_t place, const Failure* failure);
   void note_failure(const Failure& failure);
@@ -82,13 +81,13 @@ class Work {
 
   WorkPool& pool_;
   std::shared_ptr<Communicator> communicator_;  // Keeps the pool alive.
-  std::atomic<int> references_ = 0;             // One for the handle, and one for all the lanes.
+  std::atomic<int> references_ = 0;             // One for each handle, and one for all the lanes.
   std::vector<Operation> operations_;
   std::vector<Transfer> transfers_;
   std::deque<Storage> storage_;
   size_t bytes_ = 0;
   bool on_device_ = false;
-  std::atomic<uint64_t> first_call_ = 0;
+
   std::atomic<bool> is_awaited_ = false;
 
   std::mutex mutex_;

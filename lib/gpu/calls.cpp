@@ -1,230 +1,212 @@
 #include "lib/gpu/calls.hpp"
 
-#include "lib/os/log.hpp"
+#include "lib/engine/commit_loop.hpp"
+#include "lib/engine/lane.hpp"
+#include "lib/engine/signature.hpp"
 
 namespace tutti::device {
 namespace {
 
-constexpr double answer_seconds = 2;
+constexpr std::string_view set_up_label = "set-up for CUDA memory";
+
+std::unique_ptr<Executor> executor_for(ControlPlane& control, Links& links,
+                                       const ExecutorFactory& make) {
+  if (control.membership) return std::make_unique<CommitLoop>(control, Traffic::gpu, links, make);
+  return make(links, View::first(control.size).ranks());
+}
 
 }  // namespace
 
-Calls::Calls(Communicator& comm, cuda::Gpu& gpu, const std::function<void()>& wake)
-    : comm_(comm),
-      control_(comm.control()),
-      circle_(comm, gpu),
-      loans_(circle_),
-      watchdog_(control_.endpoint) {
-  if (circle_.size() < comm.size()) relay_.emplace(comm, circle_, wake);
+Calls::Calls(ControlPlane& control, Links& links, RankMemory& memory, Mapper& mapper, Finish finish)
+    : control_(control),
+      survives_(control.membership != nullptr),
+      finish_(std::move(finish)),
+      control_block_(*memory.control, memory.order_room),
+      executor_(executor_for(control, links,
+                             [this, parts = RankParts{control, memory, control_block_, mapper}](
+                                 PeerLinks& its, const std::vector<int>& ranks) {
+                               return std::make_unique<GpuExecutor>(
+                                   parts, its, ranks, std::bind_front(&Calls::publish, this));
+                             })),
+      monitor_(control, Traffic::gpu, links, *executor_),
+      set_up_barrier_{.call = {.detail = mix(0, set_up_label)}, .label = set_up_label} {}
+
+std::shared_ptr<Programs> Calls::programs() const {
+  const std::lock_guard lock(mutex_);
+  return programs_;
 }
 
-// Each rank writes its stream before it reads its peers', so of two that clash one at least sees
-// it.
-void Calls::admit(const cuda::StreamInfo& stream, size_t operations) {
-  auto& issues = circle_.board()->issues;
-  Board::Issue& mine = issues[circle_.index()];
-  mine.stream = stream.id;
-  mine.ticket = tickets_ + operations;
-  for (int peer = 0; peer < circle_.size(); ++peer) {
-    const Circle::Fellow& fellow = circle_.fellow(peer);
-    if (peer == circle_.index() || !fellow.same_process || !fellow.same_gpu) continue;
-    if (stream.is_legacy || (issues[peer].ticket > tickets_ && issues[peer].stream == stream.id)) {
-      mine.ticket = tickets_;
-      refuse(
-          "rank {} and rank {} share a GPU in one process, so each needs a stream of its own, and "
-          "not the default one: there the first would wait for the second, which is behind it",
-          comm_.rank(), fellow.rank);
-    }
+void Calls::publish(std::shared_ptr<Programs> programs) {
+  const Topology& topology = programs->topology;
+  needs_proxy_ = survives_ || topology.has_proxied_links || topology.takes_turns;
+  const std::lock_guard lock(mutex_);
+  programs_ = std::move(programs);
+}
+
+void Calls::add(Entry entry) {
+  const std::lock_guard lock(mutex_);
+  const Operation& operation = entry.operation;
+  if (auto& [detail, label] = labels_[operation.call.detail % labels_.size()];
+      !operation.label.empty() && detail != operation.call.detail) {
+    detail = operation.call.detail;
+    label = operation.label;
+  }
+  if (entry.ticket != 0) {
+    if (plain_.empty())
+      control_.update_gpu_calls([](GpuCalls& calls) { calls.has_unfinished = true; });
+    plain_.push_back(std::move(entry));
+  } else if (entry.request != 0) {
+    captured_.emplace(entry.request, std::move(entry));
   }
 }
 
-void Calls::enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::StreamInfo& facts) {
-  const uint64_t ticket = ++tickets_;
-  {
-    const std::lock_guard lock(mutex_);
-    pending_.push_back({ticket, &work, index});
-    ++unfinished_;
-  }
-  try {
-    // Calls share the staging, so they run one after another whatever their streams.
-    uint64_t& finished = circle_.seat().finished;
-    if (std::exchange(last_stream_, facts.id) != facts.id && word(finished) + 1 < ticket) {
-      circle_.gpu().wait(stream, circle_.address_of_word(&finished), ticket - 1);
-    }
-    put_on_stream(work.operations()[index], ticket, stream);
-  } catch (const std::exception&) {
-    control_.failure.set_local(current_failure());
-    circle_.gpu().synchronize(stream);
-    word(circle_.seat().finished) = ticket;
-    abandoned_through_ = std::max<uint64_t>(abandoned_through_, ticket);
-    throw;
-  }
+std::string Calls::label_of(const Call& call) {
+  const std::lock_guard lock(mutex_);
+  const auto& [detail, label] = labels_[call.detail % labels_.size()];
+  return detail == call.detail ? label : "";
 }
 
-void Calls::put_on_stream(const Operation& operation, uint64_t ticket, cuda::Stream stream) {
-  signature_ = mix(signature_, operation.call.hash());
-  cuda::Launch blank = circle_.blank();
-  blank.ticket = ticket;
-  blank.signature = signature_;
-  blank.dtype = tutti_dtype(operation.call.dtype);
-  blank.op = tutti_op(operation.call.op);
-  blank.divisor = comm_.size();
-  blank.factor = operation.factor.value_or(1);
-  blank.doubts = relay_.has_value();
-  Script script(circle_, loans_, stream, blank);
-  schedule(script, Layout(operation, comm_.rank(), comm_.size()), control_.settings,
-           relay_ ? &*relay_ : nullptr, signature_);
-  script.report(circle_.seat().finished, ticket);
+Mask Calls::active() const {
+  const std::lock_guard lock(mutex_);
+  return active_at_ == control_.history.progress() ? active_ : nullptr;
 }
 
-bool Calls::is_empty() const { return unfinished_ == 0; }
-
-bool Calls::retire() {
-  for (bool any = false;; any = true) {
-    std::unique_lock lock(mutex_);
-    if (pending_.empty()) return any;
-    const Pending oldest = pending_.front();
-    const bool abandoned = oldest.ticket <= abandoned_through_;
-    if (!abandoned && oldest.ticket > word(circle_.seat().finished)) return any;
-    const uint64_t first_failed = word(circle_.seat().failed);
-    const bool failed = abandoned || (first_failed != 0 && oldest.ticket >= first_failed);
-    // The steward has yet to find the words for it.
-    if (failed && !control_.failure.is_set()) return any;
-    pending_.pop_front();
-    lock.unlock();
-
-    std::optional<Failure> failure;
-    if (failed) failure = control_.failure.cause();
-    if (failed && first_failed != 0 && oldest.ticket > first_failed) {
-      failure = failed_earlier(*failure);
-    }
-    oldest.work->finish_device_part(failure ? &*failure : nullptr);
-    --unfinished_;
-  }
+void Calls::forget_destroyed_graphs() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(captured_,
+                [](const auto& entry) { return entry.second.graph->is_destroyed.load(); });
 }
 
 bool Calls::advance() {
-  if (is_empty()) {
-    stall_.reset();
+  if (set_up_timeout_ == 0) return false;
+  // Under survive=1 the host sees every call, and keeps the history itself.
+  bool moved = !survives_ &&
+               control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
+  if (current_ == nullptr) moved |= begin_next();
+  if (is_running()) moved |= execute();
+  control_block_.resume(false);
+  return retire(nullptr) || moved;
+}
+
+// Under survive=1, set-up runs within a call, so that it survives too. All ranks make that call at
+// their start, and after each admission, from which a replacement counts its calls.
+bool Calls::begin_next() {
+  if (const uint32_t request = served_ == nullptr ? control_block_.take_request() : 0) {
+    const std::lock_guard lock(mutex_);
+    const auto found = captured_.find(request);
+    served_ = found != captured_.end() ? &found->second
+                                       : &*std::ranges::find(plain_, request, &Entry::request);
+  }
+  if (survives_ && (served_ != nullptr || !admission_)) {
+    const Membership::SharedView admission = control_.membership->admission();
+    const uint32_t epoch = admission ? admission->epoch : 0;
+    if (std::exchange(admission_, epoch) != epoch) {
+      if (admission) control_.gpu_history.restart(admission->start.gpu_committed, epoch);
+      set_up_barrier_.timeout =
+          served_ != nullptr ? served_->operation.timeout : set_up_timeout_.load();
+      begin(set_up_barrier_);
+      return true;
+    }
+  }
+  if (served_ != nullptr) begin(served_->operation);
+  return served_ != nullptr;
+}
+
+void Calls::begin(const Operation& operation) {
+  current_ = &operation;
+  const auto sign = [&] {
+    return control_.gpu_history.begin(operation.call, operation.label) & hash_bits;
+  };
+  executor_->start(operation, survives_ ? sign() : 0);
+}
+
+bool Calls::execute() {
+  try {
+    const bool is_done = executor_->advance(nullptr);
+    const bool has_moved = executor_->moved();
+    if (current_ == nullptr) has_announced_ = is_done;
+    if (has_moved) monitor_.on_call_end();
+    if (!is_set_up_ && is_done) {
+      is_set_up_ = true;
+      finish_(nullptr, nullptr);
+    }
+    if (!is_done || current_ == nullptr) return has_moved;
+  } catch (const BadMessage& bad) {
+    monitor_.on_bad_message(bad);
     return false;
   }
-  bool moved = false;
-  if (!control_.failure.is_set() && word(circle_.seat().failed) != 0) explain_verdict();
-  if (!control_.failure.is_set() && relay_) moved = relay_->advance();
-  if (!control_.failure.is_set()) examine();
-  if (control_.failure.is_set()) {
-    circle_.release();
-    if (relay_) relay_->release();
+  monitor_.on_call_end();
+  if (survives_) control_.gpu_history.end();
+  if (std::exchange(current_, nullptr) != &set_up_barrier_) end_served();
+  return true;
+}
+
+// The entry may go as soon as the kernel has its last order.
+void Calls::end_served() {
+  using enum cuda::Order::Kind;
+  const Entry& entry = *std::exchange(served_, nullptr);
+  const Mask mask = executor_->active();
+  const std::optional<Failure>& failure = executor_->failure();
+  if (failure) log(control_.settings.verbosity, TUTTI_LOG_ERROR, failure->what());
+  if (mask && !entry.graph) entry.work->record(mask, failure);
+  {
+    const std::lock_guard lock(mutex_);
+    active_ = mask;
+    active_at_ = control_.history.progress();
   }
-  return retire() || moved;
+  const bool lacks_any = mask && std::ranges::count(*mask, 0) > 0;
+  control_block_.give({.kind = failure ? fail : succeed},
+                      lacks_any ? std::as_bytes(std::span(*mask)) : std::span<const std::byte>());
 }
 
-// The call with this ticket, or for 0 the oldest.
-std::optional<Calls::Oldest> Calls::find(uint64_t ticket) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::lower_bound(pending_, ticket, {}, &Pending::ticket);
-  if (found == pending_.end()) return std::nullopt;
-  const Operation& operation = found->work->operations()[found->index];
-  const uint64_t first = found->work->first_call();
-  Oldest call{found->ticket, first == 0 ? 0 : first + found->index,
-              describe(operation.call, operation.label), operation.timeout};
-  if (call.number != 0) call.text = fmt::format("call {}, {}", call.number, call.text);
-  if (ticket == 0) return call;
-  const Layout layout(operation, comm_.rank(), comm_.size());
-  const int culprit = circle_.fellow(circle_.seat().culprit % circle_.size()).rank;
-  call.expected_count = layout.received(culprit).size / layout.element_size;
-  return call;
-}
-
-void Calls::explain_verdict() {
-  cuda::Seat& seat = circle_.seat();
-  const Oldest call = *find(word(seat.failed));
-  const int peer = circle_.fellow(seat.culprit % circle_.size()).rank;
-  if (seat.verdict == cuda::Verdict::other_count) {
-    control_.failure.set(
-        {TUTTI_MISMATCH,
-         fmt::format("{} differs: rank {} sends {} elements to rank {}, which expects {}",
-                     call.text, peer, seat.found_count, comm_.rank(), call.expected_count)});
-  } else if (seat.verdict == cuda::Verdict::other_call) {
-    control_.failure.set(
-        watchdog_.differs(peer, fmt::format("rank {} is in {}, but rank {} is in another call",
-                                            comm_.rank(), call.text, peer)));
-  } else {
-    // The peer's kernel has given up. Its steward is about to say why, unless it has died.
-    const double since = now();
-    std::optional<Watchdog::Loss> loss;
-    while (!loss && !control_.endpoint.await_failure(max_sleep_seconds / 10)) {
-      loss = watchdog_.check(peer, since, false);
+// The last call keeps the lane running until the peers have heard of its end.
+bool Calls::retire(const Failure* cause) {
+  for (bool any = false;; any = true) {
+    std::unique_lock lock(mutex_);
+    if (plain_.empty()) return any;
+    const uint64_t ticket = plain_.front().ticket;
+    const bool has_succeeded = ticket <= control_block_.last_succeeded();
+    const bool has_failed = ticket <= control_block_.last_failed() || ticket >= abandoned_from_;
+    if (cause == nullptr ? !has_succeeded : !has_succeeded && !has_failed) return any;
+    if (cause == nullptr && !survives_ && plain_.size() == 1) {
+      lock.unlock();
+      control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
+      execute();
+      if (!has_announced_ && !is_in_call()) return any;
+      lock.lock();
     }
-    if (loss) control_.failure.set(watchdog_.lost(peer, call.text, std::move(loss->how)));
+    const WorkHandle work = std::move(plain_.front().work);
+    plain_.pop_front();
+    if (plain_.empty())
+      control_.update_gpu_calls([](GpuCalls& calls) { calls.has_unfinished = false; });
+    lock.unlock();
+
+    std::optional<Failure> failure;
+    if (!has_succeeded)
+      failure = std::exchange(has_failed_call_, true) ? failed_earlier(*cause) : *cause;
+    finish_(work.get(), failure ? &*failure : nullptr);
   }
 }
 
-void Calls::examine() {
-  auto& seats = circle_.board()->seats;
-  cuda::Seat& seat = circle_.seat();
-  const uint64_t finished = word(seat.finished);
-  const uint64_t progress = finished + word(seat.staged) + word(seat.delivered);
-  if (!stall_ || stall_->progress != progress) stall_ = Stall{progress};
-  const double waited = stall_->stopwatch.read();
-  if (waited < max_sleep_seconds / 10) return;
-  const std::optional<Oldest> call = find(0);
-  if (!call || call->ticket <= finished) return;
-
-  // A peer that has finished this call owes nothing more to it, and may leave.
-  for (int index = 0; index < circle_.size(); ++index) {
-    const auto owes = [&] { return word(seats[index].finished) < call->ticket; };
-    if (index == circle_.index() || !owes()) continue;
-    const int peer = circle_.fellow(index).rank;
-    if (auto loss = watchdog_.check(peer, stall_->since, false); loss && owes()) {
-      return control_.failure.set(watchdog_.lost(peer, call->text, std::move(loss->how)));
-    }
-  }
-  // Ranks in different calls may wait on different parts. Some two neighbours then differ.
-  if (relay_ && now() - stall_->compared_at >= 2 * max_sleep_seconds) {
-    stall_->compared_at = now();
-    control_.endpoint.call((comm_.rank() + 1) % comm_.size(), {}, answer_seconds,
-                           [](const RpcResult&) {});
-  }
-
-  const auto report = [&](std::string_view verb, double seconds) {
-    return fmt::format("{} {} {} s in {}: {}", control_.roster().describe(comm_.rank()), verb,
-                       seconds, call->text, find_straggler(*call));
-  };
-  if (waited >= call->timeout) {
-    control_.failure.set({TUTTI_TIMEOUT, report("timed out after", call->timeout)});
-  } else if (waited >= long_wait_seconds && !std::exchange(stall_->has_warned, true)) {
-    log(control_.settings.verbosity, TUTTI_LOG_WARN, report("has waited", long_wait_seconds));
-  }
+void Calls::check_stall(bool is_draining) {
+  if (!is_running() || (current_ == nullptr && is_set_up_ && !is_in_call())) return;
+  const double timeout = current_ != nullptr ? current_->timeout
+                         : is_set_up_        ? control_block_.timeout()
+                                             : set_up_timeout_.load();
+  std::unique_lock lock(mutex_);
+  const bool is_awaited = !plain_.empty() && plain_.front().work->is_awaited();
+  lock.unlock();
+  monitor_.check(timeout, is_draining || is_awaited || !is_set_up_);
 }
 
-std::string Calls::find_straggler(const Oldest& call) {
-  const Roster& roster = control_.roster();
-  for (int peer = 0; peer < roster.size() && !control_.failure.is_set(); ++peer) {
-    if (peer == roster.rank) continue;
-    const RpcResult outcome = control_.endpoint.ping_and_wait(peer, answer_seconds);
-    const HistorySnapshot& past = outcome.reply.report.history;
-    if (outcome.kind != RpcResult::Kind::answered) {
-      return fmt::format("{} does not answer; tried {}", roster.describe(peer), outcome.attempts);
-    }
-    if (past.calls < call.number) {
-      return fmt::format("{} has not arrived; its last call was {}", roster.describe(peer),
-                         past.last_call());
-    }
-  }
-  constexpr std::string_view cure = "look for what holds that CUDA stream up";
-  for (int index = 0; index < circle_.size() && !relay_; ++index) {
-    if (word(circle_.board()->seats[index].reached) >= call.ticket) continue;
-    return fmt::format("{} has made the call, but its stream has not reached it; {}",
-                       roster.describe(circle_.fellow(index).rank), cure);
-  }
-  return fmt::format("all ranks have made the call, but a stream has not reached it; {}", cure);
-}
-
-void Calls::keep() {
-  Board& board = *circle_.board();
-  const uint32_t seen = board.news;
-  board.await_news(seen, loans_.tend() ? max_sleep_seconds : max_sleep_seconds / 100);
+bool Calls::discard(const Failure& cause) {
+  control_block_.stop();
+  current_ = nullptr;
+  served_ = nullptr;
+  needs_proxy_ = false;
+  const bool ends_set_up = set_up_timeout_ > 0 && !std::exchange(is_set_up_, true);
+  if (ends_set_up) finish_(nullptr, nullptr);
+  return retire(&cause) || ends_set_up;
 }
 
 }  // namespace tutti::device

@@ -1,93 +1,99 @@
-// A communicator's collectives on device memory, from the moment at which they are put on a stream
-// until it has passed them. It finds out why when one stands still, and releases it after a
-// failure.
-//
-// Two threads help. The steward calls `advance`, and never CUDA: a caller in cudaFree can hold the
-// driver's locks while it waits for a stream that waits for the steward. The keeper makes the calls
-// to CUDA that nobody else is there to make.
+// Follows a communicator's collectives on CUDA memory from the host. It serves the launches that
+// have no program, finds out why a kernel stands still, and ends a call's handle once the stream
+// has passed it. A replay needs no entry here, unless it is served.
 #pragma once
 
-#include "lib/control/watchdog.hpp"
-#include "lib/gpu/schedules.hpp"
+#include <deque>
+
+#include "lib/engine/stall_monitor.hpp"
+#include "lib/engine/work.hpp"
+#include "lib/gpu/gpu_executor.hpp"
+#include "lib/gpu/graph.hpp"
 
 namespace tutti::device {
 
 class Calls {
  public:
-  // Collective, and blocks.
-  Calls(Communicator& comm, cuda::Gpu& gpu, const std::function<void()>& wake);
-  Calls(const Calls&) = delete;
-  ~Calls() {
-    if (control_.failure.is_set()) circle_.release();
+  // Ends one part of a work. The work is null for the part that stands for set-up.
+  using Finish = std::function<void(Work*, const Failure*)>;
+
+  struct Entry {
+    WorkHandle work;
+    Operation operation;  // It points into the work.
+    uint64_t ticket = 0;  // These two are those of the cuda::Launch.
+    uint32_t request = 0;
+    std::shared_ptr<Graph> graph;
+    PinnedHeap::Block blocks;
+  };
+
+  Calls(ControlPlane& control, Links& links, RankMemory& memory, Mapper& mapper, Finish finish);
+
+  // Any thread may call these.
+
+  // Comes before the first `add`, and adds one part.
+  void begin_set_up(double timeout) { set_up_timeout_ = timeout; }
+  // Null until set-up is done.
+  [[nodiscard]] std::shared_ptr<Programs> programs() const;
+  // An entry with a ticket is one part.
+  void add(Entry entry);
+  // No launch from this ticket on will ever end.
+  void abandon(uint64_t from_ticket) {
+    abandoned_from_ = std::min<uint64_t>(abandoned_from_, from_ticket);
   }
+  // The ranks that took part in the last call, or null if one on host memory has come since.
+  [[nodiscard]] Mask active() const;
 
-  // One thread at a time calls these. `admit` refuses a stream on which the calls would hang.
-  void admit(const cuda::StreamInfo& stream, size_t operations);
-  // Whatever happens, it sees to it that the operation's part ends.
-  void enqueue(Work& work, size_t index, cuda::Stream stream, const cuda::StreamInfo& facts);
-  [[nodiscard]] bool needs_steward() const { return relay_.has_value(); }
+  // Only the lane's driver calls these. They mean what those of Lane do.
 
-  // Any thread may finish the calls that have ended. Returns whether there were any.
-  bool retire();
-  [[nodiscard]] bool is_empty() const;
-  [[nodiscard]] bool has_given_up() const { return word(circle_.seat().failed) != 0; }
-  // For the steward. Returns whether anything changed.
   bool advance();
-  // The device is ruined, so nothing on it will ever end, and nothing writes any more.
-  void abandon() { abandoned_through_ = UINT64_MAX; }
-
-  // For the keeper: tends the loans, and then sleeps for a nap at most.
-  void keep();
-  void wake_keeper() { circle_.board()->announce(); }
+  void check_stall(bool is_draining);
+  [[nodiscard]] bool awaits_message(LinkId link) const {
+    return is_running() && executor_->awaits_message(link);
+  }
+  bool discard(const Failure& cause);
+  [[nodiscard]] bool is_in_call() const { return control_block_.is_in_call(); }
+  // Whether a kernel depends on how soon the lane is advanced.
+  [[nodiscard]] bool needs_proxy() const { return needs_proxy_; }
+  void forget_destroyed_graphs();
 
  private:
-  struct Pending {
-    uint64_t ticket;
-    Work* work;
-    size_t index;
-  };
+  [[nodiscard]] bool is_running() const {
+    return set_up_timeout_ > 0 && (!survives_ || current_ != nullptr);
+  }
+  void publish(std::shared_ptr<Programs> programs);
+  std::string label_of(const Call& call);
+  bool begin_next();
+  void begin(const Operation& operation);
+  bool execute();
+  void end_served();
+  bool retire(const Failure* cause);
 
-  // The oldest call, copied, since another thread may finish it.
-  struct Oldest {
-    uint64_t ticket;
-    uint64_t number;  // In the history, or 0.
-    std::string text;
-    double timeout;
-    uint64_t expected_count;
-  };
-
-  // A wait in which nothing has moved.
-  struct Stall {
-    uint64_t progress;
-    double since = now();
-    double compared_at = since;
-    Stopwatch stopwatch;
-    bool has_warned = false;
-  };
-
-  void put_on_stream(const Operation& operation, uint64_t ticket, cuda::Stream stream);
-  [[nodiscard]] std::optional<Oldest> find(uint64_t ticket) const;
-  void explain_verdict();
-  void examine();
-  std::string find_straggler(const Oldest& call);
-
-  Communicator& comm_;
   ControlPlane& control_;
-  Circle circle_;
-  Loans loans_;
-  std::optional<Relay> relay_;
+  const bool survives_;
+  const Finish finish_;
+  ControlBlock control_block_;
+  const std::unique_ptr<Executor> executor_;
+  StallMonitor monitor_;
+  std::atomic<double> set_up_timeout_ = 0;
+  std::atomic<uint64_t> abandoned_from_ = UINT64_MAX;
 
-  uint64_t tickets_ = 0;
-  uint64_t signature_ = 0;
-  uint64_t last_stream_ = 0;
+  // Only the driver touches these.
+  bool is_set_up_ = false;
+  bool needs_proxy_ = true;
+  bool has_announced_ = true;
+  bool has_failed_call_ = false;
+  const Entry* served_ = nullptr;  // The launch that waits for orders.
+  const Operation* current_ = nullptr;
+  Operation set_up_barrier_;
+  std::optional<uint32_t> admission_;  // The epoch of the last one that the history has followed.
 
   mutable std::mutex mutex_;
-  std::deque<Pending> pending_;
-  std::atomic<size_t> unfinished_ = 0;  // Those, and the ones whose callbacks are running.
-  std::atomic<uint64_t> abandoned_through_ = 0;
-
-  Watchdog watchdog_;
-  std::optional<Stall> stall_;
+  std::shared_ptr<Programs> programs_;
+  std::deque<Entry> plain_;
+  std::map<uint32_t, Entry> captured_;                        // By request.
+  std::array<std::pair<uint64_t, std::string>, 256> labels_;  // By Call::detail.
+  Mask active_;
+  uint64_t active_at_ = 0;  // The progress of the host's history at that time.
 };
 
 }  // namespace tutti::device

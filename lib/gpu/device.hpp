@@ -6,11 +6,8 @@
 
 namespace tutti::device {
 
-// Goes into Call::detail, so that a call on device memory differs from the same one on the host's.
-inline constexpr uint64_t mark = 0x63756461;
-
-// In place of Communicator::post: puts the work on `stream`, sends first and receives last. It
-// blocks only in a communicator's first collective.
+// In place of Communicator::post: puts the work on `stream`. It blocks only in a communicator's
+// first collective, and only in a process that has one of its ranks.
 void submit(Work& work, void* stream, bool has_handle);
 
 // Refuses a buffer that CUDA does not know.

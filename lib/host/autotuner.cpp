@@ -1,5 +1,7 @@
 #include "lib/host/autotuner.hpp"
 
+#include "lib/engine/signature.hpp"
+
 #include <set>
 
 #include "lib/reduce/types.hpp"
@@ -59,7 +61,7 @@ Autotuner::Autotuner(PeerLinks& links, const Participants& participants, const S
   entry.times.until_next = nanoseconds_since(entry.began);
   exchange_of_times_.in = reinterpret_cast<std::byte*>(&entry.times);
   exchange_of_times_.out = reinterpret_cast<std::byte*>(&slowest_);
-  channels_.start(exchange_of_times_, mix(signature, 1), {});
+  channels_.start(exchange_of_times_, salted(signature, 1), {});
   phase_ = Phase::exchanging;
 }
 

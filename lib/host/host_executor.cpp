@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "lib/engine/signature.hpp"
 #include "lib/host/lending.hpp"
 #include "lib/reduce/streaming.hpp"
 
@@ -60,7 +61,7 @@ void HostExecutor::start(const Operation& operation, uint64_t signature, const M
 
 // Tiles look alike, so ranks that differed in the number of channels would take the wrong ones.
 void HostExecutor::take_share(int channels) {
-  call_signature_ = signature_ = mix(call_signature_, channels);
+  call_signature_ = signature_ = salted(call_signature_, channels);
   first_tile_ = tiling_.tiles * channel_ / channels;
   end_tile_ = tiling_.tiles * (channel_ + 1) / channels;
 }
@@ -144,7 +145,7 @@ bool HostExecutor::run_step(BoundStep& step, std::span<const Segment, Extent> se
     Term& term = step.terms[source.term];
     if (arrived->signature != signature_ || arrived->size != count * prepared_->width(term.partial))
         [[unlikely]] {
-      reject(*arrived, source.peer);
+      check(*arrived, count * prepared_->width(term.partial), source.peer);
     }
     term.data = arrived->data;
     fetched &= term.data != nullptr;
@@ -219,8 +220,15 @@ void HostExecutor::produce(std::byte* out, const Segment& segment, BoundStep& st
   }
 }
 
-[[gnu::noinline]] void HostExecutor::reject(const Message& arrived, int peer) const {
-  const uint64_t sent = arrived.signature - call_signature_;
+// For a message that differs from the expected one. It throws unless the difference is allowed.
+[[gnu::noinline]] void HostExecutor::check(const Message& arrived, size_t size, int peer) const {
+  if (!gpu_calls_agree(arrived.signature, signature_)) {
+    const bool is_same_call = hash_distance(signature_, arrived.signature) == 0;
+    throw BadMessage(is_same_call ? BadMessage::Kind::other_memory : BadMessage::Kind::other_call,
+                     peer);
+  }
+  if (hash_distance(signature_, arrived.signature) == 0 && arrived.size == size) return;
+  const uint64_t sent = hash_distance(call_signature_, arrived.signature);
   if (operation_->call.pairwise() && sent < plausible_count) {
     throw BadMessage(BadMessage::Kind::other_count, peer, sent, signature_ - call_signature_);
   }

@@ -61,7 +61,7 @@ class HostExecutor {
   bool run_step(BoundStep& step, std::span<const Segment, Extent> segments, size_t count);
   template <size_t Extent>
   void produce(std::byte* out, const Segment& segment, BoundStep& step);
-  [[noreturn]] void reject(const Message& arrived, int peer) const;
+  void check(const Message& arrived, size_t size, int peer) const;
   bool fetch(BoundStep& step, std::byte* target);
   void send(std::span<const StepPeer> sends, std::span<const std::byte> bytes, Place from);
 

@@ -26,19 +26,27 @@ size_t larger_buffer_bytes(const Call& call, size_t ranks) {
   return prepared;
 }
 
-Query PlanCache::query_for(const Call& call) const {
-  const bool wide = settings_.wide_partials();
+Query query_for(const Call& call, size_t ranks, const Settings& settings, bool wide_partials) {
   const auto ratio = [&](bool is_wide) {
     const auto dtype = static_cast<tutti_dtype>(call.dtype);
     return reduces(call.collective) ? partial_ratio(dtype, tutti_op(call.op), is_wide) : 1;
   };
   return {.collective = call.collective,
-          .bytes = larger_buffer_bytes(call, participants_.ranks.size()),
+          .bytes = larger_buffer_bytes(call, ranks),
           .pairwise = call.pairwise(),
-          .reproducible = settings_.reproducible,
-          .forced = settings_.algorithm,
-          .partial_ratio = ratio(wide),
-          .rounds_partials = ratio(wide) != ratio(true)};
+          .reproducible = settings.reproducible,
+          .forced = settings.algorithm,
+          .partial_ratio = ratio(wide_partials),
+          .rounds_partials = ratio(wide_partials) != ratio(true)};
+}
+
+Plan plan_among(const Planner& planner, const Algorithm& algorithm, const Call& call,
+                std::span<const int> ranks, int own_rank, int size) {
+  const auto index_of = [&](int rank) {
+    return static_cast<int>(std::ranges::lower_bound(ranks, rank) - ranks.begin());
+  };
+  return renumber(planner.plan(algorithm, index_of(own_rank), index_of(call.root)), call.collective,
+                  ranks, size);
 }
 
 BoundPlan& PlanCache::plan_for(const Algorithm& algorithm, const Call& call) {
@@ -51,14 +59,9 @@ BoundPlan& PlanCache::plan_for(const Algorithm& algorithm, const Call& call) {
     barrier_ = {};
     plans_.clear();
   }
-  const std::vector<int>& ranks = participants_.ranks;
-  const auto index_of = [&](int rank) {
-    return static_cast<int>(std::ranges::lower_bound(ranks, rank) - ranks.begin());
-  };
-  Plan plan = planner_.plan(algorithm, index_of(participants_.own_rank), index_of(call.root));
-  return plans_
-      .try_emplace(key, renumber(std::move(plan), call.collective, ranks, participants_.size))
-      .first->second;
+  Plan plan = plan_among(planner_, algorithm, call, participants_.ranks, participants_.own_rank,
+                         participants_.size);
+  return plans_.try_emplace(key, std::move(plan)).first->second;
 }
 
 }  // namespace tutti

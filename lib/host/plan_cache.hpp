@@ -18,6 +18,11 @@ struct Participants {
 // A pairwise call gives 0, since no rank knows the others' sizes.
 size_t larger_buffer_bytes(const Call& call, size_t ranks);
 
+Query query_for(const Call& call, size_t ranks, const Settings& settings, bool wide_partials);
+// The plan of `own_rank` among `ranks`, with ranks and blocks numbered among all `size`.
+Plan plan_among(const Planner& planner, const Algorithm& algorithm, const Call& call,
+                std::span<const int> ranks, int own_rank, int size);
+
 class PlanCache {
  public:
   PlanCache(Participants participants, const Settings& settings)
@@ -47,7 +52,9 @@ class PlanCache {
     return prepared.bound_plan != nullptr && prepared.call == call && prepared.wanted == wanted;
   }
 
-  [[nodiscard]] Query query_for(const Call& call) const;
+  [[nodiscard]] Query query_for(const Call& call) const {
+    return tutti::query_for(call, participants_.ranks.size(), settings_, settings_.wide_partials());
+  }
 
   const PreparedCall& look_up(const Call& call, const Algorithm* wanted);
   BoundPlan& plan_for(const Algorithm& algorithm, const Call& call);

@@ -7,12 +7,6 @@ namespace {
 
 using enum Collective;
 
-size_t longest_block(const Operation& operation) {
-  if (!operation.call.uneven) return operation.call.count;
-  return std::max(std::ranges::max(operation.ins, {}, &Block::count).count,
-                  std::ranges::max(operation.outs, {}, &Block::count).count);
-}
-
 }  // namespace
 
 void PreparedCall::prepare(const Call& for_call, BoundPlan& with, int among, bool wide_partials,
@@ -60,9 +54,8 @@ size_t PreparedCall::bytes_of(const Operation& operation) const {
 
 bool PreparedCall::streams(const Operation& operation, bool is_flipped) const {
   // A line that has just been read as input is in the cache anyway.
-  const bool overwrites =
-      operation.in_place && (reduces(call.collective) || call.collective == alltoall);
-  return (bytes_of(operation) >= min_streaming_bytes) != is_flipped && !overwrites;
+
+  return (bytes_of(operation) >= min_streaming_bytes) != is_flipped && !overwrites_input(operation);
 }
 
 Segment PreparedCall::segment_of(const Operation& operation, const Tiling& tiles, int block,

@@ -154,18 +154,20 @@ void Agreement::on_death() {
 }
 
 Agreement::Count Agreement::count() const {
-  Count count{.progress = {view_.start.committed}};
+  Count count{
+      .progress = {.committed = view_.start.committed, .gpu_committed = view_.start.gpu_committed}};
   std::map<int, DeathRecord> dead;
   std::set<int> silent = state_.silent;
   for (const auto& [rank, reply] : state_.promises) {
-    count.progress = std::max(count.progress, reply.voter.progress);
+    count.progress.catch_up_with(reply.voter.progress);
     for (const DeathRecord& death : reply.voter.dead) dead[death.rank] = death;
     silent.insert(reply.silent.begin(), reply.silent.end());
   }
   dead.erase(own_.rank);
   for (const int rank : view_.ranks()) {
     if (const auto death = dead.find(rank); death != dead.end()) {
-      count.progress = std::max(count.progress, Progress{death->second.committed});
+      count.progress.catch_up_with(
+          {.committed = death->second.committed, .gpu_committed = death->second.gpu_committed});
       if (death->second.contested > view_.epoch) count.against.push_back(rank);
     } else if (state_.promises.contains(rank)) {
       count.voters.push_back(rank);

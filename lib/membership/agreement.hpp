@@ -29,9 +29,10 @@ struct Ballot {
 struct DeathRecord {
   int32_t rank = 0;
   uint32_t contested = 0;  // One more than the last epoch that it contested.
-  uint64_t committed = 0;  // Its last committed call, if it left in good order.
+  uint64_t committed = 0;  // Its last committed calls, if it left in good order.
+  uint64_t gpu_committed = 0;
 
-  auto fields() { return std::tie(rank, contested, committed); }
+  auto fields() { return std::tie(rank, contested, committed, gpu_committed); }
 };
 
 // What a voter tells the leader with its promise.

@@ -51,7 +51,7 @@ class Lifelines::Reader final : public Task {
 void Lifelines::hold(MemberId peer, ByteStream socket, bool is_late) {
   if (!socket) return;
   auto lifeline = std::make_shared<Lifeline>(Lifeline{peer, std::move(socket), is_late});
-  if (is_late || own_.contested > 0 || own_.committed > 0) publish(*lifeline);
+  if (is_late || own_.contested > 0 || own_.committed + own_.gpu_committed > 0) publish(*lifeline);
   if (is_closed_) return;
   lifelines_.remove_if([](const auto& held) { return held.expired(); });
   lifelines_.push_back(lifeline);
@@ -83,8 +83,9 @@ void Lifelines::publish_contested(uint32_t epoch) {
   if (std::exchange(own_.contested, epoch + 1) <= epoch) publish();
 }
 
-void Lifelines::publish_committed(uint64_t committed) {
-  own_.committed = committed;
+void Lifelines::publish_committed(const Progress& progress) {
+  own_.committed = progress.committed;
+  own_.gpu_committed = progress.gpu_committed;
   publish();
 }
 

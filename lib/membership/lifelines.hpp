@@ -32,7 +32,7 @@ class Lifelines {
 
   // These update this rank's own record on every lifeline.
   void publish_contested(uint32_t epoch);
-  void publish_committed(uint64_t committed);
+  void publish_committed(const Progress& progress);
   // From now on this rank counts as ended.
   void close_all();
 

@@ -112,15 +112,18 @@ void Membership::concede(std::vector<int> silent) {
   });
 }
 
-void Membership::request_view_change(uint32_t epoch, std::optional<int> silent) {
-  calls_ |= frozen;
+void Membership::request_view_change(uint32_t epoch, std::optional<int> silent, Traffic lane) {
+  calls_[index_of(lane)] |= frozen;
   post([=, this] {
     if (epoch == epoch_) agreement_.request_view_change(silent);
   });
 }
 
 void Membership::publish_committed() {
-  post([this] { lifelines_.publish_committed(calls_ / one_call); });
+  post([this] {
+    lifelines_.publish_committed(
+        {.committed = calls_[0] / one_call, .gpu_committed = calls_[1] / one_call});
+  });
 }
 
 void Membership::contest_epoch() {
@@ -128,17 +131,18 @@ void Membership::contest_epoch() {
 }
 
 void Membership::commit_and_admit(uint32_t epoch, const Progress& admitting) {
-  if (const std::lock_guard lock(mutex_); !is_frozen()) {
-    calls_ = admitting.committed * one_call + frozen;
+  if (const std::lock_guard lock(mutex_); !is_frozen(Traffic::collective)) {
+    calls_[0] = admitting.committed * one_call + frozen;
     admitting_ = admitting;
   }
   request_view_change(epoch);
 }
 
-Membership::SharedView Membership::resume(uint32_t epoch) {
+Membership::SharedView Membership::resume(Traffic lane, uint32_t epoch) {
   const std::lock_guard lock(mutex_);
   if (view_->epoch < epoch) return nullptr;
-  calls_ = view_->start.committed * one_call + (has_promised_ ? frozen : 0);
+  calls_[index_of(lane)] =
+      view_->start.committed_in(lane) * one_call + (has_promised_ ? frozen : 0);
   return view_;
 }
 
@@ -168,14 +172,19 @@ void Membership::send(int to, const PaxosRequest& request) {
   endpoint_.call(to, {.payload = encode(request)}, context_.settings.silence, then);
 }
 
+Progress Membership::freeze_lanes() {
+  return {.committed = calls_[0].fetch_or(frozen) / one_call,
+          .gpu_committed = calls_[1].fetch_or(frozen) / one_call};
+}
+
 VoterState Membership::freeze() {
   const std::lock_guard lock(mutex_);
   has_promised_ = true;
-  const Progress own{calls_.fetch_or(frozen) / one_call};
-  context_.doorbell(Traffic::collective)->ring();
+  Progress own = freeze_lanes();
+  context_.wake_lanes();
   // The lane may still be in an earlier epoch, and then its count is behind the view's.
-  const bool admits = admitting_.committed > view_->start.committed;
-  return {admits ? admitting_ : own, lifelines_.deaths(*view_), candidates_};
+  if (admitting_.committed > view_->start.committed) own.catch_up_with(admitting_);
+  return {own, lifelines_.deaths(*view_), candidates_};
 }
 
 void Membership::install(const View& view) {
@@ -195,7 +204,7 @@ void Membership::install(const View& view) {
     if (view.admissions != before->admissions) candidates_.clear();
     std::erase_if(dead_, [&](const auto& dead) { return !view.has(dead.first); });
     has_promised_ = false;
-    calls_ |= frozen;
+    freeze_lanes();
     epoch_ = view.epoch;
   }
   context_.wake_lanes();

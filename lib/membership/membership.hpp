@@ -1,5 +1,5 @@
 // Keeps the view of a communicator that survives. It runs the agreement on the service thread, so a
-// rank takes part while its caller computes. The agreement and the collective lane meet in one
+// rank takes part while its caller computes. The agreement and a lane of collectives meet in one
 // atomic word: the lane commits a call only if the agreement has not frozen this rank.
 #pragma once
 
@@ -31,29 +31,32 @@ class Membership final : public MembershipProtocol, Agreement::World {
   void presume_dead(int rank);
   // Fences this rank with no ballot, since the `silent` ranks outnumber those that it can reach.
   void concede(std::vector<int> silent);
-  // Has no effect once `epoch` is over.
-  void request_view_change(uint32_t epoch, std::optional<int> silent = {});
+  // Freezes the lane. It has no other effect once `epoch` is over.
+  void request_view_change(uint32_t epoch, std::optional<int> silent = {},
+                           Traffic lane = Traffic::collective);
   // Tells the neighbours this rank's last committed call, before it ends.
   void publish_committed();
   // For a shrink that leaves out a member which may be alive. That member must not take this rank's
   // end for a plain death.
   void contest_epoch();
 
-  // Only the collective lane calls these.
+  // Only the two lanes of collectives call these.
 
   // Whether the lane's epoch is ending, or has ended.
-  [[nodiscard]] bool is_frozen() const { return (calls_.load() & frozen) != 0; }
-  bool commit(uint64_t call) {
+  [[nodiscard]] bool is_frozen(Traffic lane) const {
+    return (calls_[index_of(lane)] & frozen) != 0;
+  }
+  bool commit(Traffic lane, uint64_t call) {
     uint64_t before = (call - 1) * one_call;
-    return calls_.compare_exchange_strong(before, call * one_call);
+    return calls_[index_of(lane)].compare_exchange_strong(before, call * one_call);
   }
   // Commits a call through a change of view, which takes in the candidates.
   void commit_and_admit(uint32_t epoch, const Progress& admitting);
   // The view to go on in, or null until there is one from `epoch` on.
-  SharedView resume(uint32_t epoch);
+  SharedView resume(Traffic lane, uint32_t epoch);
 
  private:
-  // `calls_` is this bit, plus `one_call` for each call that is committed.
+  // Each of `calls_` is this bit, plus `one_call` for each call that is committed.
   static constexpr uint64_t frozen = 1;
   static constexpr uint64_t one_call = 2;
 
@@ -67,6 +70,9 @@ class Membership final : public MembershipProtocol, Agreement::World {
   void install(const View& view) override;
   void fence(Agreement::FenceCause why, const std::vector<int>& absent) override;
 
+  static size_t index_of(Traffic lane) { return lane == Traffic::gpu ? 1 : 0; }
+  // Returns what the lanes have committed.
+  Progress freeze_lanes();
   void post(std::function<void()> body) { context_.service.post(endpoint_, std::move(body)); }
   void take_in(const View& view);
   void log_change(const View& before, const View& after) const;
@@ -78,7 +84,7 @@ class Membership final : public MembershipProtocol, Agreement::World {
   Endpoint& endpoint_;
   Context& context_;
   const MemberId own_;
-  std::atomic<uint64_t> calls_ = 0;
+  std::array<std::atomic<uint64_t>, 2> calls_{};
   std::atomic<uint32_t> epoch_;
 
   mutable std::mutex mutex_;

@@ -191,8 +191,13 @@ constexpr auto table = std::to_array<Setting>({
     {"single_copy", "auto",
      "on one host, read peers' private buffers with process_vm_readv; auto, 0 or 1",
      set_single_copy},
-    {"cuda_buffer", "65536", "KiB of device memory through which a rank's CUDA collectives go",
-     [](Settings& s, Text v) { s.cuda_buffer = size_t(integer(v, 4, 1 << 20)) << 10; }},
+    {"cuda_buffer", "65536",
+     "KiB of device memory, and at most of pinned memory, for a rank's queues on a GPU",
+     [](Settings& s, Text v) {
+       s.cuda_buffer = size_t(integer(v, 4, max_cuda_buffer >> 10)) << 10;
+     }},
+    flag_row<&Settings::gpudirect>(
+        "gpudirect", "let RDMA devices read and write GPU memory; it has not run on real hardware"),
     {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
      [](Settings& s, Text v) { s.interfaces = items(v); }},
     {"ports", "", "the TCP ports that a process may listen at, such as 5000-5007",

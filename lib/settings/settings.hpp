@@ -10,6 +10,7 @@
 namespace tutti {
 
 inline constexpr int max_ranks = 1 << 20;
+inline constexpr size_t max_cuda_buffer = size_t{1} << 30;
 
 // The text without the white space round it.
 std::string_view trimmed(std::string_view text);
@@ -61,6 +62,7 @@ struct Settings {
   std::string contacts;
 
   size_t cuda_buffer = 0;  // In bytes.
+  bool gpudirect = false;
   std::vector<std::string> interfaces;
   std::vector<int> ports;
   int connections = 0;  // 0 for auto, as in `threads`.

@@ -6,6 +6,6 @@ add_subdirectory(stand_in)
 
 # Without the stand-in's folder, this program runs on the real driver.
 tutti_test(cuda
-  SOURCES failures_test.cpp on_gpu.cpp results_test.cpp streams_test.cpp
+  SOURCES failures_test.cpp on_gpu.cpp results_test.cpp stand_in_test.cpp streams_test.cpp
   LIBRARIES tutti_test_support tutti_cuda_stand_in)
 add_dependencies(cuda_test tutti_cuda_ipc)

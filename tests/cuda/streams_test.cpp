@@ -157,9 +157,9 @@ TEST_CASE("peers read a buffer directly only while it is registered") {
     // Whether, on every rank, peers read a whole buffer's worth of the pool directly: half from the
     // input, and half from the output.
     const auto is_lent = [&] {
-      const size_t before = STAND_IN(bytes_read_by_peers)(pool);
+      const size_t before = STAND_IN(bytes_read)(pool);
       check(me, gpu, {.count = 80'000});
-      uint8_t lent = STAND_IN(bytes_read_by_peers)(pool) - before == 80'000 * sizeof(float);
+      uint8_t lent = STAND_IN(bytes_read)(pool) - before == 80'000 * sizeof(float);
       RANK_OK(tutti_allreduce(me.comm, &lent, &lent, 1, TUTTI_BOOL, TUTTI_BAND, nullptr, nullptr));
       return lent != 0;
     };
@@ -202,7 +202,7 @@ TEST_CASE("destroy finishes what is on the stream, and communicators leave no me
     }
     // Two allocations may remain: the pool, and the last communicator's staging memory if the peer
     // still had it mapped.
-    if (has_stand_in()) RANK_CHECK(STAND_IN(blocks)() <= 2, "{}", STAND_IN(blocks)());
+    if (has_stand_in()) RANK_CHECK(STAND_IN(allocations)() <= 2, "{}", STAND_IN(allocations)());
   });
 }
 

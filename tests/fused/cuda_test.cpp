@@ -165,7 +165,7 @@ TEST_CASE("in the direct mode peers map the tiles, and they are freed afterwards
   if (!has_stand_in()) return;
   run({.settings = {{"cuda_buffer", "64"}}}, [](Rank& me) {
     OnGpu gpu(me.rank);
-    const size_t before = STAND_IN(blocks)();
+    const size_t before = STAND_IN(allocations)();
     FusedPointer fused = make_fused(me);
     UniformCall uniform(gpu, 128, 1);
     uniform.call.tiles = 2;
@@ -174,10 +174,10 @@ TEST_CASE("in the direct mode peers map the tiles, and they are freed afterwards
     RANK_CHECK(uniform.gave(2 * 128));
 
     // There will be two more blocks: this rank's slots, and its peer's.
-    const size_t staged = STAND_IN(blocks)();
+    const size_t staged = STAND_IN(allocations)();
     uniform.call.mode = TUTTI_FUSED_DIRECT;
     for (int mapped = 0; mapped == 0;) {
-      mapped = STAND_IN(blocks)() == staged + 2;
+      mapped = STAND_IN(allocations)() == staged + 2;
       RANK_OK(
           tutti_allreduce(me.comm, &mapped, &mapped, 1, TUTTI_INT32, TUTTI_MIN, nullptr, nullptr));
       RANK_OK(uniform.run_on(fused));
@@ -185,7 +185,7 @@ TEST_CASE("in the direct mode peers map the tiles, and they are freed afterwards
     }
     RANK_OK(tutti_fused_destroy(fused.release()));
     // The communicator leaves its staging if the peer still has it open.
-    RANK_CHECK(STAND_IN(blocks)() <= before + 1);
+    RANK_CHECK(STAND_IN(allocations)() <= before + 1);
   });
 }
 

@@ -17,5 +17,5 @@ if(TUTTI_SANITIZE MATCHES fuzzer)
   set(lib ${PROJECT_SOURCE_DIR}/lib)
   target_sources(tutti_fuzz_entry PRIVATE
     ${lib}/engine/p2p/match_queue.cpp ${lib}/engine/p2p/match_queue_reset.cpp ${lib}/engine/p2p/envelope.cpp
-    ${lib}/engine/work.cpp ${lib}/bootstrap/host.cpp ${lib}/bootstrap/ticket.cpp)
+    ${lib}/engine/p2p/match_queue_devices.cpp ${lib}/engine/work.cpp ${lib}/bootstrap/host.cpp ${lib}/bootstrap/ticket.cpp)
 endif()

@@ -107,7 +107,7 @@ class CollectiveJob {
     leaves_when_finished_ = may_close && dice_.one_in(2);
     for (const int member : group_.members) {
       Rank& rank = ranks_[member];
-      rank.history.emplace();
+      rank.history.emplace(Traffic::collective);
       rank.state = State::running;
       rank.batch = 0;
       world_.wake(member, world_.now);

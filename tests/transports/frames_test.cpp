@@ -13,7 +13,7 @@ constexpr size_t longest_card_bytes = 4 << 10;
 constexpr size_t most_replacements = 8;
 
 Report longest_report() {
-  History history;
+  History history(Traffic::collective);
   const std::string label(TUTTI_LABEL_MAX, 'x');
   for (uint64_t count = 0; count < 1000; ++count) history.begin({.count = count}, label);
   // A failure has up to 4000 bytes. The rest stands for the waits that a report lists.

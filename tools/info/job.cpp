@@ -193,6 +193,9 @@ void print_job(const Roster& roster, double timeout) {
     std::string wait;
     if (const std::optional<Report>& report = answers[rank].report) {
       call = (report->history.in_call ? "in " : "after ") + report->history.last_call();
+      if (const HistorySnapshot& gpu = report->gpu_history; gpu.calls > 0) {
+        call += (gpu.in_call ? "; in " : "; after ") + gpu.last_call();
+      }
       wait = report->leaving && report->waits.empty() ? "in destroy" : describe(report->waits);
       if (report->status != TUTTI_OK) failures.insert(report->failure);
     }

@@ -19,7 +19,7 @@ function(tutti_cuda_module target name)
   list(JOIN TUTTI_CUDA_ARCHITECTURES ,sm_ codes)
   set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   add_custom_command(OUTPUT ${fatbin} DEPENDS ${name}.cu DEPFILE ${fatbin}.d VERBATIM
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++20 -fmad=false -Werror all-warnings
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++20 -fmad=false -Werror all-warnings --expt-relaxed-constexpr
             -arch=compute_${oldest} -code=sm_${codes},compute_${oldest} -MD -MF ${fatbin}.d
             -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
             ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu -o ${fatbin})

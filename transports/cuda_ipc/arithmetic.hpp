@@ -69,6 +69,8 @@ TUTTI_INLINE T join(T a, T b) {
     // The first NaN wins.
     const bool better = Op == TUTTI_MIN ? is_below(b, a) : is_below(a, b);
     return (better || is_nan(b)) && !is_nan(a) ? b : a;
+  } else if constexpr (std::is_same_v<T, __int128_t>) {
+    return a + b;
   } else if constexpr (std::is_integral_v<T>) {
     using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
     const auto x = static_cast<Wrapping>(a);  // NOLINT(bugprone-signed-char-misuse)
@@ -91,20 +93,20 @@ TUTTI_OUTLINE T quotient(T x, T by) {
 }
 
 template <class T>
-TUTTI_INLINE T mean_of(T sum, int32_t ranks) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return quotient<T>(sum, static_cast<T>(ranks));
-  } else {
-    return {mean_of(sum.real, ranks), mean_of(sum.imaginary, ranks)};
-  }
-}
-
-template <class T>
 struct Plain {
   using Stored = T;
   using Value = T;
   static TUTTI_INLINE T decode(T x) { return x; }
   static TUTTI_INLINE T encode(T x, bool /*saturates*/) { return x; }
+};
+
+// For the mean of integers: a sum that cannot wrap.
+template <class T>
+struct ExactSum {
+  using Stored = T;
+  using Value = std::conditional_t<sizeof(T) == 8, __int128_t, int64_t>;
+  static TUTTI_INLINE Value decode(T x) { return x; }
+  static TUTTI_INLINE T encode(Value x, bool /*saturates*/) { return static_cast<T>(x); }
 };
 
 // As 0 and 1, so that `or` is the maximum, `and` the minimum, and parity the last bit of the sum.

@@ -4,12 +4,10 @@
 #include <map>
 #include <mutex>
 
-#include "transports/cuda_ipc/driver_api.hpp"
+#include "transports/cuda_ipc/capture.hpp"
 
 namespace tutti::cuda {
 namespace {
-
-CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream); }
 
 int attribute_of(CUdevice device, CUdevice_attribute attribute) {
   int value = 0;
@@ -17,94 +15,129 @@ int attribute_of(CUdevice device, CUdevice_attribute attribute) {
   return value;
 }
 
+bool suits_gpudirect(CUdevice device) {
+  return attribute_of(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0 &&
+         attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+             CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+}
+
+// Loading may wait for the device, so a launch that a peer waits for must not do it. A driver that
+// lacks cuFuncLoad has loaded the kernel in cuModuleGetFunction.
+CUfunction load_kernel(CUmodule module, const char* name) {
+  CUfunction kernel = nullptr;
+  TUTTI_CUDA(cuModuleGetFunction, &kernel, module, name);
+  if (api().cuFuncLoad != nullptr) TUTTI_CUDA(cuFuncLoad, kernel);
+  return kernel;
+}
+
 class CudaGpu final : public Gpu {
  public:
   explicit CudaGpu(int ordinal) : context_(primary_context(ordinal)) {
     const ContextScope scope(context_);
     const CUdevice device = device_at(ordinal);
-    CUuuid uuid{};
-    TUTTI_CUDA(cuDeviceGetUuid, &uuid, device);
-    identity_ = {ordinal, std::bit_cast<decltype(identity_.uuid)>(uuid),
-                 attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
-    // Loading may wait for the device, so a launch that a peer waits for must not do it.
     CUmodule module = nullptr;
     TUTTI_CUDA(cuModuleLoadData, &module, tutti_fatbin);
-    TUTTI_CUDA(cuModuleGetFunction, &kernel_, module, "tutti_kernel");
-    TUTTI_CUDA(cuFuncLoad, kernel_);
+    collective_ = load_kernel(module, "tutti_collective");
+    transfers_ = load_kernel(module, "tutti_transfers");
+    probe_ = load_kernel(module, "tutti_try_mapping");
     TUTTI_CUDA(cuStreamCreate, &own_stream_, CU_STREAM_NON_BLOCKING);
+
+    CUuuid uuid{};
+    int each = 0;
+    TUTTI_CUDA(cuDeviceGetUuid, &uuid, device);
+    TUTTI_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &each, collective_, block_threads, 0);
+    identity_ = {ordinal, std::bit_cast<decltype(identity_.uuid)>(uuid),
+                 each * attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                 suits_gpudirect(device)};
   }
 
   [[nodiscard]] const Identity& identity() const override { return identity_; }
 
   StreamInfo inspect(Stream stream) override {
     const ContextScope scope(context_);
-    refuse_capture(handle_of(stream));
+    const uint64_t capture = capture_of(handle_of(stream)).id;
     if (context_of(handle_of(stream)) != context_) {
       throw Failure(TUTTI_INVALID_ARGUMENT,
                     fmt::format("stream is not one of CUDA device {}, in its primary context",
                                 identity_.ordinal));
     }
+    // The other queries would end a capture.
+    if (capture != 0) return {reinterpret_cast<uintptr_t>(stream), capture};
     unsigned long long id = 0;
+    unsigned flags = 0;
     TUTTI_CUDA(cuStreamGetId, handle_of(stream), &id);
-    return {id, stream == nullptr || stream == CU_STREAM_LEGACY};
+    TUTTI_CUDA(cuStreamGetFlags, handle_of(stream), &flags);
+    return {id, 0, stream == nullptr || stream == CU_STREAM_LEGACY,
+            (flags & CU_STREAM_NON_BLOCKING) == 0};
   }
 
   // A sticky error comes back from every later call that touches the device.
   void check() override {
     const ContextScope scope(context_);
-    const CUresult result = cuStreamQuery(own_stream_);
+    const CUresult result = api().cuStreamQuery(own_stream_);
     if (result != CUDA_ERROR_NOT_READY) require(result, "work on the device");
   }
 
-  Address allocate(size_t bytes, size_t zeroed_bytes) override {
+  Address allocate_shared(size_t bytes) override {
     const ContextScope scope(context_);
     CUdeviceptr memory = 0;
     TUTTI_CUDA(cuMemAlloc, &memory, bytes);
-    TUTTI_CUDA(cuMemsetD8Async, memory, 0, zeroed_bytes, own_stream_);
+    return memory;
+  }
+
+  void free_shared(Address memory) override {
+    const ContextScope scope(context_);
+    api().cuMemFree(memory);
+  }
+
+  Address allocate(size_t bytes) override {
+    const ContextScope scope(context_);
+    CUdeviceptr memory = 0;
+    TUTTI_CUDA(cuMemAllocFromPoolAsync, &memory, bytes, memory_pool(), own_stream_);
     TUTTI_CUDA(cuStreamSynchronize, own_stream_);
     return memory;
   }
 
+  // The pool gives its memory back to the system when a stream is synchronized.
   void free(Address memory) override {
     const ContextScope scope(context_);
-    cuMemFree(memory);
+    api().cuMemFreeAsync(memory, own_stream_);
+    api().cuStreamSynchronize(own_stream_);
   }
 
   void* allocate_pinned(size_t bytes) override {
     const ContextScope scope(context_);
     void* memory = nullptr;
-    TUTTI_CUDA(cuMemHostAlloc, &memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    TUTTI_CUDA(cuMemHostAlloc, &memory, bytes,
+               CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
     return memory;
   }
 
   void free_pinned(void* memory) override {
     const ContextScope scope(context_);
-    cuMemFreeHost(memory);
+    api().cuMemFreeHost(memory);
   }
 
-  Address pin(void* memory, size_t bytes) override {
+  void initialize(Address memory, size_t bytes, Address stamp, uint32_t value) override {
     const ContextScope scope(context_);
-    CUdeviceptr address = 0;
-    TUTTI_CUDA(cuMemHostRegister, memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP);
-    TUTTI_CUDA(cuMemHostGetDevicePointer, &address, memory, 0);
-    return address;
+    TUTTI_CUDA(cuMemsetD32Async, memory, 0, bytes / sizeof value, own_stream_);
+    TUTTI_CUDA(cuMemsetD32Async, stamp, value, 2, own_stream_);
+    TUTTI_CUDA(cuStreamSynchronize, own_stream_);
   }
 
-  void unpin(void* memory) override {
+  IpcHandle export_memory(Address start) override {
     const ContextScope scope(context_);
-    cuMemHostUnregister(memory);
-  }
-
-  std::optional<Export> export_memory(Address memory, size_t bytes) override {
-    const ContextScope scope(context_);
-    CUdeviceptr start = 0;
-    size_t size = 0;
     CUipcMemHandle handle{};
-    if (cuMemGetAddressRange(&start, &size, memory) != CUDA_SUCCESS ||
-        bytes > start + size - memory || cuIpcGetMemHandle(&handle, start) != CUDA_SUCCESS) {
-      return std::nullopt;
-    }
-    return Export{std::bit_cast<IpcHandle>(handle), memory - start};
+    TUTTI_CUDA(cuIpcGetMemHandle, &handle, start);
+    return std::bit_cast<IpcHandle>(handle);
+  }
+
+  int export_dma_buf(Address start, size_t bytes) override {
+    const ContextScope scope(context_);
+    int descriptor = -1;
+    TUTTI_CUDA(cuMemGetHandleForAddressRange, &descriptor, start, bytes,
+               CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    return descriptor;
   }
 
   Address open(const IpcHandle& handle) override {
@@ -117,21 +150,29 @@ class CudaGpu final : public Gpu {
 
   void close(Address start) override {
     const ContextScope scope(context_);
-    cuIpcCloseMemHandle(start);
+    api().cuIpcCloseMemHandle(start);
   }
 
-  void reach(int ordinal) override {
-    if (ordinal == identity_.ordinal) return;
+  void reach(Gpu& owner) override {
+    if (&owner == this) return;
     const ContextScope scope(context_);
-    const CUresult result = cuCtxEnablePeerAccess(primary_context(ordinal), 0);
-    if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) require(result, "cuCtxEnablePeerAccess");
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, identity_.ordinal},
+                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    TUTTI_CUDA(cuMemPoolSetAccess, static_cast<CudaGpu&>(owner).memory_pool(), &access, 1);
+  }
+
+  void probe(const ProbeLaunch& launch) override {
+    run(probe_, own_stream_, &launch, 1, 1);
+    const ContextScope scope(context_);
+    TUTTI_CUDA(cuStreamSynchronize, own_stream_);
   }
 
   void launch(Stream stream, const Launch& launch, uint32_t blocks) override {
-    const ContextScope scope(context_);
-    void* arguments[] = {const_cast<Launch*>(&launch)};
-    TUTTI_CUDA(cuLaunchKernel, kernel_, blocks, 1, 1, block_threads, 1, 1, 0, handle_of(stream),
-               arguments, nullptr);
+    run(collective_, stream, &launch, blocks, block_threads);
+  }
+
+  void launch(Stream stream, const TransferLaunch& launch, uint32_t blocks) override {
+    run(transfers_, stream, &launch, blocks, block_threads);
   }
 
   void copy(Stream stream, Address to, Address from, size_t bytes) override {
@@ -139,26 +180,52 @@ class CudaGpu final : public Gpu {
     if (bytes > 0) TUTTI_CUDA(cuMemcpyAsync, to, from, bytes, handle_of(stream));
   }
 
-  void write(Stream stream, Address word, uint32_t value) override {
+  void set(Stream stream, Address word) override {
     const ContextScope scope(context_);
-    TUTTI_CUDA(cuStreamWriteValue32, handle_of(stream), word, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+    TUTTI_CUDA(cuStreamWriteValue32, handle_of(stream), word, 1, CU_STREAM_WRITE_VALUE_DEFAULT);
   }
 
-  void wait(Stream stream, Address word, uint32_t value) override {
+  void wait_until_set(Stream stream, Address word) override {
     const ContextScope scope(context_);
-    TUTTI_CUDA(cuStreamWaitValue32, handle_of(stream), word, value, CU_STREAM_WAIT_VALUE_GEQ);
+    TUTTI_CUDA(cuStreamWaitValue32, handle_of(stream), word, 1, CU_STREAM_WAIT_VALUE_GEQ);
   }
 
   void synchronize(Stream stream) override {
     const ContextScope scope(context_);
-    cuStreamSynchronize(handle_of(stream));
+    api().cuStreamSynchronize(handle_of(stream));
+  }
+
+  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(context_); }
+
+  std::unique_ptr<Capture> join_capture(Stream stream, std::shared_ptr<void> kept) override {
+    return std::make_unique<CudaCapture>(context_, stream, std::move(kept));
   }
 
  private:
+  void run(CUfunction kernel, Stream stream, const void* argument, uint32_t blocks, int threads) {
+    const ContextScope scope(context_);
+    void* arguments[] = {const_cast<void*>(argument)};
+    TUTTI_CUDA(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, handle_of(stream), arguments,
+               nullptr);
+  }
+
+  // The device's default pool is the program's, whose settings tutti must not change.
+  CUmemoryPool memory_pool() {
+    const std::lock_guard lock(mutex_);
+    const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                    .location = {CU_MEM_LOCATION_TYPE_DEVICE, identity_.ordinal}};
+    if (memory_pool_ == nullptr) TUTTI_CUDA(cuMemPoolCreate, &memory_pool_, &properties);
+    return memory_pool_;
+  }
+
   CUcontext context_;
   Identity identity_;
-  CUfunction kernel_ = nullptr;
+  CUfunction collective_ = nullptr;
+  CUfunction transfers_ = nullptr;
+  CUfunction probe_ = nullptr;
   CUstream own_stream_ = nullptr;
+  std::mutex mutex_;
+  CUmemoryPool memory_pool_ = nullptr;
 };
 
 class CudaDriver final : public Driver {

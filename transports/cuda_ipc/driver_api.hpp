@@ -1,9 +1,9 @@
 // The uses of CUDA's driver API that the modules cuda_ipc and libtutti_fused_cuda have in common.
 #pragma once
 
-#include <cuda.h>
 #include <fmt/core.h>
 
+#include "transports/cuda_ipc/entry_points.hpp"
 #include "transports/cuda_ipc/gpu.hpp"
 
 // The module's kernels. tutti_cuda_module in CMakeLists.txt defines TUTTI_FATBIN for one source.
@@ -13,21 +13,33 @@ asm(".section .rodata\n.balign 16\n.hidden tutti_fatbin\ntutti_fatbin:\n.incbin 
     "\"\n.previous");
 #endif
 
-#define TUTTI_CUDA(function, ...) ::tutti::cuda::require(function(__VA_ARGS__), #function)
+#define TUTTI_CUDA(function, ...) \
+  ::tutti::cuda::call(::tutti::cuda::api().function, #function, __VA_ARGS__)
 
 namespace tutti::cuda {
 
 inline void require(CUresult result, const char* function) {
   if (result == CUDA_SUCCESS) return;
   const char *name = nullptr, *text = nullptr;
-  cuGetErrorName(result, &name);
-  cuGetErrorString(result, &text);
+  api().cuGetErrorName(result, &name);
+  api().cuGetErrorString(result, &text);
   const bool absent = result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY ||
                       result == CUDA_ERROR_NO_BINARY_FOR_GPU || result == CUDA_ERROR_NOT_SUPPORTED;
   throw Failure(absent ? TUTTI_UNSUPPORTED : TUTTI_SYSTEM_ERROR,
                 fmt::format("{} gave {} ({}): {}", function, name ? name : "an unknown CUDA error",
                             int(result), text ? text : "the driver has no text for it"));
 }
+
+template <class... Parameters>
+void call(CUresult (*function)(Parameters...), const char* name,
+          std::type_identity_t<Parameters>... arguments) {
+  if (function == nullptr) {
+    throw Failure(TUTTI_UNSUPPORTED, fmt::format("the NVIDIA driver lacks {}", name));
+  }
+  require(function(arguments...), name);
+}
+
+inline CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream); }
 
 inline CUdevice device_at(int ordinal) {
   CUdevice device = 0;
@@ -46,13 +58,14 @@ inline CUcontext primary_context(int ordinal) {
 // graph. If the context cannot be made current, the next driver call reports why.
 class ContextScope {
  public:
-  explicit ContextScope(CUcontext context) : pushed_(cuCtxPushCurrent(context) == CUDA_SUCCESS) {
-    cuThreadExchangeStreamCaptureMode(&mode_);
+  explicit ContextScope(CUcontext context)
+      : pushed_(api().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+    api().cuThreadExchangeStreamCaptureMode(&mode_);
   }
   ContextScope(const ContextScope&) = delete;
   ~ContextScope() {
-    cuThreadExchangeStreamCaptureMode(&mode_);
-    if (CUcontext popped = nullptr; pushed_) cuCtxPopCurrent(&popped);
+    api().cuThreadExchangeStreamCaptureMode(&mode_);
+    if (CUcontext popped = nullptr; pushed_) api().cuCtxPopCurrent(&popped);
   }
 
  private:
@@ -74,20 +87,49 @@ inline PointerInfo query_pointer(Address memory) {
 // A default stream on a thread with no context belongs to device 0, as in the CUDA runtime.
 inline CUcontext context_of(CUstream stream) {
   CUcontext context = nullptr;
-  const CUresult result = cuStreamGetCtx(stream, &context);
+  const CUresult result = api().cuStreamGetCtx(stream, &context);
   if (result == CUDA_ERROR_INVALID_CONTEXT) return primary_context(0);
   require(result, "cuStreamGetCtx");
   return context;
 }
 
-inline void refuse_capture(CUstream stream) {
-  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-  const CUresult result = cuStreamIsCapturing(stream, &capture);
-  // The legacy stream gives this error while a blocking stream of its context is being captured.
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-    throw Failure(TUTTI_UNSUPPORTED, "capture in a CUDA graph is not supported");
+struct CaptureInfo {
+  uint64_t id = 0;  // 0 if the stream is not being captured.
+  CUgraph graph = nullptr;
+  std::vector<CUgraphNode> tips;  // What the stream's next node will depend on.
+};
+
+inline CaptureInfo capture_of(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  CUgraph graph = nullptr;
+  const CUgraphNode* tips = nullptr;
+  size_t count = 0;
+  const CUresult result = api().cuStreamGetCaptureInfo(stream, &status, &id, &graph, &tips, &count);
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+    throw Failure(TUTTI_INVALID_ARGUMENT,
+                  "stream is the default stream, which CUDA forbids while a blocking stream is "
+                  "being captured");
   }
-  require(result, "cuStreamIsCapturing");
+  require(result, "cuStreamGetCaptureInfo");
+  if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+    throw Failure(TUTTI_INVALID_ARGUMENT, "stream is in a capture that an earlier error has ended");
+  }
+  if (status == CU_STREAM_CAPTURE_STATUS_NONE) return {};
+  return {id + 1, graph, {tips, tips + count}};
+}
+
+// `kept` is dropped once the graph and all its instances are destroyed and have ended. That happens
+// on a thread of CUDA's, which must not call CUDA.
+inline void keep_with(CUgraph graph, std::shared_ptr<void> kept) {
+  using Kept = std::shared_ptr<void>;
+  auto owned = std::make_unique<Kept>(std::move(kept));
+  CUuserObject object = nullptr;
+  TUTTI_CUDA(
+      cuUserObjectCreate, &object, owned.get(), [](void* its) { delete static_cast<Kept*>(its); },
+      1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  std::ignore = owned.release();
+  TUTTI_CUDA(cuGraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
 }
 
 }  // namespace tutti::cuda

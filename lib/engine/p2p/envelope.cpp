@@ -11,7 +11,8 @@ namespace {
 struct Header {
   uint64_t tag;
   uint64_t count;
-  uint32_t dtype;
+  uint16_t dtype;
+  uint16_t is_on_device;
   uint32_t label_size;
 };
 
@@ -35,13 +36,14 @@ Envelope Envelope::read(Packet packet, std::span<const std::byte> bytes) {
     throw malformed_packet();
   }
   const std::string_view label(reinterpret_cast<const char*>(bytes.data()), header.label_size);
-  return {header.tag, header.count, static_cast<tutti_dtype>(header.dtype), label, data};
+  return {header.tag, header.count, static_cast<tutti_dtype>(header.dtype),
+          label,      data,         header.is_on_device != 0};
 }
 
 size_t Envelope::size() const { return sizeof(Header) + label.size() + data.size(); }
 
 void Envelope::write(std::byte* out) const {
-  const Header header{tag, count, static_cast<uint32_t>(dtype),
+  const Header header{tag, count, static_cast<uint16_t>(dtype), uint16_t(is_on_device),
                       static_cast<uint32_t>(label.size())};
   std::memcpy(out, &header, sizeof header);
   out = std::ranges::copy(std::as_bytes(std::span(label)), out + sizeof header).out;

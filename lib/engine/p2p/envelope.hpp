@@ -14,13 +14,15 @@ enum class Packet : uint8_t {
   offer,    // An envelope.
   lost,     // The envelope of an eager message whose send succeeded, but that a broken link lost.
   grant,    // A receive is ready for the offer.
-  drop,     // The receive did not match, so the data is not wanted.
+  drop,     // The receive did not match, or has all that streamed, so no data is wanted.
   cancel,   // The send has timed out.
   query,    // Does the offer still stand? Its cancellation may be waiting for room.
   confirm,  // The offer still stands.
   chunk,    // The next part of the data.
   credit,   // This many bytes of the eager budget are free again.
   resume,   // On a link that replaces a broken one: this many envelopes have arrived so far.
+  route,    // In place of a grant; see device_end.hpp. Its bytes are for the device end.
+  streams,  // The sender takes the route.
 };
 
 constexpr uint64_t signature_of(Packet packet, uint64_t number) {
@@ -40,6 +42,7 @@ struct Envelope {
   tutti_dtype dtype = TUTTI_UINT8;
   std::string_view label;
   std::span<const std::byte> data;  // Only in an eager packet.
+  bool is_on_device = false;
 
   // Throws unless the bytes are an envelope of that kind. The result points into them.
   static Envelope read(Packet packet, std::span<const std::byte> bytes);

@@ -17,7 +17,8 @@ std::span<std::byte> bytes_of(const Transfer& transfer) {
 }
 
 Envelope envelope_of(const Transfer& send) {
-  return {send.tag, send.block.count, send.dtype, send.label, bytes_of(send)};
+  return {send.tag,   send.block.count, send.dtype,
+          send.label, bytes_of(send),   send.device_end != nullptr};
 }
 
 std::string describe_contents(size_t count, tutti_dtype dtype, std::string_view label) {
@@ -84,6 +85,8 @@ bool MatchQueue::advance(Link& link) {
 
 bool MatchQueue::write(Link& link) {
   bool moved = finish_flushed(link);
+  if (!unanswered_tags_.empty() || !routes_.empty() || !streaming_.empty())
+    moved |= poll_devices(link);
   for (; !control_packets_.empty() && link.has_room(0);
        control_packets_.pop_front(), moved = true) {
     link.send(control_packets_.front(), {}, Lending::copy);
@@ -95,6 +98,7 @@ bool MatchQueue::write(Link& link) {
   }
   for (int sent = 0; !granted_.empty() && sent < packets_per_turn; ++sent, moved = true) {
     Pending& send = *granted_.front();
+    if (const DeviceEnd* end = send.transfer->device_end; end && !end->is_set_aside()) break;
     const std::span rest = bytes_of(*send.transfer).subspan(send.moved);
     const std::span chunk = rest.first(std::min(rest.size(), chunk_bytes));
     if (!link.has_room(chunk.size())) break;
@@ -134,8 +138,8 @@ bool MatchQueue::announce_next(Link& link) {
 
   const PendingRef send = queued_.front();
   Envelope envelope = envelope_of(*send->transfer);
-  const bool eager =
-      envelope.data.size() <= max_eager_bytes && eager_cost(envelope.size()) <= credit_;
+  const bool eager = !envelope.is_on_device && envelope.data.size() <= max_eager_bytes &&
+                     eager_cost(envelope.size()) <= credit_;
   if (!eager) envelope.data = {};
   if (!announce(link, eager ? Packet::eager : Packet::offer, envelope)) return false;
   send->number = announced_;
@@ -190,8 +194,11 @@ void MatchQueue::take_packet(Packet packet, uint64_t number, std::span<const std
     throw malformed_packet();
   } else if (packet <= Packet::lost) {
     arrive(packet, number, bytes);
-  } else if (packet == Packet::grant || packet == Packet::drop || packet == Packet::query) {
-    answered(packet, number);
+  } else if (packet == Packet::grant || packet == Packet::drop || packet == Packet::query ||
+             packet == Packet::route) {
+    answered(packet, number, bytes);
+  } else if (packet == Packet::streams) {
+    begin_streaming(number);
   } else if (packet == Packet::confirm) {
     confirmed(number);
   } else {
@@ -208,15 +215,13 @@ bool MatchQueue::read_chunk(Link& link, const Message& message) {
   const std::span rest = bytes_of(*receive->transfer).subspan(receive->moved);
   const size_t size = message.size;
   receive->state = State::moving;
+  take_back_route(*receive);
   if (!take_chunk(link, message, rest)) return false;
 
   const bool first = receive->moved == 0;
   receive->moved += size;
   flowed_ = true;
-  if (first) {
-    consume(head(unexpected_, tag));
-    posted_.erase(head(posted_, tag));
-  }
+  if (first) pop_heads(tag);
   if (size == rest.size()) {
     receiving_.erase(found);
     finish(receive);
@@ -267,15 +272,20 @@ void MatchQueue::arrive(Packet packet, uint64_t number, std::span<const std::byt
 }
 
 // The answer may have crossed a cancellation.
-void MatchQueue::answered(Packet packet, uint64_t number) {
+void MatchQueue::answered(Packet packet, uint64_t number, std::span<const std::byte> route) {
   const auto offer = offered_.find(number);
   if (offer == offered_.end()) return;
   if (packet == Packet::query) return send_control(Packet::confirm, number);
   const PendingRef send = offer->second;
-  offered_.erase(offer);
-  if (packet == Packet::drop) return finish(send);
-  send->state = State::moving;
+  if (packet == Packet::drop) {
+    offered_.erase(offer);
+    return finish(send);
+  }
+  if (std::exchange(send->state, State::moving) != State::offered) throw malformed_packet();
   flowed_ = true;
+  DeviceEnd* const end = send->transfer->device_end;
+  if (end != nullptr && end->take_route(route)) return send_control(Packet::streams, number);
+  offered_.erase(offer);
   granted_.push_back(send);
 }
 
@@ -297,7 +307,10 @@ void MatchQueue::cancelled(uint64_t number) {
   if (offer == open_offers_.end()) return;
   const uint64_t tag = offer->second->first;
   consume(offer->second);
-  if (const auto receive = receiving_.extract(number)) receive.mapped()->state = State::waiting;
+  if (const auto receive = receiving_.extract(number)) {
+    receive.mapped()->state = State::waiting;
+    take_back_route(*receive.mapped());
+  }
   match(tag);
 }
 
@@ -319,11 +332,8 @@ void MatchQueue::match(uint64_t tag) {
                                                     : compare(transfer, message.envelope);
     const bool is_offer = message.stage >= Stage::offered;
     if (is_offer && !probes && !failure) {
-      pending->state = State::granted;
-      pending->still_since.reset();
-      message.stage = Stage::granted;
-      receiving_.emplace(message.number, pending);
-      return send_control(Packet::grant, message.number);
+      if (!grant(pending, message)) unanswered_tags_.insert(tag);
+      return;
     }
     // A probe or a mismatch cannot be taken back, and the send may have timed out long ago.
     if (is_offer && message.stage != Stage::confirmed) {
@@ -344,6 +354,12 @@ void MatchQueue::match(uint64_t tag) {
     }
     finish(pending, failure ? &*failure : nullptr);
   }
+}
+
+// The first data of a granted offer has come.
+void MatchQueue::pop_heads(uint64_t tag) {
+  consume(head(unexpected_, tag));
+  posted_.erase(head(posted_, tag));
 }
 
 void MatchQueue::consume(UnexpectedRef unexpected) {

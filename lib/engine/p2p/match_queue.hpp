@@ -7,6 +7,9 @@
 #pragma once
 
 #include <memory_resource>
+#include <set>
+
+#include "lib/engine/p2p/device_end.hpp"
 
 #include "lib/engine/p2p/envelope.hpp"
 #include "lib/engine/work.hpp"
@@ -87,6 +90,7 @@ class MatchQueue {
     uint64_t number = UINT64_MAX;  // The number of a send's envelope.
     size_t moved = 0;              // Bytes.
     std::optional<double> still_since;
+    bool has_route = false;  // A receive, whose sender has yet to say whether it streams.
   };
   using PendingRef = std::pmr::list<Pending>::iterator;
 
@@ -128,16 +132,22 @@ class MatchQueue {
   bool read_chunk(Link& link, const Message& message);
   bool keep_chunk(Link& link, const Message& message);
   void arrive(Packet packet, uint64_t number, std::span<const std::byte> bytes);
-  void answered(Packet packet, uint64_t number);
+  void answered(Packet packet, uint64_t number, std::span<const std::byte> route);
   void confirmed(uint64_t number);
   void cancelled(uint64_t number);
   void match(uint64_t tag);
+  void pop_heads(uint64_t tag);
   void consume(UnexpectedRef unexpected);
   void close_offer(Unexpected& unexpected, Stage stage);
   [[nodiscard]] std::optional<Failure> compare(const Transfer& receive, const Envelope& sent) const;
   void abandon(PendingRef pending);
   void send_control(Packet packet, uint64_t number);
   void finish(PendingRef pending, const Failure* failure = nullptr);
+
+  bool grant(PendingRef receive, Unexpected& offer);
+  void take_back_route(Pending& receive);
+  void begin_streaming(uint64_t number);
+  bool poll_devices(Link& link);
 
   void lose_incoming(const Failure& failure);
   void resume(uint64_t arrived);
@@ -170,6 +180,11 @@ class MatchQueue {
   uint64_t arrived_ = 0;    // The number of the last envelope.
   size_t eager_held_ = 0;   // Bytes of the eager budget that have not been returned as credit.
   size_t eager_freed_ = 0;  // The part of those whose messages have been received.
+
+  // For receives on a GPU. A send that streams stays in `offered_`.
+  std::set<uint64_t> unanswered_tags_;
+  std::list<std::pair<uint64_t, Bytes>> routes_;  // To be sent, with their offers' numbers.
+  std::list<uint64_t> streaming_;
 
   // For a link that breaks.
   std::unique_ptr<Sent[]> sent_ = std::make_unique_for_overwrite<Sent[]>(max_sent);  // A ring.

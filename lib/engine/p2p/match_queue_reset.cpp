@@ -48,12 +48,15 @@ void MatchQueue::fail_all(const Failure& failure) {
 // An open offer keeps its place, so that no receive gets the message after it instead.
 void MatchQueue::lose_incoming(const Failure& failure) {
   why_lost_ = failure;
+  routes_.clear();
+  streaming_.clear();
   while (!open_offers_.empty()) close_offer(open_offers_.begin()->second->second, Stage::lost);
   for (; !receiving_.empty(); receiving_.erase(receiving_.begin())) {
     const PendingRef receive = receiving_.begin()->second;
     // Until its first chunk, a receive is still at the head of its queue, and so is its offer.
     if (receive->moved == 0) {
       receive->state = State::waiting;
+      take_back_route(*receive);
     } else {
       finish(receive, &failure);
     }
@@ -76,7 +79,7 @@ void MatchQueue::resume(uint64_t arrived) {
   const auto first_queued = queued_.begin();
   for (const auto& [number, send] : pending) {
     if (number <= arrived) {
-      finish(send, send->state == State::offered ? &*why_lost_ : nullptr);
+      finish(send, send->state == State::flushing ? nullptr : &*why_lost_);
       continue;
     }
     send->state = State::queued;

@@ -279,7 +279,7 @@ void P2pLane::check_stall(Peer& peer, double time) {
   if (peer.queue.needs_progress() && is_active(peer)) request_progress();
 }
 
-void P2pLane::discard(const Failure& cause) {
+bool P2pLane::discard(const Failure& cause) {
   for (Peer* peer : std::exchange(active_, {})) {
     peer->active = false;
     peer->queue.fail_all(cause);
@@ -288,6 +288,7 @@ void P2pLane::discard(const Failure& cause) {
   while (Work* work = take_posted()) {
     for (size_t parts = work->transfers().size(); parts > 0; --parts) finish_part(*work, &later);
   }
+  return true;
 }
 
 }  // namespace tutti

@@ -33,7 +33,7 @@ class P2pLane final : public Lane {
   bool advance(Backoff* backoff) override;
   void check_stall() override;
   [[nodiscard]] bool awaits_message(LinkId link) const override;
-  void discard(const Failure& cause) override;
+  bool discard(const Failure& cause) override;
 
   bool follow_view();
   static Failure absence_of(const Peer& peer);

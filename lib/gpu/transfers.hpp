@@ -1,0 +1,95 @@
+// A communicator's sends and receives of CUDA memory. The point-to-point lane matches them like any
+// others, so the other end may have either kind of memory. This gives each one's kernel a queue:
+//
+// - in the receiver's pool, if both streams reach their transfers in time and the sender has mapped
+//   that pool. lib/engine/p2p/device_end.hpp has the protocol;
+// - else in pinned memory. The host then sets a send aside in memory of its own size, so the stream
+//   goes on without the peer, and gives a receive its data once that has all come.
+//
+// A queue is given only to a transfer that can then end with no further call, so none is held long.
+#pragma once
+
+#include "lib/communicator/communicator.hpp"
+#include "lib/gpu/graph.hpp"
+#include "lib/gpu/mapper.hpp"
+
+namespace tutti::device {
+
+class Transfers {
+ public:
+  // The transfers of one launch.
+  struct Batch {
+    [[nodiscard]] cuda::TransferGate& gate() const {
+      return *reinterpret_cast<cuda::TransferGate*>(block.get());
+    }
+    [[nodiscard]] cuda::TransferCell* cells() const {
+      return reinterpret_cast<cuda::TransferCell*>(&gate() + 1);
+    }
+
+    std::shared_ptr<Graph> graph;
+    WorkHandle work;
+    std::vector<const Transfer*> transfers;
+    PinnedHeap::Block block;
+    uint32_t blocks = 1;
+    // Without a handle from which to learn of a failure, that is the communicator's.
+    bool has_handle = false;
+    std::atomic<bool> is_open = false;       // The gate has been opened for the current run.
+    std::atomic<bool> is_abandoned = false;  // Its kernel will never end.
+  };
+
+  struct Hooks {
+    std::function<void()> wake;
+    std::function<void()> add_part;
+    // Ends such a part. The work is null for a replay.
+    std::function<void(Work*, const Failure*)> finish;
+  };
+
+  Transfers(Communicator& comm, RankMemory& memory, Mapper& mapper, Hooks hooks);
+  ~Transfers();
+
+  // Any thread may call these two. `add` comes before the launch, and fills the batch's block.
+  void add(const std::shared_ptr<Batch>& batch);
+  void abandon_all() { is_abandoned_ = true; }
+
+  // Only the lane's driver calls these. `cause` is the communicator's failure, if it has one.
+  bool advance(const Failure* cause);
+  [[nodiscard]] bool is_empty() const { return ends_.empty(); }
+  // For a moment when no kernel runs: has the pools mapped to which sends could have streamed.
+  void request_mappings();
+  // No launch waits for the host from now on. Control::stop must be set.
+  void open_gates();
+
+ private:
+  class End;
+
+  struct Peer {
+    int outgoing = 0;          // Sends that stream to it.
+    bool has_queue = false;    // A receive from it holds its queue.
+    bool is_unusable = false;  // Its pool cannot be mapped, or its stream was broken off.
+  };
+
+  std::list<End> ends_of(const std::shared_ptr<Batch>& batch);
+  bool begin_runs();
+  [[nodiscard]] bool may_stream(const Transfer& transfer);
+
+  Communicator& comm_;
+  RankMemory& memory_;
+  Mapper& mapper_;
+  const Hooks hooks_;
+  std::atomic<bool> is_abandoned_ = false;
+
+  // Only the driver touches these.
+  std::list<End> ends_;
+  std::list<std::shared_ptr<Batch>>
+      batches_;                  // Those that a stream has yet to reach, or may again.
+  const End* stager_ = nullptr;  // It holds the queue in pinned memory.
+
+  // This also guards what an End shares with the point-to-point lane.
+  std::mutex mutex_;
+  std::list<End> added_ends_;
+  std::list<std::shared_ptr<Batch>> added_batches_;
+  std::map<int, Peer> peers_;
+  std::map<int, GpuCard> unmapped_;
+};
+
+}  // namespace tutti::device
