@@ -68,6 +68,7 @@ tutti_status tutti_batch_post(tutti_batch* batch, tutti_work** work) {
     WorkHandle& draft = required(batch, "batch").draft;
     // Before the draft is taken, so that a batch that is refused keeps its operations.
     if (work == nullptr && !draft->is_on_device()) refuse_in_callback();
+    draft->set_gpu_calls(draft->communicator().gpu_calls());
     launch(std::exchange(draft, draft->communicator().new_work()), batch->stream, work);
   });
 }

@@ -162,7 +162,7 @@ bool Lane::sleep(const std::function<bool()>& done, double seconds) {
     const bool moved = advance_or_fail();
     if (!control_.failure.is_set()) check_stall();
     // A failure rings the doorbell.
-    if (!moved && !done()) links_.sleep(seconds);
+    if (!moved && !done()) links_.sleep(std::min(seconds, longest_sleep()));
     asleep_ = false;
     // A job that hangs is likely to be killed, and its trace would be lost.
     if (trace_ && now() - began >= max_sleep_seconds) trace_->flush();

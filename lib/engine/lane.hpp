@@ -176,7 +176,7 @@ void Lane::drive(const Done& done, Backoff& backoff, double deadline) {
     const bool sleeps = !moved && !backoff.pause();
     if (sleeps || (++turns_ % turns_between_checks == 0 && !done())) {
       const bool changed =
-          sleep(std::cref(done), sleeps ? std::min(longest_sleep(), deadline - now()) : 0);
+          sleep(std::cref(done), sleeps ? std::min(max_sleep_seconds, deadline - now()) : 0);
       if (!changed && !progress_drives_ && is_interrupt_due()) break;
       moved |= changed;
     }

@@ -22,6 +22,10 @@ class Work {
   void add(const Transfer& transfer);
   // The buffers are on a GPU. Each operation and each transfer is then a part in the GPU's lane.
   void put_on_device() { on_device_ = true; }
+  // A batch takes its place among the rank's calls when it is posted.
+  void set_gpu_calls(uint64_t count) {
+    for (Operation& operation : operations_) operation.gpu_calls = count;
+  }
   // From now on the work has a part for each transfer, and one for all its collectives.
   void start();
 

@@ -79,13 +79,15 @@ void Calls::forget_destroyed_graphs() {
 
 bool Calls::advance() {
   if (set_up_timeout_ == 0) return false;
+  // This is read first: the history and the peers must have a call's end before its handle does.
+  const uint64_t succeeded = control_block_.last_succeeded();
   // Under survive=1 the host sees every call, and keeps the history itself.
   bool moved = !survives_ &&
                control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
   if (current_ == nullptr) moved |= begin_next();
   if (is_running()) moved |= execute();
   control_block_.resume(false);
-  return retire(nullptr) || moved;
+  return retire(succeeded, 0, nullptr) || moved;
 }
 
 // Under survive=1, set-up runs within a call, so that it survives too. All ranks make that call at
@@ -124,7 +126,7 @@ bool Calls::execute() {
   try {
     const bool is_done = executor_->advance(nullptr);
     const bool has_moved = executor_->moved();
-    if (current_ == nullptr) has_announced_ = is_done;
+
     if (has_moved) monitor_.on_call_end();
     if (!is_set_up_ && is_done) {
       is_set_up_ = true;
@@ -159,22 +161,14 @@ void Calls::end_served() {
                       lacks_any ? std::as_bytes(std::span(*mask)) : std::span<const std::byte>());
 }
 
-// The last call keeps the lane running until the peers have heard of its end.
-bool Calls::retire(const Failure* cause) {
+bool Calls::retire(uint64_t succeeded, uint64_t failed, const Failure* cause) {
   for (bool any = false;; any = true) {
     std::unique_lock lock(mutex_);
     if (plain_.empty()) return any;
     const uint64_t ticket = plain_.front().ticket;
-    const bool has_succeeded = ticket <= control_block_.last_succeeded();
-    const bool has_failed = ticket <= control_block_.last_failed() || ticket >= abandoned_from_;
-    if (cause == nullptr ? !has_succeeded : !has_succeeded && !has_failed) return any;
-    if (cause == nullptr && !survives_ && plain_.size() == 1) {
-      lock.unlock();
-      control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
-      execute();
-      if (!has_announced_ && !is_in_call()) return any;
-      lock.lock();
-    }
+    const bool has_succeeded = ticket <= succeeded;
+    if (!has_succeeded && ticket > failed) return any;
+
     const WorkHandle work = std::move(plain_.front().work);
     plain_.pop_front();
     if (plain_.empty())
@@ -206,7 +200,11 @@ bool Calls::discard(const Failure& cause) {
   needs_proxy_ = false;
   const bool ends_set_up = set_up_timeout_ > 0 && !std::exchange(is_set_up_, true);
   if (ends_set_up) finish_(nullptr, nullptr);
-  return retire(&cause) || ends_set_up;
+  // A call whose launch was abandoned ends in its turn.
+  const uint64_t failed = control_block_.last_failed();
+  const uint64_t succeeded = control_block_.last_succeeded();
+  const bool has_reached_abandoned = std::max(failed, succeeded) + 1 >= abandoned_from_;
+  return retire(succeeded, has_reached_abandoned ? UINT64_MAX : failed, &cause) || ends_set_up;
 }
 
 }  // namespace tutti::device

@@ -53,7 +53,7 @@ class Calls {
   bool discard(const Failure& cause);
   [[nodiscard]] bool is_in_call() const { return control_block_.is_in_call(); }
   // Whether a kernel depends on how soon the lane is advanced.
-  [[nodiscard]] bool needs_proxy() const { return needs_proxy_; }
+  [[nodiscard]] bool needs_proxy() const { return needs_proxy_ || served_ != nullptr; }
   void forget_destroyed_graphs();
 
  private:
@@ -66,7 +66,8 @@ class Calls {
   void begin(const Operation& operation);
   bool execute();
   void end_served();
-  bool retire(const Failure* cause);
+  // Ends the plain calls up to the first ticket well, and those up to the second badly.
+  bool retire(uint64_t succeeded, uint64_t failed, const Failure* cause);
 
   ControlPlane& control_;
   const bool survives_;
@@ -80,7 +81,7 @@ class Calls {
   // Only the driver touches these.
   bool is_set_up_ = false;
   bool needs_proxy_ = true;
-  bool has_announced_ = true;
+
   bool has_failed_call_ = false;
   const Entry* served_ = nullptr;  // The launch that waits for orders.
   const Operation* current_ = nullptr;

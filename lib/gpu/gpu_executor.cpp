@@ -48,7 +48,7 @@ bool GpuExecutor::advance(Backoff* /*backoff*/) {
   // This is read first, so that the peers hear of all that the order has done.
   bool is_done = parts_.control.is_order_done();
   moved_ |= watch_->advance();
-  if (phase_ == Phase::idle) return watch_->has_announced();
+  if (phase_ == Phase::idle) return true;
   if (phase_ == Phase::in_barrier) {
     is_done = host_.advance(nullptr);
     moved_ |= host_.moved();

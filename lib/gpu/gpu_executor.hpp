@@ -17,8 +17,7 @@ class GpuExecutor final : public Executor {
   GpuExecutor(RankParts parts, PeerLinks& links, const std::vector<int>& ranks, Publish publish);
 
   void start(const Operation& operation, uint64_t signature) override;
-  // With no call started, returns whether the peers need nothing more for the calls that have
-  // ended.
+  // With no call started, returns whether set-up is done.
   bool advance(Backoff* backoff) override;
   [[nodiscard]] LinkId awaited_link() const override;
   [[nodiscard]] bool awaits_message(LinkId link) const override {

@@ -67,7 +67,8 @@ void GpuLane::submit(Work& work, cuda::Stream stream, bool has_handle) {
     set_up(work.operations().front().timeout);
   }
   parts_->launcher.launch(work, stream, info, has_handle);
-  if (info.capture == 0) start_soon();
+  alarm_->rung_at.store(now(), std::memory_order_relaxed);
+  start_soon();
 }
 
 // While a graph lives, a replay may begin at any time, and may have to be watched.
@@ -88,17 +89,19 @@ void GpuLane::forget_destroyed_graphs() {
 bool GpuLane::advance(Backoff* /*backoff*/) {
   Parts& parts = *parts_;
   bool moved = parts.calls.advance();
-  moved |= parts.transfers.advance(nullptr);
+  const bool has_transferred = parts.transfers.advance(nullptr);
+  moved |= has_transferred;
   is_in_call_.store(parts.calls.is_in_call(), std::memory_order_relaxed);
   if (is_empty() && !is_in_call_) parts.transfers.request_mappings();
   const double time = now();
+  // Replays that need no proxy should not keep a CPU busy.
+  moved &= has_transferred || !is_empty() || parts.calls.needs_proxy();
   if (moved) moved_at_ = time;
   if (!moved && time - swept_at_ >= max_sleep_seconds) {
     swept_at_ = time;
     forget_destroyed_graphs();
   }
-  // Replays that need no proxy should not keep a CPU busy.
-  return moved && (!is_empty() || parts.calls.needs_proxy());
+  return moved;
 }
 
 bool GpuLane::discard(const Failure& cause) {
@@ -119,9 +122,7 @@ double GpuLane::longest_sleep() const {
   if (is_needed && idle < awake_seconds_) return 0;
   if (has_work && is_needed)
     return std::min(idle / 16, std::clamp(idle / 1000, with_data, with_work));
-  if (!is_empty()) return std::min(idle / 16, with_work);
-  const bool was_woken = is_needed || alarm_->rung_at > 0;
-  return was_woken ? std::min(idle / 16, max_sleep_seconds / 2) : max_sleep_seconds / 10;
+  return std::min(idle / 16, is_empty() ? max_sleep_seconds / 2 : with_work);
 }
 
 void GpuLane::await_collectives() {

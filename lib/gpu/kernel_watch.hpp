@@ -18,10 +18,6 @@ class KernelWatch {
 
   // Returns whether the kernel or the proxy has moved. Throws a BadMessage that the kernel has met.
   bool advance();
-  // Whether the peers have been told of all that the kernel has done.
-  [[nodiscard]] bool has_announced() const {
-    return progress_ == control_.progress() && proxy_.has_announced();
-  }
 
   // These three mean what those of Executor do. The peer is -1 while no block waits for one.
   [[nodiscard]] LinkId awaited_link() const;

@@ -65,13 +65,16 @@ class Siblings {
     return found;
   }
 
-  // The next two need `mutex`.
+  // The next three need `mutex`.
 
-  std::byte* pin(cuda::Gpu& gpu, size_t bytes, int takers) {
-    if (unclaimed_.size() < bytes) {
-      unclaimed_ = {static_cast<std::byte*>(gpu.allocate_pinned(bytes * takers)), bytes * takers};
-      pinned_.emplace_back(&gpu, unclaimed_.data());
-    }
+  std::byte* pin(cuda::Gpu& gpu, size_t bytes) {
+    return static_cast<std::byte*>(pinned_.emplace_back(&gpu, gpu.allocate_pinned(bytes)).second);
+  }
+
+  // For the newest member. It is as much again for each that has yet to come.
+  std::byte* claim_pinned(cuda::Gpu& gpu, size_t bytes) {
+    const size_t all = bytes * std::max(1, count + 1 - int(members.size()));
+    if (unclaimed_.size() < bytes) unclaimed_ = {pin(gpu, all), all};
     return std::exchange(unclaimed_, unclaimed_.subspan(bytes)).data();
   }
 
@@ -191,8 +194,7 @@ void RankMemory::take_pinned(const Context& context) {
       uint32_t(std::clamp<size_t>(card.buffer_bytes / 64 / 128 * 128, 256, 256 << 10));
   const size_t staging_bytes = PoolLayout::transfer_queue_bytes(staging.slot_bytes);
   const size_t bytes = control_bytes + order_bytes + staging_bytes + heap_bytes + card.proxy_bytes;
-  const int to_come = std::max(1, siblings_.count + 1 - int(siblings_.members.size()));
-  std::byte* next = siblings_.pin(gpu, round_up(bytes, 4096), to_come);
+  std::byte* next = siblings_.claim_pinned(gpu, round_up(bytes, 4096));
   const auto take = [&](size_t size) { return std::span(std::exchange(next, next + size), size); };
 
   control = new (take(control_bytes).data()) cuda::Control{.go = 1};
@@ -200,7 +202,7 @@ void RankMemory::take_pinned(const Context& context) {
   staging.queue = address_of(new (take(staging_bytes).data()) cuda::TransferWords());
   heap.emplace(take(heap_bytes), [this](size_t more) {
     const std::lock_guard lock(siblings_.mutex);
-    return siblings_.pin(gpu, more, 1);
+    return siblings_.pin(gpu, more);
   });
   proxy_queues = address_of(next);
 }
@@ -223,7 +225,9 @@ void RankMemory::make_pool() {
 }
 
 void RankMemory::make_direct_queues(const Context& context) {
-  if (!context.settings.gpudirect || host_places[rank] == context.size) return;
+  if (!context.settings.gpudirect || (card.may_map != 0 && host_places[rank] == context.size) ||
+      context.size == 1)
+    return;
   try {
     if (has_siblings()) throw Failure(TUTTI_UNSUPPORTED, "the process has several ranks");
     if (!gpu.identity().suits_gpudirect) {

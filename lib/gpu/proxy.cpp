@@ -61,9 +61,6 @@ void Proxy::announce() {
   for (Peer& peer : peers_) peer.owes_announcement = peer.end != nullptr && !peer.end->is_proxied;
 }
 
-// A link that is full holds announcements that the peer has yet to read, so it needs no more.
-bool Proxy::has_announced() const { return std::ranges::none_of(peers_, &Peer::owes_announcement); }
-
 Link* Proxy::link_for_sending(Peer& peer) {
   Link* const link = links_[proxy_link(peer.end->peer)];
   if (link == nullptr && !std::exchange(peer.is_requested, true))
@@ -86,6 +83,7 @@ bool Proxy::return_slots(Peer& peer, Link& link) const {
 
 bool Proxy::send(Peer& peer) {
   if (Link* link = peer.owes_announcement ? link_for_sending(peer) : nullptr) {
+    // A link that is full holds announcements that the peer has yet to read, so it needs no more.
     if (link->has_room(0)) link->send(uint64_t(Kind::progress), {}, Lending::copy);
     peer.owes_announcement = false;
   }

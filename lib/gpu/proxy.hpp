@@ -25,7 +25,7 @@ class Proxy {
   // progress. `announce` tells the mapped peers of this rank's. `news_from` grows with a peer's
   // announcements, and with all that moves on a proxied link.
   void announce();
-  [[nodiscard]] bool has_announced() const;
+
   [[nodiscard]] uint64_t news_from(int peer) const { return peers_[peer].news; }
 
  private:

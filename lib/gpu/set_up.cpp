@@ -63,14 +63,16 @@ bool SetUp::is_mapped(int peer) const {
 
 // A NIC reads one such message at a time, which would leave a long path empty.
 bool SetUp::is_direct(int peer) const {
-  return parts_.context.roster().is_remote(peer) && parts_.context.roster().delay_to(peer) == 0 &&
-         parts_.memory.card.has_gpudirect != 0 && findings_.cards[peer].has_gpudirect != 0;
+  return peer != findings_.own_rank && !is_mapped(peer) &&
+         parts_.context.roster().delay_to(peer) == 0 && parts_.memory.card.has_gpudirect != 0 &&
+         findings_.cards[peer].has_gpudirect != 0;
 }
 
 void SetUp::begin_reaching() {
   constexpr double most_seconds = 10;
   phase_ = Phase::reaching;
   patience_.emplace(std::min(parts_.context.settings.silence / 2, most_seconds));
+  takes_turns_ = findings_.takes_turns();
   const int size = parts_.context.size;
   for (const int peer : findings_.ranks) {
     const GpuCard& card = findings_.cards[peer];
@@ -78,7 +80,7 @@ void SetUp::begin_reaching() {
     if (card.buffer_bytes > max_cuda_buffer || card.proxy_bytes < proxy_bytes_for(0, size, true))
       throw Malformed();
     if (is_mapped(peer)) parts_.mapper.request(card, peer);
-    if (is_direct(peer)) links_.request(proxy_link(peer));
+    if (needs_link(peer)) links_.request(proxy_link(peer));
   }
   if (!parts_.control.has_used_links()) return;
   const RankMemory& memory = parts_.memory;
@@ -96,7 +98,7 @@ bool SetUp::reach() {
   for (const int peer : findings_.ranks) {
     if (is_mapped(peer) && !parts_.mapper.find(findings_.cards[peer]) && !patience_->expired())
       return false;
-    if (is_direct(peer) && links_[proxy_link(peer)] == nullptr) awaited_link_ = proxy_link(peer);
+    if (needs_link(peer) && links_[proxy_link(peer)] == nullptr) awaited_link_ = proxy_link(peer);
   }
   if (awaited_link_.peer >= 0 || !parts_.control.is_order_done()) return false;
 

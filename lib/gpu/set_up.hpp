@@ -42,6 +42,10 @@ class SetUp {
   bool reach();
   [[nodiscard]] bool is_mapped(int peer) const;
   [[nodiscard]] bool is_direct(int peer) const;
+  // A call may end with an announcement, and could not wait for a link to a peer that has left.
+  [[nodiscard]] bool needs_link(int peer) const {
+    return is_direct(peer) || (takes_turns_ && is_mapped(peer));
+  }
 
   const RankParts parts_;
   PeerLinks& links_;
@@ -49,6 +53,7 @@ class SetUp {
   Findings findings_;
   Phase phase_ = Phase::stopping;
   bool moved_ = false;
+  bool takes_turns_ = false;
   LinkId awaited_link_;
   Operation allgather_;
   std::optional<Deadline> patience_;

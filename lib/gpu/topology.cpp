@@ -45,7 +45,8 @@ class Pairs {
     return findings_.reaches(first, second) && findings_.reaches(second, first);
   }
   [[nodiscard]] bool map(int one, int other) const {
-    return share_host(one, other) && reach(one, other);
+    return share_host(one, other) && card(one).may_map != 0 && card(other).may_map != 0 &&
+           reach(one, other);
   }
   [[nodiscard]] PoolLayout layout(int one) const {
     const int rank = findings_.ranks[one];
@@ -99,8 +100,21 @@ size_t proxy_bytes_for(size_t buffer_bytes, int ranks, bool all_may_map) {
                     queues * (proxy_credit_bytes + max_proxy_queue_bytes));
 }
 
+bool Findings::takes_turns() const {
+  std::map<std::pair<int, std::array<char, 16>>, uint64_t> users;
+  for (size_t index = 0; index < ranks.size(); ++index) {
+    const GpuCard& card = cards[ranks[index]];
+    const auto first = users.try_emplace({hosts.sites[index].host, card.uuid}, card.process).first;
+    if (first->second != card.process) return true;
+  }
+  return false;
+}
+
 Topology::Topology(const Findings& findings)
-    : own_rank(findings.own_rank), ranks(findings.ranks), links(findings.cards.size()) {
+    : own_rank(findings.own_rank),
+      ranks(findings.ranks),
+      takes_turns(findings.takes_turns()),
+      links(findings.cards.size()) {
   const Pairs pairs(findings);
   const int own = int(std::ranges::find(ranks, own_rank) - ranks.begin());
   size_t queue_bytes = SIZE_MAX;
@@ -113,8 +127,6 @@ Topology::Topology(const Findings& findings)
       proxied += pairs.map(one, other) ? 0 : 1;
       spans_hosts |= !pairs.share_host(one, other);
       any_shared |= pairs.share_gpu(one, other);
-      takes_turns |=
-          pairs.share_gpu(one, other) && pairs.card(one).process != pairs.card(other).process;
     }
     ranks_on_gpu += pairs.share_gpu(own, one) ? 1 : 0;
     queue_bytes = std::min(queue_bytes, pairs.layout(one).queue_bytes);

@@ -70,13 +70,16 @@ size_t proxy_bytes_for(size_t buffer_bytes, int ranks, bool all_may_map);
 
 // What set-up has found. Lists are by rank, and have entries for lost ranks too.
 struct Findings {
+  // Whether two processes share a GPU somewhere.
+  [[nodiscard]] bool takes_turns() const;
   int own_rank = 0;
   std::vector<int> ranks;  // Those that take part.
   Cluster hosts;           // The cluster of `ranks` for calls on host memory.
   std::vector<GpuCard> cards;
   std::vector<int> places;       // Each rank's place on its host,
   std::vector<int> host_places;  // and how many that host has.
-  // Whether one rank reaches another's device memory: on its host by a mapping, and else by a NIC.
+  // Whether one rank reaches another's device memory: by a mapping if they share a host and both
+  // may map, and else by a NIC.
   std::function<bool(int from, int to)> reaches;
   std::vector<Address> pools;  // As this rank's kernels see them, or 0.
   Address proxy_queues = 0;
@@ -92,7 +95,7 @@ struct Topology {
   Cluster cluster;
   cuda::Geometry geometry;
   bool spans_hosts = false;
-  bool takes_turns = false;  // Somewhere two processes share a GPU.
+  bool takes_turns;
   // The rest is this rank's own.
   int ranks_on_gpu = 0;
   bool has_proxied_links = false;

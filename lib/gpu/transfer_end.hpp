@@ -13,10 +13,11 @@ class Transfers::End final : public DeviceEnd {
 
   // Gives the transfer to the point-to-point lane.
   void post();
-  // For a send: whether it may be posted, once all before it with its peer and tag have been.
+  // Whether it may be posted, once all sends before it with its peer and tag have been.
   [[nodiscard]] bool is_ready_to_post() const {
-    return is_set_aside_ || (may_stream_ && is_reached_);
+    return is_set_aside_ || ((may_stream_ || !sends) && is_reached_);
   }
+  [[nodiscard]] bool has_place() const { return is_reached_ || !batch->is_placed_late; }
   [[nodiscard]] bool is_posted() const { return message_ || failure_; }
   void on_reached();
   // Reads what the kernel has reported. After that a replay may use the cell again.

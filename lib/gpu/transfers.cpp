@@ -31,7 +31,7 @@ std::list<Transfers::End> Transfers::ends_of(const std::shared_ptr<Batch>& batch
     ends.emplace_back(*this, batch, index);
   for (End& end : ends) {
     hooks_.add_part();
-    if (!end.sends) end.post();
+    if (!end.sends && end.has_place()) end.post();
   }
   return ends;
 }
@@ -41,6 +41,8 @@ void Transfers::add(const std::shared_ptr<Batch>& batch) {
   batch->block =
       memory_.heap->take(sizeof(cuda::TransferGate) + count * sizeof(cuda::TransferCell));
   batch->gate() = {};
+  if (batch->graph) has_captured_ = true;
+  batch->is_placed_late = has_captured_;
   for (size_t index = 0; index < count; ++index) {
     const Transfer& transfer = *batch->transfers[index];
     batch->cells()[index] = {.data = address_of(transfer.block.data),
@@ -71,9 +73,14 @@ bool Transfers::begin_runs() {
       batch->is_open = false;
       ends_.splice(ends_.end(), ends_of(batch));
     }
-    for (End& end : ends_) {
-      if (end.batch == batch) end.on_reached();
+    std::list<End> placed;
+    for (auto next = ends_.begin(); next != ends_.end();) {
+      const auto end = next++;
+      if (end->batch != batch) continue;
+      end->on_reached();
+      if (batch->is_placed_late) placed.splice(placed.end(), ends_, end);
     }
+    ends_.splice(ends_.end(), placed);
     return !batch->graph;
   });
   return moved;
@@ -92,8 +99,9 @@ bool Transfers::advance(const Failure* cause) {
   std::set<std::pair<int, uint64_t>> held;
   for (auto end = ends_.begin(); end != ends_.end();) {
     moved |= end->advance(cause);
-    if (const std::pair tag(end->transfer.peer, end->transfer.tag); !end->is_posted()) {
-      if (end->is_ready_to_post() && !held.contains(tag)) {
+    if (const std::pair tag(end->transfer.peer, end->transfer.tag);
+        end->has_place() && !end->is_posted()) {
+      if (end->is_ready_to_post() && !(end->sends && held.contains(tag))) {
         end->post();
         moved = true;
       } else {

@@ -33,6 +33,9 @@ class Transfers {
     uint32_t blocks = 1;
     // Without a handle from which to learn of a failure, that is the communicator's.
     bool has_handle = false;
+    // Its messages take their places among those of their tags when the stream reaches it, and not
+    // at the call. So it is once there is a graph, whose replays the host learns of only then.
+    bool is_placed_late = false;
     std::atomic<bool> is_open = false;       // The gate has been opened for the current run.
     std::atomic<bool> is_abandoned = false;  // Its kernel will never end.
   };
@@ -77,6 +80,7 @@ class Transfers {
   Mapper& mapper_;
   const Hooks hooks_;
   std::atomic<bool> is_abandoned_ = false;
+  std::atomic<bool> has_captured_ = false;
 
   // Only the driver touches these.
   std::list<End> ends_;

@@ -8,16 +8,15 @@
 namespace tutti::testing {
 namespace {
 
-// The ways in which a call waits: in a kernel that spins; in a stream that waits for a flag from a
-// peer's kernel; and in a stream that waits for the host, on one host without cuda_ipc or on two
-// hosts with it.
-enum class Waiting : uint8_t { kernel, flag, host, hosts };
+// The ways in which a call waits: in a kernel that spins; in a stream whose kernel has yielded; and
+// for the proxy, on one host without cuda_ipc or on two hosts with it.
+enum class Waiting : uint8_t { kernel, yield, host, hosts };
 
 // Runs four ranks for each way of waiting. Each rank has made one call on its GPU when `body`
 // begins.
 void with_each_wait(const Settings& settings, const std::function<void(Rank&, OnGpu&)>& body,
                     const std::function<void(Job&)>& inject_fault = {}) {
-  const Waiting waiting = GENERATE(Waiting::kernel, Waiting::flag, Waiting::host, Waiting::hosts);
+  const Waiting waiting = GENERATE(Waiting::kernel, Waiting::yield, Waiting::host, Waiting::hosts);
   CAPTURE(waiting);
   JobOptions options{.size = 4, .settings = settings + Settings{{"cuda_buffer", "256"}}};
   std::optional<Hosts> hosts;
@@ -27,7 +26,7 @@ void with_each_wait(const Settings& settings, const std::function<void(Rank&, On
     options = across(hosts.emplace(2), 2, 4, options.settings);
   }
   Job job(options, [&](Rank& me) {
-    OnGpu gpu(waiting == Waiting::flag ? 0 : me.rank);
+    OnGpu gpu(waiting == Waiting::yield ? 0 : me.rank);
     check(me, gpu, {});
     me.meet("begun");
     body(me, gpu);
@@ -45,7 +44,7 @@ void check_fails(Rank& me, OnGpu& gpu, const Call& call, tutti_status status,
   const tutti_status later = trial.post();
   RANK_CHECK(later == TUTTI_OK || later == status, "{}", tutti_last_error());
   me.signal("posted");
-  trial.verify_surroundings();
+  posted == TUTTI_OK ? trial.verify_poisoned() : trial.verify_surroundings();
   const CheckSite site{__FILE__, __LINE__, "the call"};
   check_status(site, posted == TUTTI_OK ? finish(work) : posted, status, phrases);
   check_status(site, tutti_comm_status(me.comm), status, phrases);
@@ -64,9 +63,8 @@ TEST_CASE("a rank that is killed is named, and the streams go on") {
   });
 }
 
-TEST_CASE("a kill in the middle of calls on registered buffers gives no wrong result") {
+TEST_CASE("a kill in the middle of calls gives no wrong result") {
   const auto body = [](Rank& me, OnGpu& gpu) {
-    RANK_OK(tutti_mem_register(gpu.pool.data(), gpu.pool.size(), TUTTI_MEMORY_CUDA));
     tutti_status status = TUTTI_OK;
     for (uint64_t round = 0; status == TUTTI_OK; ++round) {
       gpu.reuse_pool();
@@ -78,7 +76,6 @@ TEST_CASE("a kill in the middle of calls on registered buffers gives no wrong re
       if (round == 3) me.signal("under way");
     }
     RANK_FAILS(status, TUTTI_PEER_LOST, "rank 1 ");
-    RANK_OK(tutti_mem_deregister(gpu.pool.data()));
   };
   with_each_wait(patient, body, [](Job& job) {
     job.await("under way", 4);
@@ -107,18 +104,55 @@ TEST_CASE("once the stream has drained, the status tells whether its calls went 
   });
 }
 
-TEST_CASE("a communicator that survives refuses CUDA memory, and any other can be shrunk") {
-  const auto body = [](Rank& me, OnGpu& gpu) {
-    tutti_config* config = nullptr;
-    tutti_comm* part = nullptr;
-    RANK_OK(tutti_config_create(&config));
-    RANK_OK(tutti_config_set(config, "survive", "1"));
-    RANK_OK(tutti_comm_split(me.comm, 0, 0, config, &part));
-    RANK_FAILS(GpuTrial(gpu, part, {}).post(), TUTTI_UNSUPPORTED, "survive=1", "shrink");
-    RANK_OK(tutti_barrier(part, nullptr, nullptr));
-    RANK_OK(tutti_comm_destroy(part));
-    RANK_OK(tutti_config_destroy(config));
+TEST_CASE("a failed call poisons its outputs, but not what a rank only passes to itself") {
+  const bool in_place = GENERATE(false, true);
+  run({.size = 3, .settings = patient}, [&](Rank& me) {
+    OnGpu gpu(me.rank);
+    check(me, gpu, {});
+    me.meet("begun");
+    if (me.rank == 2) {
+      me.await("posted", 2);
+      return RANK_OK(tutti_comm_abort(me.comm, "enough"));
+    }
+    std::vector<GpuTrial> trials;
+    for (const Operation operation : all_operations) {
+      trials.emplace_back(gpu, me.comm, Call{.operation = operation, .count = 301},
+                          Placement{.in_place = in_place});
+    }
+    for (const GpuTrial& trial : trials) RANK_OK(trial.post());
+    me.signal("posted");
+    for (const GpuTrial& trial : trials) trial.verify_poisoned();
+    RANK_FAILS(tutti_comm_status(me.comm), TUTTI_ABORTED, "enough");
+  });
+}
 
+TEST_CASE("a borrower fails if its lender has, even though the message has come") {
+  run({.settings = patient, .threads = true}, [](Rank& me) {
+    OnGpu gpu(0);
+    check(me, gpu, {});
+    me.meet("begun");
+    std::optional<Gate> gate;
+    if (me.rank == 1) gate.emplace(gpu.stream);
+    me.meet("gated");
+    const GpuTrial trial(gpu, me.comm, {.operation = Operation::broadcast, .count = 1 << 20});
+    RANK_OK(trial.post());
+    me.meet("posted");
+    if (me.rank == 0) {
+      sleep_for(50ms);
+      RANK_OK(tutti_comm_abort(me.comm, "enough"));
+      gpu.synchronize();
+      RANK_CUDA(cuMemsetD8Async(CUdeviceptr(gpu.pool.data()), 0, 5 << 20, gpu.stream));
+      gpu.synchronize();
+    }
+    me.meet("changed");
+    if (gate) gate->open(), trial.verify_poisoned();
+    RANK_FAILS(tutti_comm_status(me.comm), TUTTI_ABORTED, "enough");
+  });
+}
+
+TEST_CASE("a communicator whose CUDA call has failed can be shrunk") {
+  const auto body = [](Rank& me, OnGpu& gpu) {
+    tutti_comm* part = nullptr;
     if (me.rank == 2) {
       me.signal("idle");
       sleep_until_killed();
@@ -148,6 +182,19 @@ TEST_CASE("a call on a device differs from the same one on the host") {
     if (!is_first) check(me, gpu, {});
     if (me.rank == 0) return check_fails(me, gpu, {}, TUTTI_MISMATCH, {"differs"});
     RANK_FAILS(attempt(me, {}), TUTTI_MISMATCH, "differs");
+  });
+}
+
+TEST_CASE("a call on the host is not taken for a peer's later one, after its call on a device") {
+  run({.settings = patient}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    check(me, gpu, {});
+    const Call call{.operation = Operation::broadcast};
+    if (me.rank == 1) return RANK_FAILS(attempt(me, call), TUTTI_MISMATCH, "took host memory");
+    // Neither of the root's calls needs its peer.
+    const GpuTrial trial(gpu, me.comm, call);
+    if (trial.post() == TUTTI_OK) attempt(me, call);
+    RANK_FAILS(barrier(me), TUTTI_MISMATCH, "took host memory");
   });
 }
 
@@ -248,8 +295,10 @@ TEST_CASE("a kernel's fault ends the calls of every rank") {
     const tutti_options options = gpu.options();
     std::byte* data = me.rank == 0 ? gpu.pool.data() : &gpu.pool.back() - 99;
     tutti_work* work = nullptr;
-    RANK_OK(tutti_allreduce(me.comm, data, data, 1000, TUTTI_INT8, TUTTI_SUM, &options, &work));
-    RANK_FAILS(finish(work), TUTTI_SYSTEM_ERROR, "rank 1 ", "illegal memory access");
+    const tutti_status posted =
+        tutti_allreduce(me.comm, data, data, 1000, TUTTI_INT8, TUTTI_SUM, &options, &work);
+    RANK_FAILS(posted == TUTTI_OK ? finish(work) : posted, TUTTI_SYSTEM_ERROR, "rank 1 ",
+               "illegal memory access");
   });
 }
 

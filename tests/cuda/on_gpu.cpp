@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "tests/support/dice.hpp"
+
 namespace tutti::testing {
 
 void check_cuda(const CheckSite& site, CUresult result) {
@@ -65,9 +67,29 @@ Gate::Gate(CUstream stream) {
 
 void Gate::open() const { std::atomic_ref(*word_).store(1); }
 
+Graph::Graph(CUstream stream, const std::function<void()>& body) {
+  CUgraph graph = nullptr;
+  RANK_CUDA(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+  body();
+  RANK_CUDA(cuStreamEndCapture(stream, &graph));
+  RANK_CUDA(cuGraphInstantiate(&instance_, graph, 0));
+  RANK_CUDA(cuGraphDestroy(graph));
+}
+
 GpuTrial::GpuTrial(OnGpu& gpu, tutti_comm* comm, const Call& call, const Placement& placement)
     : gpu_(gpu), trial_(comm, call, placement) {
-  for (const Buffer& buffer : trial_.buffers()) copies_.push_back(gpu.upload(buffer.with_guards()));
+  for (const Buffer& buffer : trial_.buffers()) {
+    copies_.push_back(gpu.upload(buffer.with_guards()));
+    originals_.emplace_back(buffer.with_guards().begin(), buffer.with_guards().end());
+  }
+}
+
+void GpuTrial::restore() const {
+  for (size_t index = 0; index < copies_.size(); ++index) {
+    if (originals_[index].empty()) continue;
+    RANK_CUDA(cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(copies_[index]),
+                                originals_[index].data(), originals_[index].size(), gpu_.stream));
+  }
 }
 
 tutti_status GpuTrial::post(tutti_work** work, const tutti_options& options) const {
@@ -98,6 +120,46 @@ void check(const Rank& me, OnGpu& gpu, const Call& call, const Placement& placem
   gpu.synchronize();
   RANK_OK(tutti_comm_status(me.comm));
   trial.verify();
+}
+
+void check_with_replays(const Rank& me, OnGpu& gpu, tutti_comm* comm,
+                        const std::vector<Call>& calls) {
+  gpu.reuse_pool();
+  std::vector<GpuTrial> trials;
+  for (const Call& call : calls) {
+    trials.emplace_back(gpu, comm, call, Placement{.in_place = (call.seed + me.rank) % 3 == 0});
+  }
+  const auto post = [&] {
+    for (const GpuTrial& trial : trials) RANK_OK(trial.post());
+  };
+  const auto verify = [&] {
+    gpu.synchronize();
+    RANK_OK(tutti_comm_status(comm));
+    for (const GpuTrial& trial : trials) trial.verify(), trial.restore();
+  };
+  post();
+  verify();
+  const Graph graph(gpu.stream, post);
+  for (int replay = 0; replay < 2; ++replay) {
+    graph.launch(gpu.stream);
+    verify();
+  }
+}
+
+std::vector<Call> every_operation(uint64_t seed, int size, size_t most_bytes) {
+  Dice dice(seed);
+  std::vector<Call> calls;
+  for (const Operation operation : all_operations) {
+    Call call{.operation = operation, .root = int(dice.below(size)), .seed = dice.below(1 << 20)};
+    do {
+      call.dtype = all_dtypes[dice.below(all_dtypes.size())];
+      call.op = dice.one_in(2) ? all_ops[dice.below(all_ops.size())]
+                               : dice.pick<tutti_op>({TUTTI_SUM, TUTTI_AVG});
+    } while (!has_meaning(call.dtype, call.op));
+    call.count = dice.below(dice.one_in(3) ? 40 : most_bytes / element_size(call.dtype));
+    calls.push_back(call);
+  }
+  return calls;
 }
 
 }  // namespace tutti::testing

@@ -81,6 +81,19 @@ class Gate {
   uint32_t* word_ = nullptr;
 };
 
+// The work that `body` puts on the stream, as a graph.
+class Graph {
+ public:
+  Graph(CUstream stream, const std::function<void()>& body);
+  Graph(const Graph&) = delete;
+  ~Graph() { cuGraphExecDestroy(instance_); }
+
+  void launch(CUstream stream) const { RANK_CUDA(cuGraphLaunch(instance_, stream)); }
+
+ private:
+  CUgraphExec instance_ = nullptr;
+};
+
 // A trial whose buffers, with their guards, are copied to the GPU and back.
 class GpuTrial {
  public:
@@ -89,8 +102,13 @@ class GpuTrial {
   tutti_status post(tutti_work** work = nullptr) const { return post(work, gpu_.options()); }
   tutti_status post(tutti_work** work, const tutti_options& options) const;
   // Both checks wait for the stream first.
-  void verify() const { fetch().verify(); }
+  void verify(std::span<const int32_t> active = {}) const { fetch().verify(active); }
   void verify_surroundings() const { fetch().verify_surroundings(); }
+
+  // Checks that a failed call has set every bit of its outputs, but for the rank's own block.
+  void verify_poisoned() const { fetch().verify_poisoned(); }
+  // Gives the buffers on the GPU their first contents again.
+  void restore() const;
 
  private:
   const Trial& fetch() const;
@@ -98,9 +116,16 @@ class GpuTrial {
   OnGpu& gpu_;
   Trial trial_;
   std::vector<std::byte*> copies_;
+  std::vector<Bytes> originals_;
 };
 
 // Makes a call with no handle, and verifies it.
 void check(const Rank& me, OnGpu& gpu, const Call& call, const Placement& placement = {});
+// Makes the calls on `comm`, plain and then twice from one graph, and verifies each run.
+void check_with_replays(const Rank& me, OnGpu& gpu, tutti_comm* comm,
+                        const std::vector<Call>& calls);
+
+// Each of the operations once. Its type, operator, root and size follow from the seed.
+std::vector<Call> every_operation(uint64_t seed, int size, size_t most_bytes);
 
 }  // namespace tutti::testing

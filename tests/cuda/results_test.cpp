@@ -89,8 +89,8 @@ TEST_CASE("large calls are shared between many thread blocks") {
 }
 
 TEST_CASE("every type and operator gives the bits of the reproducible order") {
-  const auto [size, algorithm] =
-      GENERATE(std::pair(2, "two_shot"), std::pair(5, "one_shot"), std::pair(8, "one_shot"));
+  const auto [size, algorithm] = GENERATE(std::pair(2, "two_shot"), std::pair(5, "one_shot"),
+                                          std::pair(9, "one_shot"), std::pair(6, "butterfly"));
   INFO(size << " ranks");
   run({.size = size, .settings = {{"algorithm", algorithm}, {"cuda_buffer", "1024"}}},
       [](Rank& me) {
@@ -173,21 +173,41 @@ TEST_CASE("random calls agree with the reference, with some ranks' buffers regis
   });
 }
 
-TEST_CASE("ranks that cannot use CUDA IPC go through the host") {
-  const auto [size, transports] = GENERATE(std::pair(3, "shm"), std::pair(9, "cuda_ipc,shm"));
-  const Settings settings{
-      {"transports", transports}, {"cuda_buffer", "256"}, {"reproducible", "1"}};
-  run({.size = size, .settings = settings}, [](Rank& me) {
+TEST_CASE("ranks that may not use CUDA IPC go through the proxy") {
+  const std::string transports = GENERATE("shm", "tcp");
+  run({.size = 3, .settings = {{"transports", transports}, {"cuda_buffer", "256"}}}, [](Rank& me) {
     OnGpu gpu(me.rank);
-    if (me.size == 3) check_operations(me, gpu, true);
-    check_random_calls(me, gpu, 7, me.size == 3 ? 10 : 2, true);
+    check_operations(me, gpu, true);
+    check_random_calls(me, gpu, 7, 10, true);
   });
+}
+
+TEST_CASE("reproducible=1 gives the host's bits with any algorithm that it allows") {
+  const std::string algorithm = GENERATE("one_shot", "halving", "ordered_tree", "ring");
+  const int size = GENERATE(7, 19);
+  if (size > 9 && algorithm != "one_shot") return;
+  run({.size = size,
+       .settings = {{"algorithm", algorithm}, {"reproducible", "1"}, {"cuda_buffer", "512"}},
+       .threads = true},
+      [](Rank& me) {
+        OnGpu gpu(me.rank);
+        for (const tutti_dtype dtype : {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_FLOAT8_E5M2}) {
+          for (const Operation operation :
+               {Operation::allreduce, Operation::reduce, Operation::reduce_scatter}) {
+            check(me, gpu,
+                  {.operation = operation,
+                   .count = 1501,
+                   .dtype = dtype,
+                   .op = TUTTI_AVG,
+                   .rounding = true});
+          }
+        }
+      });
 }
 
 TEST_CASE("several hosts give the same results") {
   if (!Hosts::available()) return;
-  // With two ranks on each host, the ranks of a host use CUDA IPC, even if their numbers are not
-  // adjacent. Three ranks on two hosts go through host memory.
+  // The ranks of a host are not adjacent.
   const auto [size, reproducible] =
       GENERATE(std::pair(4, false), std::pair(4, true), std::pair(3, false));
   const Hosts hosts(2);
@@ -198,8 +218,7 @@ TEST_CASE("several hosts give the same results") {
        .before_init = [&](Rank& me) { hosts.enter(me.rank % 2); }},
       [any_floats = reproducible](Rank& me) {
         OnGpu gpu(me.rank);
-        if (me.rank < 2)
-          RANK_OK(tutti_mem_register(gpu.pool.data(), gpu.pool.size(), TUTTI_MEMORY_CUDA));
+
         check_operations(me, gpu, any_floats);
         check(me, gpu, {.count = 9001, .dtype = TUTTI_INT8, .op = TUTTI_AVG});
         check(me, gpu, {.count = 901, .dtype = TUTTI_UINT64, .op = TUTTI_AVG});

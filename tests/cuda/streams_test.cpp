@@ -44,50 +44,6 @@ TEST_CASE("a call does not block the host, and calls keep their order on any str
   });
 }
 
-TEST_CASE("a batch on a device sends first, so a ring needs no order") {
-  const Arrangement arrangement = GENERATE(processes_together, threads_apart);
-  run({.size = 3, .threads = arrangement.threads}, [&](Rank& me) {
-    OnGpu gpu(me, arrangement);
-    const int left = (me.rank + 2) % 3;
-    const int right = (me.rank + 1) % 3;
-    tutti_options options = gpu.options();
-    RANK_OK(tutti_batch_create(me.comm, &options.batch));
-    for (const size_t count : {100'000, 0, 3}) {
-      int32_t* in = gpu.upload(Numbers(count, me.rank));
-      int32_t* out = gpu.upload(Numbers(count, -1));
-      int32_t* sum = gpu.upload(Numbers{me.rank});
-      RANK_OK(tutti_recv(me.comm, out, count, TUTTI_INT32, left, 7, &options, nullptr));
-      RANK_OK(add_up(me, sum, 1, options));
-      RANK_OK(tutti_send(me.comm, in, count, TUTTI_INT32, right, 7, &options, nullptr));
-      RANK_OK(tutti_batch_post(options.batch, nullptr));
-      RANK_CHECK(gpu.download(out, count) == Numbers(count, left));
-      RANK_CHECK(gpu.download(sum, 1) == Numbers{3});
-    }
-    RANK_OK(tutti_batch_destroy(options.batch));
-  });
-}
-
-TEST_CASE("a message passes between a device and a host, and one that differs fails alone") {
-  run({}, [](Rank& me) {
-    Numbers numbers{4, 5, 6};
-    if (me.rank == 1) {
-      RANK_OK(tutti_send(me.comm, numbers.data(), 2, TUTTI_INT32, 0, 0, nullptr, nullptr));
-      RANK_OK(tutti_send(me.comm, numbers.data(), 3, TUTTI_INT32, 0, 0, nullptr, nullptr));
-      RANK_OK(tutti_recv(me.comm, numbers.data(), 2, TUTTI_INT32, 0, 0, nullptr, nullptr));
-      RANK_CHECK(numbers == Numbers({5, 6, 6}));
-      return;
-    }
-    OnGpu gpu(0);
-    const tutti_options options = gpu.options();
-    int32_t* data = gpu.upload(Numbers(3));
-    tutti_work* work = nullptr;
-    RANK_OK(tutti_recv(me.comm, data, 3, TUTTI_INT32, 1, 0, &options, &work));
-    RANK_FAILS(finish(work), TUTTI_MISMATCH, "the message is dropped");
-    RANK_OK(tutti_recv(me.comm, data, 3, TUTTI_INT32, 1, 0, &options, nullptr));
-    RANK_OK(tutti_send(me.comm, data + 1, 2, TUTTI_INT32, 1, 0, &options, nullptr));
-  });
-}
-
 TEST_CASE("what a device cannot do is refused, and the communicator goes on") {
   run({}, [](Rank& me) {
     OnGpu gpu(0);
@@ -97,10 +53,8 @@ TEST_CASE("what a device cannot do is refused, and the communicator goes on") {
     RANK_FAILS(tutti_mem_register(&on_host, 4, TUTTI_MEMORY_CUDA), TUTTI_INVALID_ARGUMENT,
                "not CUDA memory");
 
-    CUgraph graph = nullptr;
-    RANK_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    RANK_FAILS(add_up(me, data, 1, gpu.options()), TUTTI_UNSUPPORTED, "CUDA graph");
-    RANK_CUDA(cuStreamEndCapture(gpu.stream, &graph));
+    RANK_FAILS(add_up(me, &on_host, 1, {.struct_size = sizeof(tutti_options), .active = data}),
+               TUTTI_UNSUPPORTED, "tutti_work_active");
 
     tutti_options batched = gpu.options();
     RANK_OK(tutti_batch_create(me.comm, &batched.batch));
@@ -127,14 +81,22 @@ TEST_CASE("what a device cannot do is refused, and the communicator goes on") {
   });
 }
 
-TEST_CASE("threads on one GPU are refused the default stream, on which they would hang") {
-  run({.threads = true}, [](Rank& me) {
+TEST_CASE("a thread is refused the stream on which a sibling's call waits for it") {
+  const bool is_default = GENERATE(true, false);
+  run({.size = 1, .init = false}, [&](Rank&) {
+    std::array<tutti_comm*, 2> comms{};
+    RANK_OK(tutti_comm_init_all(nullptr, 2, comms.data()));
     OnGpu gpu(0);
     tutti_options options = gpu.options();
-    options.stream = nullptr;
-    RANK_FAILS(tutti_barrier(me.comm, &options, nullptr), TUTTI_INVALID_ARGUMENT,
+    options.stream = is_default ? nullptr : gpu.new_stream();
+    RANK_OK(tutti_barrier(comms[0], &options, nullptr));
+    RANK_FAILS(tutti_barrier(comms[1], &options, nullptr), TUTTI_INVALID_ARGUMENT,
                "a stream of its own");
-    check(me, gpu, {.count = 100});
+    options = gpu.options();
+    tutti_work* work = nullptr;
+    RANK_OK(tutti_barrier(comms[1], &options, &work));
+    RANK_OK(finish(work));
+    for (tutti_comm* comm : comms) RANK_OK(tutti_comm_destroy(comm));
   });
 }
 
@@ -148,40 +110,82 @@ TEST_CASE("with no device, a call says what is missing") {
   });
 }
 
-TEST_CASE("peers read a buffer directly only while it is registered") {
+TEST_CASE("threads on one GPU read each other's large buffers where they lie") {
   if (!has_stand_in()) return;
-  const Arrangement arrangement = GENERATE(processes_apart, threads_apart);
-  run({.settings = {{"cuda_buffer", "64"}}, .threads = arrangement.threads}, [&](Rank& me) {
+  const Arrangement arrangement = GENERATE(threads_together, threads_apart);
+  run({.settings = {{"algorithm", "two_shot"}}, .threads = true}, [&](Rank& me) {
     OnGpu gpu(me, arrangement);
-    const auto pool = reinterpret_cast<CUdeviceptr>(gpu.pool.data());
-    // Whether, on every rank, peers read a whole buffer's worth of the pool directly: half from the
-    // input, and half from the output.
-    const auto is_lent = [&] {
-      const size_t before = STAND_IN(bytes_read)(pool);
-      check(me, gpu, {.count = 80'000});
-      uint8_t lent = STAND_IN(bytes_read)(pool) - before == 80'000 * sizeof(float);
-      RANK_OK(tutti_allreduce(me.comm, &lent, &lent, 1, TUTTI_BOOL, TUTTI_BAND, nullptr, nullptr));
-      return lent != 0;
-    };
-    RANK_CHECK(!is_lent());
-    RANK_OK(tutti_mem_register(gpu.pool.data(), gpu.pool.size(), TUTTI_MEMORY_CUDA));
-    // The peer maps it in the background.
-    while (!is_lent()) continue;
-    RANK_OK(tutti_mem_deregister(gpu.pool.data()));
-    RANK_CHECK(!is_lent());
-    RANK_CUDA(cuMemFree(pool));
+    constexpr size_t count = 1 << 20;
+    check(me, gpu, {.count = count});
+    me.meet("done");
+    // Either way the input is read once, and so is the rank's share of the sum if it is lent.
+    const size_t read = STAND_IN(bytes_read)(reinterpret_cast<CUdeviceptr>(gpu.pool.data()));
+    RANK_CHECK(read == count * (arrangement.one_gpu ? 6 : 4), "{}", read);
   });
 }
 
-TEST_CASE("ranks that cannot map each other say so, and go through the host") {
+TEST_CASE("a small call is one launch, and no payload passes through the host") {
   if (!has_stand_in()) return;
-  Job job({}, [](Rank& me) {
+  const int size = GENERATE(2, 4);
+  run({.size = size}, [](Rank& me) {
     OnGpu gpu(me.rank);
-    if (me.rank == 1) STAND_IN(fail)("cuIpcOpenMemHandle", 0, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
-    check(me, gpu, {.count = 10'000});
+    check(me, gpu, {});
+    const size_t before = STAND_IN(launches)();
+    check(me, gpu, {.count = 4096});
+    RANK_CHECK(STAND_IN(launches)() == before + 1 && STAND_IN(bytes_moved_on_host)() == 0);
   });
-  job.finish();
-  CHECK_THAT(job.output(1), Catch::Contains("through the host") && Catch::Contains("peer access"));
+}
+
+TEST_CASE("where processes share a GPU, no kernel spins for a rank that is late") {
+  if (!has_stand_in()) return;
+  const Settings settings =
+      GENERATE(Settings(), Settings{{"transports", "shm"}}, Settings{{"survive", "1"}});
+  run({.settings = settings}, [](Rank& me) {
+    OnGpu gpu(0);
+    check(me, gpu, {});
+    if (me.rank == 1) me.await("has waited");
+    const size_t before = STAND_IN(launches)();
+    tutti_work* work = nullptr;
+    const GpuTrial trial(gpu, me.comm, {});
+    RANK_OK(trial.post(&work));
+    if (me.rank == 0) sleep_for(300ms);
+    const size_t waiting = STAND_IN(launches)() - before;
+    me.signal("has waited");
+    RANK_OK(finish(work));
+    trial.verify();
+    // The launch that may spin is the last of the call's.
+    gpu.synchronize();
+    if (me.rank == 0) RANK_CHECK(waiting < STAND_IN(launches)() - before);
+  });
+}
+
+TEST_CASE("the blocks of many ranks and communicators on one GPU are resident together") {
+  run({.size = 3, .threads = true}, [](Rank& me) {
+    OnGpu gpu(0);
+    std::vector<tutti_comm*> parts(3);
+    for (tutti_comm*& part : parts) RANK_OK(tutti_comm_split(me.comm, 0, 0, nullptr, &part));
+    std::vector<GpuTrial> trials;
+    std::vector<CUstream> streams;
+    for (tutti_comm* part : parts) {
+      RANK_OK(GpuTrial(gpu, part, {}).post());
+      gpu.synchronize();
+      RANK_OK(barrier(me));
+      trials.emplace_back(gpu, part, Call{.count = 200'000});
+      streams.push_back(gpu.new_stream());
+    }
+    gpu.synchronize();
+    // Each rank begins with another communicator, so all of them wait at once.
+    for (size_t turn = 0; turn < parts.size(); ++turn) {
+      const size_t index = (turn + me.rank) % parts.size();
+      tutti_options options = gpu.options();
+      options.stream = streams[index];
+      RANK_OK(trials[index].post(nullptr, options));
+      sleep_for(20ms);
+    }
+    for (CUstream stream : streams) RANK_CUDA(cuStreamSynchronize(stream));
+    for (const GpuTrial& trial : trials) trial.verify();
+    for (tutti_comm* part : parts) RANK_OK(tutti_comm_destroy(part));
+  });
 }
 
 TEST_CASE("destroy finishes what is on the stream, and communicators leave no memory behind") {
@@ -200,7 +204,7 @@ TEST_CASE("destroy finishes what is on the stream, and communicators leave no me
       RANK_OK(finish(work));
       trial.verify();
     }
-    // Two allocations may remain: the pool, and the last communicator's staging memory if the peer
+    // Two allocations may remain: the test's own, and the last communicator's pool if the peer
     // still had it mapped.
     if (has_stand_in()) RANK_CHECK(STAND_IN(allocations)() <= 2, "{}", STAND_IN(allocations)());
   });

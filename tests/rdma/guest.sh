@@ -39,6 +39,7 @@ for TRANSPORT_UNDER_TEST; do
   if [[ $TRANSPORT_UNDER_TEST == verbs ]]; then
     step rdma_test '[verbs]'
     LD_PRELOAD=$tests/dma_buf_stand_in.so step rdma_test '[gpu_direct]'
+    [[ ! -x $tests/cuda_test ]] || LD_PRELOAD=$tests/dma_buf_stand_in.so step cuda_test '[gpudirect]'
     # UCX has this run outside the guest, over TCP.
     FLIGHT_BYTES=4194304 ONLY_PROCESSES=1 step conformance_test
   fi

@@ -316,6 +316,20 @@ void Trial::verify(std::span<const int32_t> active) const {
   verify_surroundings();
 }
 
+void Trial::verify_poisoned() const {
+  using enum Operation;
+  const Operation kind = call_.operation;
+  const bool is_rooted_copy = kind == broadcast || kind == scatter || kind == scatterv;
+  for (int from = 0; from < std::ssize(outs_); ++from) {
+    const bool is_own = !reduces(kind) && rank_ == (is_rooted_copy ? call_.root : from);
+    const bool is_poisoned =
+        std::ranges::count(outs_[from], std::byte{0xff}) == std::ssize(outs_[from]);
+    RANK_CHECK(outs_[from].size() < 8 || is_poisoned != is_own, "{}: output block {}", context(),
+               from);
+  }
+  verify_surroundings();
+}
+
 void Trial::verify_surroundings() const {
   for (int to = 0; to < std::ssize(ins_); ++to) {
     const bool is_output =

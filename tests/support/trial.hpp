@@ -78,6 +78,9 @@ class Trial {
   void verify(std::span<const int32_t> active = {}) const;
   // Checks only the inputs and the guard bytes, since a failed call leaves its outputs undefined.
   void verify_surroundings() const;
+  // For a failed call on CUDA memory: all bits of the outputs are set, but for what the rank only
+  // passes to itself.
+  void verify_poisoned() const;
   // Overwrites the buffers, as their owner may once the call has ended.
   void spoil() const;
   // The first output block, or nothing on a rank that has none.
