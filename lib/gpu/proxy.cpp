@@ -82,9 +82,10 @@ bool Proxy::return_slots(Peer& peer, Link& link) const {
 }
 
 bool Proxy::send(Peer& peer) {
-  if (Link* link = peer.owes_announcement ? link_for_sending(peer) : nullptr) {
-    // A link that is full holds announcements that the peer has yet to read, so it needs no more.
-    if (link->has_room(0)) link->send(uint64_t(Kind::progress), {}, Lending::copy);
+  // If the lane falls idle first, the link still holds announcements that the peer has yet to read.
+  if (Link* link = peer.owes_announcement ? link_for_sending(peer) : nullptr;
+      link != nullptr && link->has_room(0)) {
+    link->send(uint64_t(Kind::progress), {}, Lending::copy);
     peer.owes_announcement = false;
   }
   Link* const link = links_[proxy_link(peer.end->peer)];

@@ -66,6 +66,15 @@ TEST_CASE("survivors of a kill get the same result and the same mask") {
   job.finish();
 }
 
+// A block that has carried out an order may yield while another has yet to.
+TEST_CASE("processes that share a GPU and survive resume each block where it was") {
+  run({.size = 3, .settings = surviving_on_gpus + Settings{{"algorithm", "ring"}}}, [](Rank& me) {
+    OnGpu gpu(0);
+    for (uint64_t seed = 0; seed < 20; ++seed)
+      take_part_on_gpu(me, gpu, {.count = 1100 + 400 * seed, .seed = seed});
+  });
+}
+
 TEST_CASE("a graph that was captured before a loss goes on after it") {
   run({.size = 3, .settings = surviving_on_gpus}, [](Rank& me) {
     OnGpu gpu(me.rank);

@@ -60,9 +60,11 @@ class Waiter {
     return launch_.control + offsetof(Control, blocks) + machine_.block() * sizeof(BlockStatus);
   }
 
-  // The fence lets the host tell the peers that all before this point has been sent.
+  // The fence lets the host tell the peers that all before this point has been sent. The host
+  // may miss any report, so none may look like one of an earlier call.
   TUTTI_INLINE void report(const Cursor& cursor, uint32_t reason) const {
-    const uint64_t place = (cursor.iteration * 8191 + cursor.group) * 67 + cursor.channel;
+    const uint64_t run = (shared_.calls.count * 31 + cursor.order) * 0x9e3779b1;
+    const uint64_t place = run + (cursor.iteration * 8191 + cursor.group) * 131 + cursor.channel;
     Machine::fence();
     Machine::post(status() + offsetof(BlockStatus, wait), place << 32 | reason);
   }

@@ -122,7 +122,8 @@ class Kernel {
   TUTTI_INLINE Outcome execute(const void* program, Cursor& cursor) {
     const bool is_served = launch_.request != 0;
     const Order& order = shared_.order;
-    for (uint32_t number = shared_.calls.orders + 1;; ++number) {
+    // A block that resumes may be an order ahead of the others.
+    for (uint32_t number = launch_.resumes ? cursor.order : shared_.calls.orders + 1;; ++number) {
       if (is_served) {
         if (cursor.order != number) cursor = {number, machine_.block()};
         const Outcome outcome = take_order(cursor, program);
@@ -206,7 +207,7 @@ class Kernel {
   // The host sets `stop` and then `go`, and this does the reverse, so `go` ends up set.
   TUTTI_INLINE void yield() {
     state().has_yielded = 1;
-    state().arrivals = 0;
+
     post(offsetof(Control, go), uint32_t{0});
     Machine::fence();
     if (Machine::acquire(launch_.control + offsetof(Control, stop)) != 0) {

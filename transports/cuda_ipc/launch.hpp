@@ -144,8 +144,8 @@ struct alignas(32) BlockStatus {
   // With `ready`, the block has found that it could go on just as it gave up.
   enum Reason : uint8_t { none, ready, order, peer, other_call, other_count };
 
-  uint64_t
-      wait;  // From the top: a hash of its cursor (32 bits), the peer (24), and the reason (8).
+  uint64_t wait;  // From the top: a hash of its call and cursor (32 bits), the peer (24), and the
+                  // reason (8).
   uint64_t beats;
   uint64_t sent_count;  // These two are for `other_count`.
   uint64_t expected_count;
