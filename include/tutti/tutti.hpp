@@ -138,6 +138,8 @@ struct Options {
   std::optional<double> factor;
   tutti_memory memory = TUTTI_MEMORY_HOST;
   void* stream = nullptr;
+  // CUDA memory with an entry for each rank, in which a collective writes its mask.
+  std::span<int32_t> active;
 };
 
 // What a probe finds.
@@ -268,6 +270,8 @@ class Operations {
   }
 
   auto call(auto function, const Options& given, auto... arguments) const {
+    detail::require(given.active.empty() || given.active.size() == ranks(),
+                    "active must have an entry for each rank");
     const tutti_options options{.struct_size = sizeof options,
                                 .timeout = given.timeout.count(),
                                 .label = given.label,
@@ -275,7 +279,8 @@ class Operations {
                                 .stream = given.stream,
                                 .memory = given.memory,
                                 .flags = given.factor ? TUTTI_USE_FACTOR : 0,
-                                .factor = given.factor.value_or(0)};
+                                .factor = given.factor.value_or(0),
+                                .active = given.active.empty() ? nullptr : given.active.data()};
     return starter().start(options, function, starter().get(), arguments...);
   }
 };

@@ -127,6 +127,9 @@ TEST_CASE("the wrapper checks sizes and types, and throws the library's failures
     check_throws(TUTTI_INVALID_ARGUMENT, "sizes", [&] { comm.allgatherv(three, too_few); });
     check_throws(TUTTI_INVALID_ARGUMENT, "type", [&] { comm.allreduce(three, floats); });
     check_throws(TUTTI_INVALID_ARGUMENT, "spiral", [] { Config{{"algorithm", "spiral"}}; });
+    Ints mask(2);
+    check_throws(TUTTI_INVALID_ARGUMENT, "each rank", [&] { comm.barrier({.active = three}); });
+    check_throws(TUTTI_UNSUPPORTED, "CUDA memory", [&] { comm.barrier({.active = mask}); });
     check_throws(TUTTI_TIMEOUT, "late",
                  [&] { comm.recv(three, 1 - me.rank, 0, {.timeout = 10ms, .label = "late"}); });
     comm.barrier();
