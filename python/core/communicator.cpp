@@ -1,5 +1,6 @@
 #include "python/core/communicator.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <ranges>
 
@@ -48,12 +49,21 @@ void Work::set_seen(bool seen) {
   posted_->owner.release(*posted_);
 }
 
+void Work::leave_on_stream() {
+  posted_->is_left_on_stream = true;
+  posted_->watch();
+}
+
 void Work::notify(uintptr_t token) {
   check(call_without_gil(
       [&] { return tutti_work_on_done(posted_->handle, enqueue_completion, as_context(token)); }));
 }
 
 std::vector<int32_t> Work::active() {
+  if (posted_->is_captured) {
+    fail(TUTTI_INVALID_ARGUMENT,
+         "a captured call has a mask for each replay; pass it an array on the GPU as `active`");
+  }
   std::vector<int32_t> mask(posted_->owner.size);
   check(call_without_gil([&] { return tutti_work_active(posted_->handle, mask.data()); }));
   return mask;
@@ -109,6 +119,14 @@ bool Communicator::has_failed() {
   }();
   tutti_set_last_failure(text.c_str(), blamed, 0);
   return status != TUTTI_OK;
+}
+
+void Communicator::check_streams() {
+  const auto found = std::ranges::find_if(posted_, [](const auto& entry) {
+    const PostedOp& posted = *entry.second;
+    return posted.is_left_on_stream && posted.has_failed() && !posted.is_seen;
+  });
+  if (found != posted_.end()) Work(nb::find(this), found->second).wait(0);
 }
 
 void Communicator::mark_failure_seen() {

@@ -31,6 +31,8 @@ class Work {
   // A failure is *seen* once the program has been given it. `close` neither waits for an operation
   // that is marked as seen nor raises its failure.
   void set_seen(bool seen);
+  // Has `Communicator::check_streams` raise the failure, if the program has not seen it by then.
+  void leave_on_stream();
   void notify(uintptr_t token);
   std::vector<int32_t> active();
   [[nodiscard]] PostedOp& posted() const { return *posted_; }
@@ -58,7 +60,7 @@ class Communicator {
   decltype(&tutti_fused_destroy) destroy_fused = nullptr;
   // The last fused call was left on a stream, so `close` must raise its failure.
   bool fused_is_unchecked = false;
-  // A call has been left on a stream, and has no handle that would show its failure.
+  // A call has been left on a stream or in a graph, and has no handle that would show its failure.
   bool uses_streams = false;
 
   // Calls function(tutti_comm*) without the GIL, and returns its status, which the caller must
@@ -103,6 +105,8 @@ class Communicator {
   bool has_failed();
   // Marks the communicator's failure, if there is one, as seen, so that `close` does not raise it.
   void mark_failure_seen();
+  // Raises the first unseen failure of an operation that was left on a stream. It does not wait.
+  void check_streams();
   // Releases the buffers of an operation that has ended, and drops it unless it has a failure
   // that nobody has seen.
   void release(PostedOp& posted);

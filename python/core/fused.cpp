@@ -9,6 +9,7 @@
 #include <tutti/fused.h>
 
 #include "python/core/buffer_set.hpp"
+#include "python/core/streams.hpp"
 
 namespace tutti::python {
 namespace {
@@ -45,19 +46,6 @@ const FusedLibrary& fused_library() {
 template <class T = void>
 T* start_of(nb::handle span) {
   return span.is_none() ? nullptr : reinterpret_cast<T*>(nb::cast<uintptr_t>(span[0]));
-}
-
-// A fused call has no handle, so its caller waits for the stream. The call has loaded the driver.
-void synchronize_stream(void* stream) {
-  void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  const auto synchronize = reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuStreamSynchronize"));
-  const int error = [&] {
-    const WithoutGil without_gil;
-    return synchronize(stream);
-  }();
-  if (error != 0) {
-    fail(TUTTI_SYSTEM_ERROR, "cuStreamSynchronize gave CUDA error " + std::to_string(error));
-  }
 }
 
 class Weights {
@@ -152,9 +140,11 @@ void matmul_reduce_scatter(Communicator& comm, std::array<size_t, 3> lengths, co
   tutti_fused* const fused = fused_of(comm, options.timeout);
   const auto call = fused_library().tutti_matmul_reduce_scatter;
   check(comm.ordered_call([&](tutti_comm*) { return call(fused, &matmul, &options); }));
-  comm.fused_is_unchecked = options.memory == TUTTI_MEMORY_CUDA && !buffers.is_blocking();
+  // A fused call has no handle, so a caller that blocks waits for the stream.
+  const bool blocks = buffers.is_blocking() && !is_capturing(options.stream);
+  comm.fused_is_unchecked = options.memory == TUTTI_MEMORY_CUDA && !blocks;
   comm.uses_streams = comm.uses_streams || comm.fused_is_unchecked;
-  if (!buffers.is_blocking()) return;
+  if (!blocks) return;
   synchronize_stream(options.stream);
   const auto status = fused_library().tutti_fused_status;
   check(comm.ordered_call([&](tutti_comm*) { return status(fused); }));

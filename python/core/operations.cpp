@@ -11,6 +11,7 @@
 #include <array>
 
 #include "python/core/buffer_set.hpp"
+#include "python/core/streams.hpp"
 
 namespace tutti::python {
 namespace {
@@ -28,8 +29,8 @@ class Batch {
   Batch& operator=(const Batch&) = delete;
   ~Batch() { tutti_batch_destroy(handle_); }
 
-  tutti_batch* add(nb::handle source, nb::handle target) {
-    buffers_.append(nb::make_tuple(source, target));
+  tutti_batch* add(nb::handle source, nb::handle target, nb::handle active) {
+    buffers_.append(nb::make_tuple(source, target, active));
     return handle_;
   }
 
@@ -53,6 +54,7 @@ struct Options {
   std::string label;
   std::optional<double> factor;
   Batch* batch;
+  nb::object active;  // the span of the mask that a collective on a GPU writes, or None
 };
 
 struct Blocks {
@@ -76,9 +78,11 @@ class Call {
         comm_(comm),
         source_(source),
         target_(target),
+        active_(options != nullptr ? nb::handle(options->active) : nb::handle(Py_None)),
         post_(post) {
     buffers_.add(source);
     buffers_.add(target);
+    buffers_.add(active_);
     options_ = buffers_.options();
     if (options == nullptr) return;
     // The library would take 0 for no timeout at all.
@@ -87,13 +91,19 @@ class Call {
     if (!options->label.empty()) options_.label = c_string(options->label, "the label");
     options_.flags = options->factor ? TUTTI_USE_FACTOR : 0;
     options_.factor = options->factor.value_or(0);
-    if (options->batch != nullptr) options_.batch = options->batch->add(source, target);
+    const Buffer mask = buffer(active_, TUTTI_INT32);
+    if (mask.count && *mask.count != ranks()) {
+      refuse("active has " + std::to_string(*mask.count) + " elements, but the group has " +
+             std::to_string(ranks()) + " ranks");
+    }
+    options_.active = static_cast<int32_t*>(mask.address);
+    if (options->batch != nullptr) options_.batch = options->batch->add(source, target, active_);
   }
 
   const tutti_dtype dtype;
 
-  [[nodiscard]] Buffer in() const { return buffer(source_); }
-  [[nodiscard]] Buffer out() const { return buffer(target_); }
+  [[nodiscard]] Buffer in() const { return buffer(source_, dtype); }
+  [[nodiscard]] Buffer out() const { return buffer(target_, dtype); }
   [[nodiscard]] Blocks ins() const { return blocks(source_); }
   [[nodiscard]] Blocks outs() const { return blocks(target_); }
 
@@ -130,12 +140,14 @@ class Call {
     const auto call = [&](tutti_comm* comm, tutti_work** work) {
       return function(comm, arguments..., &options_, work);
     };
-    nb::object work = comm_.start(post_ || buffers_.is_blocking(), call, source_, target_);
+    nb::object work = comm_.start(post_ || buffers_.is_blocking(), call, source_, target_, active_);
     if (work.is_none()) {
       if (options_.memory == TUTTI_MEMORY_CUDA) comm_.uses_streams = true;
     } else {
       PostedOp& posted = nb::cast<Work&>(work).posted();
       posted.kind = kind;
+      posted.is_captured = options_.memory == TUTTI_MEMORY_CUDA && is_capturing(options_.stream);
+      if (posted.is_captured) comm_.uses_streams = true;
       // The progress thread is woken for large work anyway, whose arrays are worth freeing early.
       if (buffers_.host_bytes() > large_bytes) posted.watch();
     }
@@ -147,20 +159,20 @@ class Call {
   [[nodiscard]] size_t ranks() const { return comm_.size; }
 
  private:
-  [[nodiscard]] Buffer buffer(nb::handle span) const {
+  static Buffer buffer(nb::handle span, tutti_dtype type) {
     // In the order of tutti_dtype.
     constexpr std::array<size_t, 17> widths{1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
     if (span.is_none()) return {};
     const auto fields = nb::cast<nb::tuple>(span);
     return {reinterpret_cast<void*>(nb::cast<uintptr_t>(fields[0])),
-            nb::cast<size_t>(fields[1]) / widths.at(dtype)};
+            nb::cast<size_t>(fields[1]) / widths.at(type)};
   }
 
   [[nodiscard]] Blocks blocks(nb::handle spans) const {
     Blocks result;
     if (spans.is_none()) return result;
     for (const nb::handle span : spans) {
-      const Buffer one = buffer(span);
+      const Buffer one = buffer(span, dtype);
       result.addresses.push_back(one.address);
       result.counts.push_back(one.count.value_or(0));
     }
@@ -174,6 +186,7 @@ class Call {
   Communicator& comm_;
   nb::handle source_;
   nb::handle target_;
+  nb::handle active_;
   bool post_;
   BufferSet buffers_;
   tutti_options options_;
@@ -308,9 +321,10 @@ void bind_operations(nb::module_& module, nb::class_<Communicator>& communicator
       .def(nb::init<nb::object, uintptr_t, bool>(), "array"_a, "stream"_a, "blocking"_a);
   nb::class_<StagedInput>(module, "StagedInput").def(nb::init<nb::object, StridedCopy>());
   nb::class_<Options>(module, "Options")
-      .def(nb::init<std::optional<double>, std::string, std::optional<double>, Batch*>(),
-           "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(),
-           "batch"_a = nb::none(), nb::keep_alive<1, 5>());
+      .def(
+          nb::init<std::optional<double>, std::string, std::optional<double>, Batch*, nb::object>(),
+          "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(), "batch"_a = nb::none(),
+          "active"_a = nb::none(), nb::keep_alive<1, 5>());
 
   bind(communicator, "allreduce", allreduce);
   bind(communicator, "reduce", reduce);

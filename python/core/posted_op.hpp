@@ -41,7 +41,9 @@ class PostedOp {
   tutti_work* const handle;
   nb::object buffers;  // null once they have been released
   OpKind kind = OpKind::collective;
-  bool is_seen = false;  // The program has been given the failure, or has no use for it.
+  bool is_seen = false;      // The program has been given the failure, or has no use for it.
+  bool is_captured = false;  // It ended as it went into a CUDA graph, and no replay reports to it.
+  bool is_left_on_stream = false;  // Only a stream may ever wait for it.
 
  private:
   static void on_done(void* context, tutti_status status, const char* text);

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
 from tutti._arrays import ShapeLike
-from tutti._calls import CallOptions, blocks
+from tutti._calls import CallOptions, CollectiveOptions, blocks
 from tutti._dispatch import empty
 from tutti._errors import (
     Aborted,
@@ -66,7 +66,7 @@ class Group:
         out: _A | None = None,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A: ...
     @overload
     def allreduce(
@@ -76,7 +76,7 @@ class Group:
         out: _A | None = None,
         *,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A]: ...
     @overload
     def reduce(
@@ -87,7 +87,7 @@ class Group:
         out: _A | None = None,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A | None: ...
     @overload
     def reduce(
@@ -98,7 +98,7 @@ class Group:
         out: _A | None = None,
         *,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A | None]: ...
     @overload
     def broadcast(
@@ -108,7 +108,7 @@ class Group:
         out: _A | None = None,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A: ...
     @overload
     def broadcast(
@@ -118,7 +118,7 @@ class Group:
         out: _A | None = None,
         *,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A]: ...
     @overload
     def reduce_scatter(
@@ -129,7 +129,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A: ...
     @overload
     def reduce_scatter(
@@ -140,14 +140,16 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A]: ...
     @overload
     def barrier(
-        self, *, async_op: Literal[False] = False, **options: Unpack[CallOptions]
+        self, *, async_op: Literal[False] = False, **options: Unpack[CollectiveOptions]
     ) -> None: ...
     @overload
-    def barrier(self, *, async_op: Literal[True], **options: Unpack[CallOptions]) -> Work[None]: ...
+    def barrier(
+        self, *, async_op: Literal[True], **options: Unpack[CollectiveOptions]
+    ) -> Work[None]: ...
     @overload
     def allgather(
         self,
@@ -156,7 +158,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A: ...
     @overload
     def allgather(
@@ -166,7 +168,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A]: ...
     @overload
     def gather(
@@ -177,7 +179,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A | None: ...
     @overload
     def gather(
@@ -188,7 +190,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A | None]: ...
     @overload
     def scatter(
@@ -199,7 +201,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any: ...
     @overload
     def scatter(
@@ -210,7 +212,7 @@ class Group:
         *,
         rows: _Rows = None,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[Any]: ...
     @overload
     def alltoall(
@@ -221,7 +223,7 @@ class Group:
         send_rows: _Rows = None,
         recv_rows: _Rows = None,
         async_op: Literal[False] = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> _A: ...
     @overload
     def alltoall(
@@ -232,7 +234,7 @@ class Group:
         send_rows: _Rows = None,
         recv_rows: _Rows = None,
         async_op: Literal[True],
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Work[_A]: ...
     @overload
     def send(

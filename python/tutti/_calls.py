@@ -9,13 +9,15 @@ from typing import Any, TypedDict
 from tutti import _core
 from tutti._arrays import NAMES, Adapter, Shape, Span
 from tutti._dispatch import adapter_for
-from tutti._errors import InvalidArgument
+from tutti._errors import InvalidArgument, Unsupported
 
 # In the order of tutti_op.
 OPERATORS = {
     name: code
     for code, name in enumerate(["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"])
 }
+# A shape, in which a name stands for a length that may differ between the ranks.
+_Pattern = tuple[int | str, ...]
 
 
 class CallOptions(TypedDict, total=False):
@@ -23,6 +25,11 @@ class CallOptions(TypedDict, total=False):
     """Seconds, in place of the group's setting."""
     label: str
     """A name that must agree between the ranks, and that errors quote."""
+
+
+class CollectiveOptions(CallOptions, total=False):
+    active: Any
+    """An int32 array on the GPU, in which the call writes 1 for each rank that took part."""
 
 
 def operator_code(op: str) -> int:
@@ -34,10 +41,20 @@ def operator_code(op: str) -> int:
     return code
 
 
-@functools.lru_cache(maxsize=1024)
 def options_for(
-    shape: tuple[int | str, ...], /, *, timeout: float | None = None, label: str = ""
+    shape: _Pattern, /, *, timeout: float | None = None, label: str = "", active: Any = None
 ) -> _core.Options:
+    if active is None:
+        return _shared_options(shape, timeout, label)
+    return _core.Options(timeout, _label_for(shape, label), active=_mask_span(active))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_options(shape: _Pattern, timeout: float | None, label: str) -> _core.Options:
+    return _core.Options(timeout, _label_for(shape, label))
+
+
+def _label_for(shape: _Pattern, label: str) -> str:
     """Appends the shape to the label, so that the library compares the ranks' shapes.
 
     A flat array needs only its count, and adds no label. So its call can match a C program's.
@@ -45,7 +62,17 @@ def options_for(
     parts = [label] if label else []
     if len(shape) > 1:
         parts.append(f"shape ({', '.join(map(str, shape))})")
-    return _core.Options(timeout, ", ".join(parts))
+    return ", ".join(parts)
+
+
+def _mask_span(active: Any) -> Span:
+    adapter = adapter_for(active)
+    if not adapter.on_gpu:
+        raise Unsupported("active must be on a GPU; on the host, use group.active or work.active")
+    span, dtype, shape, staging = adapter.write(active)
+    if NAMES[dtype] != "int32" or len(shape) != 1 or staging is not None:
+        raise InvalidArgument("active must be a contiguous int32 array of one dimension")
+    return span
 
 
 def checked_int(value: int, name: str, least: int, most: int) -> int:
@@ -84,7 +111,10 @@ class CopyBack:
 
     def schedule_on(self, handle: _core.Work) -> None:
         """Has the copy run when the work ends, so that `out` is filled even without a `wait`."""
-        if copy := self._adapter.deferred_copy_back(self._out, self._staging):
+        if self._adapter.on_gpu:  # The copy follows the call on its stream, in a replay too.
+            self()
+            self._staging = None
+        elif copy := self._adapter.deferred_copy_back(self._out, self._staging):
             handle.on_success(copy)
             self._staging = None
 

@@ -11,6 +11,7 @@ from tutti import _arrays, _callbacks, _core, _fused, _settings, _shutdown
 from tutti._arrays import Adapter, Shape, ShapeLike, Span
 from tutti._calls import (
     CallOptions,
+    CollectiveOptions,
     checked_int,
     checked_rows,
     destination,
@@ -38,7 +39,7 @@ class Group:
 
     Every operation takes `timeout` (seconds) and `label` (a name that must agree between the
     ranks). Its result is `out`, or else a new array of the input's library. With async_op=True it
-    returns a Work, whose `wait` gives that result.
+    returns a Work, whose `wait` gives that result. A collective on a GPU also takes `active`.
     """
 
     def __init__(self, comm: _core.Communicator) -> None:
@@ -62,7 +63,7 @@ class Group:
         out: Any = None,
         *,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """The elementwise reduction of all ranks' x."""
         code = operator_code(op)
@@ -85,7 +86,7 @@ class Group:
         out: Any = None,
         *,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """The elementwise reduction of all ranks' x on the root, and None elsewhere."""
         on_root = self._rank(root, "root") == self.rank
@@ -103,7 +104,7 @@ class Group:
         out: Any = None,
         *,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """The root's x. On the other ranks, x gives only the shape, the type and the library."""
         on_root = self._rank(root, "root") == self.rank
@@ -124,7 +125,7 @@ class Group:
         *,
         rows: Sequence[int] | None = None,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """This rank's rows of the reduction. Rank r gets rows[r], by default by `blocks`."""
         adapter = adapter_for(x)
@@ -138,7 +139,7 @@ class Group:
             handle = self._comm.reduce_scatterv(split_span(source, rows), *rest)
         return Work(self, handle, finish) if handle else finish()
 
-    def barrier(self, *, async_op: bool = False, **options: Unpack[CallOptions]) -> Any:
+    def barrier(self, *, async_op: bool = False, **options: Unpack[CollectiveOptions]) -> Any:
         """Completes once every rank has called barrier."""
         return self._barrier(nothing, async_op, options)
 
@@ -151,7 +152,7 @@ class Group:
         *,
         rows: Sequence[int] | None = None,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """All ranks' x, joined along axis 0. A scalar counts as one row.
 
@@ -187,7 +188,7 @@ class Group:
         *,
         rows: Sequence[int] | None = None,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """As allgather on the root, and None elsewhere."""
         on_root = self._rank(root, "root") == self.rank
@@ -222,7 +223,7 @@ class Group:
         *,
         rows: Sequence[int] | None = None,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """This rank's rows of the root's x. Rank r gets rows[r] of them, by default by `blocks`.
 
@@ -265,7 +266,7 @@ class Group:
         send_rows: Sequence[int] | None = None,
         recv_rows: Sequence[int] | None = None,
         async_op: bool = False,
-        **options: Unpack[CallOptions],
+        **options: Unpack[CollectiveOptions],
     ) -> Any:
         """Sends rank r the next send_rows[r] rows of x, and joins those that come, in rank order.
 
@@ -455,7 +456,9 @@ class Group:
             )
         return counts
 
-    def _barrier(self, finish: Callable[[], Any], async_op: bool, options: CallOptions) -> Any:
+    def _barrier(
+        self, finish: Callable[[], Any], async_op: bool, options: CollectiveOptions
+    ) -> Any:
         handle = self._comm.barrier(None, None, 0, options_for((), **options), async_op)
         return Work(self, handle, finish) if handle else finish()
 

@@ -35,6 +35,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_capturing() -> bool:
+    """Whether the current stream's work goes into a CUDA graph. Asking does not start CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _memory(tensor: torch.Tensor) -> Span:
     """A call on a GPU goes on the current stream, which makes it safe for PyTorch's allocator."""
     owner: object = tensor
@@ -135,8 +140,6 @@ class Torch:
 
     def copy_back(self, x: torch.Tensor, staging: torch.Tensor) -> None:
         copy_back(x, staging)
-        if self.on_gpu:  # a wait may come on another stream than the call did
-            staging.record_stream(torch.cuda.current_stream(self._device))
 
     def deferred_copy_back(
         self, x: torch.Tensor, staging: torch.Tensor

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tutti import _core, _shutdown
-from tutti._calls import CallOptions
+from tutti._calls import CollectiveOptions
 from tutti._errors import PeerLost
 from tutti._work import Work
 
 
-def shape_phase_options(operation: str, options: CallOptions) -> CallOptions:
-    return {**options, "label": f"rows of {operation} {options.get('label', '')}".rstrip()}
+def shape_phase_options(operation: str, options: CollectiveOptions) -> CollectiveOptions:
+    """The first phase runs on the host, and so leaves `active` to the second."""
+    label = f"rows of {operation} {options.get('label', '')}".rstrip()
+    phase = options.copy()
+    phase.pop("active", None)
+    return {**phase, "label": label}
 
 
 class TwoPhaseCall:

@@ -1,5 +1,6 @@
 """A small library of DLPack arrays on CUDA's driver: the real one, or else the stand-in."""
 
+import contextlib
 import ctypes
 import math
 import threading
@@ -46,6 +47,16 @@ def block_stream():
     return lambda: setattr(word, "value", 1)
 
 
+@contextlib.contextmanager
+def capture(stream=None):
+    """Captures in the strictest mode, and gives the function that launches a replay."""
+    stream, graph, instance = stream or _own.stream, c_void_p(), c_void_p()
+    call("cuStreamBeginCapture_v2", stream, 0)
+    yield lambda on=stream: call("cuGraphLaunch", instance, on)
+    call("cuStreamEndCapture", stream, byref(graph))
+    call("cuGraphInstantiateWithFlags", byref(instance), graph, ctypes.c_ulonglong(0))
+
+
 class Array:
     device = 0
 
@@ -72,6 +83,11 @@ class Array:
             call("cuMemcpyDtoHAsync_v2", *_between(values, self.view), _own.stream)
         return values
 
+    def set(self, values):
+        values = np.array(np.broadcast_to(values, self.shape), self.dtype, order="C")
+        if values.size:
+            call("cuMemcpyHtoDAsync_v2", *_between(self.view, values), _own.stream)
+
 
 def _between(to, source):
     return c_void_p(to.ctypes.data), c_void_p(source.ctypes.data), c_size_t(to.nbytes)
@@ -85,8 +101,7 @@ def empty(shape, dtype, device=0):
 
 
 def array(values):
-    values = np.array(values, order="C")
+    values = np.asarray(values)
     made = empty(values.shape, values.dtype)
-    if values.size:
-        call("cuMemcpyHtoDAsync_v2", *_between(made.view, values), _own.stream)
+    made.set(values)
     return made

@@ -1,7 +1,9 @@
 """DLPack arrays in CUDA memory."""
 
+import contextlib
 import ctypes
 import importlib.util
+import os
 
 import gpu_arrays as gpu
 import numpy as np
@@ -16,9 +18,14 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def on_two_processes(function):
+needs_cupy = pytest.mark.skipif(
+    not (gpu.HAS_GPU and importlib.util.find_spec("cupy")), reason="it needs a GPU and CuPy"
+)
+
+
+def on_two_processes(function, **settings):
     def rank(_):
-        with tutti.init() as group:
+        with tutti.init(**settings) as group:
             function(group)
 
     in_processes(2, rank, job_variables(2), fresh=True)
@@ -56,6 +63,118 @@ def check_operations(group, array):
         np.testing.assert_array_equal(group.recv((5, 3), np.float32, 1), values(1))
     assert group.allreduce(x, out=x) is x
     check(x, total)
+
+
+def check_replays(group, array, capture):
+    """The capture holds the group's first call on the GPU."""
+    me, other = group.rank, 1 - group.rank
+    x, mask = array(np.zeros(4, np.float32)), array(np.zeros(2, np.int32))
+    total, most, got, own = (array(np.zeros(4, np.float32)) for _ in range(4))
+    joined = array(np.zeros(8, np.float32))
+    with capture() as replay:
+        group.allreduce(x, out=total, active=mask)
+        work = group.allreduce(x, "max", most, async_op=True)
+        assert work.done() and work.wait() is most
+        group.allgather(x, joined)
+        group.scatter(joined, 1, own)
+        group.send(x, other)
+        group.recv_like(x, other, out=got)
+    with pytest.raises(tutti.InvalidArgument, match="each replay"):
+        _ = work.active
+    assert not total.get().any()
+    for step in (10, 20, 30):
+        x.set(np.full(4, step + me, np.float32))
+        mask.set(np.zeros(2, np.int32))
+        replay()
+        assert total.get().tolist() == [2 * step + 1] * 4
+        assert most.get().tolist() == [step + 1] * 4
+        assert joined.get().tolist() == [step] * 4 + [step + 1] * 4
+        assert own.get().tolist() == [step + me] * 4
+        assert got.get().tolist() == [step + other] * 4
+        assert mask.get().tolist() == [1, 1]
+        assert group.allreduce(x, "min").get().tolist() == [step] * 4
+
+
+def check_a_loss(group, array, capture):
+    x, total = array(np.ones(3, np.float32)), array(np.zeros(3, np.float32))
+    mask, replayed = array(np.zeros(2, np.int32)), array(np.zeros(2, np.int32))
+    with capture() as replay:
+        group.allreduce(x, out=total, active=replayed)
+    replay()
+    assert (total.get().tolist(), replayed.get().tolist()) == ([2] * 3, [1, 1])
+    group.barrier()
+    if group.rank == 1:
+        os._exit(0)
+    replay()
+    assert (total.get().tolist(), replayed.get().tolist()) == ([1] * 3, [1, 0])
+    work = group.allreduce(x, active=mask, async_op=True)
+    assert work.wait().get().tolist() == [1] * 3
+    assert work.active == group.active == (True, False)
+    assert mask.get().tolist() == [1, 0]
+    with pytest.raises(tutti.PeerLost):
+        group.broadcast(x, 1)
+    assert group.allgather(x).get().tolist() == [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("check", "survive"), [(check_replays, False), (check_replays, True), (check_a_loss, True)]
+)
+def test_graphs(check, survive):
+    def rank(group):
+        gpu.start(own_stream=True)
+        check(group, gpu.array, gpu.capture)
+
+    on_two_processes(rank, survive=survive)
+
+
+def test_a_replay_that_fails():
+    def rank(group):
+        gpu.start(own_stream=True)
+        x, mask = gpu.array([1, 1]), gpu.array(np.zeros(2, np.int32))
+        with gpu.capture() as replay:
+            group.allreduce(x, out=x, active=mask)
+        replay()
+        assert x.get().tolist() == [2, 2]
+        if group.rank == 1:
+            group.recv((), np.int64, 0)
+            return group.abort("enough")
+        group.send(0, 1)
+        replay()
+        assert x.get().tolist() == mask.get().tolist() == [-1, -1]
+        assert group.aborted
+
+    on_two_processes(rank)
+
+
+def test_every_collective_writes_its_mask():
+    def rank(group):
+        gpu.start(own_stream=True)
+        check_operations(group, gpu.array)
+        x, mask = gpu.array(np.ones(2)), gpu.array(np.zeros(2, np.int32))
+        for name in "allreduce reduce broadcast reduce_scatter allgather gather alltoall".split():
+            getattr(group, name)(x, active=mask)
+            assert mask.get().tolist() == [1, 1], name
+            mask.set(0)
+        group.scatter(x, out=gpu.array([0.0]), active=mask)
+        assert mask.get().tolist() == [1, 1]
+        mask.set(0)
+        group.allreduce(x, active=mask if group.rank else None)
+        assert mask.get().tolist() == [group.rank] * 2
+        group.barrier(active=mask)
+        assert mask.get().tolist() == [1, 1]
+
+        for error, text, array, active in [
+            (tutti.Unsupported, "work.active", x, np.zeros(2, np.int32)),
+            (tutti.InvalidArgument, "int32", x, x),
+            (tutti.InvalidArgument, "2 ranks", x, gpu.array(np.zeros(1, np.int32))),
+            (tutti.InvalidArgument, "all on a GPU", np.ones(2), mask),
+        ]:
+            with pytest.raises(error, match=text):
+                group.allreduce(array, active=active)
+        with pytest.raises(tutti.Unsupported, match="collective"):
+            group.send(x, 1 - group.rank, active=mask)
+
+    on_two_processes(rank, survive=True)
 
 
 def test_processes_on_the_default_stream():
@@ -127,9 +246,7 @@ def test_each_thread_uses_its_own_stream():
     in_processes(1, lambda _: tutti.Threads(2).run(rank), fresh=True)
 
 
-@pytest.mark.skipif(
-    not (gpu.HAS_GPU and importlib.util.find_spec("cupy")), reason="it needs a GPU and CuPy"
-)
+@needs_cupy
 def test_cupy():
     def rank(group):
         import cupy
@@ -139,3 +256,21 @@ def test_cupy():
             check_operations(group, cupy.asarray)
 
     on_two_processes(rank)
+
+
+@needs_cupy
+@pytest.mark.parametrize(("check", "survive"), [(check_replays, False), (check_a_loss, True)])
+def test_graphs_of_cupy(check, survive):
+    def rank(group):
+        import cupy
+
+        @contextlib.contextmanager
+        def capture():
+            stream.begin_capture()
+            yield lambda: graph.launch(stream)
+            graph = stream.end_capture()
+
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            check(group, cupy.asarray, capture)
+
+    on_two_processes(rank, survive=survive)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import tutti
 import tutti.torch as tt
+from tutti.torch._operations import Operations
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
 
@@ -152,6 +153,29 @@ def fused_product(rank):
     assert_close(tt.matmul_reduce_scatter(a.detach(), tutti.Weights(b)), y)
 
 
+def graphs(rank):
+    """Strided tensors, a group's own methods and allocations, which the stand-in cannot run."""
+    x, graph = values(rank), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = 2 * x
+        dist.all_reduce(y[:, 0])
+        dist.all_reduce(y[:, 1], async_op=True).get_future().wait()
+        total = tt.allreduce(x)
+    for step in range(3):
+        x.copy_(values(rank + step))
+        graph.replay()
+        assert_close(total, values(step) + values(1 + step))
+        assert_close(y, 2 * torch.cat([total[:, :2], x[:, 2:]], 1))
+
+
+def any_source(rank):
+    if rank == 0:
+        assert dist.recv(x := values(9)) == 1
+        assert_close(x, values(1))
+    else:
+        dist.send(values(1), 0)
+
+
 def subgroups(rank):
     groups = [dist.new_group([1])]
     if torch.__version__ >= (2, 16):
@@ -177,6 +201,8 @@ def test_a_process_group():
         training,
         transforms,
         fused_product,
+        graphs,
+        any_source,
         subgroups,
         mismatch,
     )
@@ -207,11 +233,23 @@ def test_threads_on_streams_of_their_own():
 @pytest.mark.skipif(DEVICE == "cuda", reason="the tests above run the same code on the GPU")
 @pytest.mark.parametrize("mask_device", [None, "cpu"])
 def test_the_control_flow_with_cuda_mocked(mask_device):
-    """Streams do nothing here, so this shows nothing about their order or about memory."""
+    """Calls run on the host here, so this shows nothing about their order or about memory."""
     port = free_port()
 
     def rank(rank):
+        handles, copy_back, run = [], tutti._tensors.copy_back, Operations._run
+
+        def run_and_note(*arguments, **keywords):
+            handle, staged = run(*arguments, **keywords)
+            handles.extend([handle] if handle else [])
+            return handle, staged
+
+        def catch_up(*_):
+            while handles:
+                handles.pop().wait()
+
         stream = mock.Mock(cuda_stream=0)
+        stream.wait_event.side_effect = catch_up
         empty, future = torch.empty, torch.futures.Future.__init__
         for name, replacement in {
             "torch.Tensor.is_cuda": True,
@@ -230,9 +268,11 @@ def test_the_control_flow_with_cuda_mocked(mask_device):
             "tutti._core.Communicator.fast_allreduce": lambda *_: None,
             "tutti._core.GpuOwner": lambda tensor, *_, **__: tensor,
             "tutti._core.fast_span": lambda _: None,
+            "tutti._tensors.copy_back": lambda *pair: (catch_up(), copy_back(*pair)),
+            "tutti.torch._operations.Operations._run": run_and_note,
         }.items():
             mock.patch(name, replacement).start()
-        serve(rank, port, [operations, streams, training, subgroups], mask_device)
+        serve(rank, port, [operations, streams, training, any_source, subgroups], mask_device)
         return stream.wait_event.called
 
-    assert in_processes(2, rank) == [mask_device is None] * 2
+    assert in_processes(2, rank) == [True, True]

@@ -28,7 +28,7 @@ class Options:
     """The pg_options of init_process_group and new_group: tutti's settings, as keywords.
 
     `active_ranks`, an int32 tensor with an entry for each rank, turns `survive` on. It then shows 1
-    for each rank that took child in the last call.
+    for each rank that took part in the last call. On a GPU, it is written in stream order.
     """
 
     def __init__(self, *, active_ranks: torch.Tensor | None = None, **settings: object) -> None:
@@ -158,9 +158,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        self._finish_on_gpu()
-        self.group.barrier(timeout=timeout.total_seconds() if timeout else self._changed_timeout)
-        self._update_active()
+        self._host_barrier(timeout.total_seconds() if timeout else self._changed_timeout)
 
     def split_group(
         self,

@@ -1,7 +1,6 @@
 """torch.distributed's operations, under the names by which PyTorch calls a backend."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -19,7 +18,7 @@ from tutti.torch import _work
 from tutti.torch._active import ActiveRanks
 from tutti.torch._any_source import AnySourceWork
 from tutti.torch._layout import CommonLayout
-from tutti.torch._stream import SideStream
+from tutti.torch._stream import Streams
 from tutti.torch._work import FINISHED, BaseWork, CoalescedWork, StagedOutputs, Tensors, Work
 
 # One side of a call: a tensor, one for each rank, or nothing.
@@ -50,13 +49,12 @@ class Operations:
     def __init__(self, group: Group, timeout: float, active: ActiveRanks | None) -> None:
         self.group = group
         self._comm = group._comm
-        self._survives = self._comm.survives()
         self._active = active
         self._timeout = timeout
         self._changed_timeout: float | None = None
         self._coalesced: list[BaseWork] | None = None
         self._any_source: dict[int, AnySourceWork] = {}
-        self._side_stream: SideStream | None = None
+        self._streams: Streams | None = None
         self._update_active()
 
     def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
@@ -162,14 +160,19 @@ class Operations:
         return work
 
     def barrier(self, opts: Any) -> BaseWork:
+        if _tensors.is_capturing():
+            # The host has no part in a replay. An empty tensor puts the barrier on the stream.
+            device = self._streams.device if self._streams else torch.device("cuda")
+            nothing = torch.empty(0, dtype=torch.uint8, device=device)
+            return self._start(self._comm.barrier, [(nothing, None)], opts)
         self._finish_on_gpu()
-        return self._start(self._comm.barrier, [(None, None)], opts)
+        work = self._start(self._comm.barrier, [(None, None)], opts)
+        self._comm.check_streams()  # only now, since the other ranks may have nothing to raise
+        return work
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier names a rank that is late."""
-        self._finish_on_gpu()
-        self.group.barrier(timeout=self._seconds(opts))
-        self._update_active()
+        self._host_barrier(self._seconds(opts))
 
     def admit(self) -> list[int]:
         admitted = self.group.admit()
@@ -184,11 +187,11 @@ class Operations:
         earlier = self._any_source.get(tag)
         if earlier and not earlier.is_matched() and peer != self._comm.rank:
             return self._recv_in_order(tensors, peer, tag)
-        return self._recv(tensors, peer, tag)
+        return self._recv(tensors, peer, tag, False)
 
-    def _recv(self, tensors: Tensors, peer: int, tag: int) -> BaseWork:
-        sides = None, _only(tensors)
-        work = self._start(self._comm.recv, [sides], _MESSAGE_OPTIONS, None, peer, _tag(tag))
+    def _recv(self, tensors: Tensors, peer: int, tag: int, on_host: bool) -> BaseWork:
+        call = self._comm.recv, [(None, _only(tensors))], _MESSAGE_OPTIONS
+        work = self._start(*call, None, peer, _tag(tag), on_host=on_host)
         work._source = peer
         return work
 
@@ -196,7 +199,11 @@ class Operations:
         return self._recv_in_order(tensors, None, tag)
 
     def _recv_in_order(self, tensors: Tensors, peer: int | None, tag: int) -> BaseWork:
-        _await_stream(_only(tensors))  # the receive starts on another thread, with another stream
+        """The receive starts on another thread, and so goes through host memory."""
+        if (tensor := _only(tensors)).is_cuda:
+            if _tensors.is_capturing():
+                raise Unsupported("a receive from any rank, or behind one, cannot be captured")
+            torch.cuda.current_stream(tensor.device).synchronize()
         earlier = self._any_source = {
             other: work for other, work in self._any_source.items() if not work.is_matched()
         }
@@ -205,7 +212,7 @@ class Operations:
             tensors,
             _tag(tag),
             self._changed_timeout or self._timeout,
-            lambda source: self._recv(tensors, source, tag),
+            lambda source: self._recv(tensors, source, tag, True),
             earlier.get(tag),
             peer,
         )
@@ -247,12 +254,20 @@ class Operations:
 
     def _finish_on_gpu(self) -> None:
         """Programs count on a barrier to end after the collectives before it."""
-        if self._side_stream:
-            self._side_stream.finish()
+        if self._streams:
+            self._streams.finish()
+
+    def _host_barrier(self, timeout: float | None) -> None:
+        if _tensors.is_capturing():
+            raise Unsupported("monitored_barrier cannot be captured, but barrier can")
+        self._finish_on_gpu()
+        self.group.barrier(timeout=timeout)
+        self._update_active()
+        self._comm.check_streams()
 
     def _common_layout(self, tensor: Tensor, root: int | None) -> CommonLayout | None:
         """All ranks must decide the same, so the choice depends only on size and device."""
-        if tensor.numel() < _core.MIN_LAYOUT_ELEMENTS or (tensor.is_cuda and not self._survives):
+        if tensor.numel() < _core.MIN_LAYOUT_ELEMENTS or tensor.is_cuda:
             return None
         return CommonLayout(tensor, root)
 
@@ -276,28 +291,36 @@ class Operations:
         opts: Any,
         op: Any = None,
         *arguments: int,
+        on_host: bool = False,
         layout: CommonLayout | None = None,
     ) -> BaseWork:
         """Makes the operation for each (input, output) of `calls`, in a batch if there are many."""
         call = operation, calls, self._seconds(opts), op, arguments
-        first, is_message = _first(calls), opts is _MESSAGE_OPTIONS
-        if first is None or not first.is_cuda:
-            work = self._run(*call, opts.asyncOp, layout=layout)
-        elif self._survives or (is_message and calls[0][0] is None):
-            # A stream that waited for a message could block the very send that leads to it. With
-            # `survive`, only the host can agree on which ranks are lost.
-            _await_stream(first)
-            work = self._run(*call, opts.asyncOp, on_host=True, layout=layout)
-        elif is_message:
-            work = self._run(*call, True)  # the current stream only copies
+        first = _first(calls)
+        work: BaseWork = FINISHED
+        if first is None or on_host or not first.is_cuda:
+            handle, staged = self._run(*call, opts.asyncOp, on_host, layout)
+            if handle:
+                work = Work(handle, _result(calls), staged, self._active)
+            else:
+                _work.copy_back(staged)
+                self._update_active()
         else:
-            side = self._side_stream = self._side_stream or SideStream(self._comm, first.device)
-            enqueue = functools.partial(self._run, *call, False)
-            if not opts.asyncOp:
-                side.run_on_current(enqueue)
-                return FINISHED
+
+            def enqueue(post: bool, mask: Tensor | None) -> _core.Work | None:
+                handle, staged = self._run(*call, post, mask=mask)
+                _work.copy_back(staged)  # on the same stream, and so after the call
+                return handle
+
+            streams = self._streams or Streams(self._comm, first.device, self._active)
+            self._streams = streams
             tensors = [tensor for sides in calls for one in sides for tensor in _flat(one)]
-            work = side.run(enqueue, tensors, _result(calls))
+            if opts is not _MESSAGE_OPTIONS:
+                work = streams.collective(enqueue, tensors, _result(calls), opts.asyncOp)
+            elif calls[0][0] is None:
+                work = streams.receive(enqueue, tensors, arguments)
+            else:
+                work = streams.send(enqueue, tensors)
         if self._coalesced is not None and work is not FINISHED:
             self._coalesced.append(work)
         return work
@@ -312,7 +335,8 @@ class Operations:
         post: bool,
         on_host: bool = False,
         layout: CommonLayout | None = None,
-    ) -> BaseWork:
+        mask: Tensor | None = None,
+    ) -> tuple[_core.Work | None, StagedOutputs]:
         factor = None
         if op is not None:
             number = hash(op)
@@ -321,8 +345,9 @@ class Operations:
                 factor = float(op.__getstate__()[1])
         batch = _core.Batch(self._comm) if len(calls) != 1 else None
         options = None
-        if timeout or batch or factor is not None:
-            options = _core.Options(timeout, "", factor, batch)
+        if timeout or batch or factor is not None or mask is not None:
+            active = None if mask is None else _tensors.target(mask)[0]
+            options = _core.Options(timeout, "", factor, batch, active)
         staged: StagedOutputs = []
         for input, output in calls:
             dtype = _dtype(input, output, op is not None)
@@ -351,11 +376,7 @@ class Operations:
             handle = batch.start(post)
         if layout:
             layout.restore(handle)
-        if not handle:
-            _work.copy_back(staged)
-            self._update_active()
-            return FINISHED
-        return Work(handle, _result(calls), staged, self._active)
+        return handle, staged
 
 
 def _finish_destroying() -> None:
@@ -398,12 +419,6 @@ def _first(calls: Calls) -> Tensor | None:
 
 def _result(calls: Calls) -> Tensors:
     return [x for input, output in calls for x in _flat(input if output is None else output)]
-
-
-def _await_stream(tensor: Tensor) -> None:
-    """Synchronizes the current stream, so that any thread may then write the tensor."""
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
 
 
 def _dtype(input: Side, output: Side, reduces: bool) -> int:
