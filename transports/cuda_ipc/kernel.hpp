@@ -69,7 +69,8 @@ class Kernel {
                                         uint64_t bytes) {
     if (bytes > sizeof copy) return from;
     for (uint32_t at = thread; at * sizeof copy[0] < bytes; at += block_threads) {
-      memcpy(&copy[at], static_cast<const uint64_t*>(from) + at, sizeof copy[0]);
+      const uint64_t word = static_cast<const uint64_t*>(from)[at];
+      memcpy(&copy[at], &word, sizeof word);
     }
     return copy;
   }
