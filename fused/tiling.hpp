@@ -16,24 +16,19 @@ struct Strip {
   size_t rows;
 };
 
-// A backend's preferences for the size of tiles.
-struct TilingHints {
-  // A product of this many rows runs at full speed, and one of a quarter as many is still worth it
-  // for the overlap.
-  size_t efficient_rows;
-  bool overlaps_when_direct;
-};
-
 // The tiling depends only on what the ranks must agree on, and so not on k.
 class Tiling {
  public:
-  Tiling(const Problem& problem, int ranks, bool shares_memory, const TilingHints& hints)
+  // A product of `efficient_rows` rows runs at the backend's full speed, and one of a quarter as
+  // many is still worth it for the overlap.
+  Tiling(const Problem& problem, int ranks, bool shares_memory, size_t efficient_rows)
       : m_(problem.m), ranks_(ranks), direct_(shares_memory && problem.mode != TUTTI_FUSED_HOST) {
-    const size_t bytes = m_ * problem.n * sizeof(float), rows = hints.efficient_rows;
-    const size_t for_cache = std::min(bytes / min_cached_bytes, m_ / rows);
+    const size_t bytes = m_ * problem.n * sizeof(float);
+    const size_t for_cache = std::min(bytes / min_cached_bytes, m_ / efficient_rows);
     const size_t for_overlap =
-        std::min({bytes / ranks / min_strip_bytes, 4 * m_ / rows, enough_tiles});
-    const bool overlaps = ranks > 1 && (!direct_ || hints.overlaps_when_direct);
+        std::min({bytes / ranks / min_strip_bytes, 4 * m_ / efficient_rows, enough_tiles});
+    // In the direct mode the caller's core does the sum as well, so more tiles would hide nothing.
+    const bool overlaps = ranks > 1 && !direct_;
     tiles_ = problem.tiles != 0 || !overlaps ? problem.tiles : std::max(for_cache, for_overlap);
     tiles_ = std::clamp<size_t>(tiles_, 1, std::max<size_t>(edge(m_, ranks_, 1), 1));
   }

@@ -31,7 +31,7 @@ LAYERS = [
 ]
 # Any other folder, such as fused/, python/, perf/ or examples/, is built on the public headers.
 # These header-only files are the exceptions, since they need nothing from libtutti.
-EXCEPTIONS = {"fused": {"lib/os/shared_library.hpp", "transports/cuda_ipc/driver_api.hpp"}}
+EXCEPTIONS = {"fused": {"lib/os/shared_library.hpp", "transports/cuda_ipc/capture.hpp"}}
 
 SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)[>"]')
@@ -106,7 +106,7 @@ def self_test() -> list[str]:
         "lib/os/shared_library.hpp",
         "tests/support/job.hpp",
         "transports/credits.hpp",
-        "transports/cuda_ipc/driver_api.hpp",
+        "transports/cuda_ipc/capture.hpp",
         "transports/cuda_ipc/kernel.hpp",
         "transports/shm/shm.hpp",
     ]
@@ -131,7 +131,7 @@ def self_test() -> list[str]:
         ("transports/a.hpp", '"transports/shm/shm.hpp"', "private"),
         ("transports/tcp/a.cpp", '"algorithms/plan.hpp"', "may not include algorithms/"),
         ("fused/cuda/a.cu", '"lib/os/shared_library.hpp"', None),
-        ("fused/cuda/a.cu", '"transports/cuda_ipc/driver_api.hpp"', None),
+        ("fused/cuda/a.cu", '"transports/cuda_ipc/capture.hpp"', None),
         ("fused/cuda/a.cu", '"transports/cuda_ipc/kernel.hpp"', "only the public headers"),
         ("python/core/a.cpp", '"lib/os/shared_library.hpp"', "only the public headers"),
         ("perf/a.cpp", '"fused/problem.hpp"', "only the public headers"),

@@ -15,8 +15,7 @@ namespace {
 
 // Two slots would do if products and transfers kept an even pace.
 constexpr size_t max_slots = 4;
-// In the direct mode the caller's core does the sum as well, so more tiles would hide nothing.
-constexpr TilingHints hints{.efficient_rows = 256, .overlaps_when_direct = false};
+constexpr size_t efficient_rows = 256;
 
 struct CpuWeights : tutti_weights {
   explicit CpuWeights(const Matrix& b) : tutti_weights(b, TUTTI_MEMORY_HOST) {}
@@ -47,7 +46,8 @@ class CpuBackend final : public Backend {
         threads_(cpus_per_rank(tile_comm.comm())) {}
 
   void run(const Problem& problem) override {
-    const Tiling tiling(problem, tile_comm_.comm().size(), tile_comm_.shares_memory(), hints);
+    const Tiling tiling(problem, tile_comm_.comm().size(), tile_comm_.shares_memory(),
+                        efficient_rows);
     tile_comm_.begin(problem, tiling);
     const StandardFloatMode mode;
     const ThreadLimit limit(threads_);
@@ -107,7 +107,7 @@ class CpuBackend final : public Backend {
   void multiply_strips(const Matrix& a, const Operand& b, const Tiling& tiling, size_t tile,
                        float* products) {
     const size_t n = b.matrix.columns(), height = tiling.strip(tile, 0).rows;
-    const bool stacking_costs_more = height >= hints.efficient_rows / 4 && n <= 8 * height;
+    const bool stacking_costs_more = height >= efficient_rows / 4 && n <= 8 * height;
     if (tiling.tiles() == 1 || !b.blocked || !serves_as_a(a, b) || !stacking_costs_more) {
       return multiplier_.multiply(convert_a(a, b, tiling, tile, converted_a_), b, products);
     }

@@ -1,5 +1,7 @@
 #include "fused/cuda/driver.hpp"
 
+#include <map>
+
 namespace tutti::fused::cuda {
 namespace {
 
@@ -20,19 +22,6 @@ CUcontext owner_of(const NamedBuffer& buffer) {
   return owner ? tutti::cuda::primary_context(*owner) : nullptr;
 }
 
-CUfunction load_kernel(const char* name) {
-  static CUlibrary library = [] {
-    CUlibrary loaded = nullptr;
-    TUTTI_CUDA(cuLibraryLoadData, &loaded, tutti_fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0);
-    return loaded;
-  }();
-  CUkernel kernel = nullptr;
-  CUfunction function = nullptr;
-  TUTTI_CUDA(cuLibraryGetKernel, &kernel, library, name);
-  TUTTI_CUDA(cuKernelGetFunction, &function, kernel);
-  return function;
-}
-
 }  // namespace
 
 CUcontext context_for(std::initializer_list<NamedBuffer> buffers, CUstream stream,
@@ -51,16 +40,13 @@ CUcontext context_for(std::initializer_list<NamedBuffer> buffers, CUstream strea
   if (context == nullptr) context = tutti::cuda::context_of(stream);
 
   const ContextScope scope(context);
-
+  std::ignore = tutti::cuda::capture_of(stream);
   agree("stream", tutti::cuda::context_of(stream));
   return context;
 }
 
 Memory::~Memory() {
-  for (void* block : blocks_) {
-    if (registered_) tutti_mem_deregister(block);
-    cuMemFree(reinterpret_cast<CUdeviceptr>(block));
-  }
+  for (void* block : blocks_) tutti::cuda::api().cuMemFree(reinterpret_cast<CUdeviceptr>(block));
 }
 
 void Memory::grow(size_t bytes) {
@@ -69,40 +55,39 @@ void Memory::grow(size_t bytes) {
   TUTTI_CUDA(cuMemAlloc, &block, bytes);
   blocks_.push_back(reinterpret_cast<void*>(block));
   size_ = bytes;
-  if (registered_) throw_if_failed(tutti_mem_register(blocks_.back(), bytes, TUTTI_MEMORY_CUDA));
 }
 
-Event::Event() {
-  CUevent event = nullptr;
-  TUTTI_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
-  event_.reset(event);
+OwnStream::OwnStream() { TUTTI_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING); }
+
+OwnStream::~OwnStream() { tutti::cuda::api().cuStreamDestroy(stream_); }
+
+bool OwnStream::is_in_capture() const {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  TUTTI_CUDA(cuStreamGetCaptureInfo, stream_, &status, nullptr, nullptr, nullptr, nullptr);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-void Event::record(CUstream stream) { TUTTI_CUDA(cuEventRecord, event_.get(), stream); }
-
-void Event::block(CUstream stream) const {
-  TUTTI_CUDA(cuStreamWaitEvent, stream, event_.get(), CU_EVENT_WAIT_DEFAULT);
+// The modules are never unloaded, since a graph may name their kernels.
+const Kernels& Kernels::of(CUcontext context) {
+  static std::mutex mutex;
+  static auto& all = *new std::map<CUcontext, Kernels>;
+  std::unique_lock lock(mutex);
+  Kernels& kernels = all[context];
+  lock.unlock();
+  std::call_once(kernels.is_loaded_, [&] {
+    CUmodule module = nullptr;
+    TUTTI_CUDA(cuModuleLoadData, &module, tutti_fatbin);
+    kernels.copy_ = tutti::cuda::load_kernel(module, Copy::kernel);
+    kernels.finish_ = tutti::cuda::load_kernel(module, Finish::kernel);
+  });
+  return kernels;
 }
-
-Stream make_stream() {
-  CUstream stream = nullptr;
-  TUTTI_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  return Stream(stream);
-}
-
-Kernels::Kernels() : copy_(load_kernel(Copy::kernel)), finish_(load_kernel(Finish::kernel)) {}
 
 void Kernels::launch(CUfunction kernel, CUstream stream, uint32_t rows, uint32_t columns,
                      void* pass) {
   if (rows == 0 || columns == 0) return;
-  const CUlaunchConfig grid{.gridDimX = (columns + pass_threads - 1) / pass_threads,
-                            .gridDimY = std::min(rows, max_grid_rows),
-                            .gridDimZ = 1,
-                            .blockDimX = pass_threads,
-                            .blockDimY = 1,
-                            .blockDimZ = 1,
-                            .hStream = stream};
-  TUTTI_CUDA(cuLaunchKernelEx, &grid, kernel, &pass, nullptr);
+  TUTTI_CUDA(cuLaunchKernel, kernel, (columns + pass_threads - 1) / pass_threads,
+             std::min(rows, max_grid_rows), 1, pass_threads, 1, 1, 0, stream, &pass, nullptr);
 }
 
 }  // namespace tutti::fused::cuda

@@ -1,15 +1,18 @@
 // What a fused call needs of CUDA's driver. An error of CUDA's is thrown with its text.
 #pragma once
 
+#include <mutex>
 #include <tutti/tutti.hpp>
 
 #include "fused/cuda/passes.hpp"
-#include "transports/cuda_ipc/driver_api.hpp"
+#include "transports/cuda_ipc/capture.hpp"
 
 namespace tutti::fused::cuda {
 
 // The classes below must be created, used and destroyed within such a scope.
 using tutti::cuda::ContextScope;
+using tutti::cuda::CudaCapture;
+using tutti::cuda::CudaEvent;
 
 struct NamedBuffer {
   const char* name;
@@ -17,16 +20,16 @@ struct NamedBuffer {
 };
 
 // The primary context in which a call runs: `earlier` if there is one, or else that of the buffers
-// or of the stream. Throws if a buffer or the stream belongs to another, or under capture.
+// or of the stream. Throws if a buffer or the stream belongs to another, or if a capture has made
+// the stream unusable.
 CUcontext context_for(std::initializer_list<NamedBuffer> buffers, CUstream stream,
                       CUcontext earlier);
 
-// Memory that is kept from call to call. Outgrown blocks are kept too, since a stream may still
-// use them, and freeing would wait for the whole device.
+// Memory that is kept from call to call. Outgrown blocks are kept too, since a stream or a graph
+// may still use them, and freeing would wait for the whole device.
 class Memory {
  public:
-  // Peers read `registered` memory without a copy.
-  explicit Memory(bool registered = false) : registered_(registered) {}
+  Memory() = default;
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory();
@@ -41,30 +44,31 @@ class Memory {
  private:
   void grow(size_t bytes);
 
-  bool registered_;
   std::vector<void*> blocks_;
   size_t size_ = 0;
 };
 
-// A point on one stream, for which others can wait.
-class Event {
+class OwnStream {
  public:
-  Event();
-  void record(CUstream stream);
-  // Makes `stream` wait for the recorded point.
-  void block(CUstream stream) const;
+  OwnStream();
+  OwnStream(const OwnStream&) = delete;
+  OwnStream& operator=(const OwnStream&) = delete;
+  ~OwnStream();
+
+  [[nodiscard]] CUstream get() const { return stream_; }
+  // A stream that has joined a capture stays in it until the capture ends, even after an error.
+  [[nodiscard]] bool is_in_capture() const;
 
  private:
-  detail::Handle<CUevent_st, cuEventDestroy> event_;
+  CUstream stream_ = nullptr;
 };
-
-using Stream = detail::Handle<CUstream_st, cuStreamDestroy>;
-Stream make_stream();
 
 class Kernels {
  public:
-  // Loads the kernels now: loading may wait for the device, and a peer may wait for a launch.
-  Kernels();
+  // Loads the kernels at the context's first use: loading may wait for the device, and a peer may
+  // wait for a launch.
+  static const Kernels& of(CUcontext context);
+
   void launch(CUstream stream, Copy pass) const { launch(copy_, stream, pass); }
   void launch(CUstream stream, Finish pass) const { launch(finish_, stream, pass); }
 
@@ -75,7 +79,8 @@ class Kernels {
   static void launch(CUfunction kernel, CUstream stream, uint32_t rows, uint32_t columns,
                      void* pass);
 
-  CUfunction copy_, finish_;
+  std::once_flag is_loaded_;
+  CUfunction copy_ = nullptr, finish_ = nullptr;
 };
 
 }  // namespace tutti::fused::cuda

@@ -26,7 +26,7 @@ class Multiplier {
  public:
   Multiplier();
   // Fills `out` with dense rows of float32, or for int8 of int32. Calls share a workspace, and so
-  // must be on one stream.
+  // must run one after another.
   void multiply(const Matrix& a, const Matrix& b, float* out, CUstream stream);
 
  private:

@@ -14,6 +14,9 @@ if(TARGET tutti_fused_cuda)
     SOURCES cuda_test.cpp ../cuda/on_gpu.cpp LIBRARIES tutti_fused_sample tutti_cublas_stand_in)
   target_link_options(fused_cuda_test PRIVATE LINKER:--no-as-needed)
   add_dependencies(fused_cuda_test tutti_cuda_ipc tutti_fused_cuda)
+  # Any other symbol of the driver's might keep the module from loading on an older one.
+  add_test(NAME "fused: the CUDA module links only cuGetProcAddress of the driver"
+    COMMAND sh -c "test \"$(${CMAKE_NM} -Du $<TARGET_FILE:tutti_fused_cuda> | grep -o ' cu[A-Z].*')\" = ' cuGetProcAddress_v2'")
 endif()
 
 set(header ${PROJECT_SOURCE_DIR}/include/tutti/fused.h)

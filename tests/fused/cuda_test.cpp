@@ -1,5 +1,7 @@
 // Fused calls in CUDA memory.
+#include <bit>
 #include <catch2/catch.hpp>
+#include <thread>
 
 #include "tests/cuda/on_gpu.hpp"
 #include "tests/fused/sample.hpp"
@@ -59,6 +61,10 @@ struct UniformCall {
   tutti_status run_on(const FusedPointer& fused) const {
     return tutti_matmul_reduce_scatter(fused.get(), &call, &options);
   }
+  void set_input(float value) const {
+    RANK_CUDA(cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(in), std::bit_cast<uint32_t>(value),
+                               call.m * call.k, static_cast<CUstream>(options.stream)));
+  }
   [[nodiscard]] bool gave(float value) const {
     const size_t count = call.m * call.n / 2;
     return gpu.download(static_cast<const float*>(call.out), count) == std::vector(count, value);
@@ -68,6 +74,26 @@ struct UniformCall {
   tutti_options options;
   const float* in;
   tutti_matmul call;
+};
+
+// What `body` puts on the stream, as a graph that can be launched.
+class Replay {
+ public:
+  Replay(CUstream stream, const auto& body) {
+    CUgraph graph = nullptr;
+    RANK_CUDA(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    body();
+    RANK_CUDA(cuStreamEndCapture(stream, &graph));
+    RANK_CUDA(cuGraphInstantiate(&executable_, graph, 0));
+    RANK_CUDA(cuGraphDestroy(graph));
+  }
+  Replay(const Replay&) = delete;
+  ~Replay() { cuGraphExecDestroy(executable_); }
+
+  void launch(CUstream stream) const { RANK_CUDA(cuGraphLaunch(executable_, stream)); }
+
+ private:
+  CUgraphExec executable_ = nullptr;
 };
 
 }  // namespace
@@ -161,31 +187,147 @@ TEST_CASE("a fused call keeps its place on the stream, whichever streams came be
   });
 }
 
-TEST_CASE("in the direct mode peers map the tiles, and they are freed afterwards") {
-  if (!has_stand_in()) return;
-  run({.settings = {{"cuda_buffer", "64"}}}, [](Rank& me) {
-    OnGpu gpu(me.rank);
-    const size_t before = STAND_IN(allocations)();
-    FusedPointer fused = make_fused(me);
-    UniformCall uniform(gpu, 128, 1);
-    uniform.call.tiles = 2;
-    uniform.call.mode = TUTTI_FUSED_HOST;
-    RANK_OK(uniform.run_on(fused));
-    RANK_CHECK(uniform.gave(2 * 128));
-
-    // There will be two more blocks: this rank's slots, and its peer's.
-    const size_t staged = STAND_IN(allocations)();
-    uniform.call.mode = TUTTI_FUSED_DIRECT;
-    for (int mapped = 0; mapped == 0;) {
-      mapped = STAND_IN(allocations)() == staged + 2;
-      RANK_OK(
-          tutti_allreduce(me.comm, &mapped, &mapped, 1, TUTTI_INT32, TUTTI_MIN, nullptr, nullptr));
-      RANK_OK(uniform.run_on(fused));
-      RANK_CHECK(uniform.gave(2 * 128));
+TEST_CASE("captured fused calls are replayed on new inputs, between plain calls") {
+  const Arrangement arrangement = GENERATE(from_range(arrangements));
+  CAPTURE(arrangement.name);
+  run({.threads = arrangement.threads}, [&](Rank& me) {
+    OnGpu gpu(me, arrangement);
+    const FusedPointer fused = make_fused(me);
+    // No operand of the first is aligned, so it needs every kind of scratch memory.
+    const UniformCall first(gpu, 10, 1), second(gpu, 16, 1), larger(gpu, 64, 1);
+    const Replay replay(gpu.stream, [&] {
+      RANK_OK(first.run_on(fused));
+      RANK_OK(second.run_on(fused));
+    });
+    RANK_CHECK(first.gave(0));
+    for (const float value : {2.0F, 3.0F, 4.0F}) {
+      for (const UniformCall* call : {&first, &second, &larger}) call->set_input(value);
+      replay.launch(gpu.stream);
+      RANK_OK(larger.run_on(fused));
+      RANK_CHECK(first.gave(2 * 10 * value * value));
+      RANK_CHECK(second.gave(2 * 16 * value * value));
+      RANK_CHECK(larger.gave(2 * 64 * value * value));
     }
+    RANK_OK(tutti_fused_status(fused.get()));
+    me.meet("done");
+  });
+}
+
+TEST_CASE("replays and plain fused calls on different streams take turns with the scratch memory") {
+  const bool replay_is_first = GENERATE(true, false);
+  run({}, [&](Rank& me) {
+    OnGpu gpu(me.rank);
+    const FusedPointer fused = make_fused(me);
+    UniformCall plain(gpu, 16, 2), captured(gpu, 16, 3);
+    plain.call.tiles = captured.call.tiles = 1;
+    RANK_OK(plain.run_on(fused));
+    const Replay replay(gpu.stream, [&] { RANK_OK(captured.run_on(fused)); });
+    gpu.synchronize();
+
+    // Rank 0's first product waits in its slot for rank 1, while its second call is free to start.
+    CUstream other = gpu.new_stream();
+    const Gate gate(gpu.stream);
+    if (me.rank == 0) gate.open();
+    plain.options.stream = replay_is_first ? other : gpu.stream;
+    for (const bool replays : {replay_is_first, !replay_is_first}) {
+      if (replays) replay.launch(replay_is_first ? gpu.stream : other);
+      if (!replays) RANK_OK(plain.run_on(fused));
+    }
+    me.meet("posted");
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    gate.open();
+    RANK_CUDA(cuStreamSynchronize(other));
+    RANK_CHECK(plain.gave(2 * 16 * 2 * 2));
+    RANK_CHECK(captured.gave(2 * 16 * 3 * 3));
+  });
+}
+
+TEST_CASE("a plain fused call and another capture may come while a capture is open") {
+  run({}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    const FusedPointer fused = make_fused(me);
+    UniformCall outer(gpu, 16, 1), plain(gpu, 16, 2), inner(gpu, 16, 3);
+    CUstream first = gpu.new_stream(), second = gpu.new_stream();
+    outer.options.stream = first;
+    inner.options.stream = second;
+    std::optional<Replay> nested;
+    const Replay replay(first, [&] {
+      RANK_OK(outer.run_on(fused));
+      RANK_OK(plain.run_on(fused));
+      nested.emplace(second, [&] { RANK_OK(inner.run_on(fused)); });
+      RANK_OK(outer.run_on(fused));
+    });
+    RANK_CHECK(plain.gave(2 * 16 * 2 * 2));
+    nested->launch(gpu.stream);
+    replay.launch(gpu.stream);
+    RANK_CHECK(outer.gave(2 * 16));
+    RANK_CHECK(inner.gave(2 * 16 * 3 * 3));
+  });
+}
+
+TEST_CASE("a graph waits for prepared weights, and keeps them and the scratch memory") {
+  run({}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    FusedPointer fused = make_fused(me);
+    UniformCall uniform(gpu, 16, 1), source(gpu, 16, 3);
+    RANK_OK(uniform.run_on(fused));
+    gpu.synchronize();
+    CUstream other = gpu.new_stream();
+    source.options.stream = other;
+    const Gate gate(other);
+    tutti_weights* weights = nullptr;
+    RANK_OK(tutti_weights_create(&source.call, &source.options, &weights));
+    uniform.call.b = nullptr;
+    uniform.call.weights = weights;
+    const Replay replay(gpu.stream, [&] { RANK_OK(uniform.run_on(fused)); });
+    RANK_OK(tutti_weights_destroy(weights));
+    replay.launch(gpu.stream);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    gate.open();
+    RANK_CHECK(uniform.gave(2 * 16 * 3));
+
+    // This replay has no result, but an access to freed memory would be an error of the stream's.
+    me.meet("replayed");
     RANK_OK(tutti_fused_destroy(fused.release()));
-    // The communicator leaves its staging if the peer still has it open.
-    RANK_CHECK(STAND_IN(allocations)() <= before + 1);
+    replay.launch(gpu.stream);
+    gpu.synchronize();
+  });
+}
+
+TEST_CASE("a fused object's memory is freed, also after a graph has kept it") {
+  if (!has_stand_in()) return;
+  run({.size = 1}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    UniformCall uniform(gpu, 16, 1);
+    uniform.call.m = 8;
+    const auto use_another = [&] {
+      RANK_OK(uniform.run_on(make_fused(me)));
+      return STAND_IN(allocations)();
+    };
+    const size_t before = STAND_IN(allocations)();
+    RANK_CHECK(use_another() == before);
+    {
+      FusedPointer fused = make_fused(me);
+      const Replay replay(gpu.stream, [&] { RANK_OK(uniform.run_on(fused)); });
+      fused.reset();
+      RANK_CHECK(STAND_IN(allocations)() > before);
+    }
+    // CUDA tells of a graph's end on a thread of its own.
+    while (use_another() != before) std::this_thread::yield();
+  });
+}
+
+TEST_CASE("a capture can end after a fused call in it has failed") {
+  if (!has_stand_in()) return;
+  run({.size = 1}, [](Rank& me) {
+    OnGpu gpu(me.rank);
+    const FusedPointer fused = make_fused(me);
+    UniformCall uniform(gpu, 16, 1);
+    uniform.call.m = 8;
+    STAND_IN(fail)("enqueue", 2, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
+    const Replay replay(gpu.stream, [&] {
+      RANK_FAILS(uniform.run_on(fused), TUTTI_SYSTEM_ERROR, "cublasLtMatmul gave");
+    });
   });
 }
 
@@ -208,16 +350,18 @@ TEST_CASE("a fused call refuses memory and streams that are not its GPU's") {
     const UniformCall uniform(gpu, 8, 1);
     CUgraph graph = nullptr;
     RANK_CUDA(cuStreamBeginCapture(gpu.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    RANK_FAILS(uniform.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
+    tutti_weights* weights = nullptr;
+    RANK_FAILS(tutti_weights_create(&uniform.call, &uniform.options, &weights),
+               TUTTI_INVALID_ARGUMENT, "being captured");
     RANK_CUDA(cuStreamEndCapture(gpu.stream, &graph));
 
-    // The legacy stream would wait for a blocking stream, so it is refused during its capture too.
+    // The legacy stream would wait for a blocking stream, so it is refused during its capture.
     UniformCall on_legacy(gpu, 8, 1);
     on_legacy.options.stream = nullptr;
     CUstream blocking = nullptr;
     RANK_CUDA(cuStreamCreate(&blocking, CU_STREAM_DEFAULT));
     RANK_CUDA(cuStreamBeginCapture(blocking, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    RANK_FAILS(on_legacy.run_on(fused), TUTTI_UNSUPPORTED, "CUDA graph");
+    RANK_FAILS(on_legacy.run_on(fused), TUTTI_INVALID_ARGUMENT, "default stream");
     RANK_CUDA(cuStreamEndCapture(blocking, &graph));
     RANK_OK(uniform.run_on(fused));
     RANK_CHECK(uniform.gave(2 * 8));

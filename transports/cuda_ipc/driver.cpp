@@ -21,15 +21,6 @@ bool suits_gpudirect(CUdevice device) {
              CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
 }
 
-// Loading may wait for the device, so a launch that a peer waits for must not do it. A driver that
-// lacks cuFuncLoad has loaded the kernel in cuModuleGetFunction.
-CUfunction load_kernel(CUmodule module, const char* name) {
-  CUfunction kernel = nullptr;
-  TUTTI_CUDA(cuModuleGetFunction, &kernel, module, name);
-  if (api().cuFuncLoad != nullptr) TUTTI_CUDA(cuFuncLoad, kernel);
-  return kernel;
-}
-
 class CudaGpu final : public Gpu {
  public:
   explicit CudaGpu(int ordinal) : context_(primary_context(ordinal)) {

@@ -73,6 +73,15 @@ class ContextScope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+// Loading may wait for the device, so a launch that a peer waits for must not do it. A driver that
+// lacks cuFuncLoad has loaded the kernel in cuModuleGetFunction.
+inline CUfunction load_kernel(CUmodule module, const char* name) {
+  CUfunction kernel = nullptr;
+  TUTTI_CUDA(cuModuleGetFunction, &kernel, module, name);
+  if (api().cuFuncLoad != nullptr) TUTTI_CUDA(cuFuncLoad, kernel);
+  return kernel;
+}
+
 // The query needs no current context, and succeeds with zeros for memory that CUDA does not know.
 inline PointerInfo query_pointer(Address memory) {
   int type = 0, managed = 0, ordinal = 0;

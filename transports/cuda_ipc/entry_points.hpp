@@ -12,8 +12,7 @@
   F(cuDeviceGetUuid, 11040) F(cuDeviceGetAttribute, 2000) F(cuDevicePrimaryCtxRetain, 7000)        \
   F(cuCtxPushCurrent, 4000) F(cuCtxPopCurrent, 4000) F(cuCtxGetDevice, 2000)                       \
   F(cuModuleLoadData, 2000) F(cuModuleGetFunction, 2000) F(cuLaunchKernel, 4000)                   \
-  F(cuLibraryLoadData, 12000) F(cuLibraryGetKernel, 12000) F(cuKernelGetFunction, 12000)           \
-  F(cuLaunchKernelEx, 11060) F(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050)                  \
+  F(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050)                                             \
   F(cuMemAlloc, 3020) F(cuMemFree, 3020) F(cuMemHostAlloc, 2020) F(cuMemFreeHost, 2000)            \
   F(cuMemPoolCreate, 11020) F(cuMemPoolSetAccess, 11020) F(cuMemAllocFromPoolAsync, 11020)         \
   F(cuMemFreeAsync, 11020) F(cuMemsetD32Async, 3020) F(cuMemcpyAsync, 4000)                        \

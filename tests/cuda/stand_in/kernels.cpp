@@ -1,4 +1,6 @@
 // Runs the bodies of tutti's kernels, a thread for each resident block, with every access checked.
+#include "tests/cuda/stand_in/kernels.hpp"
+
 #include <algorithm>
 #include <numeric>
 #include <thread>
@@ -153,12 +155,29 @@ BlockBody bind_probe(const void* argument) {
   };
 }
 
+template <BlockBody (*Bind)(const void*)>
+std::function<void()> prepare_grid(const void* argument, Grid grid) {
+  require(grid.rows == 1, CUDA_ERROR_INVALID_VALUE);
+  return [body = Bind(argument), grid] { run_grid(body, grid.columns); };
+}
+
 }  // namespace
+
+std::vector<KernelSource>& kernel_sources() {
+  static auto& all = *new std::vector<KernelSource>{
+      {"tutti_collective", cuda::block_threads,
+       prepare_grid<bind_kernel<cuda::Kernel, cuda::Shared, cuda::Launch>>},
+      {"tutti_transfers", cuda::block_threads,
+       prepare_grid<bind_kernel<cuda::TransferKernel, cuda::TransferShared, cuda::TransferLaunch>>},
+      {"tutti_try_mapping", 1, prepare_grid<bind_probe>}};
+  return all;
+}
+
 }  // namespace tutti::stand_in
 
 using namespace tutti::stand_in;
 
-struct CUfunc_st {
+struct CUfunc_st : KernelSource {
   // Lazy loading waits for the device.
   void load() {
     if (!is_loaded) synchronize(*context);
@@ -166,25 +185,19 @@ struct CUfunc_st {
   }
 
   CUcontext context;
-  std::string_view name;
-  unsigned threads;
-  // Copies the argument into work for a stream, which runs a grid of so many blocks.
-  std::function<void()> (*prepare)(const void* argument, uint32_t blocks);
   std::atomic<bool> is_loaded = false;
 };
 
 struct CUmod_st {
-  std::array<CUfunc_st, 3> functions;
+  // The code follows the image's header of two words, whose second is its length.
+  [[nodiscard]] bool names(std::string_view kernel) const {
+    const std::string_view code(reinterpret_cast<const char*>(image + 2), image[1]);
+    return code.find(kernel) != code.npos;
+  }
+
+  const uint64_t* image;
+  std::deque<CUfunc_st> functions;
 };
-
-namespace {
-
-template <BlockBody (*Bind)(const void*)>
-std::function<void()> prepare_grid(const void* argument, uint32_t blocks) {
-  return [body = Bind(argument), blocks] { run_grid(body, blocks); };
-}
-
-}  // namespace
 
 size_t stand_in_launches() { return launches_begun; }
 size_t stand_in_long_spins() { return long_spins; }
@@ -193,20 +206,14 @@ size_t stand_in_peak_resident_blocks(int device) { return residencies.at(device)
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call("cuModuleLoadData", [&] {
-    namespace cuda = tutti::cuda;
     constexpr uint32_t fatbin_magic = 0xba55ed50;
     require(*static_cast<const uint32_t*>(image) == fatbin_magic, CUDA_ERROR_INVALID_IMAGE);
     unsafe_call();
     CUcontext context = &current();
     synchronize(*context);
-    *module = new CUmod_st{{{
-        {context, "tutti_collective", cuda::block_threads,
-         prepare_grid<bind_kernel<cuda::Kernel, cuda::Shared, cuda::Launch>>},
-        {context, "tutti_transfers", cuda::block_threads,
-         prepare_grid<
-             bind_kernel<cuda::TransferKernel, cuda::TransferShared, cuda::TransferLaunch>>},
-        {context, "tutti_try_mapping", 1, prepare_grid<bind_probe>},
-    }}};
+    *module = new CUmod_st{static_cast<const uint64_t*>(image)};
+    for (const KernelSource& source : kernel_sources())
+      (*module)->functions.emplace_back(source, context);
   });
 }
 
@@ -214,6 +221,7 @@ CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name)
   return call("cuModuleGetFunction", [&] {
     const auto found = std::ranges::find(hmod->functions, std::string_view(name), &CUfunc_st::name);
     require(found != hmod->functions.end(), CUDA_ERROR_NOT_FOUND);
+    require(!found->checks_image || hmod->names(name), CUDA_ERROR_NOT_FOUND);
     require(found->context == &current(), CUDA_ERROR_INVALID_CONTEXT);
     if (modes().old_driver) found->load();
     *hfunc = &*found;
@@ -239,11 +247,11 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         void** extra) {
   return call("cuLaunchKernel", [&] {
     require(f->context == &current(), CUDA_ERROR_INVALID_HANDLE);
-    require(gridDimX > 0 && gridDimX <= INT32_MAX && blockDimX == f->threads &&
-                gridDimY * gridDimZ * blockDimY * blockDimZ == 1 && sharedMemBytes == 0 &&
+    require(gridDimX > 0 && gridDimX <= INT32_MAX && blockDimX == f->threads && gridDimY > 0 &&
+                gridDimY <= 65535 && gridDimZ * blockDimY * blockDimZ == 1 && sharedMemBytes == 0 &&
                 extra == nullptr,
             CUDA_ERROR_INVALID_VALUE);
     f->load();
-    submit(hStream, f->prepare(kernelParams[0], gridDimX));
+    submit(hStream, f->prepare(kernelParams[0], {gridDimX, gridDimY}));
   });
 }

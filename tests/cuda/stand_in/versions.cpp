@@ -4,12 +4,6 @@
 #include "tests/cuda/stand_in/state.hpp"
 #include "transports/cuda_ipc/entry_points.hpp"
 
-// These are null unless the stand-in is built with the part for the fused call.
-#pragma weak cuLibraryLoadData
-#pragma weak cuLibraryGetKernel
-#pragma weak cuKernelGetFunction
-#pragma weak cuLaunchKernelEx
-
 namespace tutti::stand_in::old_signatures {
 
 // These hide the functions of <cuda.h>, which from CUDA 13 on take data for each edge.
@@ -43,7 +37,7 @@ CUresult cuGetProcAddress(const char* symbol, void** pfn, int cudaVersion, cuuin
   if (flags > CU_GET_PROC_ADDRESS_LEGACY_STREAM) return CUDA_ERROR_NOT_SUPPORTED;
   CUdriverProcAddressQueryResult status = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   for (const old_signatures::Offer& offer : old_signatures::offers()) {
-    if (offer.name != symbol || offer.address == nullptr) continue;
+    if (offer.name != symbol) continue;
     if (cudaVersion > offer.version) {
       undefined_behaviour(fmt::format("{} may have another signature in version {} than in {}",
                                       symbol, cudaVersion, offer.version));
