@@ -1,7 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 
 add_library(tutti_perf_driver STATIC
-  driver.cpp elements.cpp flags.cpp gpu.cpp operations.cpp report.cpp)
+  driver.cpp elements.cpp flags.cpp gpu.cpp operations.cpp rank.cpp report.cpp)
 target_link_libraries(tutti_perf_driver PUBLIC tutti_internal
                                         PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # These two files are never timed, and optimising their header-only libraries takes long.

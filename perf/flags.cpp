@@ -89,9 +89,14 @@ std::variant<Flags, int> parse_flags(const Operation& operation, int argc, char*
   app.add_option("-r,--root", root, "The root, or all (0)");
   app.add_option("-c,--check", flags.checks, "Checked calls after the timing (1)")->check(natural);
   app.add_option("-J,--json", flags.json, "Also write the results to this file");
-  app.add_option("-g,--ngpus", flags.gpus, "1 puts the buffers on a GPU; more runs so many threads")
+  app.add_option("-t,--nthreads", flags.threads, "Threads, each with ranks of its own (1)")
+      ->check(CLI::Range(1, 64));
+  app.add_option("-g,--ngpus", flags.gpus, "Ranks on GPUs that each thread drives (0: host memory)")
       ->check(CLI::Range(0, 64));
-  app.add_flag("--mapped", flags.mapped, "Take buffers from tutti_mem_alloc, or register a GPU's");
+  app.add_option("-G,--cudagraph", flags.replays,
+                 "Capture the timed calls in a CUDA graph, and launch it so many times (0)")
+      ->check(natural);
+  app.add_flag("--mapped", flags.mapped, "Take the host's buffers from tutti_mem_alloc");
   app.add_flag("--async", flags.async, "Post each call with a handle, and wait at once");
   CLI::Option* batch = app.add_option("--batch", flags.operations_per_iteration,
                                       "Time this many operations in one batch")
@@ -104,6 +109,11 @@ std::variant<Flags, int> parse_flags(const Operation& operation, int argc, char*
   try {
     app.parse(argc, argv);
     flags.batch = bool(*batch);
+    if (flags.replays > 0 && flags.gpus == 0) throw CLI::ValidationError("-G needs -g");
+    if (flags.replays > 0 && flags.async)
+      throw CLI::ValidationError("-G excludes --async, since a replay has no handle");
+    if (flags.mapped && flags.gpus > 0)
+      throw CLI::ValidationError("--mapped is for host memory, and excludes -g");
     flags.types = choose("-d", type, all_types());
     flags.operators = choose("-o", op, all_operators());
     flags.root = parse_root(root);

@@ -1,6 +1,7 @@
 // The command line that all the perf programs share.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <variant>
@@ -20,11 +21,15 @@ struct Flags {
   size_t warmups = 2;
   size_t checks = 1;
   size_t operations_per_iteration = 1;
-  int gpus = 0;  // GPUs of this process, each with one rank; 0: the buffers are in host memory
+  size_t replays = 0;  // of a CUDA graph with all the iterations; 0: the calls are plain
+  int threads = 1;
+  int gpus = 0;  // GPUs of each thread, each with one rank; 0: one rank, with host memory
   bool batch = false;
   bool async = false;
   bool mapped = false;
   std::string json;
+
+  int ranks_in_process() const { return threads * std::max(gpus, 1); }
 };
 
 // Returns the flags, or the exit status once help or an error has been printed.

@@ -3,13 +3,20 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
 namespace tutti::perf {
 
+// A CUDA graph, and its executable form.
+struct Graph {
+  std::shared_ptr<void> captured, executable;
+};
+
+// Each method makes the GPU current on the calling thread.
 class Gpu {
  public:
-  // Makes device `index`, modulo the number of devices, current on the calling thread.
+  // The device is `index` modulo the number of devices.
   explicit Gpu(int index);
 
   void* stream() const { return stream_; }
@@ -21,7 +28,17 @@ class Gpu {
   void upload(std::byte* to, std::span<const std::byte> from) const;
   void download(std::span<std::byte> to, const std::byte* from) const;
 
+  // The capture restricts only this thread's calls, since other threads drive ranks of their own.
+  void begin_capture() const;
+  Graph end_capture() const;
+  // The thread must have ended all its captures.
+  void instantiate(Graph& graph) const;
+  void launch(const Graph& graph) const;
+
  private:
+  void call(const char* name, auto... arguments) const;
+
+  void* context_ = nullptr;
   void* stream_ = nullptr;
 };
 

@@ -25,6 +25,7 @@ Report::Report(const Operation& operation, const Flags& flags, int ranks)
     fmt::print(", each time for {} {}", flags.operations_per_iteration,
                flags.batch ? "in a batch" : "one by one");
   }
+  if (flags.replays > 0) fmt::print(", {} launches of a graph", flags.replays);
   fmt::print("\n#\n#{:53}{:^37}{:^37}\n", "", "out-of-place", "in-place");
   constexpr std::string_view line =
       "#{0:>11}{1:>14}{2:>12}{3:>8}{4:>8}"
@@ -96,7 +97,9 @@ void Report::write_json(uint64_t extra_memory, uint64_t wrong, double mean_bus_b
                  {"tutti", tutti_version()},
                  {"operation", operation_.name},
                  {"ranks", ranks_},
+                 {"threads", flags_.threads},
                  {"gpus", flags_.gpus},
+                 {"graph_launches", flags_.replays},
                  {"mapped", flags_.mapped},
                  {"async", flags_.async},
                  {"batch", flags_.batch},

@@ -17,3 +17,7 @@ if(GLOO_INCLUDE_DIR)
   target_sources(tutti_yardstick PRIVATE with_gloo.cpp)
   target_include_directories(tutti_yardstick SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
 endif()
+
+if(TARGET tutti_cuda_ipc)
+  add_subdirectory(gpu)
+endif()

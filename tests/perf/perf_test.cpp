@@ -99,12 +99,18 @@ TEST_CASE("one wrong bit on one rank fails the run") {
   CHECK(measure(2, "faulty_allreduce_perf -e 1K -n 1 -c 0").rows[0]["in_place"]["wrong"].is_null());
 }
 
+TEST_CASE("with -t, the ranks are threads") {
+  CHECK(measure(1, "allgather_perf -t 3 -e 3K -n 2").all.at("ranks") == 3);
+}
+
 #ifdef TUTTI_STAND_IN
-TEST_CASE("with -g, each program runs on CUDA memory, in processes and in threads") {
-  const std::string stand_in = "LD_LIBRARY_PATH=" TUTTI_STAND_IN;
-  for (const std::string name :
-       {"allreduce", "allgather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter",
-        "alltoall", "alltoallv", "sendrecv", "barrier"}) {
+constexpr std::array programs{"allreduce", "allgather", "reduce_scatter", "broadcast",
+                              "reduce",    "gather",    "scatter",        "alltoall",
+                              "alltoallv", "sendrecv",  "barrier"};
+const std::string stand_in = "LD_LIBRARY_PATH=" TUTTI_STAND_IN;
+
+TEST_CASE("with -g, each program runs on CUDA memory, in processes and in one thread") {
+  for (const std::string name : programs) {
     const std::string command = name + "_perf -b 12 -e 60K -f 70 -n 1 -w 0 ";
     for (const Results& results : {measure(3, command + "-g 1 --async", 0, stand_in),
                                    measure(1, command + "-g 3 --batch 2", 0, stand_in)}) {
@@ -113,10 +119,43 @@ TEST_CASE("with -g, each program runs on CUDA memory, in processes and in thread
       CHECK_THAT(results.table, Contains("private CUDA buffers"));
     }
   }
-  CHECK(measure(2, "allreduce_perf -g 1 -e 1M -n 2 --mapped", 0, stand_in).all.at("wrong") == 0);
-  CHECK(measure(1, "faulty_allreduce_perf -g 2 -e 1K -n 1", 1, stand_in).all.at("wrong") == 4);
+  CHECK(measure(1, "allreduce_perf -t 2 -g 2 -e 1K -n 2 --async", 0, stand_in).all["ranks"] == 4);
+  for (const std::string ranks : {"-g 2", "-t 2 -g 1"})
+    CHECK(measure(1, "faulty_allreduce_perf -e 1K -n 1 " + ranks, 1, stand_in).all["wrong"] == 4);
   CHECK_THAT(run_script(Folder(), stand_in + " CUDA_VISIBLE_DEVICES= barrier_perf -g 1").err,
              Contains("no CUDA-capable device"));
+}
+
+TEST_CASE("with -G, each program replays its calls from a graph, and checks the replays") {
+  for (const std::string name : programs) {
+    const std::string command = name + "_perf -b 12 -e 60K -f 70 -n 2 -G 3 -c 2 ";
+    for (const Results& results : {measure(3, command + "-g 1", 0, stand_in),
+                                   measure(1, command + "-g 3 -w 0 --batch 2", 0, stand_in)}) {
+      CHECK(results.all.at("graph_launches") == 3);
+      CHECK(results.all.at("wrong") == 0);
+      CHECK(results.rows.back().at("out_of_place").at("iterations") == 6);
+      CHECK_THAT(results.table, Contains("3 launches of a graph"));
+    }
+  }
+  CHECK(measure(1, "allreduce_perf -t 2 -g 2 -e 1K -G 2", 0, stand_in).all.at("wrong") == 0);
+  CHECK(measure(1, "faulty_allreduce_perf -g 2 -e 1K -n 1 -G 2", 1, stand_in).all["wrong"] == 4);
+}
+
+// At the default size of 32 MiB, the stand-in takes minutes.
+TEST_CASE("nine processes replay a ring from a graph") {
+  const Results results =
+      measure(9, "allreduce_perf -g 1 -G 2 -e 64K", 0, stand_in + " TUTTI_ALGORITHM=ring");
+  CHECK(results.all.at("ranks") == 9);
+  CHECK(results.rows.back().at("in_place").at("wrong") == 0);
+}
+
+TEST_CASE("the GPU yardstick's loop times and checks tutti and a copy") {
+  const std::string command = GENERATE("gpu_with_tutti 2 plain 8", "gpu_with_tutti 2 graph 8",
+                                       "gpu_with_copy 8 graph 4096 8");
+  const Outcome outcome = run_script(Folder(), stand_in + " " + command);
+  CAPTURE(command, outcome.err);
+  REQUIRE(outcome.status == 0);
+  CHECK_THAT(lines_of(outcome.out).back(), Catch::Matches("cell 8( [0-9.]+){11}"));
 }
 #endif
 
@@ -148,6 +187,10 @@ TEST_CASE("a bad flag is named") {
       {"-o bxor", "no meaning for float32"},
       {"-e 8 -r 2", "the last rank is 1"},
       {"-g 2", "with a launcher, give -g 1"},
+      {"-t 2", "one process"},
+      {"-G 2", "-G needs -g"},
+      {"-g 1 -G 2 --async", "excludes --async"},
+      {"-g 1 --mapped", "is for host memory"},
       {"--batch 2 --separate 2", "excludes"},
       {"-e 8 --json /no/such", "cannot write /no/such"},
   }));
