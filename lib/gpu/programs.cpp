@@ -44,6 +44,15 @@ Query query_on_gpus(Query query, bool spans_hosts) {
   return query;
 }
 
+Query query_on_gpus(const Call& call, const Topology& topology, const Settings& settings) {
+  const bool is_wide =
+      settings.wide_partials() || (!topology.spans_hosts && settings.algorithm == "auto");
+  Query query = query_on_gpus(query_for(call, topology.ranks.size(), settings, is_wide),
+                              topology.spans_hosts);
+  query.max_message_bytes = topology.geometry.max_payload_bytes;
+  return query;
+}
+
 cuda::Arguments arguments_of(const Operation& operation, int rank, int size,
                              std::vector<cuda::UnevenBlock>& blocks) {
   const Call& call = operation.call;
@@ -88,11 +97,7 @@ Programs::Choice Programs::choose(const Call& call) {
   Choice& choice = choices_[call.hash() % choices_.size()];
   if (choice.lowered != nullptr && choice.call == call) return choice;
 
-  const bool is_wide =
-      settings_.wide_partials() || (!topology.spans_hosts && settings_.algorithm == "auto");
-  Query query = query_on_gpus(query_for(call, topology.ranks.size(), settings_, is_wide),
-                              topology.spans_hosts);
-  query.max_message_bytes = topology.geometry.max_payload_bytes;
+  const Query query = query_on_gpus(call, topology, settings_);
   const Algorithm& algorithm = planner_.choose(query);
   auto found = lowered_.find({&algorithm, call.root});
   if (found == lowered_.end()) {

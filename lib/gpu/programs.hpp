@@ -11,6 +11,9 @@ namespace tutti::device {
 // nothing between GPUs that map each other.
 Query query_on_gpus(Query query, bool spans_hosts);
 
+// What the planner is asked for a call.
+Query query_on_gpus(const Call& call, const Topology& topology, const Settings& settings);
+
 // `blocks` gets an uneven call's blocks.
 cuda::Arguments arguments_of(const Operation& operation, int rank, int size,
                              std::vector<cuda::UnevenBlock>& blocks);

@@ -93,12 +93,33 @@ TEST_CASE("a plan follows the width of the type's partial sums") {
              Contains("2 times the bytes"));
 }
 
+TEST_CASE("a plan for CUDA memory follows the GPU executor's rules") {
+  const std::string call = "tutti-info plan allreduce -b 64M -d bfloat16 --cuda";
+  const Lines one_host = info(call);
+  CHECK_THAT(one_host.at(0), Contains("in CUDA memory, 8 ranks"));
+  // One host keeps the reproducible order and wide sums, and has the costs of its GPUs' links.
+  CHECK(info(call + " --reproducible 1") == one_host);
+  CHECK(info(call + " --narrow_partials 1") == one_host);
+  CHECK(info(call + " --cost host.bandwidth=1e6") == one_host);
+  CHECK_THAT(line_with(info(call + " --algorithm ring"), "chosen"), Contains("ring"));
+
+  const std::string hosts = call + " -n 4x8";
+  CHECK(info(hosts + " --reproducible 1") != info(hosts));
+  CHECK(info(hosts + " --cost network.bandwidth=1e8") != info(hosts));
+  CHECK(info(hosts + " --interleaved --rank 5") != info(hosts + " --rank 5"));
+  // Small slots cannot hold a message of many blocks.
+  const std::string many = "tutti-info plan allgather -b 1M -n 64x8 --cuda";
+  CHECK_THAT(line_with(info(many), "chosen"), Contains("lanes"));
+  CHECK_THAT(line_with(info("TUTTI_CUDA_BUFFER=1024 " + many), "chosen"), Contains("ring"));
+}
+
 TEST_CASE("a bad request is refused, and its fault named") {
   for (const auto& [command, phrase] :
        Settings{{"tutti-info plan allsum", "allreduce"},
                 {"tutti-info plan reduce -n 4,", "--ranks"},
                 {"tutti-info plan reduce -n 0x4", "--ranks"},
                 {"tutti-info plan reduce -n 2000000000x2000000000", "limit"},
+                {"tutti-info plan reduce -n 2000x8 --cuda", "limit of 8192"},
                 {"tutti-info plan reduce -n 4 --root 4", "less than 4"},
                 {"tutti-info plan reduce -d float16 -o bxor", "no meaning"},
                 {"tutti-info plan reduce -b -1", "--bytes"},

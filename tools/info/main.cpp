@@ -71,6 +71,7 @@ void add_plan(CLI::App& app) {
   add_enumerator(*command, "-o,--op", question.op, op_names, "A reduction's operator (sum)");
   command->add_option("-n,--ranks", given->ranks, "On each host, such as 8, 4,2 or 16x8 (8)");
   command->add_flag("--interleaved", question.interleaved, "Number the ranks across the hosts");
+  command->add_flag("--cuda", question.cuda, "The buffers are in CUDA memory, a GPU for each rank");
   command->add_option("--nodes", question.nodes, "NUMA nodes in each host (1)")
       ->check(CLI::Range(1, max_ranks));
   command->add_option("--cores", question.cores, "Cores in each host (enough)")

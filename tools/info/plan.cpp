@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 #include <sstream>
 
 #include "algorithms/planner.hpp"
 #include "lib/control/history.hpp"
+#include "lib/gpu/programs.hpp"
 #include "lib/os/log.hpp"
 #include "lib/reduce/reduce.hpp"
 #include "lib/reduce/types.hpp"
@@ -63,6 +65,45 @@ Cluster imagine(const PlanQuestion& question, const Settings& settings) {
   return cluster;
 }
 
+// What set-up would find if each rank had a process and a GPU, and mapped its host's other GPUs.
+device::Topology imagine_gpus(const PlanQuestion& question, const Cluster& hosts,
+                              const Settings& settings) {
+  constexpr int most_gpus = 8192;  // A topology looks at every pair of ranks.
+  const int size = static_cast<int>(hosts.sites.size());
+  if (size > most_gpus) refuse("--cuda has a limit of {} ranks", most_gpus);
+  const bool all_may_map = question.hosts.size() == 1 && !settings.survive;
+  device::Findings findings{.own_rank = question.rank,
+                            .hosts = hosts,
+                            .reaches = [](int, int) { return true; },
+                            .pools = std::vector<device::Address>(size)};
+  std::vector<int> counts(question.hosts.size());
+  for (int rank = 0; rank < size; ++rank) {
+    device::GpuCard card{
+        .process = uint64_t(rank),
+        .buffer_bytes = settings.cuda_buffer,
+        .proxy_bytes = device::proxy_bytes_for(settings.cuda_buffer, size, all_may_map),
+        .may_map = 1};
+    std::memcpy(card.uuid.data(), &rank, sizeof rank);
+    findings.ranks.push_back(rank);
+    findings.cards.push_back(card);
+    findings.places.push_back(counts[hosts.sites[rank].host]++);
+    findings.host_places.push_back(question.hosts[hosts.sites[rank].host]);
+  }
+  return device::Topology(findings);
+}
+
+// What the executor of the question's memory would give its planner.
+std::pair<Cluster, Query> pose(const PlanQuestion& question, const Cluster& hosts,
+                               const Settings& settings) {
+  const Call call{.collective = question.collective,
+                  .dtype = uint8_t(question.dtype),
+                  .op = uint8_t(question.op)};
+  if (!question.cuda)
+    return {hosts, query_for(call, hosts.sites.size(), settings, settings.wide_partials())};
+  const device::Topology topology = imagine_gpus(question, hosts, settings);
+  return {topology.cluster, device::query_on_gpus(call, topology, settings)};
+}
+
 }  // namespace
 
 std::vector<int> parse_hosts(const std::string& list) {
@@ -84,28 +125,24 @@ std::vector<int> parse_hosts(const std::string& list) {
 }
 
 void print_plan(const PlanQuestion& question, const Settings& settings) {
-  Cluster cluster = imagine(question, settings);
-  const int size = static_cast<int>(cluster.sites.size());
+  const Cluster hosts = imagine(question, settings);
+  const int size = static_cast<int>(hosts.sites.size());
   if (question.rank >= size || question.root >= size) {
     refuse("--rank and --root must be less than {}, the number of ranks", size);
   }
-  const Planner planner(std::move(cluster));
   const Collective collective = question.collective;
   const size_t bytes = collective == Collective::barrier ? 0 : question.bytes;
   if (!can_reduce(question.dtype, question.op)) {
     refuse("--op {} has no meaning for {}", op_names[question.op], types[question.dtype].name);
   }
-  const int ratio = partial_ratio(question.dtype, question.op, settings.wide_partials());
-  const Query query{.collective = collective,
-                    .bytes = bytes,
-                    .reproducible = settings.reproducible,
-                    .forced = settings.algorithm,
-                    .partial_ratio = ratio,
-                    .rounds_partials = ratio != partial_ratio(question.dtype, question.op, true)};
+  auto [cluster, query] = pose(question, hosts, settings);
+  query.bytes = bytes;
+  const Planner planner(std::move(cluster));
   const Algorithm& chosen = planner.choose(query);
 
-  fmt::print("{} of {} bytes, {} ranks on {} host{}\n\n", collective_names[size_t(collective)],
-             bytes, size, question.hosts.size(), question.hosts.size() == 1 ? "" : "s");
+  fmt::print("{} of {} bytes{}, {} ranks on {} host{}\n\n", collective_names[size_t(collective)],
+             bytes, question.cuda ? " in CUDA memory" : "", size, question.hosts.size(),
+             question.hosts.size() == 1 ? "" : "s");
   const auto seconds = [&](const Algorithm* one) { return planner.predicted_seconds(*one, query); };
   std::vector<const Algorithm*> candidates = planner.candidates(query);
   std::ranges::stable_sort(candidates, {}, seconds);
@@ -118,8 +155,8 @@ void print_plan(const PlanQuestion& question, const Settings& settings) {
   const int root = is_rooted(collective) ? question.root : 0;
   const Plan plan = planner.plan(chosen, question.rank, root);
   fmt::print("\n{} on rank {}\n{}", name_of(chosen), question.rank, describe(plan));
-  if (plan.shape.has_partials && ratio > 1) {
-    fmt::print("a partial result (') has {} times the bytes of {}\n", ratio,
+  if (plan.shape.has_partials && query.partial_ratio > 1) {
+    fmt::print("a partial result (') has {} times the bytes of {}\n", query.partial_ratio,
                types[question.dtype].name);
   }
 }

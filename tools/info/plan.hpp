@@ -13,8 +13,9 @@ struct PlanQuestion {
   int64_t bytes = 1 << 20;
   std::vector<int> hosts{8};  // The ranks of each.
   bool interleaved = false;
-  int nodes = 1;  // In each host.
-  int cores = 0;  // In each host; 0 for enough.
+  bool cuda = false;  // Each rank has a GPU, and the buffers are in its memory.
+  int nodes = 1;      // In each host.
+  int cores = 0;      // In each host; 0 for enough.
   double delay_milliseconds = 0;
   int rank = 0;
   int root = 0;
