@@ -96,7 +96,8 @@ std::variant<Flags, int> parse_flags(const Operation& operation, int argc, char*
   app.add_option("-G,--cudagraph", flags.replays,
                  "Capture the timed calls in a CUDA graph, and launch it so many times (0)")
       ->check(natural);
-  app.add_flag("--mapped", flags.mapped, "Take the host's buffers from tutti_mem_alloc");
+  app.add_flag("--mapped", flags.mapped,
+               "Take the buffers from tutti_mem_alloc; with -g, register them");
   app.add_flag("--async", flags.async, "Post each call with a handle, and wait at once");
   CLI::Option* batch = app.add_option("--batch", flags.operations_per_iteration,
                                       "Time this many operations in one batch")
@@ -112,8 +113,7 @@ std::variant<Flags, int> parse_flags(const Operation& operation, int argc, char*
     if (flags.replays > 0 && flags.gpus == 0) throw CLI::ValidationError("-G needs -g");
     if (flags.replays > 0 && flags.async)
       throw CLI::ValidationError("-G excludes --async, since a replay has no handle");
-    if (flags.mapped && flags.gpus > 0)
-      throw CLI::ValidationError("--mapped is for host memory, and excludes -g");
+
     flags.types = choose("-d", type, all_types());
     flags.operators = choose("-o", op, all_operators());
     flags.root = parse_root(root);

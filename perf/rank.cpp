@@ -44,6 +44,9 @@ Rank::Rank(const Operation& operation, const Flags& flags, tutti_comm* comm, int
     options_.stream = gpu_->stream();
     gpu_in_ = gpu_->allocate(buffer_bytes_);
     gpu_out_ = gpu_->allocate(buffer_bytes_);
+    for (std::byte* buffer : {gpu_in_, gpu_out_}) {
+      if (flags.mapped) check(tutti_mem_register(buffer, buffer_bytes_, TUTTI_MEMORY_CUDA));
+    }
   }
   if (flags.batch || operation.needs_batch) {
     check(tutti_batch_create(comm, &options_.batch));

@@ -190,7 +190,7 @@ TEST_CASE("a bad flag is named") {
       {"-t 2", "one process"},
       {"-G 2", "-G needs -g"},
       {"-g 1 -G 2 --async", "excludes --async"},
-      {"-g 1 --mapped", "is for host memory"},
+
       {"--batch 2 --separate 2", "excludes"},
       {"-e 8 --json /no/such", "cannot write /no/such"},
   }));
