@@ -149,6 +149,8 @@ Proxy::Sending Proxy::send_next(Peer& peer, size_t index) {
 bool Proxy::receive(Peer& peer, Link& link) {
   bool moved = false;
   while (const Message* message = link.peek()) {
+    // A link may ask for a fetch even of no bytes.
+    if (message->size == 0 && message->data == nullptr && link.fetch(nullptr) == nullptr) break;
     const bool is_progress = message->signature == uint64_t(Kind::progress) && message->size == 0;
     if (!is_progress && !take(peer, link, *message)) break;
     if (!link.release()) throw BadMessage(BadMessage::Kind::withdrawn, peer.end->peer);
