@@ -9,6 +9,7 @@ namespace tutti::simulation {
 // A collective counts once, however many ranks take part. With `hides_windows` the links break
 // their contract, in that they do not say which of them share a window.
 uint64_t run_collectives(uint64_t seed, Coverage& coverage, bool hides_windows = false);
+uint64_t run_gpu_calls(uint64_t seed, Coverage& coverage);
 // Each send, receive and probe counts.
 uint64_t run_messages(uint64_t seed, Coverage& coverage);
 

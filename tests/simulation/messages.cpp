@@ -6,6 +6,7 @@
 
 #include "lib/engine/p2p/match_queue.hpp"
 #include "lib/reduce/types.hpp"
+#include "tests/simulation/device_end.hpp"
 #include "tests/simulation/flow.hpp"
 #include "tests/simulation/jobs.hpp"
 #include "tests/simulation/network.hpp"
@@ -24,6 +25,7 @@ class MessageJob {
         dice_(world_.dice),
         size_(static_cast<int>(2 + dice_.below(dice_.one_in(8) ? 31 : 3))),
         has_timeouts_(dice_.one_in(2)),
+        has_devices_(dice_.one_in(3)),
         network_(world_, size_, Network::Windows::none),
         finish_([this](const Transfer& transfer, Work&, const Failure* failure) {
           end(transfer, failure != nullptr ? failure->status() : TUTTI_OK);
@@ -263,6 +265,12 @@ class MessageJob {
   void post(Rank& rank, Request& request) {
     ++calls_;
     request.begin(dice_.below(UINT64_MAX));
+    // As in Transfers::may_stream, a message to the rank itself or with no data has no device end.
+    if (has_devices_ && request.peer != rank.number && request.block.count > 0 &&
+        !dice_.one_in(4)) {
+      request.device_end =
+          &device_ends_.try_emplace(&request, world_, queues_, rank.number, request).first->second;
+    }
     if (request.peer != rank.number) network_[rank.number].request(request.peer);
     activate(rank, request.peer).queue.add(request, work_);
   }
@@ -320,6 +328,7 @@ class MessageJob {
 
   void end(const Transfer& transfer, tutti_status status) {
     Request& request = *requests_.at(&transfer);
+    if (request.device_end != nullptr) device_ends_.at(&request).finish(status == TUTTI_OK);
     request.end(status);
     world_.wake(request.rank, world_.now);
     const bool sends = request.kind == Transfer::Kind::send;
@@ -351,10 +360,13 @@ class MessageJob {
   Dice& dice_;
   const int size_;
   const bool has_timeouts_;
+  const bool has_devices_;
   bool is_receiving_the_rest_ = false;
   uint64_t calls_ = 0;
   std::deque<Flow> flows_;
   std::map<const Transfer*, Request*> requests_;
+  std::deque<SimulatedEnd::Queue> queues_;
+  std::map<const Transfer*, SimulatedEnd> device_ends_;
   Network network_;
   WorkPool pool_;
   Work work_{pool_};

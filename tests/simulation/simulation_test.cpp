@@ -94,6 +94,38 @@ TEST_CASE("collectives end rightly or with a cause over any links", "[collective
            40'000, cases);
 }
 
+TEST_CASE("kernels and proxies end rightly or with a cause over any links", "[gpu]") {
+  std::vector<std::string> cases{"job: proxied links",
+                                 "job: several hosts",
+                                 "job: numbers wrap",
+                                 "call: in place",
+                                 "call: with a factor",
+                                 "call: wide partial sums",
+                                 "call: served",
+                                 "call: several blocks",
+                                 "call: channels share a block",
+                                 "call: more tiles than slots",
+                                 "call: may lend",
+                                 "call: a program outside the launch",
+                                 "call: ports outside shared memory",
+                                 "cause: a lost peer",
+                                 "cause: another call",
+                                 "cause: another count",
+                                 "cause: histories differ",
+                                 "link: full",
+                                 "link: moves a message only in flush",
+                                 "link: fetches in pieces",
+                                 "fault: a link throws",
+                                 "fault: a link is cut",
+                                 "fault: a rank dies"};
+  for (size_t collective = 0; collective < collective_names.size(); ++collective) {
+    cases.emplace_back(collective_names[collective]);
+    if (!shares_one_buffer(static_cast<Collective>(collective)))
+      cases.push_back(cases.back() + "v");
+  }
+  simulate(run_gpu_calls, 8'000, cases);
+}
+
 TEST_CASE("messages arrive once and in order over any links", "[messages]") {
   std::vector<std::string> cases{"send: one chunk",        "send: several chunks",
                                  "send: to its own rank",  "send: times out",
@@ -101,6 +133,9 @@ TEST_CASE("messages arrive once and in order over any links", "[messages]") {
                                  "probe: finds a message", "cause: a lost peer",
                                  "cause: a withdrawal",    "link: made again"};
   cases.insert(cases.end(), liberties.begin(), liberties.end());
+  cases.insert(cases.end(),
+               {"device: answers late", "device: a route is not used", "device: set aside",
+                "device: streams", "device: a stream is broken off"});
   simulate(run_messages, 300'000, cases);
 }
 
@@ -118,6 +153,7 @@ TEST_CASE("a seed replays its job") {
     Coverage coverage;
     for (uint64_t seed = 1; seed <= (testing::sanitized ? 3 : 20); ++seed) {
       run_collectives(seed, coverage);
+      run_gpu_calls(seed, coverage);
       run_messages(seed, coverage);
     }
     return coverage.counts();
