@@ -10,5 +10,5 @@ if(NOT TUTTI_SANITIZE)
   target_compile_options(tutti_simulation PRIVATE -O2)
 endif()
 
-tutti_test(simulation SOURCES simulation_test.cpp LIBRARIES tutti_simulation)
+tutti_test(simulation SOURCES simulation_test.cpp watch_test.cpp LIBRARIES tutti_simulation)
 target_compile_options(simulation_test PRIVATE -O0)
