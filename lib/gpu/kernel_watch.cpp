@@ -73,7 +73,7 @@ bool KernelWatch::confirms_wait() {
   if (!block) return false;
   cuda::BlockStatus& status = control_.status(*block);
   const uint64_t beats = word(status.beats);
-  if (!suspected_at_) suspected_at_ = beats;
+  if (std::exchange(suspected_block_, *block) != *block || !suspected_at_) suspected_at_ = beats;
   control_.resume(true);
   return beats - *suspected_at_ >= 2 && word(status.wait) == waits_[*block].bits &&
          control_.progress() == progress_;

@@ -38,6 +38,7 @@ class KernelWatch {
   std::vector<uint64_t> seen_news_;  // By peer, as of the last time that the kernel was resumed.
   std::optional<uint64_t>
       suspected_at_;  // The beats of the waiting block, when a loss was suspected.
+  size_t suspected_block_ = 0;
 };
 
 }  // namespace tutti::device

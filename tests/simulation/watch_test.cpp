@@ -31,5 +31,36 @@ TEST_CASE("a block's waits for two orders look different to the host", "[gpu]") 
   CHECK(first.bits != second.bits);
 }
 
+TEST_CASE("one block's beats do not confirm the wait of another", "[gpu]") {
+  Coverage coverage;
+  World world(1, coverage);
+  const Group group{3, {0, 1, 2}};
+  world.add_ranks(group.size);
+  const Machines machines(world, group, false);
+  const device::Topology topology = machines.topology_of(0);
+  Network network(world, group.size, Network::Windows::none, 2);
+  cuda::Control control{.go = 1};
+  device::ControlBlock host(control, {});
+  device::KernelWatch watch(host, network[0], topology);
+  const auto look_later = [&] {
+    world.now += 1 << 20;
+    network[0].disarm();
+    watch.advance();
+  };
+  control.blocks[0] = {.wait = 1 << 8 | cuda::BlockStatus::peer, .beats = 10};
+  control.blocks[1] = {.wait = 2 << 8 | cuda::BlockStatus::peer, .beats = 1};
+  for (const int peer : {1, 2}) network[0].request(device::proxy_link(peer));
+  look_later();
+
+  for (const int peer : {2, 1}) {
+    network[peer].close();
+    look_later();
+    REQUIRE(watch.awaited_link().peer == peer);
+    CHECK(!watch.confirms_wait());
+  }
+  control.blocks[0].beats += 2;
+  CHECK(watch.confirms_wait());
+}
+
 }  // namespace
 }  // namespace tutti::simulation
