@@ -33,7 +33,8 @@ bool KernelWatch::advance() {
     return wait.peer() >= 0 ? proxy_.news_from(wait.peer()) != seen_news_[wait.peer()]
                             : wait.reason() == cuda::BlockStatus::ready;
   };
-  if (has_yielded && control_.resume(std::ranges::any_of(waits_, has_news))) {
+  // A launch from before a loss may yield although the ranks that are left announce nothing.
+  if (has_yielded && control_.resume(!takes_turns_ || std::ranges::any_of(waits_, has_news))) {
     for (size_t peer = 0; peer < seen_news_.size(); ++peer)
       seen_news_[peer] = proxy_.news_from(int(peer));
   }

@@ -31,6 +31,21 @@ TEST_CASE("a block's waits for two orders look different to the host", "[gpu]") 
   CHECK(first.bits != second.bits);
 }
 
+// The launch was made before a loss, when two processes still shared a GPU.
+TEST_CASE("a kernel that yields is resumed at once if no peer announces its progress", "[gpu]") {
+  Coverage coverage;
+  World world(1, coverage);
+  const Group group{2, {0, 1}};
+  const Machines machines(world, group, false);
+  device::Topology topology = machines.topology_of(0);
+  topology.takes_turns = false;
+  Network network(world, group.size, Network::Windows::none, 2);
+  cuda::Control control{.yields = 1, .blocks = {{.wait = 1 << 8 | cuda::BlockStatus::peer}}};
+  device::ControlBlock host(control, {});
+  device::KernelWatch(host, network[0], topology).advance();
+  CHECK(control.go == 1);
+}
+
 TEST_CASE("one block's beats do not confirm the wait of another", "[gpu]") {
   Coverage coverage;
   World world(1, coverage);
