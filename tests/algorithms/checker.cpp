@@ -133,7 +133,10 @@ class Simulation {
       }
     }
     int finishers = 0;
-    for (int rank = 0; rank < size_; ++rank) finishers += finished(rank) ? 1 : 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      // A kernel's channel ends only when its loans and its proxied messages are taken.
+      finishers += finished(rank) && (!is_on_kernels() || ranks_[rank].outbox.empty()) ? 1 : 0;
+    }
     return finishers;
   }
 
@@ -156,7 +159,7 @@ class Simulation {
     const Step* step;
     int tile;
     int readers;
-    bool lent;  // The values are still in the sender's input.
+    Place lent;  // The sender's buffer in which the values still are, or Place::peer.
     std::vector<Value> values;
   };
 
@@ -281,27 +284,41 @@ class Simulation {
     return ranks_[rank].iteration == trial_.tiles + job_.plans[rank].stages - 1;
   }
 
+  [[nodiscard]] bool is_on_kernels() const { return !job_.kernel_steps.empty(); }
+
   bool advance(int rank) {
     const Plan& plan = job_.plans[rank];
     Rank& state = ranks_[rank];
     bool moved = false;
     for (; !finished(rank); ++state.iteration, state.step = 0) {
-      for (; state.step < plan.steps.size(); ++state.step) {
-        const Step& step = plan.steps[state.step];
-        const int tile = state.iteration - step.stage;
-        const auto live = [&](int block) { return is_live(rank, step, block, tile); };
-        if (tile < 0 || (tile > 0 && std::ranges::none_of(plan.blocks(step), live))) continue;
-        if (!is_ready(rank, step)) return moved;
-        try {
-          perform(rank, step, tile);
-        } catch (const Fault& fault) {
-          throw Fault(
-              fmt::format("rank {}, step {}, tile {}: {}", rank, state.step, tile, fault.what()));
+      for (size_t steps = 1; state.step < plan.steps.size(); state.step += steps) {
+        if (is_on_kernels()) steps = job_.kernel_steps[rank][state.step].group_steps;
+        const int tile = state.iteration - plan.steps[state.step].stage;
+        due_.clear();
+        for (const Step& step : std::span(plan.steps).subspan(state.step, steps)) {
+          if (!is_due(rank, step, tile)) continue;
+          if (!is_ready(rank, step)) return moved;
+          due_.push_back(&step);
         }
-        moved = true;
+        // A group's steps run last to first, which shows one that depends on another.
+        for (; !due_.empty(); due_.pop_back(), moved = true) {
+          try {
+            require(steps == 1 || is_ready(rank, *due_.back()), "a group uses a link twice");
+            perform(rank, *due_.back(), tile);
+          } catch (const Fault& fault) {
+            throw Fault(fmt::format("rank {}, step {}, tile {}: {}", rank,
+                                    due_.back() - plan.steps.data(), tile, fault.what()));
+          }
+        }
       }
     }
     return moved;
+  }
+
+  [[nodiscard]] bool is_due(int rank, const Step& step, int tile) const {
+    const auto live = [&](int block) { return is_live(rank, step, block, tile); };
+    return (tile == 0 && trial_.forces_first_tile) ||
+           (tile >= 0 && std::ranges::any_of(job_.plans[rank].blocks(step), live));
   }
 
   bool is_ready(int rank, const Step& step) {
@@ -310,7 +327,8 @@ class Simulation {
       const Queue* link = queue(rank, source);
       if (link != nullptr && link->received == link->sent) return false;
     }
-    const int window = ranks_[rank].window + static_cast<int>(step.blocks.count);
+    const int window =
+        is_on_kernels() ? 0 : ranks_[rank].window + static_cast<int>(step.blocks.count);
     return std::ranges::all_of(plan.destinations(step), [&](const Operand& destination) {
       const Queue* link = queue(rank, destination);
       return link == nullptr ||
@@ -335,10 +353,10 @@ class Simulation {
     require(sender_plan.destinations(*message.step).front().partial == source.partial,
             "the ends have different partial flags");
     require(message.values.size() == live_.size(), "the ends have different lengths");
-    if (message.lent) {
+    if (message.lent != Place::peer) {
       list_live(source.peer, *message.step, message.tile, borrowed_);
       for (int block : borrowed_)
-        terms_.push_back(read(source.peer, Place::input, block, message.tile));
+        terms_.push_back(read(source.peer, message.lent, block, message.tile));
     } else {
       terms_.insert(terms_.end(), message.values.begin(), message.values.end());
     }
@@ -351,12 +369,15 @@ class Simulation {
     }
   }
 
-  // An output never changes once it is written, so lending differs from copying only for the input.
+  // An output never changes once it is written, so the host's loans matter only for the input.
   void send(int rank, const Step& step, int tile) {
     const Plan& plan = job_.plans[rank];
     Rank& state = ranks_[rank];
-    const bool lent = step.sources.count == 1 && plan.sources(step).front().place == Place::input &&
-                      (!trial_.in_place || plan.lends_input_in_place);
+    const bool sends_input =
+        step.sources.count == 1 && plan.sources(step).front().place == Place::input;
+    Place lent = sends_input ? Place::input : Place::peer;
+    if (is_on_kernels()) lent = job_.kernel_steps[rank][&step - plan.steps.data()].lent;
+    if (lent == Place::input && trial_.in_place && !plan.lends_input_in_place) lent = Place::peer;
     Message& message = state.outbox.emplace_back(Message{&step, tile, 0, lent, results_});
     state.window += static_cast<int>(step.blocks.count);
     for (const Operand& destination : plan.destinations(step)) {
@@ -413,6 +434,7 @@ class Simulation {
   std::vector<Value> sums_;
   std::vector<Value> orders_;
   // Working space for the current step.
+  std::vector<const Step*> due_;
   std::vector<int> live_;
   std::vector<int> borrowed_;
   std::vector<Value> terms_;

@@ -11,6 +11,12 @@
 
 namespace tutti::checker {
 
+// What a kernel's program says of a step, beyond the plan.
+struct KernelStep {
+  size_t group_steps;  // The steps of its group wait together, and then run at once.
+  Place lent;          // Where its peers may read its result, or Place::peer.
+};
+
 struct Job {
   Collective collective = Collective::barrier;
   int root = 0;
@@ -18,6 +24,8 @@ struct Job {
   std::vector<Plan> plans;
   // The ranks of each host. If given, sums must have the order S within each and then over them.
   std::vector<std::vector<int>> hosts;
+  // By rank and step, if kernels run the plans. Their links then share no window.
+  std::vector<std::vector<KernelStep>> kernel_steps;
 };
 
 struct Trial {
@@ -25,6 +33,8 @@ struct Trial {
   bool in_place = false;
   // If not 0, the seed that gives each block its own length, from 0 to `tiles` tiles.
   uint64_t uneven = 0;
+  // The first tile travels even if it is empty, except on a kernel's channels other than 0.
+  bool forces_first_tile = true;
 };
 
 // Describes the first fault in the plans. Empty if there is none.

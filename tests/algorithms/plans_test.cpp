@@ -12,7 +12,7 @@
 
 #include "algorithms/catalogue.hpp"
 #include "algorithms/planner.hpp"
-#include "tests/algorithms/checker.hpp"
+#include "tests/algorithms/lowered.hpp"
 
 using namespace tutti;
 using namespace tutti::checker;
@@ -66,9 +66,10 @@ Job job_of(const Cluster& cluster, const Algorithm& algorithm, int root = 0) {
 void check_plans(const Job& job, const Algorithm& algorithm, const Trial& trial) {
   const std::string fault = find_fault(job, trial);
   if (fault.empty()) return;
-  FAIL(fmt::format("{} of collective {}, {} ranks, root {}, {} tiles, in place {}, uneven {}: {}",
-                   algorithm.name, static_cast<int>(job.collective), job.plans.size(), job.root,
-                   trial.tiles, trial.in_place, trial.uneven, fault));
+  FAIL(fmt::format("{}{} of collective {}, {} ranks, root {}, {} tiles, in place {}, uneven {}: {}",
+                   job.kernel_steps.empty() ? "" : "lowered ", algorithm.name,
+                   static_cast<int>(job.collective), job.plans.size(), job.root, trial.tiles,
+                   trial.in_place, trial.uneven, fault));
 }
 
 bool has_root(Collective collective) {
@@ -88,8 +89,11 @@ void check_all_plans(const Cluster& cluster) {
         for (const int tiles : {1, 2, many}) {
           for (const bool in_place : {false, true}) check_plans(job, algorithm, {tiles, in_place});
         }
+        const Job on_kernels = lowered(job);
+        check_plans(on_kernels, algorithm, {many, size % 2 == 1});
         if (collective == alltoall && algorithm.trait != Algorithm::pairwise) continue;
         check_plans(job, algorithm, {many, size % 2 == 0, mib + size + root});
+        check_plans(on_kernels, algorithm, {many, size % 2 == 0, mib + size + root, size % 3 == 0});
       }
     }
   }
@@ -232,6 +236,19 @@ TEST_CASE("the checker catches plans that are broken on purpose") {
   CHECK_THAT(fault("ring", {}, forget_partial), Contains("partial flag"));
   CHECK_THAT(fault("ring", {}, stop_early), Contains("never"));
   CHECK_THAT(fault("ring", {}, differ_in_shape), Contains("shapes differ"));
+}
+
+TEST_CASE("the checker catches programs that are broken on purpose") {
+  const auto fault = [](std::string_view name, const std::function<void(KernelStep&)>& damage) {
+    Job job = lowered(job_of(interleaved(4), named(allreduce, name)));
+    REQUIRE(find_fault(job, {2}).empty());
+    for (std::vector<KernelStep>& steps : job.kernel_steps) damage(steps[0]);
+    return find_fault(job, {2});
+  };
+  CHECK_THAT(fault("doubling", [](KernelStep& step) { step.group_steps = 2; }),
+             Contains("deadlock"));
+  CHECK_THAT(fault("ring", [](KernelStep& step) { step.lent = Place::output; }),
+             Contains("before it is written"));
 }
 
 TEST_CASE("two ranks allreduce a small message in two steps") {
