@@ -9,13 +9,14 @@ namespace tutti::testing::chaos {
 namespace {
 
 constexpr size_t max_call_bytes = 1 << 20;
-
+constexpr size_t max_gpu_call_bytes = 128 << 10;  // The stand-in's kernels are slow.
 constexpr size_t two_channels_bytes = 4 << 20;
 
-Call draw_call(Dice& dice, int size, bool has_channels) {
+Call draw_call(Dice& dice, int size, const Scenario& scenario) {
   Call call = random_call(dice, size, false);
-  call.count %= max_call_bytes / size / element_size(call.dtype);
-  if (has_channels && element_size(call.dtype) >= 8) {
+  call.count %=
+      (scenario.gpus > 0 ? max_gpu_call_bytes : max_call_bytes) / size / element_size(call.dtype);
+  if (scenario.has_channels && element_size(call.dtype) >= 8) {
     const int blocks = call.operation <= Operation::broadcast ? 1 : size;
     call.count += two_channels_bytes / blocks / element_size(call.dtype) + 1;
   }
@@ -28,6 +29,21 @@ Bytes pattern_of(const Event& event, int index) {
   return random_bytes(derive(derive(event.comm, event.call), sender * 256 + index));
 }
 
+bool is_rooted(Operation operation) {
+  using enum Operation;
+  return operation == reduce || operation == broadcast || operation == gather ||
+         operation == gatherv || operation == scatter || operation == scatterv;
+}
+
+// A failure leaves alone what a rank only passes to itself.
+bool spares_first_output(const Call& call, int rank) {
+  using enum Operation;
+  const Operation operation = call.operation;
+  if (operation == broadcast || operation == scatter || operation == scatterv)
+    return rank == call.root;
+  return rank == 0 && !reduces(operation);
+}
+
 }  // namespace
 
 uint32_t to_bits(std::span<const int32_t> mask) {
@@ -37,6 +53,7 @@ uint32_t to_bits(std::span<const int32_t> mask) {
 }
 
 int identify(const Transfer& transfer) {
+  transfer.mirror.fetch();
   const int index = static_cast<int>(transfer.buffer.bytes()[0]);
   const bool whole = holds(transfer.buffer.bytes().subspan(1), pattern_of(*transfer.event, index));
   return whole ? index : -1;
@@ -48,7 +65,8 @@ CallRunner::CallRunner(const Scenario& scenario, SharedState& shared, int proces
       process_(process),
       journal_(shared.journals.at(process)),
       own_(derive(scenario.seed, 100 + process)),
-      injector_(scenario, shared, process) {}
+      injector_(scenario, shared, process),
+      gpu_(scenario.gpus > 0 ? Gpu::open(process % scenario.gpus) : nullptr) {}
 
 Event& CallRunner::begin(const Event& event) {
   RANK_CHECK(journal_.count < Journal::capacity, "the program does not come to an end");
@@ -99,36 +117,76 @@ tutti_options CallRunner::options(double timeout) {
   return {.struct_size = sizeof(tutti_options), .timeout = timeout};
 }
 
-void CallRunner::run_collectives(Group& group, Dice& dice, bool is_last_step) {
-  struct Posted {
-    Trial trial;
-    Event* event;
-    tutti_work* work = nullptr;
-  };
-  const auto conclude = [&](const Posted& posted, tutti_status status) {
-    const std::vector<int32_t> mask = read_mask(group, *posted.event, posted.work);
-    if (end(*posted.event, status, &group)) {
-      posted.trial.verify(mask);
-    } else {
-      if (posted.event->mask != 0) {
-        RANK_CHECK(contains(posted.event->error.data(), "is the root of"), "{}",
-                   posted.event->error.data());
-      }
-      posted.trial.verify_surroundings();
+void CallRunner::conclude(Group& group, const Posted& posted, tutti_status status) {
+  if (posted.active != nullptr) return conclude_on_gpu(group, posted, status);
+  const std::vector<int32_t> mask = read_mask(group, *posted.event, posted.work);
+  if (end(*posted.event, status, &group)) {
+    posted.trial.verify(mask);
+  } else {
+    if (posted.event->mask != 0) {
+      RANK_CHECK(contains(posted.event->error.data(), "is the root of"), "{}",
+                 posted.event->error.data());
     }
-    posted.trial.spoil();
+    posted.trial.verify_surroundings();
+  }
+  posted.trial.spoil();
+}
+
+// A call has a handle, or has none, or is replayed from a graph.
+tutti_status CallRunner::post_on_gpu(Posted& posted, tutti_options given) {
+  constexpr std::array<std::byte, max_ranks * sizeof(int32_t)> no_mask{};
+  std::byte* const active = gpu_->upload(no_mask);
+  posted.mirror = Mirror(gpu_.get(), posted.trial.buffers());
+  given.stream = gpu_->stream();
+  given.memory = TUTTI_MEMORY_CUDA;
+  given.active = reinterpret_cast<int32_t*>(active);
+  const uint64_t way = own_.below(3);
+  const auto post = [&] {
+    return posted.trial.post(way == 0 ? &posted.work : nullptr, given,
+                             std::bind_front(&Mirror::relocate, &posted.mirror));
   };
+  const tutti_status status = way == 2 ? gpu_->replay(post) : post();
+  if (status == TUTTI_OK) posted.active = active;
+  return status;
+}
+
+// The mask that the kernel has written says how the call has ended. It is negative if the
+// communicator has failed, and the host must then know that too.
+void CallRunner::conclude_on_gpu(Group& group, const Posted& posted, tutti_status status) {
+  Event& event = *posted.event;
+  std::vector<int32_t> mask(group.size);
+  gpu_->synchronize();
+  gpu_->download(std::as_writable_bytes(std::span(mask)), posted.active);
+  posted.mirror.fetch();
+  const bool has_failed = mask[0] < 0;
+  const bool lacks_root = is_rooted(posted.call.operation) && mask[posted.call.root] == 0;
+  if (posted.work == nullptr) {
+    status = has_failed ? tutti_comm_status(group.comm) : lacks_root ? TUTTI_PEER_LOST : TUTTI_OK;
+  } else if (status == TUTTI_OK) {
+    RANK_CHECK(read_mask(group, event, posted.work) == mask);
+  }
+  // A wait that is interrupted fails, though its kernel may have ended well.
+  const bool is_poisoned = has_failed || lacks_root;
+  RANK_CHECK(status != TUTTI_OK || !is_poisoned);
+  if (!has_failed) event.mask = group.mask = to_bits(mask);
+  if (end(event, status, &group)) return posted.trial.verify(mask);
+  posted.trial.verify_surroundings();
+  RANK_CHECK(!is_poisoned || spares_first_output(posted.call, group.rank) ||
+             holds(posted.trial.output(), {std::byte{0xff}}));
+}
+
+void CallRunner::run_collectives(Group& group, Dice& dice, bool is_last_step) {
   std::deque<Posted> queued;
   const auto finish_queued = [&] {
     for (; !queued.empty(); queued.pop_front()) {
       journal_.phase = Phase::collective;
-      conclude(queued.front(), tutti_work_wait(queued.front().work));
+      conclude(group, queued.front(), tutti_work_wait(queued.front().work));
       RANK_OK(tutti_work_release(queued.front().work));
     }
   };
 
   for (uint64_t left = 1 + dice.below(3); left > 0 && !group.failed; --left) {
-    Call call = draw_call(dice, group.size, scenario_.has_channels);
+    Call call = draw_call(dice, group.size, scenario_);
     tutti_options given = options(scenario_.timeout());
     const Placement placement = random_placement(own_);
     Trial trial(group.comm, call, placement);
@@ -143,13 +201,15 @@ void CallRunner::run_collectives(Group& group, Dice& dice, bool is_last_step) {
     Event& event =
         begin(group,
               {.phase = Phase::collective, .needs_all = needs_all, .is_mismatched = is_mismatched});
-    Posted posted{std::move(trial), &event};
-    const tutti_status status = posted.trial.post(own_.one_in(2) ? &posted.work : nullptr, given);
+    Posted posted{std::move(trial), call, &event};
+    const tutti_status status =
+        gpu_ ? post_on_gpu(posted, given)
+             : posted.trial.post(own_.one_in(2) ? &posted.work : nullptr, given);
     if (posted.work != nullptr) {
       queued.push_back(std::move(posted));
       continue;
     }
-    conclude(posted, status);
+    conclude(group, posted, status);
     const uint32_t latest = group.mask;
     finish_queued();
     group.mask = latest;
@@ -166,7 +226,7 @@ void CallRunner::alter(Call& call, tutti_options& given, int size) {
   } else if (own_.one_in(3)) {
     given.label = "odd";
   } else {
-    while (call.operation == usual) call = draw_call(own_, size, scenario_.has_channels);
+    while (call.operation == usual) call = draw_call(own_, size, scenario_);
   }
 }
 
@@ -194,11 +254,17 @@ void CallRunner::exchange(Group& group, Dice& dice, bool is_last_step) {
       if (own_.one_in(8)) sleep_seconds(1e-3 * static_cast<double>(own_.below(30)));
       injector_.enter(Phase::message, group.comm, is_last_step);
     }
+    // Either end may be host memory. Each direction has a stream, so neither waits for the other.
+    tutti_options placed = given;
+    if (gpu_ && !own_.one_in(4)) {
+      placed.stream = gpu_->new_stream();
+      placed.memory = TUTTI_MEMORY_CUDA;
+    }
     for (int index = 0; index < count && !group.failed; ++index) {
       Event& event = begin(
           group,
           {.phase = Phase::message, .sends = sends, .peer = peer, .index = index, .bytes = bytes});
-      Transfer transfer = start_transfer(group, event, mode, given);
+      Transfer transfer = start_transfer(group, event, mode, placed);
       if (transfer.work != nullptr) posted.push_back(std::move(transfer));
       // Each further message would wait for the whole timeout again.
       if (event.status == TUTTI_TIMEOUT) break;
@@ -233,14 +299,19 @@ Transfer CallRunner::start_transfer(Group& group, Event& event, Mode mode,
     data[0] = static_cast<std::byte>(event.index);
     fill(transfer.buffer.bytes().subspan(1), pattern_of(event, event.index));
   }
-  tutti_work** const work = mode == Mode::blocking ? nullptr : &transfer.work;
+  // On CUDA memory, only a handle can tell that one transfer has failed.
+  const bool is_on_gpu = given.memory == TUTTI_MEMORY_CUDA;
+  if (is_on_gpu) transfer.mirror = Mirror(gpu_.get(), {transfer.buffer});
+  tutti_work** const work = mode == Mode::blocking && !is_on_gpu ? nullptr : &transfer.work;
   const auto invoke = [&](auto function) {
-    return function(group.comm, data, event.bytes, TUTTI_UINT8, event.peer, event.call, &given,
-                    work);
+    return function(group.comm, transfer.mirror.relocate(data), event.bytes, TUTTI_UINT8,
+                    event.peer, event.call, &given, work);
   };
   const tutti_status status = event.sends ? invoke(tutti_send) : invoke(tutti_recv);
   if (transfer.work == nullptr) {
     end_transfer(group, transfer, status);
+  } else if (mode == Mode::blocking) {
+    end_transfer(group, transfer, finish(std::exchange(transfer.work, nullptr)));
   } else if (mode == Mode::dropped) {
     event.is_dropped = true;
     RANK_OK(tutti_work_release(std::exchange(transfer.work, nullptr)));

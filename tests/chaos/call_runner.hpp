@@ -1,6 +1,7 @@
 // Makes one process's collectives, sends and receives, checks their data, and records each call.
 #pragma once
 
+#include "tests/chaos/gpu.hpp"
 #include "tests/chaos/injector.hpp"
 
 namespace tutti::testing::chaos {
@@ -8,6 +9,7 @@ namespace tutti::testing::chaos {
 struct Transfer {
   Event* event;
   Buffer buffer;
+  Mirror mirror;
   tutti_work* work = nullptr;
 };
 
@@ -62,10 +64,25 @@ class CallRunner {
  private:
   enum class Mode { blocking, handle, dropped };
 
+  // A collective that has yet to be checked.
+  struct Posted {
+    Trial trial;
+    Call call;
+    Event* event;
+    tutti_work* work = nullptr;
+    Mirror mirror;
+    std::byte* active = nullptr;  // Its mask on the GPU, once it is on the stream.
+  };
+
   static tutti_options options(double timeout);
+  tutti_status post_on_gpu(Posted& posted, tutti_options given);
+  void conclude(Group& group, const Posted& posted, tutti_status status);
+  void conclude_on_gpu(Group& group, const Posted& posted, tutti_status status);
   void alter(Call& call, tutti_options& given, int size);
   Transfer start_transfer(Group& group, Event& event, Mode mode, const tutti_options& given);
   void end_transfer(Group& group, const Transfer& transfer, tutti_status status);
+
+  const std::unique_ptr<Gpu> gpu_;
 };
 
 }  // namespace tutti::testing::chaos

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tests/chaos/gpu.hpp"
+
 namespace tutti::testing::chaos {
 namespace {
 
@@ -59,6 +61,18 @@ Scenario::Scenario(uint64_t its_seed, double slowdown)
                {"silence", std::to_string(silence)},
                {"timeout", std::to_string(breaks_init() ? 3 * silence : timeout())},
                {"log", "warn"}};
+  draw_gpus();
+}
+
+// These choices have dice of their own, so a seed has the same faults in every build.
+void Scenario::draw_gpus() {
+  Dice dice(derive(seed, 1001));
+  if (dice.below(100) >= from_environment("CHAOS_CUDA", 20) || !Gpu::is_built()) return;
+  gpus = dice.pick<int>({1, 2, 4, 4});
+  has_channels = false;
+  settings_["threads"] = "1";
+  settings_["cuda_buffer"] = dice.pick<std::string>({"256", "1024", "4096"});
+  if (!dice.one_in(3)) settings_["transports"] = "cuda_ipc," + settings_["transports"];
 }
 
 Fault Scenario::draw_fault(Dice& dice, FaultKind kind, Phase phase) const {
@@ -157,7 +171,8 @@ Settings Scenario::settings(int rank) const {
 std::string Scenario::describe() const {
   std::string text;
   for (const auto& [key, value] : settings_) text += fmt::format("{}={} ", key, value);
-  return text + fmt::format("hosts={}{}{}", hosts, rank_1_lacks_shm_ ? ", rank 1 on tcp" : "",
+  return text + fmt::format("hosts={} gpus={}{}{}", hosts, gpus,
+                            rank_1_lacks_shm_ ? ", rank 1 on tcp" : "",
                             replaces ? ", with replacements" : "");
 }
 

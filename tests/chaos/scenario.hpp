@@ -84,6 +84,7 @@ struct Scenario {
   int hosts = 0;  // Network namespaces, or 0 for loopback. Rank r starts on host r modulo `hosts`.
   bool survives;
   bool has_channels;
+  int gpus = 0;  // If not 0, buffers are CUDA memory, and process p uses GPU p modulo `gpus`.
   bool replaces = false;  // A lost rank is started again: to rejoin, or to retry a failed init.
   std::vector<Fault> faults;
 
@@ -97,6 +98,7 @@ struct Scenario {
   Fault draw_fault(Dice& dice, FaultKind kind, Phase phase) const;
   void draw_first_fault(Dice& dice);
   void draw_second_fault(Dice& dice);
+  void draw_gpus();
 
   Settings settings_;
   bool rank_1_lacks_shm_ = false;
