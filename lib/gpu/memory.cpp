@@ -155,7 +155,8 @@ RankMemory::RankMemory(Siblings& siblings, const Context& context, cuda::Gpu& it
           .uuid = gpu.identity().uuid,
           .buffer_bytes = settings.cuda_buffer,
           .proxy_bytes = proxy_bytes_for(settings.cuda_buffer, context.size, all_may_map),
-          .may_map = uint16_t(may_map)};
+          .may_map = uint16_t(may_map),
+          .host_places = uint64_t(host_places[rank])};
 }
 
 RankMemory::~RankMemory() {

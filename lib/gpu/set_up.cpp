@@ -79,6 +79,9 @@ void SetUp::begin_reaching() {
     // The sizes decide where this rank's kernels write.
     if (card.buffer_bytes > max_cuda_buffer || card.proxy_bytes < proxy_bytes_for(0, size, true))
       throw Malformed();
+    // A replacement has another first roster, and all ranks must work out the same slots.
+    if (card.host_places == 0 || card.host_places > uint64_t(size)) throw Malformed();
+    findings_.host_places[peer] = int(card.host_places);
     if (is_mapped(peer)) parts_.mapper.request(card, peer);
     if (needs_link(peer)) links_.request(proxy_link(peer));
   }

@@ -19,6 +19,7 @@ struct GpuCard {
   uint16_t may_map = 0;
   uint16_t has_handle = 0;
   uint32_t has_gpudirect = 0;
+  uint64_t host_places = 0;  // For which its pool is laid out.
 };
 
 // Where things lie in a rank's pool. The ranks of its host have a *place*, counted from 0, and each
