@@ -120,6 +120,10 @@ Proxy::Sending Proxy::send_next(Peer& peer, size_t index) {
   if (!is_due && credit_of(peer.end->in, index) - channel.told < credits_worth_a_message) {
     return Sending::nothing;
   }
+  // A peer that has all its data may leave, and a credit behind that data would then keep the link
+  // busy, and the slots from the kernel, for ever.
+  const auto holds_slots = [](const Channel& its) { return its.returned != its.sent; };
+  if (!is_due && std::ranges::any_of(peer.channels, holds_slots)) return Sending::nothing;
   Link* const link = link_for_sending(peer);
   const auto try_send = [&](Kind kind, std::span<const std::byte> bytes) {
     if (link == nullptr || !link->has_room(bytes.size())) return false;
