@@ -2,6 +2,7 @@
 #include "algorithms/planner.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "algorithms/catalogue.hpp"
@@ -54,7 +55,16 @@ void visit_candidates(const Query& query, const Layout& layout, const Visit& vis
 
 enum class Path : uint8_t { assumed, measured };
 
+// Trees and rings add a few terms at a time.
+bool has_too_many_terms(const Algorithm& algorithm, const Query& query, const Layout& layout) {
+  const int widest = std::max(layout.hosts(), layout.largest_host);
+  if (layout.size <= query.max_terms || !reduces(query.collective)) return false;
+  return algorithm.family == "direct" ||
+         (algorithm.family == "hierarchical" && widest > query.max_terms);
+}
+
 double seconds_of(const Algorithm& algorithm, const Query& query, const Layout& layout, Path path) {
+  if (has_too_many_terms(algorithm, query, layout)) return std::numeric_limits<double>::infinity();
   Shape shape = shape_of(algorithm, layout);
   if (path == Path::assumed) shape.depth = 1;
   const size_t bytes = query.pairwise ? layout.size * typical_block_bytes : query.bytes;

@@ -33,6 +33,8 @@ struct Query {
   // Partial sums are rounded to the caller's type, so even algorithms of one order differ in bits.
   bool rounds_partials = false;
   size_t max_message_bytes = tutti::max_message_bytes;
+  // An algorithm that may add more terms in one step is chosen only if no other suits.
+  int max_terms = INT32_MAX;
 };
 
 // The values of the `algorithm` setting, "auto" first.

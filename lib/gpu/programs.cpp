@@ -49,6 +49,7 @@ Query query_on_gpus(const Call& call, const Topology& topology, const Settings& 
       settings.wide_partials() || (!topology.spans_hosts && settings.algorithm == "auto");
   Query query = query_on_gpus(query_for(call, topology.ranks.size(), settings, is_wide),
                               topology.spans_hosts);
+  query.max_terms = cuda::max_terms;
   query.max_message_bytes = topology.geometry.max_payload_bytes;
   return query;
 }

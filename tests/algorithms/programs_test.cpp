@@ -51,7 +51,8 @@ TEST_CASE("with the smallest slots every call has a tile, and its program fits a
         } catch (const Failure& failure) {
           // The kernel's limit on the terms of a step is the only one.
           INFO(failure.what());
-          CHECK((failure.status() == TUTTI_UNSUPPORTED && size > cuda::max_terms));
+          CHECK(
+              (failure.status() == TUTTI_UNSUPPORTED && size > cuda::max_terms && name != "auto"));
           continue;
         }
         const cuda::Program& sizes = *cuda::view_of(prepared.program.data()).sizes;
