@@ -58,8 +58,20 @@ Failure Watchdog::lost(int peer, std::string_view during, std::string how) {
           peer};
 }
 
+// A kernel sends a call's data before its host has read the call from the kernel's log. So a peer
+// whose history is behind this rank's is asked again.
 Failure Watchdog::differs(int peer, const std::string& suspicion) {
-  if (is_gone(peer)) seek_cause(peer);
+  constexpr double max_lag_seconds = 5;
+  constexpr double pause_seconds = 2e-3;
+  const uint64_t calls = context_.history_of(traffic_).calls();
+  const double give_up_at = now() + max_lag_seconds;
+  RpcResult result = ask(peer);
+  while (traffic_ == Traffic::gpu && result.is_answered() &&
+         result.reply.report.gpu_history.calls < calls && now() < give_up_at &&
+         !endpoint_.await_failure(pause_seconds)) {
+    result = ask(peer);
+  }
+  if (result.is_gone()) seek_cause(peer);
   endpoint_.find_goodbye(peer);
   return {TUTTI_MISMATCH, suspicion};
 }

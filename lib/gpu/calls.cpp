@@ -81,13 +81,17 @@ bool Calls::advance() {
   if (set_up_timeout_ == 0) return false;
   // This is read first: the history and the peers must have a call's end before its handle does.
   const uint64_t succeeded = control_block_.last_succeeded();
-  // Under survive=1 the host sees every call, and keeps the history itself.
-  bool moved = !survives_ &&
-               control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
+  bool moved = update_history();
   if (current_ == nullptr) moved |= begin_next();
   if (is_running()) moved |= execute();
   control_block_.resume(false);
   return retire(succeeded, 0, nullptr) || moved;
+}
+
+// Under survive=1 the host sees every call, and keeps the history itself.
+bool Calls::update_history() {
+  return !survives_ &&
+         control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
 }
 
 // Under survive=1, set-up runs within a call, so that it survives too. All ranks make that call at
@@ -134,6 +138,7 @@ bool Calls::execute() {
     }
     if (!is_done || current_ == nullptr) return has_moved;
   } catch (const BadMessage& bad) {
+    update_history();  // The kernel may have begun the call since the last look.
     monitor_.on_bad_message(bad);
     return false;
   }

@@ -62,6 +62,7 @@ class Calls {
   }
   void publish(std::shared_ptr<Programs> programs);
   std::string label_of(const Call& call);
+  bool update_history();
   bool begin_next();
   void begin(const Operation& operation);
   bool execute();
