@@ -50,7 +50,9 @@ Failure FailureState::cause() {
     if (now() >= until) break;
     context_.notifier.wait_for(until - now(), [&] { return announced_by_ != until; });
   }
-  return *peek();
+  // The thread that has fenced this rank may have yet to set the failure.
+  const std::lock_guard lock(mutex_);
+  return failure_ ? *failure_ : why_fenced_.value();
 }
 
 std::optional<Failure> FailureState::peek() const {

@@ -27,8 +27,9 @@ class FailureState {
   [[nodiscard]] bool is_fenced() const { return is_fenced_; }
   void throw_if_fenced() const;
 
-  // The first cause, once `is_set`. It waits a moment for the peers to be told: a caller that gets
-  // an error is likely to exit, and a peer that had not heard the cause would then blame this rank.
+  // The first cause, once `is_set` or `is_fenced`. It waits a moment for the peers to be told: a
+  // caller that gets an error is likely to exit, and a peer that had not heard the cause would then
+  // blame this rank.
   Failure cause();
   // The first cause with no such wait, or nothing.
   [[nodiscard]] std::optional<Failure> peek() const;
