@@ -60,7 +60,7 @@ class Siblings {
     std::erase_if(process.siblings, [](const auto& entry) { return entry.second.expired(); });
     std::shared_ptr<Siblings> found = process.siblings[roster.id].lock();
     if (found) return found;
-    found.reset(new Siblings(count), drop);
+    found = {new Siblings(count), drop};
     process.siblings[roster.id] = found;
     return found;
   }

@@ -211,7 +211,10 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     unsafe_call();
     CUcontext context = &current();
     synchronize(*context);
-    *module = new CUmod_st{static_cast<const uint64_t*>(image)};
+    // As in the driver, a module lives as long as its context, even if its handle is dropped.
+    static auto& modules = *new std::deque<CUmod_st>;
+    const std::lock_guard lock(state().mutex);
+    *module = &modules.emplace_back(static_cast<const uint64_t*>(image));
     for (const KernelSource& source : kernel_sources())
       (*module)->functions.emplace_back(source, context);
   });
