@@ -11,7 +11,9 @@ namespace tutti::cuda {
 
 // A block's share of one transfer: every `blocks()`th chunk.
 struct TransferShare {
-  enum Stage : uint8_t { unrouted, waiting, ready, giving_up, ended };
+  // Block 0 of a receive is `closing` until the other blocks have ended. If any has given up, it
+  // then poisons the buffer, which no other block can write to any more.
+  enum Stage : uint8_t { unrouted, waiting, ready, giving_up, closing, closed, ended };
 
   Address data;
   uint64_t bytes;
@@ -19,6 +21,7 @@ struct TransferShare {
   uint64_t chunk;
   bool sends;
   Stage stage;
+  bool has_given_up;
 };
 
 struct TransferShared {
@@ -86,6 +89,7 @@ class TransferKernel {
   TUTTI_INLINE bool poll(int index, bool looks) const {
     TransferShare& share = shares_[index];
     if (share.stage == TransferShare::ended) return false;
+    if (share.stage == TransferShare::closing) return close(index);
     if (share.stage == TransferShare::waiting) {
       const uint64_t wanted = share.route.nonce + share.chunk - (share.sends ? transfer_slots : 0);
       const Address word = word_of(share, !share.sends);
@@ -111,8 +115,23 @@ class TransferKernel {
     return gives_up;
   }
 
+  [[nodiscard]] TUTTI_INLINE Address outcome_of(int index, uint32_t block) const {
+    return cell(index) + offsetof(TransferCell, outcomes) + block * sizeof(uint32_t);
+  }
+
+  TUTTI_INLINE bool close(int index) const {
+    TransferShare& share = shares_[index];
+    for (uint32_t block = 1; block < machine_.blocks(); ++block) {
+      const uint32_t outcome = Machine::acquire(outcome_of(index, block));
+      if (outcome == TransferCell::running) return false;
+      share.has_given_up |= outcome == TransferCell::given_up;
+    }
+    share.stage = TransferShare::closed;
+    return true;
+  }
+
   static TUTTI_INLINE void move(const TransferShare& share, int thread) {
-    if (share.stage == TransferShare::giving_up && !share.sends) {
+    if (share.stage == TransferShare::closed && share.has_given_up) {
       fill<Machine>(share.data, share.bytes, true, thread, block_threads);
     }
     if (share.stage != TransferShare::ready || offset_of(share) >= share.bytes) return;
@@ -130,20 +149,25 @@ class TransferKernel {
 
   TUTTI_INLINE void hand_over(int index) const {
     TransferShare& share = shares_[index];
-    const bool gives_up = share.stage == TransferShare::giving_up;
-    if (share.stage != TransferShare::ready && !gives_up) return;
-    if (!gives_up && offset_of(share) < share.bytes) {
+    const TransferShare::Stage stage = share.stage;
+    const bool is_ready = stage == TransferShare::ready;
+    if (!is_ready && stage != TransferShare::giving_up && stage != TransferShare::closed) return;
+    share.has_given_up |= stage == TransferShare::giving_up;
+    if (is_ready && offset_of(share) < share.bytes) {
       if (share.sends) Machine::fence();
       Machine::post(word_of(share, share.sends), share.route.nonce + share.chunk);
       share.chunk += machine_.blocks();
       share.stage = TransferShare::waiting;
       if (offset_of(share) < share.bytes) return;
     }
+    if (stage != TransferShare::closed && !share.sends && machine_.block() == 0) {
+      share.stage = TransferShare::closing;
+      return;
+    }
     share.stage = TransferShare::ended;
     Machine::fence();
-    Machine::post(
-        cell(index) + offsetof(TransferCell, outcomes) + machine_.block() * sizeof(uint32_t),
-        uint32_t{gives_up ? TransferCell::given_up : TransferCell::done});
+    Machine::post(outcome_of(index, machine_.block()),
+                  uint32_t{share.has_given_up ? TransferCell::given_up : TransferCell::done});
   }
 
   Machine& machine_;
