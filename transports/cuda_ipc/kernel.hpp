@@ -179,7 +179,6 @@ class Kernel {
     Waiter<Machine>(machine_, shared_, launch_).report(cursor, BlockStatus::none);
     if (Machine::add(arrivals, 1) + 1 < machine_.blocks()) return;
     Machine::post(arrivals, uint32_t{0});
-    state().calls.orders = cursor.order;
     Machine::fence();
     post(offsetof(Control, orders_done), cursor.order);
   }
