@@ -283,6 +283,8 @@ TEST_CASE("an error of CUDA's reaches every rank, with its text") {
   if (!has_stand_in()) return;
   with_each_wait(patient, [](Rank& me, OnGpu& gpu) {
     if (me.rank == 1) STAND_IN(fail)("cuLaunchKernel", 1, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
+    // Rank 1's first launch succeeds, so with all ranks in it, the call could succeed too.
+    if (me.rank == 0) me.await("posted", 3);
     check_fails(me, gpu, {.count = 100'000}, TUTTI_SYSTEM_ERROR,
                 {"rank 1 ", "cuLaunchKernel gave CUDA_ERROR_LAUNCH_OUT_OF", "too many resources"});
   });
