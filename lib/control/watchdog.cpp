@@ -62,13 +62,13 @@ Failure Watchdog::lost(int peer, std::string_view during, std::string how) {
 // whose history is behind this rank's is asked again.
 Failure Watchdog::differs(int peer, const std::string& suspicion) {
   constexpr double max_lag_seconds = 5;
-  constexpr double pause_seconds = 2e-3;
+  constexpr double retry_seconds = 2e-3;
   const uint64_t calls = context_.history_of(traffic_).calls();
   const double give_up_at = now() + max_lag_seconds;
   RpcResult result = ask(peer);
   while (traffic_ == Traffic::gpu && result.is_answered() &&
          result.reply.report.gpu_history.calls < calls && now() < give_up_at &&
-         !endpoint_.await_failure(pause_seconds)) {
+         !endpoint_.await_failure(retry_seconds)) {
     result = ask(peer);
   }
   if (result.is_gone()) seek_cause(peer);
