@@ -36,7 +36,7 @@ void GpuExecutor::begin() {
     phase_ = Phase::in_barrier;
     return;
   }
-  const Prepared prepared = programs_->prepare(*operation_);
+  const PreparedProgram prepared = programs_->prepare(*operation_);
   parts_.control.give({.signature = signature_, .schedule = prepared.schedule}, prepared.program);
   phase_ = Phase::ordered;
 }

@@ -24,7 +24,7 @@ uint32_t blocks_for(uint32_t channels, uint32_t most) {
 
 // A kernel may yield at each of its waits, and be resumed in vain about as often. The launches that
 // it does not need end at once, and the last one spins if it has to.
-uint64_t launches_for(const Prepared& prepared, uint32_t blocks, bool is_served) {
+uint64_t launches_for(const PreparedProgram& prepared, uint32_t blocks, bool is_served) {
   constexpr uint64_t most = 48;
   const uint64_t rounds = (prepared.channels + blocks - 1) / blocks;
   return std::min(most, 2 * prepared.waits * rounds + (is_served ? 6 : 2));
@@ -207,7 +207,7 @@ void Launcher::launch_collective(Submission& submission, const Operation& operat
   // The root may be lost, and then there is no plan.
   if (programs && (!is_rooted(operation.call.collective) ||
                    std::ranges::binary_search(programs->topology.ranks, operation.call.root))) {
-    const Prepared prepared = programs->prepare(operation);
+    const PreparedProgram prepared = programs->prepare(operation);
     blocks =
         blocks_for(prepared.channels, memory_->collective_blocks(programs->topology.ranks_on_gpu));
     if (launch.takes_turns) launches = launches_for(prepared, blocks, is_served);

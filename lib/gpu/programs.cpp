@@ -111,7 +111,7 @@ Programs::Choice Programs::choose(const Call& call) {
   return choice = {call, &found->second, uint32_t(types[call.dtype].size * ratio)};
 }
 
-Prepared Programs::prepare(const Operation& operation) {
+PreparedProgram Programs::prepare(const Operation& operation) {
   const Choice choice = choose(operation.call);
   const Lowered& lowered = *choice.lowered;
   const cuda::Geometry& geometry = topology.geometry;

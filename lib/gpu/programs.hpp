@@ -18,7 +18,7 @@ Query query_on_gpus(const Call& call, const Topology& topology, const Settings& 
 cuda::Arguments arguments_of(const Operation& operation, int rank, int size,
                              std::vector<cuda::UnevenBlock>& blocks);
 
-struct Prepared {
+struct PreparedProgram {
   cuda::Schedule schedule;
   std::span<const std::byte> program;  // It lasts as long as its Programs.
   uint32_t channels = 1;               // That have tiles.
@@ -30,7 +30,7 @@ class Programs {
  public:
   Programs(Topology agreed, const Settings& settings);
 
-  Prepared prepare(const Operation& operation);
+  PreparedProgram prepare(const Operation& operation);
 
   const Topology topology;
 

@@ -45,7 +45,7 @@ TEST_CASE("with the smallest slots every call has a tile, and its program fits a
       for (const size_t count : {1, 1 << 24}) {
         CAPTURE(size, hosts, name, kind, count);
         const Call call{.collective = Collective(kind), .dtype = TUTTI_COMPLEX128, .count = count};
-        device::Prepared prepared;
+        device::PreparedProgram prepared;
         try {
           prepared = programs.prepare({.call = call});
         } catch (const Failure& failure) {

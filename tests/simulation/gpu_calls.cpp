@@ -88,7 +88,7 @@ class GpuJob {
     size_t call = 0;
     std::optional<Buffers> buffers;  // Those of a failed call stay, since a peer may yet read them.
     std::vector<cuda::UnevenBlock> uneven;
-    device::Prepared prepared;
+    device::PreparedProgram prepared;
     cuda::Launch launch;
     std::vector<uint32_t> blocks;
     bool is_in_call = false;

@@ -147,7 +147,7 @@ TUTTI_INLINE void write(const Move& move, uint32_t at, uint32_t end, Pack pack) 
 
 // The elements of a pack, decoded.
 template <class Format>
-struct Lanes {
+struct DecodedPack {
   using Stored = typename Format::Stored;
   using Value = typename Format::Value;
   static constexpr int width = pack_bytes / sizeof(Stored);
@@ -155,9 +155,9 @@ struct Lanes {
     Stored lane[width];
   };
 
-  static TUTTI_INLINE Lanes decode(Pack pack) {
+  static TUTTI_INLINE DecodedPack decode(Pack pack) {
     const auto codes = bits_as<Codes>(pack);
-    Lanes lanes;
+    DecodedPack lanes;
     TUTTI_UNROLL
     for (int i = 0; i < width; ++i) lanes.lane[i] = Format::decode(codes.lane[i]);
     return lanes;
@@ -171,13 +171,13 @@ struct Lanes {
   }
 
   template <tutti_op Op>
-  TUTTI_INLINE void absorb(const Lanes& other) {
+  TUTTI_INLINE void absorb(const DecodedPack& other) {
     TUTTI_UNROLL
     for (int i = 0; i < width; ++i) lane[i] = join<Op>(lane[i], other.lane[i]);
   }
 
   // Every thread takes the same branch, which costs nothing beside the loads.
-  TUTTI_INLINE void absorb(tutti_op op, const Lanes& other) {
+  TUTTI_INLINE void absorb(tutti_op op, const DecodedPack& other) {
     if (op == TUTTI_SUM || op == TUTTI_AVG) return absorb<TUTTI_SUM>(other);
     if (op == TUTTI_PROD) return absorb<TUTTI_PROD>(other);
     if (op == TUTTI_MIN) return absorb<TUTTI_MIN>(other);
@@ -189,7 +189,7 @@ struct Lanes {
 
 template <class Format>
 TUTTI_OUTLINE Pack scaled(Pack pack, double factor) {
-  auto lanes = Lanes<Format>::decode(pack);
+  auto lanes = DecodedPack<Format>::decode(pack);
   TUTTI_UNROLL
   for (auto& value : lanes.lane) value *= static_cast<typename Format::Value>(factor);
   return lanes.encode(true);
@@ -198,12 +198,12 @@ TUTTI_OUTLINE Pack scaled(Pack pack, double factor) {
 // A wide partial result is the decoded value, as it is.
 template <class Format>
 struct WidePacks {
-  static constexpr uint32_t ratio = sizeof(Lanes<Format>) / pack_bytes;
+  static constexpr uint32_t ratio = sizeof(DecodedPack<Format>) / pack_bytes;
   Pack packs[ratio];
 };
 
 template <class Machine, class Format>
-TUTTI_INLINE Lanes<Format> read_term(const Move& move, int term, uint32_t at) {
+TUTTI_INLINE DecodedPack<Format> read_term(const Move& move, int term, uint32_t at) {
   constexpr uint32_t ratio = WidePacks<Format>::ratio;
   const Port& port = move.sources[term];
   if constexpr (ratio > 1) {
@@ -215,18 +215,18 @@ TUTTI_INLINE Lanes<Format> read_term(const Move& move, int term, uint32_t at) {
         if (from >= move.bytes * ratio) break;
         wide.packs[index] = read<Machine>(move, port, from, move.bytes * ratio);
       }
-      return bits_as<Lanes<Format>>(wide);
+      return bits_as<DecodedPack<Format>>(wide);
     }
   }
   Pack pack = read<Machine>(move, port, at, move.bytes);
   if constexpr (std::is_floating_point_v<typename Format::Value>) {
     if (term == move.scaled) pack = scaled<Format>(pack, move.factor);
   }
-  return Lanes<Format>::decode(pack);
+  return DecodedPack<Format>::decode(pack);
 }
 
 template <class Machine, class Format>
-TUTTI_INLINE void write_result(const Move& move, uint32_t at, Lanes<Format> result) {
+TUTTI_INLINE void write_result(const Move& move, uint32_t at, DecodedPack<Format> result) {
   constexpr uint32_t ratio = WidePacks<Format>::ratio;
   if constexpr (ratio > 1) {
     if (move.destinations[0].is_wide) {
@@ -259,7 +259,7 @@ TUTTI_OUTLINE void combine(const Move& move, uint32_t first) {
   static_assert(8 << max_eights >= max_terms);
   const tutti_op op = move.op;
   for (uint32_t at = first; at < move.bytes; at += block_bytes) {
-    Lanes<Format> two{}, four{}, sum{}, eights[max_eights];
+    DecodedPack<Format> two{}, four{}, sum{}, eights[max_eights];
     int depth = 0;
     TUTTI_NO_UNROLL
     for (int term = 0; term < move.terms; term += 2) {
@@ -291,10 +291,10 @@ TUTTI_OUTLINE void combine(const Move& move, uint32_t first) {
 template <class Machine, class Format>
 TUTTI_OUTLINE void combine_integers(const Move& move, uint32_t first) {
   for (uint32_t at = first; at < move.bytes; at += block_bytes) {
-    Lanes<Format> total{};
+    DecodedPack<Format> total{};
     TUTTI_NO_UNROLL
     for (int term = 0; term < move.terms; ++term) {
-      const Lanes<Format> next = read_term<Machine, Format>(move, term, at);
+      const DecodedPack<Format> next = read_term<Machine, Format>(move, term, at);
       if (term == 0) {
         total = next;
       } else if constexpr (WidePacks<Format>::ratio > 1) {
