@@ -81,7 +81,10 @@ typedef struct tutti_batch tutti_batch;
 
 #define TUTTI_LABEL_MAX 255    /* bytes in a label, without the final zero */
 #define TUTTI_TICKET_SIZE 1024 /* bytes that hold any ticket, with the final zero */
-#define TUTTI_USE_FACTOR 1u    /* a flag of tutti_options */
+/* The flags of tutti_options. */
+#define TUTTI_USE_FACTOR 1u
+/* A send or receive on host memory times out only in tutti_work_wait or in destroy. */
+#define TUTTI_TIMEOUT_FROM_WAIT 2u
 
 /* The options of one operation. Set struct_size to sizeof(tutti_options); zeros are defaults. */
 typedef struct tutti_options {
@@ -139,6 +142,9 @@ TUTTI_API tutti_status tutti_partition(size_t count, int parts, int index, size_
 
 TUTTI_API tutti_status tutti_config_create(tutti_config** config);
 TUTTI_API tutti_status tutti_config_set(tutti_config* config, const char* key, const char* value);
+/* As tutti_comm_setting, for the value that the config, a variable or the default would give. */
+TUTTI_API tutti_status tutti_config_setting(const tutti_config* config, const char* key,
+                                            char* value, size_t capacity);
 /* The struct is copied. Its functions are called only inside tutti_comm_init, on that thread. */
 TUTTI_API tutti_status tutti_config_set_store(tutti_config* config, const tutti_store* store);
 TUTTI_API tutti_status tutti_config_set_interrupt(tutti_config* config,

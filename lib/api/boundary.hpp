@@ -4,6 +4,8 @@
 
 #include <tutti/tutti.h>
 
+#include <algorithm>
+
 #include "lib/os/callback.hpp"
 
 namespace tutti {
@@ -26,6 +28,13 @@ template <class T>
 T& required(T* pointer, const char* name) {
   if (pointer == nullptr) refuse("{} is null", name);
   return *pointer;
+}
+
+inline void write_value(const std::string& text, char* value, size_t capacity) {
+  if (text.size() >= capacity) {
+    refuse("capacity is {}, but the value needs {} bytes", capacity, text.size() + 1);
+  }
+  std::copy_n(text.c_str(), text.size() + 1, &required(value, "value"));
 }
 
 }  // namespace tutti

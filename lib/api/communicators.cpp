@@ -72,12 +72,8 @@ int tutti_comm_size(const tutti_comm* comm) {
 
 tutti_status tutti_comm_setting(tutti_comm* comm, const char* key, char* value, size_t capacity) {
   return guarded([&] {
-    const std::string text =
-        communicator_of(comm).control().settings.text_of(&required(key, "key"));
-    if (text.size() >= capacity) {
-      refuse("capacity is {}, but the value needs {} bytes", capacity, text.size() + 1);
-    }
-    std::copy_n(text.c_str(), text.size() + 1, &required(value, "value"));
+    const Settings& settings = communicator_of(comm).control().settings;
+    write_value(settings.text_of(&required(key, "key")), value, capacity);
   });
 }
 

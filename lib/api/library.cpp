@@ -90,6 +90,13 @@ tutti_status tutti_config_set(tutti_config* config, const char* key, const char*
       [&] { required(config, "config").set(&required(key, "key"), &required(value, "value")); });
 }
 
+tutti_status tutti_config_setting(const tutti_config* config, const char* key, char* value,
+                                  size_t capacity) {
+  return guarded([&] {
+    write_value(Settings::resolve(config).text_of(&required(key, "key")), value, capacity);
+  });
+}
+
 tutti_status tutti_config_set_store(tutti_config* config, const tutti_store* store) {
   return guarded([&] {
     const tutti_store whole = widen(required(store, "store"), "store");

@@ -50,6 +50,7 @@ class Submission {
   tutti_work** work_;
   double timeout_;
   bool blocks_;
+  bool timeout_from_wait_ = false;
   std::string_view label_;
   std::optional<double> factor_;
   tutti_batch* batch_ = nullptr;

@@ -251,10 +251,10 @@ bool Communicator::wait(Work& work, double deadline) {
     refuse_in_callback();
     for_lanes_of(work, [](Lane& lane) { lane.refuse_if_reentered(); });
   }
-  work.set_awaited(true);
+  work.set_waiter(deadline == forever ? Work::Waiter::unlimited : Work::Waiter::limited);
   for_lanes_of(work, [&](Lane& lane) { lane.wait(work, deadline); });
 
-  work.set_awaited(false);
+  work.set_waiter(Work::Waiter::none);
   return finish_if_done(work);
 }
 

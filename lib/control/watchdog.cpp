@@ -11,7 +11,10 @@ std::optional<Watchdog::Loss> Watchdog::check(int peer, double since, bool linke
   if (waited < max_sleep_seconds) return std::nullopt;
 
   std::shared_ptr<const Ping>& ping = pings_[peer];
-  if (ping && !ping->is_done) return std::nullopt;
+  if (ping && !ping->is_done) {
+    warn_if_silent(peer, *ping);
+    return std::nullopt;
+  }
   // A ping from an earlier wait says nothing about this one.
   if (ping && ping->sent_at >= since) {
     const RpcResult& result = ping->result;
@@ -35,6 +38,16 @@ std::optional<Watchdog::Loss> Watchdog::check(int peer, double since, bool linke
   }
   ping = endpoint_.ping(peer, silence);
   return std::nullopt;
+}
+
+void Watchdog::warn_if_silent(int peer, const Ping& ping) {
+  constexpr double warning_seconds = 10;
+  if (now() - ping.sent_at < warning_seconds) return;
+  if (std::exchange(warned_of_[peer], ping.sent_at) == ping.sent_at) return;
+  log(context_.settings.verbosity, TUTTI_LOG_WARN,
+      fmt::format("{} has been silent for {} s, so it is stopped or cannot be reached; rank {} "
+                  "still waits for it",
+                  context_.roster().describe(peer), warning_seconds, context_.rank));
 }
 
 const Report* Watchdog::last_report(int peer, double since) const {

@@ -46,12 +46,14 @@ class Watchdog {
   RpcResult ask(int peer, double timeout = 2) { return endpoint_.ping_and_wait(peer, timeout); }
   [[nodiscard]] Blame no_answer(int peer, const RpcResult& result) const;
   void seek_cause(int peer);
+  void warn_if_silent(int peer, const Ping& ping);
 
   Endpoint& endpoint_;
   Context& context_;
   const Traffic traffic_;
   std::map<int, std::shared_ptr<const Ping>> pings_;
   std::map<int, std::shared_ptr<const Ping>> answered_;
+  std::map<int, double> warned_of_;  // When the last ping that was logged as unanswered was sent.
 };
 
 }  // namespace tutti

@@ -67,6 +67,7 @@ struct Transfer {
   size_t* probed_count = nullptr;
   tutti_dtype* probed_dtype = nullptr;
   double timeout = 0;
+  bool timeout_from_wait = false;
   std::string_view label;
   DeviceEnd* device_end = nullptr;
 };

@@ -37,9 +37,12 @@ class Work {
 
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
 
-  // Whether a caller is blocked on the work. Only reports of long waits depend on this.
-  void set_awaited(bool awaited) { is_awaited_.store(awaited, std::memory_order_relaxed); }
-  [[nodiscard]] bool is_awaited() const { return is_awaited_.load(std::memory_order_relaxed); }
+  // Whether a caller is blocked on the work, and whether that wait has a limit of its own. Only
+  // timeouts and reports of long waits depend on this.
+  enum class Waiter : uint8_t { none, limited, unlimited };
+  void set_waiter(Waiter waiter) { waiter_.store(waiter, std::memory_order_relaxed); }
+  [[nodiscard]] Waiter waiter() const { return waiter_.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool is_awaited() const { return waiter() != Waiter::none; }
 
   // For each collective of a communicator that survives.
   void record(Mask active, const std::optional<Failure>& failure);
@@ -92,7 +95,7 @@ class Work {
   size_t bytes_ = 0;
   bool on_device_ = false;
 
-  std::atomic<bool> is_awaited_ = false;
+  std::atomic<Waiter> waiter_ = Waiter::none;
 
   std::mutex mutex_;
   std::array<std::atomic<size_t>, 3> parts_{};

@@ -102,6 +102,13 @@ bool survives(Communicator& self) {
   return flag[0] == '1';
 }
 
+// Whether the flag `key` would be on in an init with these settings.
+bool is_flag_on(const Settings& settings, const std::string& key) {
+  std::array<char, 2> flag{};
+  check(tutti_config_setting(make_config(settings).get(), key.c_str(), flag.data(), flag.size()));
+  return flag[0] == '1';
+}
+
 void abort(Communicator& self, const std::string& reason) {
   check(
       self.call_library([&](tutti_comm* comm) { return tutti_comm_abort(comm, reason.c_str()); }));
@@ -187,6 +194,7 @@ NB_MODULE(_core, module) {
 
   module.def("version", tutti_version);
   module.def("check_settings", [](const Settings& settings) { make_config(settings); });
+  module.def("is_flag_on", is_flag_on);
   module.def("init", init, "settings"_a, "store"_a = nb::none());
   module.def("init_all", init_all);
   module.def("create_ticket", create_ticket);

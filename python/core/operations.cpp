@@ -55,6 +55,7 @@ struct Options {
   std::optional<double> factor;
   Batch* batch;
   nb::object active;  // the span of the mask that a collective on a GPU writes, or None
+  bool timeout_from_wait;
 };
 
 struct Blocks {
@@ -89,7 +90,8 @@ class Call {
     if (options->timeout && !(options->timeout > 0)) refuse("timeout must be above 0 seconds");
     options_.timeout = options->timeout.value_or(0);
     if (!options->label.empty()) options_.label = c_string(options->label, "the label");
-    options_.flags = options->factor ? TUTTI_USE_FACTOR : 0;
+    options_.flags = (options->factor ? TUTTI_USE_FACTOR : 0) |
+                     (options->timeout_from_wait ? TUTTI_TIMEOUT_FROM_WAIT : 0);
     options_.factor = options->factor.value_or(0);
     const Buffer mask = buffer(active_, TUTTI_INT32);
     if (mask.count && *mask.count != ranks()) {
@@ -321,10 +323,11 @@ void bind_operations(nb::module_& module, nb::class_<Communicator>& communicator
       .def(nb::init<nb::object, uintptr_t, bool>(), "array"_a, "stream"_a, "blocking"_a);
   nb::class_<StagedInput>(module, "StagedInput").def(nb::init<nb::object, StridedCopy>());
   nb::class_<Options>(module, "Options")
-      .def(
-          nb::init<std::optional<double>, std::string, std::optional<double>, Batch*, nb::object>(),
-          "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(), "batch"_a = nb::none(),
-          "active"_a = nb::none(), nb::keep_alive<1, 5>());
+      .def(nb::init<std::optional<double>, std::string, std::optional<double>, Batch*, nb::object,
+                    bool>(),
+           "timeout"_a = nb::none(), "label"_a = "", "factor"_a = nb::none(),
+           "batch"_a = nb::none(), "active"_a = nb::none(), "timeout_from_wait"_a = false,
+           nb::keep_alive<1, 5>());
 
   bind(communicator, "allreduce", allreduce);
   bind(communicator, "reduce", reduce);

@@ -35,6 +35,10 @@ def cancel(token: int) -> None:
     _waiting.pop(token, None)
 
 
+def thread_count() -> int:
+    return int(_thread is not None)
+
+
 def in_callback() -> bool:
     return threading.current_thread() is _thread
 

@@ -39,6 +39,12 @@ class SystemFailure(Error):
     """The system refused a resource."""
 
 
+def peer_lost(rank: int, rest: str = "") -> PeerLost:
+    error = PeerLost(f"rank {rank} is lost{rest}")
+    error.rank = rank
+    return error
+
+
 BY_STATUS: dict[int, type[Error]] = {
     1: InvalidArgument,
     2: Unsupported,

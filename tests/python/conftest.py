@@ -12,6 +12,7 @@ os.environ.update(
     TUTTI_INTERFACE="lo",
     TUTTI_TIMEOUT="60",
     GLOO_SOCKET_IFNAME="lo",
+    TORCH_FR_DUMP_ON_TIMEOUT="0",  # or each test of a failure would write to the home folder
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
     TORCHINDUCTOR_COMPILE_THREADS="1",

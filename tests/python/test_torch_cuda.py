@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import tutti
 import tutti.torch as tt
-from tutti.torch._operations import Operations
+from tutti.torch._submission import Submission
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
 
@@ -26,7 +26,8 @@ def serve(rank, port, checks, mask_device):
     torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
     active = mask_device and torch.tensor([0, 7], dtype=torch.int32, device=mask_device)
     options = tt.Options(active_ranks=active, timeout=60)
-    dist.init_process_group("tutti", rank=rank, world_size=2, pg_options=options, device_id=device)
+    bound = device if DEVICE == "cuda" else None  # A barrier makes a tensor on that device.
+    dist.init_process_group("tutti", rank=rank, world_size=2, pg_options=options, device_id=bound)
     for check in checks:
         check(rank)
     dist.destroy_process_group()
@@ -237,7 +238,7 @@ def test_the_control_flow_with_cuda_mocked(mask_device):
     port = free_port()
 
     def rank(rank):
-        handles, copy_back, run = [], tutti._tensors.copy_back, Operations._run
+        handles, copy_back, run = [], tutti._tensors.copy_back, Submission._run
 
         def run_and_note(*arguments, **keywords):
             handle, staged = run(*arguments, **keywords)
@@ -254,8 +255,6 @@ def test_the_control_flow_with_cuda_mocked(mask_device):
         for name, replacement in {
             "torch.Tensor.is_cuda": True,
             "torch.Tensor.record_stream": stream.record,
-            "torch.accelerator.current_accelerator": lambda **_: torch.device("cuda"),
-            "torch.accelerator.device_count": lambda: 1,
             "torch.cuda.Stream": lambda *_, **__: stream,
             "torch.cuda._sleep": lambda _: None,
             "torch.cuda.current_stream": lambda _: stream,
@@ -269,7 +268,7 @@ def test_the_control_flow_with_cuda_mocked(mask_device):
             "tutti._core.GpuOwner": lambda tensor, *_, **__: tensor,
             "tutti._core.fast_span": lambda _: None,
             "tutti._tensors.copy_back": lambda *pair: (catch_up(), copy_back(*pair)),
-            "tutti.torch._operations.Operations._run": run_and_note,
+            "tutti.torch._submission.Submission._run": run_and_note,
         }.items():
             mock.patch(name, replacement).start()
         serve(rank, port, [operations, streams, training, any_source, subgroups], mask_device)

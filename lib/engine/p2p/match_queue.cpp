@@ -387,13 +387,16 @@ std::optional<Failure> MatchQueue::compare(const Transfer& receive, const Envelo
 }
 
 const Transfer* MatchQueue::expire(double time,
-                                   const std::function<Failure(const Transfer&)>& timeout) {
+                                   const std::function<Failure(const Transfer&)>& timeout,
+                                   bool is_draining) {
   // Data that is on its way may be behind that of other transfers, so any chunk counts for all.
   const bool flowed = std::exchange(flowed_, false);
   std::vector<uint64_t> tags;
   for (auto next = pending_.begin(); next != pending_.end();) {
     const PendingRef pending = next++;
-    if (!pending->still_since || (flowed && pending->state >= State::granted))
+    const bool is_untimed = pending->transfer->timeout_from_wait && !is_draining &&
+                            pending->work->waiter() != Work::Waiter::unlimited;
+    if (!pending->still_since || is_untimed || (flowed && pending->state >= State::granted))
       pending->still_since = time;
     if (time - *pending->still_since < pending->transfer->timeout) continue;
     if (pending->state == State::moving) return pending->transfer;

@@ -59,7 +59,8 @@ class MatchQueue {
   }
   // Fails with `timeout` each transfer that has stood still for too long. Returns one that cannot
   // fail alone, because its data has begun to move. `time` is any clock that never runs back.
-  const Transfer* expire(double time, const std::function<Failure(const Transfer&)>& timeout);
+  const Transfer* expire(double time, const std::function<Failure(const Transfer&)>& timeout,
+                         bool is_draining = false);
   // As of the last `expire`: the oldest that blocks a caller, or else the oldest.
   [[nodiscard]] std::optional<Stall> find_stall() const;
 

@@ -272,7 +272,7 @@ void P2pLane::check_stall(Peer& peer, double time) {
         describe_wait(transfer, "timed out after", transfer.timeout) + deadlock.value_or(""),
         peer.number);
   };
-  if (const Transfer* moving = peer.queue.expire(time, timeout)) {
+  if (const Transfer* moving = peer.queue.expire(time, timeout, is_draining_)) {
     return control_.failure.set(timeout(*moving));
   }
   if (link != nullptr) peer.queue.write(*link);

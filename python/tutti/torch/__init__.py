@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tutti.torch._backend import Options, admit, register
+from tutti.torch._backend import active_ranks, admit, init, register
+from tutti.torch._ddp import SurvivingDDP
+from tutti.torch._options import Options
 
 if TYPE_CHECKING:
     from tutti.torch._functions import allgather, allreduce, reduce_scatter, replicated
@@ -10,9 +12,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Options",
+    "SurvivingDDP",
+    "active_ranks",
     "admit",
     "allgather",
     "allreduce",
+    "init",
     "matmul_reduce_scatter",
     "reduce_scatter",
     "replicated",

@@ -7,6 +7,7 @@ matched. Otherwise it could take the message that the probe has found.
 import concurrent.futures
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,12 +16,14 @@ import numpy as np
 
 from tutti import _arrays, _callbacks, _core
 from tutti._errors import Error, PeerLost, Timeout
+from tutti.torch._interpreter import never_compiled
 from tutti.torch._work import BaseWork, Tensors, seconds_until
 
 # A probe cannot be cancelled, so each has a short timeout and is posted again while it is needed.
 _PROBE_OPTIONS = _core.Options(timeout=0.25)
 
 
+@never_compiled
 class AnySourceWork(BaseWork):
     def __init__(
         self,
@@ -36,9 +39,10 @@ class AnySourceWork(BaseWork):
         self._comm = comm
         self._tag = tag
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self._deadline = math.inf  # As on Gloo, the timeout counts from a wait.
         self._receive = receive
         self._only_peer = peer
+        self._previous = previous
         self._is_abandoned = False
         self._peers = set(range(comm.size))
         self._lock = threading.RLock()
@@ -55,7 +59,24 @@ class AnySourceWork(BaseWork):
 
     def await_match(self, seconds: float | None) -> None:
         if not self._is_abandoned:
+            self._start_timeout()
             concurrent.futures.wait([self._matched], seconds)
+
+    def _start_timeout(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + self._timeout)
+        if self._previous:  # This receive starts only after that one.
+            self._previous._start_timeout()
+
+    def _has_ended(self) -> bool:
+        if not self._matched.done():
+            return False
+        return self._matched.exception() is not None or self._matched.result()._has_ended()
+
+    def _failure(self) -> Error | None:
+        if not self._matched.done():
+            return None
+        error = self._matched.exception()
+        return error if isinstance(error, Error) else self._matched.result()._failure()
 
     def _abandon(self) -> None:
         self._is_abandoned = True
@@ -69,6 +90,8 @@ class AnySourceWork(BaseWork):
         return self._matched.exception() is not None or self._matched.result()._is_done()
 
     def _wait_for(self, seconds: float | None) -> bool:
+        if seconds is None:
+            self._start_timeout()
         deadline = None if seconds is None else time.monotonic() + seconds
         try:
             work = self._matched.result(seconds)
@@ -93,6 +116,7 @@ class AnySourceWork(BaseWork):
         )
 
     def _start(self) -> None:
+        self._previous = None
         if self._only_peer is not None:
             self._step(functools.partial(self._match, self._only_peer))
             return

@@ -21,7 +21,7 @@ import tutti
 from tutti._errors import InvalidArgument
 from tutti._group import GROUPS, Group
 from tutti._init import init
-from tutti.torch._backend import operations_of
+from tutti.torch._backend import backend_of
 
 AnyGroup = tutti.Group | dist.ProcessGroup | None
 
@@ -97,7 +97,7 @@ def _find(key: str) -> Group:
         process_group = dist.group.WORLD
     else:
         return init()
-    return operations_of(process_group).group
+    return backend_of(process_group).group
 
 
 # Operators

@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 import torch
 
-from tutti import _callbacks, _core, _tensors
+from tutti import _core, _tensors
 from tutti._errors import Unsupported
 from tutti.torch._active import ActiveRanks
-from tutti.torch._work import FINISHED, BaseWork, Tensors
+from tutti.torch._interpreter import never_compiled
+from tutti.torch._work import BaseWork, PostedWork, Tensors
 
 # enqueue(post, mask) puts a call on the current stream, and returns its handle if `post` is set.
 Enqueue = Callable[[bool, torch.Tensor | None], _core.Work | None]
@@ -86,7 +87,7 @@ class Streams:
             if handle:
                 handle.leave_on_stream()
             self._note_collective(torch.cuda.current_stream(self.device), handle)
-            return FINISHED
+            return BaseWork(result)
         # The call has a mask of its own, since the program may still be reading an earlier one.
         mask = active.new_mask(self.device) if active and not active.is_on_host else None
         call = self._run(self._collectives, enqueue, tensors, mask)
@@ -95,7 +96,7 @@ class Streams:
         if is_async:
             return work
         work.wait()
-        return FINISHED
+        return BaseWork(result)
 
     def send(self, enqueue: Enqueue, tensors: Tensors) -> BaseWork:
         """One stream serves all sends, since none waits long for its receiver."""
@@ -174,7 +175,8 @@ class Streams:
             return SideCall(stream, handle)
 
 
-class StreamWork(BaseWork):
+@never_compiled
+class StreamWork(PostedWork):
     """As with NCCL, a wait without a timeout blocks the current stream, and not the host."""
 
     def __init__(
@@ -185,7 +187,7 @@ class StreamWork(BaseWork):
         active: ActiveRanks | None,
         mask: torch.Tensor | None,
     ) -> None:
-        super().__init__(result)
+        super().__init__(call.handle, result)
         self._streams = streams
         self._call = call
         self._active = active
@@ -200,13 +202,13 @@ class StreamWork(BaseWork):
         return super().get_future()
 
     def _is_done(self) -> bool:
-        if not self._call.handle.ends_within(0):
+        if not self._handle.ends_within(0):
             return False
         self._join()
         return True
 
     def _wait_for(self, seconds: float | None) -> bool:
-        handle = self._call.handle
+        handle = self._handle
         blocks_host = seconds is not None or self._streams.host_waits
         if blocks_host and not handle.ends_within(math.inf if seconds is None else seconds):
             return False
@@ -218,12 +220,9 @@ class StreamWork(BaseWork):
 
     def _on_done(self, callback: Callable[[], object]) -> None:
         if self._streams.host_waits:
-            _callbacks.subscribe(self._call.handle, callback)
+            self._on_end(callback)
         else:
             callback()
-
-    def _abandon(self) -> None:
-        self._call.handle.set_seen(True)
 
     def _join(self) -> None:
         if self._call.can_be_joined():
@@ -233,7 +232,7 @@ class StreamWork(BaseWork):
     def _update_active(self) -> None:
         if active := self._active:
             if self._mask is None:
-                active.update(self._call.handle.active())
+                active.update(self._handle.active())
             else:
                 active.copy_from(self._mask)
             self._active = None  # or a later wait would write an outdated mask
