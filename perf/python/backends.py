@@ -3,19 +3,23 @@
 torchrun --nproc-per-node 2 perf/python/backends.py
 """
 
-from collections.abc import Callable
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import argument_parser, medians, round_of, size_name, write_json
+from timing import Round, argument_parser, medians, round_of, size_name, write_json
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import tutti.torch
 
 Call = Callable[[], object]
+BUSY = ", beside a busy thread"
 
 
 def all_reduce(size: int, group: dist.ProcessGroup) -> Call:
@@ -25,12 +29,12 @@ def all_reduce(size: int, group: dist.ProcessGroup) -> Call:
     return partial(dist.all_reduce, x.zero_(), group=group)
 
 
-def ddp_step(group: dist.ProcessGroup) -> Call:
-    """An MLP of 4.2 million parameters, and 32 samples on each rank."""
-    layers = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
+def ddp_step(width: int, group: dist.ProcessGroup) -> Call:
+    """An MLP of four layers, and 32 samples on each rank."""
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
     model = DistributedDataParallel(nn.Sequential(*layers), process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    x = torch.randn(32, 1024)
+    x = torch.randn(32, width)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -38,6 +42,31 @@ def ddp_step(group: dist.ProcessGroup) -> Call:
         optimizer.step()
 
     return step
+
+
+@contextlib.contextmanager
+def busy_thread() -> Iterator[None]:
+    """A thread that never gives up the GIL by itself, as one that prepares data in Python."""
+    stop = threading.Event()
+
+    def spin() -> None:
+        while not stop.is_set():
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    yield
+    stop.set()
+    thread.join()
+
+
+def from_rest(run: Round) -> Round:
+    """Lets tutti restore Python's switch interval first, so that Gloo does not gain from it."""
+
+    def rested() -> float:
+        time.sleep(0.3)
+        return run()
+
+    return rested
 
 
 class DecoderLayer(nn.Module):
@@ -85,18 +114,26 @@ def main() -> None:
     jobs: dict[str, Callable[[dist.ProcessGroup], Call]] = {
         f"all_reduce, {size_name(size)}": partial(all_reduce, size) for size in arguments.sizes
     }
-    jobs |= {"DDP step": ddp_step, "tensor-parallel token": token}
+    for width, parameters in [(32, "4 K"), (1024, "4.2 M"), (2048, "17 M")]:
+        for condition in ("", BUSY):
+            jobs[f"DDP step, {parameters} parameters{condition}"] = partial(ddp_step, width)
+    jobs[f"all_reduce, 8 B{BUSY}"] = partial(all_reduce, 8)
+    jobs["tensor-parallel token"] = token
 
     if world.rank == 0:
         print(f"PyTorch {torch.__version__}, {world.size} ranks, microseconds")
-        print(f"{'':24}{'gloo':>10}{'tutti':>10}{'ratio':>8}")
+        print(f"{'':50}{'gloo':>10}{'tutti':>10}{'ratio':>8}")
     results = {}
     for title, job in jobs.items():
-        variants = {name: round_of(world, job(group)) for name, group in groups.items()}
-        results[title] = medians(variants, arguments.rounds)
+        is_busy = title.endswith(BUSY)
+        with busy_thread() if is_busy else contextlib.nullcontext():
+            variants = {name: round_of(world, job(group)) for name, group in groups.items()}
+            if is_busy:
+                variants = {name: from_rest(run) for name, run in variants.items()}
+            results[title] = medians(variants, arguments.rounds)
         gloo, ours = results[title].values()
         if world.rank == 0:
-            print(f"{title:24}{gloo:10.1f}{ours:10.1f}{gloo / ours:8.2f}", flush=True)
+            print(f"{title:50}{gloo:10.1f}{ours:10.1f}{gloo / ours:8.2f}", flush=True)
     write_json(arguments.json, world, {"PyTorch": torch.__version__}, results)
     dist.destroy_process_group()
 

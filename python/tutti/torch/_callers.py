@@ -85,6 +85,8 @@ class CheckedWork(PostedWork):
 
         self._caller = caller
         self._needs_all = needs_all
+        # PyTorch drops its other calls at the first error, and destroy must not raise those.
+        self._abandon()
 
     def _wait_for(self, seconds: float | None) -> bool:
         # Even for a call on a GPU, since only the host can raise before the result is used.

@@ -1,7 +1,7 @@
 """What a backend in Python must do that one in C++ need not: avoid Dynamo, and get the GIL soon."""
 
-import _thread
 import inspect
+import os
 import sys
 import threading
 import time
@@ -17,7 +17,7 @@ _SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._
 _SWITCH_SECONDS = 250e-6
 _IDLE_SECONDS = 0.1
 
-_is_shortened = False
+_usual_seconds: float | None = None  # set while the interval is shortened
 _has_called = False
 
 
@@ -35,23 +35,30 @@ def shorten_switch_interval() -> None:
     PyTorch takes the GIL about ten times for each call of a Python backend. By default, each time
     costs 5 ms beside such a thread.
     """
-    global _is_shortened, _has_called
+    global _usual_seconds, _has_called
     _has_called = True
-    if _is_shortened or _thread._count() <= _callbacks.thread_count():
+    if _usual_seconds or threading.active_count() <= 1 + _callbacks.thread_count():
         return
-    usual = sys.getswitchinterval()
-    if usual > _SWITCH_SECONDS:
-        _is_shortened = True
+    if (seconds := sys.getswitchinterval()) > _SWITCH_SECONDS:
+        _usual_seconds = seconds
         sys.setswitchinterval(_SWITCH_SECONDS)
-        arguments = usual, sys.getswitchinterval()
-        threading.Thread(target=_restore, args=arguments, name="tutti GIL", daemon=True).start()
+        threading.Thread(target=_restore_when_idle, name="tutti GIL", daemon=True).start()
 
 
-def _restore(usual: float, shortened: float) -> None:
-    global _is_shortened, _has_called
+def _restore_when_idle() -> None:
+    global _has_called
     while _has_called:
         _has_called = False
         time.sleep(_IDLE_SECONDS)
-    if sys.getswitchinterval() == shortened:  # or the program has set its own meanwhile
-        sys.setswitchinterval(usual)
-    _is_shortened = False
+    _restore()
+
+
+def _restore() -> None:
+    global _usual_seconds
+    # The program may have set an interval of its own meanwhile.
+    if _usual_seconds and abs(sys.getswitchinterval() - _SWITCH_SECONDS) < 2e-6:
+        sys.setswitchinterval(_usual_seconds)
+    _usual_seconds = None
+
+
+os.register_at_fork(after_in_child=_restore)
