@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--log-every", type=int, default=50)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # or ranks that share cores would fight for them
 
     # Slow things come before the init: from its end, the other ranks wait for a replacement.
     text = torch.tensor(list("".join(topics.values()).encode()))  # Python's own manual

@@ -242,6 +242,11 @@ def pytorch(options: Options) -> Suite:
     return Suite({"backends": command}, needs_python=True)
 
 
+def kills(options: Options) -> Suite:
+    command = f"python perf/python/kills.py --runs {options.pick('50', '1 --steps 60')}"
+    return Suite({"kills": command}, needs_python=True)
+
+
 def fused(options: Options) -> Suite:
     program, tiny = "matmul_reduce_scatter_perf", "16x64x32 --rounds 1"
     shapes = "8x8x8 16x512x256 128x512x256 512x512x512 1024x64x1024 2048x512x2048 --rounds 41"
@@ -271,5 +276,6 @@ SUITES: dict[str, Callable[[Options], Suite]] = {
     "startup": startup,
     "python": python,
     "pytorch": pytorch,
+    "kills": kills,
     "fused": fused,
 }

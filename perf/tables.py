@@ -222,6 +222,22 @@ def pytorch(record: Record) -> list[str]:
     return [table(["µs", "Gloo", "tutti", "Gloo ÷ tutti"], lines)]
 
 
+def kills(record: Record) -> list[str]:
+    undisturbed, *runs = results(record, "kills")
+    lines = []
+    for title, key in [
+        ("a step with all ranks, ms", "step_ms"),
+        ("from the kill to the end of the next step, ms", "next_step_ms"),
+        ("from the kill to a step with the replacement, ms", "return_ms"),
+        ("loss on held-out text", "loss"),
+    ]:
+        values = [run[key] for run in runs if run[key] is not None]
+        figures = undisturbed[key], min(values), statistics.median(values), max(values)
+        write = "{:.4f}".format if key == "loss" else number
+        lines.append([title, *("" if one is None else write(one) for one in figures)])
+    return [table([f"{len(runs)} runs", "undisturbed", "least", "median", "most"], lines)]
+
+
 def fused(record: Record) -> list[str]:
     def cells(row: Row, *variants: str) -> list[str]:
         times = [number(row[f"{name}_us"]) for name in ("product", "collective", *variants)]
@@ -276,5 +292,6 @@ SECTIONS: dict[str, Callable[[Record], list[str]]] = {
     "startup": startup,
     "python": python,
     "pytorch": pytorch,
+    "kills": kills,
     "fused": fused,
 }

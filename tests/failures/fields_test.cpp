@@ -109,5 +109,19 @@ TEST_CASE("a communicator reports its settings, a part's own too, but not its se
   });
 }
 
+TEST_CASE("a config reports the value that an init would use") {
+  tutti::Config config;
+  std::array<char, 8> value{};
+  const auto read = [&](const char* key) {
+    REQUIRE(tutti_config_setting(config.get(), key, value.data(), value.size()) == TUTTI_OK);
+    return std::string(value.data());
+  };
+  CHECK(read("survive") == "0");
+  config.set("survive", " Yes");
+  CHECK(read("survive") == "1");
+  CHECK(tutti_config_setting(nullptr, "secret", value.data(), value.size()) ==
+        TUTTI_INVALID_ARGUMENT);
+}
+
 }  // namespace
 }  // namespace tutti::testing

@@ -38,6 +38,28 @@ TEST_CASE("more sends than a link holds time out alone, and no later receive or 
   }
 }
 
+TEST_CASE("a message whose timeout counts from a wait may be posted long before its match") {
+  tutti_options from_wait = brief;
+  from_wait.flags = TUTTI_TIMEOUT_FROM_WAIT;
+  run_all(on_each_transport(2), [&](Rank& me) {
+    if (me.rank == 0) {
+      Send posted(me, {1, 0, beyond_eager}, &from_wait);
+      Receive awaited(me, {1, 1, 8}, &from_wait);
+      // This one began later, and so times out after the two above would have.
+      RANK_FAILS(Receive(me, {1, 2, 8}, &from_wait).finish(), TUTTI_TIMEOUT, "rank 1");
+      me.signal("timed out");
+      me.await("matched");
+      RANK_OK(posted.finish());
+      RANK_OK(awaited.finish());
+    } else {
+      me.await("timed out");
+      receive(me, {0, 0, beyond_eager});
+      send(me, {0, 1, 8});
+      me.signal("matched");
+    }
+  });
+}
+
 TEST_CASE("a receive that times out before its data comes leaves the message to the next") {
   for (const JobOptions& options : as_processes(2)) {
     Job job(options, [](Rank& me) {

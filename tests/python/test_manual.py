@@ -26,7 +26,7 @@ def test_example_runs_on_two_ranks(block, tmp_path):
     program.write_text(f"{block.code}\nprint('the example has ended')\n")
     # PyTorch's default rendezvous needs the variables that torchrun sets.
     launcher = TORCHRUN if "init_process_group" in block.code else TUTTI_RUN
-    assert output_of(*launcher, program).count("the example has ended") == 2
+    assert output_of(*launcher, program, cwd=tmp_path).count("the example has ended") == 2
 
 
 def write(root, path, text):
