@@ -13,6 +13,7 @@ os.environ.update(
     TUTTI_TIMEOUT="60",
     GLOO_SOCKET_IFNAME="lo",
     TORCH_FR_DUMP_ON_TIMEOUT="0",  # or each test of a failure would write to the home folder
+    RES_OPTIONS="attempts:0",  # or a TCPStore would ask a DNS server for the name of each peer
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
     TORCHINDUCTOR_COMPILE_THREADS="1",
