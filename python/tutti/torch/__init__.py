@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tutti.torch._backend import active_ranks, admit, init, register
 from tutti.torch._ddp import SurvivingDDP
+from tutti.torch._default import make_default
 from tutti.torch._options import Options
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ __all__ = [
     "allgather",
     "allreduce",
     "init",
+    "make_default",
     "matmul_reduce_scatter",
     "reduce_scatter",
     "replicated",
