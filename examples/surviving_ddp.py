@@ -80,7 +80,7 @@ def main() -> None:
             print(f"step {step} on {len(active)} ranks: loss {loss.item():.3f}", flush=True)
 
     weights = nn.utils.parameters_to_vector(network.parameters()).detach()
-    digest = hashlib.sha256(weights.numpy()).hexdigest()[:16]
+    digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16]
     with torch.no_grad():
         final = loss_of(network, held_out, 256, seed=0)
     print(f"rank {rank} ends with weights {digest} and held-out loss {final:.4f}", flush=True)

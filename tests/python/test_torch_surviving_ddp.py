@@ -69,9 +69,9 @@ def test_training_through_a_loss_and_a_replacement(tmp_path, victim, fatal_step,
         model = tutti.torch.SurvivingDDP(network, **keywords)
         run = torch.compile(model, backend="aot_eager") if is_compiled else model
         history = {}
-        # The replacement comes while the others wait at the end of the first loop.
-        for start, count in [(0, 6), (6, 9)]:
-            for step in model.steps(count, optimizer, schedule, start=start, wait=100):
+        # The replacement comes while the others wait at the end of the second loop.
+        for start, count, wait in [(0, 4, 0), (4, 6, 100), (6, 9, 0)]:
+            for step in model.steps(count, optimizer, schedule, start=start, wait=wait):
                 if number == victim and step == fatal_step:
                     os._exit(0)
                 optimizer.zero_grad()

@@ -160,6 +160,8 @@ def test_a_work_tells_its_outcome(backend):
     def rank(rank, size):
         good = dist.all_reduce(torch.ones(1), async_op=True)
         assert good.get_future_result().wait() == int(c10d.WorkResult.SUCCESS)
+        short = dist.group.WORLD.reduce(torch.ones(1), 0, dist.ReduceOp.MAX)
+        assert short.wait() and short.is_completed() and short.get_future().done()
         assert good.is_completed() and good.is_success() and good.exception() is None
         bad = dist.all_reduce(torch.ones(1 + rank), async_op=True)
         assert bad.get_future_result().wait() == int(c10d.WorkResult.COMM_ERROR)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from tutti import _core, _settings
 from tutti._errors import InvalidArgument, Unsupported
@@ -46,7 +47,7 @@ def init(
 
 
 def new_process_group(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, options: Options | None = None
+    store: c10d.Store, rank: int, size: int, timeout: timedelta, options: Options | None = None
 ) -> dist.ProcessGroup:
     """A process group that torch.distributed has no record of."""
     options = options or Options()

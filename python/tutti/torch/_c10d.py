@@ -4,7 +4,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from tutti import _core
@@ -25,7 +24,7 @@ class Backend(Lifecycle, c10d.Backend):
     _dump: DumpOnFailure | None = None
 
     def __init__(
-        self, group: Group, store: dist.Store | None, timeout: timedelta, options: Options
+        self, group: Group, store: c10d.Store | None, timeout: timedelta, options: Options
     ) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         Lifecycle.__init__(self, group, store, timeout, options)

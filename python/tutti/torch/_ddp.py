@@ -5,12 +5,13 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from tutti._errors import InvalidArgument, PeerLost
@@ -27,6 +28,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
+class _Position(NamedTuple):
+    """Where the training was when the ranks last shared their state."""
+
+    loop: int
+    step: int
+
+
 @never_compiled
 class _Survivors(dist.ProcessGroup):
     """The group as DDP's own calls see it: their root, rank 0, is the first rank that is left."""
@@ -35,10 +43,10 @@ class _Survivors(dist.ProcessGroup):
         super().__init__(group.rank(), group.size())
         self._group = group
 
-    def allreduce(self, tensors: list[Tensor], opts: Any) -> Any:
+    def allreduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
         return self._group.allreduce(tensors, opts)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+    def broadcast(self, tensors: Any, opts: Any) -> dist.Work:  # type: ignore[override]
         for root in range(self.size()):
             copy = tensors[0].clone()  # A root that is lost midway may have written a part.
             try:
@@ -54,7 +62,7 @@ class _Survivors(dist.ProcessGroup):
         return "tutti"
 
 
-def _average(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _average(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     gradients = bucket.buffer()
     if gradients.is_sparse:
         dist.all_reduce(gradients, group=group)
@@ -87,11 +95,13 @@ class SurvivingDDP(DistributedDataParallel):
         self._group = group
         self._keywords = keywords
         self._has_state = False
+        self._loops = 0  # the calls of `steps` so far
+        self._shared = _Position(0, 0)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if not self._has_state and self.training and torch.is_grad_enabled():
             raise InvalidArgument("train in the loop `for step in model.steps(count, optimizer)`")
-        return super().forward(*inputs, **keywords)
+        return super().forward(*inputs, **keywords)  # type: ignore[no-untyped-call]
 
     def steps(
         self, count: int | None, *stateful: Stateful, start: int = 0, wait: float = 0
@@ -103,12 +113,18 @@ class SurvivingDDP(DistributedDataParallel):
         After the last step, the ranks wait up to `wait` seconds for those that are still lost.
         """
         backend = backend_of(self._group)
+        self._loops += 1
         step, deadline = start, None
+        # A replacement that has come in during a later loop skips the loops before that one.
+        is_behind = self._loops <= self._shared.loop
         for is_first in itertools.chain([True], itertools.repeat(False)):
-            admitted = backend.admit()
-            if admitted or is_first:
-                step = self._share(step, [self.module, *stateful], admitted, is_first)
-                deadline = None
+            if is_first and is_behind:
+                step = self._shared.step
+            elif (admitted := backend.admit()) or is_first:
+                self._share(step, [self.module, *stateful], admitted, is_first)
+                step, deadline = self._shared.step, None
+            if self._loops < self._shared.loop:
+                return
             if count is None or step < count:
                 yield step
                 step += 1
@@ -121,12 +137,13 @@ class SurvivingDDP(DistributedDataParallel):
 
     def _share(
         self, step: int, stateful: Sequence[Stateful], admitted: list[int], is_first: bool
-    ) -> int:
+    ) -> None:
         group = backend_of(self._group).group
+        self._shared = _Position(self._loops, step)
         for root in (rank for rank in range(group.size) if rank not in admitted):
             file = io.BytesIO()
             if group.rank == root:
-                torch.save((step, [part.state_dict() for part in stateful]), file)
+                torch.save((tuple(self._shared), [part.state_dict() for part in stateful]), file)
             try:
                 data = np.frombuffer(file.getbuffer(), np.uint8)
                 size = int(group.broadcast(np.array(data.size), root))
@@ -139,7 +156,8 @@ class SurvivingDDP(DistributedDataParallel):
             loss.add_note("No rank that has the state is left, so go on from a checkpoint.")
             raise loss
         if is_first and group.rank != root:
-            step, states = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            position, states = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            self._shared = _Position(*position)
             for part, state in zip(stateful, states, strict=True):
                 part.load_state_dict(state)
         if admitted and self._has_state:
@@ -147,11 +165,11 @@ class SurvivingDDP(DistributedDataParallel):
             # so every rank starts again as it does.
             self._restart_reducer()
         self._has_state = True
-        return step
 
     def _restart_reducer(self) -> None:
-        self._remove_autograd_hooks()
+        self._remove_autograd_hooks()  # type: ignore[no-untyped-call]
         module = self.module
-        module_state = {name: vars(self)[name] for name in vars(nn.Module())}  # such as its hooks
+        kept = [*vars(nn.Module()), "_loops", "_shared"]  # A module's own state has its hooks.
+        state = {name: vars(self)[name] for name in kept}
         SurvivingDDP.__init__(self, module, process_group=self._group, **self._keywords)
-        vars(self).update(module_state)
+        vars(self).update(state)

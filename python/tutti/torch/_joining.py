@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 import numpy as np
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from tutti import _core, _settings
 from tutti._errors import PeerLost, Unsupported, peer_lost
@@ -28,7 +28,7 @@ def settings_of(options: Options, name: str, timeout: timedelta) -> dict[str, ob
     return defaults | {key: value for key, value in options.settings.items() if value is not None}
 
 
-def through_store(store: dist.Store, rank: int, size: int, settings: dict[str, object]) -> Group:
+def through_store(store: c10d.Store, rank: int, size: int, settings: dict[str, object]) -> Group:
     return _init(settings, rank, size, "", store)
 
 
@@ -85,10 +85,10 @@ def _init(settings: dict[str, object], rank: int, size: int, ticket: str, store:
     return Group(_core.init(_settings.encode(settings | place), store))
 
 
-class NoStore(dist.Store):
+class NoStore(c10d.Store):
     """The store of a job from tutti.torch.init. Whatever needs a real one fails at once."""
 
-    def _refuse(self, *_arguments: object) -> NoReturn:
+    def _refuse(self, *_arguments: Any, **_keywords: Any) -> NoReturn:
         raise Unsupported(
             "a job from tutti.torch.init has no store, which other backends and some of PyTorch's "
             'tools need; start it with init_process_group("tutti") instead'

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from tutti import _core, _shutdown
 from tutti._errors import Error, InvalidArgument, peer_lost
@@ -22,13 +23,13 @@ from tutti.torch._options import Options
 DEVICES = ["cpu", "cuda"]
 
 # The arguments of Lifecycle. The store is None in a job that has none.
-Parts = tuple[Group, dist.Store | None, timedelta, Options]
+Parts = tuple[Group, c10d.Store | None, timedelta, Options]
 
 
 @never_compiled
 class Lifecycle(Operations):
     def __init__(
-        self, group: Group, store: dist.Store | None, timeout: timedelta, options: Options
+        self, group: Group, store: c10d.Store | None, timeout: timedelta, options: Options
     ) -> None:
         super().__init__(group, timeout, options._active(group.size))
         self._store = store
@@ -48,7 +49,7 @@ class Lifecycle(Operations):
     def getBackendName(self) -> str:
         return "tutti"
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         """Nothing to do: ranks map each other's GPU memory at their first collective on it."""
 
     def _get_sequence_number_for_group(self) -> int:
@@ -81,7 +82,7 @@ class Lifecycle(Operations):
 
     def _split(
         self,
-        store: dist.Store | None,
+        store: c10d.Store | None,
         ranks: Sequence[int],
         name: str,
         timeout: timedelta,
@@ -117,7 +118,7 @@ class Lifecycle(Operations):
             return group, None, self._timeout, options
         if self._survives:
             self._check_present(ranks, np.flatnonzero(self.group.active).tolist())
-        store = dist.PrefixStore(f"{name}/", self._store)
+        store = c10d.PrefixStore(f"{name}/", self._store)
         try:
             group = _joining.through_store(
                 store, ranks.index(self.group.rank), len(ranks), settings

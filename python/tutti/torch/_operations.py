@@ -204,7 +204,7 @@ class Operations(Submission):
 
         PyTorch does not say for which device it asks.
         """
-        return torch.cuda.is_initialized()
+        return bool(torch.cuda.is_initialized())
 
     def start_coalescing(self, device: torch.device | None = None) -> None:
         """Operations start as they come, except receives on a GPU, which come last."""

@@ -2,12 +2,14 @@
 
 Before 2.14, a Backend cannot be written in Python. Before 2.16, a work that passes through the
 dispatcher loses all its methods but two. So this subclass calls the operations itself, and goes
-through the dispatcher only when a tool is watching.
+through the dispatcher only when a tool is watching or the arguments have an unusual form.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,22 +28,41 @@ from tutti.torch._options import Options
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _mode_count = torch._C._len_torch_dispatch_stack
 _is_profiling = torch._C._autograd._profiler_enabled
+# The arguments of c10d's operators that a backend gets as options, or not at all.
+_OPTIONS = {"async_op", "reduce_op", "root_rank", "timeout"}
+_UNUSED = {"device_ids", "process_group", "root_tensor", "sparse_indices", "tensor"}
 
 
 @never_compiled
 class _Kernel(_python_dispatch.TorchDispatchMode):
-    """Takes the place of the dispatcher's kernel, which would call a Backend."""
+    """Takes the place of the dispatcher's kernel for one call, since that would need a Backend."""
 
-    def __init__(self, run: Callable[[], dist.Work]) -> None:
-        super().__init__()
-        self._run = run
+    def __init__(self, operation: Callable[..., dist.Work], given: list[Any]) -> None:
+        _python_dispatch.TorchDispatchMode.__init__(self)
+        self._operation = operation
+        # Python cannot read the ReduceOp that the dispatcher passes.
+        candidates = (getattr(argument, "reduceOp", argument) for argument in given)
+        kinds = dist.ReduceOp, dist.ReduceOp.RedOpType
+        self._op = next((op for op in candidates if type(op) in kinds), dist.ReduceOp.SUM)
         self.work: dist.Work | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace != "c10d":
+        if func.namespace != "c10d" or self.work:
             return func(*args, **kwargs or {})
-        self.work = self._run()
-        boxed = self.work.boxed()
+        parameters = func._schema.arguments
+        named = {parameter.name: parameter.default_value for parameter in parameters}
+        named |= dict(zip(named, args, strict=False)) | (kwargs or {})
+        arguments = [value for name, value in named.items() if name not in _OPTIONS | _UNUSED]
+        if "tag" not in named:
+            options = SimpleNamespace(
+                asyncOp=named["async_op"],
+                reduceOp=self._op,
+                rootRank=named.get("root_rank"),
+                timeout=timedelta(milliseconds=named.get("timeout", -1)),
+            )
+            arguments.append(options)
+        self.work = self._operation(*arguments)
+        boxed = self.work and self.work.boxed()
         return boxed if len(func._schema.returns) == 1 else (args[0], boxed)
 
     @contextlib.contextmanager
@@ -57,20 +78,9 @@ class _Kernel(_python_dispatch.TorchDispatchMode):
 
 
 def _has_no_memory(tensors: Any) -> bool:
-    while isinstance(tensors, list) and tensors:
+    while isinstance(tensors, list | tuple) and tensors:
         tensors = tensors[0]
     return type(tensors) is FakeTensor or getattr(tensors, "is_meta", False)
-
-
-def _with_options(
-    arguments: tuple[Any, ...], keywords: dict[str, Any], form: tuple[type, ...]
-) -> tuple[Any, ...]:
-    """Adds the options to a call that lacks only those, or that passes them by keyword."""
-    if len(arguments) + 1 != len(form) or form[-1] is int or set(keywords) - {"opts"}:
-        return arguments
-    if not all(map(isinstance, arguments, form)):
-        return arguments
-    return *arguments, keywords.pop("opts", None) or form[-1]()
 
 
 def _method(name: str, operation: Callable[..., Any], *form: type) -> Callable[..., Any]:
@@ -79,27 +89,24 @@ def _method(name: str, operation: Callable[..., Any], *form: type) -> Callable[.
     if inherited is None:
         return operation  # This release has the operation under another name.
 
-    def dispatch(self: "ProcessGroup", arguments: tuple[Any, ...]) -> Any:
-        return inherited(self, *arguments)
+    def dispatch(self: "ProcessGroup", arguments: Any, keywords: Any) -> Any:
+        return inherited(self, *arguments, **keywords)
 
     # pybind11 takes a call from a function of the method's own name for one of the base class's.
     dispatch.__code__ = dispatch.__code__.replace(co_name=name)
 
     def call(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Any:
-        if keywords or len(arguments) != len(form):
-            arguments = _with_options(arguments, keywords, form)
-        if keywords or len(arguments) != len(form) or not all(map(isinstance, arguments, form)):
-            # PyTorch's own method puts the call in that form, and calls back.
-            return inherited(self, *arguments, **keywords)
-        if _has_no_memory(arguments[0]):
-            return dispatch(self, arguments)
-        if not (_mode_count() or _is_profiling()):
-            return operation(self, *arguments)
-        if torch._C._get_dispatch_mode(_FAKE_MODE):
-            return dispatch(self, arguments)
-        kernel = _Kernel(lambda: operation(self, *arguments))
+        given = (*arguments, keywords["opts"]) if keywords and "opts" in keywords else arguments
+        is_usual = len(given) == len(form) and all(map(isinstance, given, form))
+        if is_usual and not (_mode_count() or _is_profiling() or _has_no_memory(given[0])):
+            return operation(self, *given)
+        # PyTorch's own method reads every other form of the arguments.
+        values = [*arguments, *keywords.values()]
+        if any(map(_has_no_memory, values)) or torch._C._get_dispatch_mode(_FAKE_MODE):
+            return dispatch(self, arguments, keywords)
+        kernel = _Kernel(functools.partial(operation, self), values)
         with kernel.below_other_modes():
-            answer = dispatch(self, arguments)
+            answer = dispatch(self, arguments, keywords)
         return kernel.work or answer
 
     return call

@@ -1,7 +1,6 @@
 """torch.distributed's work handles over the library's."""
 
 import contextlib
-import functools
 import itertools
 import math
 import threading
@@ -32,7 +31,7 @@ class _Outcome(int):
 
     def __new__(cls, error: Error | None = None) -> "_Outcome":
         failure = WorkResult.TIMEOUT if isinstance(error, Timeout) else WorkResult.COMM_ERROR
-        outcome = super().__new__(cls, WorkResult.SUCCESS if error is None else failure)
+        outcome = super().__new__(cls, (WorkResult.SUCCESS if error is None else failure).value)
         outcome.error = error
         return outcome
 
@@ -49,6 +48,7 @@ class BaseWork(dist.Work):
     _future: torch.futures.Future[Tensors] | None = None
     _outcome: torch.futures.Future[int] | None = None
     _unset_outcome: Sequence[torch.futures.Future[int]] = ()
+    _unset_trigger: Sequence[torch.futures.Future[None]] = ()  # what `_future` follows
 
     def __init__(self, result: Tensors) -> None:
         super().__init__()
@@ -85,8 +85,12 @@ class BaseWork(dist.Work):
         if not self._wait_for(seconds):
             self._abandon()
             raise Timeout(f"the work has not ended within {seconds:g} s, and is still running")
+        # The thread for callbacks may be late, and after a wait the futures must be done.
         if self._unset_outcome and self._has_ended():
-            self._set_outcome()  # so that a dump of the flight recorder shows it at once
+            self._set_outcome()
+        if self._future is not None and not self._future.done():
+            self._set_trigger()
+            self._future.wait()
         return True
 
     def is_completed(self) -> bool:
@@ -124,12 +128,13 @@ class BaseWork(dist.Work):
             # With devices, a future orders the streams of callbacks and waiters after the result.
             devices: list[Any] = list({tensor.device for tensor in self._result if tensor.is_cuda})
             ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
-            self._future = ended.then(lambda _: self.result())
-            if _callbacks.in_callback():
-                # A hook such as PowerSGD's waits here for a future that only this thread could set.
-                ended.set_result(None)
+            self._future = ended.then(self._result_for_future)
+            self._unset_trigger = [ended]
+            # A hook such as PowerSGD's waits in a callback for a future that its thread would set.
+            if _callbacks.in_callback() or self._has_ended():
+                self._set_trigger()
             else:
-                self._on_done(functools.partial(ended.set_result, None))
+                self._on_done(self._set_trigger)
         return self._future
 
     def get_future_result(self) -> torch.futures.Future[int]:
@@ -139,13 +144,23 @@ class BaseWork(dist.Work):
         if self._outcome is None:
             self._outcome = torch.futures.Future()
             self._unset_outcome = [self._outcome]
-            self._on_end(self._set_outcome)
+            if not self._has_ended():
+                self._on_end(self._set_outcome)
         if self._has_ended():
             self._set_outcome()
         return self._outcome
 
+    def _result_for_future(self, _trigger: object) -> Tensors:
+        self._wait_for(None)
+        return self._result
+
+    def _set_trigger(self) -> None:
+        # No other thread can run within this statement, so only one gets the future.
+        unset, self._unset_trigger = self._unset_trigger, ()
+        for future in unset:
+            future.set_result(None)
+
     def _set_outcome(self) -> None:
-        # No other thread can run between the two halves of this statement.
         unset, self._unset_outcome = self._unset_outcome, ()
         for future in unset:
             future.set_result(_Outcome(self._failure()))
