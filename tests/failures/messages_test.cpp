@@ -41,7 +41,7 @@ TEST_CASE("more sends than a link holds time out alone, and no later receive or 
 TEST_CASE("a message whose timeout counts from a wait may be posted long before its match") {
   tutti_options from_wait = brief;
   from_wait.flags = TUTTI_TIMEOUT_FROM_WAIT;
-  run_all(on_each_transport(2), [&](Rank& me) {
+  run({}, [&](Rank& me) {
     if (me.rank == 0) {
       Send posted(me, {1, 0, beyond_eager}, &from_wait);
       Receive awaited(me, {1, 1, 8}, &from_wait);

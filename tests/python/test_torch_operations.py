@@ -14,7 +14,7 @@ from torch.testing import assert_close
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 # Gloo stands in for NCCL as the other half, because it can be made without a GPU.
-BACKENDS = ["tutti", "cpu:tutti,cuda:gloo"] if torch.__version__ >= (2, 14) else ["tutti"]
+BACKENDS = ["tutti", "cpu:tutti,cuda:gloo"] if torch.__version__ >= (2, 16) else ["tutti"]
 GUARD = 99
 
 

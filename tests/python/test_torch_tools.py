@@ -235,8 +235,8 @@ def test_a_group_that_is_bound_to_a_gpu():
         dist.all_reduce(x := torch.tensor(rank), group=part)
         dist.all_reduce(x, group=rows[rank // 2])
         assert x == 6 and part.bound_device_id == world.bound_device_id
-        # With no GPU, NCCL itself must be the one to object. In 2.16 it then crashes at exit.
-        if not (IS_NEW or torch.cuda.is_available()):
+        # With no GPU, NCCL itself must be the one to object. Later releases then crash at exit.
+        if torch.__version__ < (2, 12) and not torch.cuda.is_available():
             with pytest.raises(ValueError, match="no GPUs found"):
                 dist.new_group(backend="nccl")
 

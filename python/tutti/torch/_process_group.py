@@ -7,6 +7,7 @@ through the dispatcher only when a tool is watching or the arguments have an unu
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import SimpleNamespace
@@ -112,6 +113,27 @@ def _method(name: str, operation: Callable[..., Any], *form: type) -> Callable[.
     return call
 
 
+def _alias(name: str) -> property:
+    """Another name for a method. After `dispatch`, PyTorch must find no override under either."""
+
+    def get(self: "ProcessGroup") -> Any:
+        caller = (frame := inspect.currentframe()) and frame.f_back
+        if caller and caller.f_globals is globals():
+            raise AttributeError(name)
+        return getattr(self, name)
+
+    return property(get)
+
+
+def _renamed(name: str, old_name: str, *form: type) -> tuple[Any, Any]:
+    """The method under its new name and its old one, of which a release may know either or both."""
+    operation = getattr(Operations, name)
+    if not hasattr(dist.ProcessGroup, name):
+        return operation, _method(old_name, operation, *form)
+
+    return _method(name, operation, *form), _alias(name)
+
+
 @never_compiled
 class ProcessGroup(Lifecycle, dist.ProcessGroup):
     def __init__(self, *arguments: Any, backend: Callable[..., c10d.Backend] | None) -> None:
@@ -147,36 +169,34 @@ class ProcessGroup(Lifecycle, dist.ProcessGroup):
     send = _method("send", Operations.send, list, int, int)
     recv = _method("recv", Operations.recv, list, int, int)
     recv_anysource = _method("recv_anysource", Operations.recv_anysource, list, int)
-    recvAnysource = Operations.recv_anysource
+    recvAnysource = _alias("recv_anysource")
 
-    # Releases differ in their names for the rest.
-    all_gather_single, _allgather_base = (
-        _method(name, Operations.all_gather_single, Tensor, Tensor, c10d.AllgatherOptions)
-        for name in ("all_gather_single", "_allgather_base")
+    # 2.13 renamed the rest.
+    all_gather_single, _allgather_base = _renamed(
+        "all_gather_single", "_allgather_base", Tensor, Tensor, c10d.AllgatherOptions
     )
-    all_gather_single_coalesced, allgather_into_tensor_coalesced = (
-        _method(name, Operations.all_gather_single_coalesced, list, list, c10d.AllgatherOptions)
-        for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
+    all_gather_single_coalesced, allgather_into_tensor_coalesced = _renamed(
+        "all_gather_single_coalesced",
+        "allgather_into_tensor_coalesced",
+        list,
+        list,
+        c10d.AllgatherOptions,
     )
-    gather_single, gather_into_tensor = (
-        _method(name, Operations.gather_single, Tensor, Tensor, c10d.GatherOptions)
-        for name in ("gather_single", "gather_into_tensor")
+    gather_single, gather_into_tensor = _renamed(
+        "gather_single", "gather_into_tensor", Tensor, Tensor, c10d.GatherOptions
     )
-    reduce_scatter_single, _reduce_scatter_base = (
-        _method(name, Operations.reduce_scatter_single, Tensor, Tensor, c10d.ReduceScatterOptions)
-        for name in ("reduce_scatter_single", "_reduce_scatter_base")
+    reduce_scatter_single, _reduce_scatter_base = _renamed(
+        "reduce_scatter_single", "_reduce_scatter_base", Tensor, Tensor, c10d.ReduceScatterOptions
     )
-    reduce_scatter_single_coalesced, reduce_scatter_tensor_coalesced = (
-        _method(
-            name, Operations.reduce_scatter_single_coalesced, list, list, c10d.ReduceScatterOptions
-        )
-        for name in ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
+    reduce_scatter_single_coalesced, reduce_scatter_tensor_coalesced = _renamed(
+        "reduce_scatter_single_coalesced",
+        "reduce_scatter_tensor_coalesced",
+        list,
+        list,
+        c10d.ReduceScatterOptions,
     )
-    all_to_all_single, alltoall_base = (
-        _method(
-            name, Operations.all_to_all_single, Tensor, Tensor, list, list, c10d.AllToAllOptions
-        )
-        for name in ("all_to_all_single", "alltoall_base")
+    all_to_all_single, alltoall_base = _renamed(
+        "all_to_all_single", "alltoall_base", Tensor, Tensor, list, list, c10d.AllToAllOptions
     )
     _start_coalescing = Operations.start_coalescing
     _end_coalescing = Operations.end_coalescing
