@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from unittest import mock
 
 import gpu_arrays as gpu
 import pytest
@@ -33,23 +34,23 @@ def get(x):
     return x.tolist()
 
 
-def run(folder, *checks, mask=None):
-    """Calls each check(rank, active_ranks) on two ranks. `mask` is the device of active_ranks."""
+def run(folder, *checks, mask=None, size=2):
+    """Calls each check(rank, active_ranks) on each rank. `mask` is the device of active_ranks."""
 
     def rank(rank):
         if gpu.HAS_GPU:
             torch.cuda.set_device(rank % torch.cuda.device_count())
         else:
             torch_on_driver.install()
-        active = mask and torch.empty(2, dtype=torch.int32, device=mask)
+        active = mask and torch.empty(size, dtype=torch.int32, device=mask)
         options = tt.Options(active_ranks=active, timeout=30)
         address = f"file://{folder}/store"
-        dist.init_process_group("tutti", address, rank=rank, world_size=2, pg_options=options)
+        dist.init_process_group("tutti", address, rank=rank, world_size=size, pg_options=options)
         for check in checks:
             check(rank, active)
         dist.destroy_process_group()
 
-    in_processes(2, rank, fresh=True)
+    in_processes(size, rank,  fresh=True)
 
 
 def replays(rank, active):
@@ -198,3 +199,39 @@ def test_a_mask_on_the_gpu(tmp_path):
 
 def test_a_mask_on_the_host(tmp_path):
     run(tmp_path, messages, a_loss_on_the_host, mask="cpu")
+
+
+def test_a_batch_that_lists_its_receive_first_with_one_hardware_queue(tmp_path):
+    def exchange(rank, active):
+        mock.patch("torch.cuda.Stream", return_value=torch.cuda.Stream()).start()  # as one queue
+        for count in (1, 1 << 17, 1 << 17):
+            got, mine = new([0] * count), new([1 + rank] * count)
+            batch = [dist.P2POp(dist.irecv, got, 1 - rank), dist.P2POp(dist.isend, mine, 1 - rank)]
+            (work,) = dist.batch_isend_irecv(batch)
+            assert work.wait() and get(got) == [2 - rank] * count
+
+    run(tmp_path, exchange)
+
+
+@pytest.mark.parametrize("mask", ["cpu", "cuda"])
+def test_one_rank_that_survives(tmp_path, mask):
+    def alone(rank, active):
+        dist.all_reduce(x := new([3]))
+        dist.all_gather_into_tensor(y := new([0]), x, async_op=True).wait()
+        assert (get(y), get(active)) == ([3], [1])
+
+    run(tmp_path, alone, mask=mask, size=1)
+
+
+def test_pytorchs_own_call_waits_to_learn_of_a_loss(tmp_path):
+    def gather(rank, active):
+        # As FSDP gathers its shards, from a module of PyTorch's.
+        scope = {"__name__": "torch.distributed.fsdp", "dist": dist}
+        call = eval("lambda *tensors: dist.all_gather_into_tensor(*tensors)", scope)
+        call(whole := new([0, 0]), new([1 + rank]))
+        assert get(whole) == [1, 2]
+        leave(rank)
+        with pytest.raises(tutti.PeerLost, match="rank 1 is lost; torch.distributed.fsdp"):
+            call(whole, new([1]))
+
+    run(tmp_path, gather, mask="cuda")
