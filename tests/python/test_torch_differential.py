@@ -1,0 +1,165 @@
+"""Whatever Gloo accepts gives the same result on tutti.
+
+DIFFERENTIAL_SEEDS=100:400 runs those seeds in place of the usual ones.
+"""
+
+import collections
+import faulthandler
+import functools
+import os
+import pickle
+import tempfile
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_torch
+from torch_programs import Program, compiled_program, eager_program, make_groups
+from torch_steps import KINDS, TIMEOUT, Failed, Step
+
+EAGER_SEEDS, COMPILED_SEEDS = range(7), range(1)
+if seeds := os.environ.get("DIFFERENTIAL_SEEDS"):
+    EAGER_SEEDS = COMPILED_SEEDS = range(*map(int, seeds.split(":")))
+
+# How long a rank whose step has failed waits for the others, which may be waiting for that rank.
+GRACE = timedelta(seconds=0.5)
+
+# `seen` is a Failed, or what the step noted. It is None on a rank that had no part in the step.
+Outcome = collections.namedtuple("Outcome", "choices seen")
+ENDED = Outcome({}, Failed("the process ended or hung"))
+
+
+def run_step(program, index, groups, contiguous):
+    kind, traits = KINDS[program.kinds[index]]
+    choices = {}
+    try:
+        step = Step(f"{program.seed} {index}", groups, traits, program.compiler, contiguous)
+        choices = step.choices
+        if ("peers" in traits and step.size == 1) or ("members" in traits and not step.is_member):
+            return Outcome(choices, None)
+        return Outcome(choices, step.run(kind))
+    except Exception:
+        return Outcome(choices, Failed(traceback.format_exc(-3)[-1200:]))
+
+
+def run_rank(program, backend, indices, contiguous, folder, rank, size):
+    """Logs the steps' outcomes, and leaves as soon as the ranks' groups may be out of step."""
+    warnings.simplefilter("ignore")
+    referee = dist.ProcessGroupGloo(dist.FileStore(f"{folder}/store", size), rank, size)
+    groups = make_groups(program.seed, size)
+    referee.barrier().wait()
+    with open(f"{folder}/{rank}", "wb", buffering=0) as log:
+        for index in indices:
+            faulthandler.dump_traceback_later(3 * TIMEOUT.total_seconds(), exit=True)
+            log.write(pickle.dumps((index, ENDED)))
+            outcome = run_step(program, index, groups, contiguous)
+            log.write(pickle.dumps((index, outcome)))
+            has_failed = isinstance(outcome.seen, Failed)
+            is_member = outcome.choices.get("is member", True)
+            votes = torch.tensor([has_failed and is_member, not has_failed and is_member])
+            limit = GRACE if votes[0] else timedelta(0)
+            try:
+                referee.allreduce([votes], dist.ReduceOp.MAX).wait(limit)
+            except RuntimeError:
+                os._exit(0)
+            # Gloo can go on after a call that all ranks refuse.
+            if votes[0] and (votes[1] or backend != "gloo"):
+                os._exit(0)
+
+
+def read_log(path):
+    outcomes = {}
+    with path.open("rb") as log:
+        while log.peek():
+            index, outcomes[index] = pickle.load(log)
+    return outcomes
+
+
+def run(program, backend, indices, contiguous=False):
+    """The ranks' outcomes for each step. New processes take over after a step ends the old ones."""
+    outcomes = {}
+    while left := [index for index in indices if index not in outcomes]:
+        with tempfile.TemporaryDirectory() as folder:
+            job = functools.partial(run_rank, program, backend, left, contiguous, folder)
+            crash = None
+            try:
+                on_torch(program.size, job, backend, TIMEOUT.total_seconds())
+            except AssertionError as error:
+                crash = error
+            logs = [read_log(path) for path in sorted(Path(folder).glob("[0-9]"))]
+        begun = sorted(set().union(*logs))
+        outcomes |= {index: [log.get(index, ENDED) for log in logs] for index in begun}
+        if crash and not (begun and has_failed(outcomes[begun[-1]])):
+            raise crash
+    return outcomes
+
+
+def has_failed(outcomes):
+    return any(isinstance(outcome.seen, Failed) for outcome in outcomes)
+
+
+def differences(on_gloo, on_tutti):
+    if has_failed(on_tutti):
+        ranks = enumerate(on_tutti)
+        return [f"rank {rank}: {seen}" for rank, (_, seen) in ranks if isinstance(seen, Failed)]
+    lines = []
+    for rank, ((_, expected), (_, actual)) in enumerate(zip(on_gloo, on_tutti, strict=True)):
+        for name, value in (expected or {}).items():
+            if not isinstance(value, Failed) and value != (other := (actual or {}).get(name)):
+                lines.append(f"rank {rank}, {name}:\n   gloo: {value}\n  tutti: {other}")
+    return lines
+
+
+@functools.cache
+def compare(program):
+    """The kinds of the steps that were compared, and a report for each step that differs."""
+    on_gloo = run(program, "gloo", range(len(program.kinds)))
+    accepted = [index for index, outcomes in on_gloo.items() if not has_failed(outcomes)]
+    on_tutti = run(program, "tutti", accepted)
+    suspects = [index for index in accepted if differences(on_gloo[index], on_tutti[index])]
+    # Gloo takes many views for contiguous, and then reads or writes the wrong elements. Its result
+    # for the same values in contiguous tensors proves that, and is the one that tutti must give.
+    views = [index for index in suspects if "layout" in on_gloo[index][0].choices]
+    for index, outcomes in run(program, "gloo", views, contiguous=True).items():
+        if not has_failed(outcomes):
+            on_gloo[index] = outcomes
+    reports = []
+    for index in suspects:
+        if lines := differences(on_gloo[index], on_tutti[index]):
+            step = f"seed {program.seed}, step {index}, {program.size} ranks"
+            choices = max((outcome.choices for outcome in on_gloo[index]), key=len)
+            reports.append("\n".join([f"{step}: {program.kinds[index]} {choices}", *lines[:4]]))
+    ran = [index for index in accepted if any(outcome.seen for outcome in on_gloo[index])]
+    return [program.kinds[index] for index in ran], reports
+
+
+def check(program):
+    compared, reports = compare(program)
+    if reports:
+        pytest.fail("\n\n".join(reports), pytrace=False)
+    assert len(compared) > len(program.kinds) / 2
+
+
+@pytest.mark.parametrize("seed", EAGER_SEEDS)
+def test_eager(seed):
+    check(eager_program(seed))
+
+
+def test_every_kind_of_step_is_compared():
+    programs = [eager_program(seed) for seed in EAGER_SEEDS]
+    compared = {kind for program in programs for kind in compare(program)[0]}
+    lacking_in_gloo = {"all_to_all"} if torch.__version__ < (2, 16) else set()
+    assert compared >= set(programs[0].kinds) - lacking_in_gloo
+
+
+@pytest.mark.parametrize("seed", COMPILED_SEEDS)
+def test_compiled(seed):
+    check(compiled_program(seed))
+
+
+def test_inductor():
+    check(Program(0, 2, ("chain",), "inductor"))
