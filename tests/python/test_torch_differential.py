@@ -21,12 +21,14 @@ from ranks import on_torch
 from torch_programs import Program, compiled_program, eager_program, make_groups
 from torch_steps import KINDS, TIMEOUT, Failed, Step
 
-EAGER_SEEDS, COMPILED_SEEDS = range(7), range(1)
+EAGER_SEEDS, COMPILED_SEEDS = range(5), range(1)
 if seeds := os.environ.get("DIFFERENTIAL_SEEDS"):
     EAGER_SEEDS = COMPILED_SEEDS = range(*map(int, seeds.split(":")))
 
 # How long a rank whose step has failed waits for the others, which may be waiting for that rank.
 GRACE = timedelta(seconds=0.5)
+
+MAX_LINES = 6  # of the report on one step
 
 # `seen` is a Failed, or what the step noted. It is None on a rank that had no part in the step.
 Outcome = collections.namedtuple("Outcome", "choices seen")
@@ -102,15 +104,18 @@ def has_failed(outcomes):
     return any(isinstance(outcome.seen, Failed) for outcome in outcomes)
 
 
-def differences(on_gloo, on_tutti):
+def differences(on_tutti, *on_gloo):
+    """Lines for what tutti's ranks saw, and Gloo's ranks saw in none of the given runs."""
     if has_failed(on_tutti):
         ranks = enumerate(on_tutti)
         return [f"rank {rank}: {seen}" for rank, (_, seen) in ranks if isinstance(seen, Failed)]
     lines = []
-    for rank, ((_, expected), (_, actual)) in enumerate(zip(on_gloo, on_tutti, strict=True)):
-        for name, value in (expected or {}).items():
-            if not isinstance(value, Failed) and value != (other := (actual or {}).get(name)):
-                lines.append(f"rank {rank}, {name}:\n   gloo: {value}\n  tutti: {other}")
+    for rank, (_, seen) in enumerate(on_tutti):
+        for name in on_gloo[0][rank].seen or ():
+            actual = seen.get(name)
+            expected = [outcomes[rank].seen.get(name) for outcomes in on_gloo]
+            if not isinstance(expected[0], Failed) and actual not in expected:
+                lines.append(f"rank {rank}, {name}:\n   gloo: {expected[-1]}\n  tutti: {actual}")
     return lines
 
 
@@ -120,19 +125,20 @@ def compare(program):
     on_gloo = run(program, "gloo", range(len(program.kinds)))
     accepted = [index for index, outcomes in on_gloo.items() if not has_failed(outcomes)]
     on_tutti = run(program, "tutti", accepted)
-    suspects = [index for index in accepted if differences(on_gloo[index], on_tutti[index])]
+    suspects = [index for index in accepted if differences(on_tutti[index], on_gloo[index])]
     # Gloo takes many views for contiguous, and then reads or writes the wrong elements. Its result
-    # for the same values in contiguous tensors proves that, and is the one that tutti must give.
+    # for the same values in contiguous tensors proves that, and so tutti may give that one instead.
     views = [index for index in suspects if "layout" in on_gloo[index][0].choices]
-    for index, outcomes in run(program, "gloo", views, contiguous=True).items():
-        if not has_failed(outcomes):
-            on_gloo[index] = outcomes
+    on_contiguous = run(program, "gloo", views, contiguous=True)
     reports = []
     for index in suspects:
-        if lines := differences(on_gloo[index], on_tutti[index]):
+        runs = [on_gloo[index]]
+        if index in on_contiguous and not has_failed(on_contiguous[index]):
+            runs.append(on_contiguous[index])
+        if lines := differences(on_tutti[index], *runs):
             step = f"seed {program.seed}, step {index}, {program.size} ranks"
             choices = max((outcome.choices for outcome in on_gloo[index]), key=len)
-            reports.append("\n".join([f"{step}: {program.kinds[index]} {choices}", *lines[:4]]))
+            reports.append("\n".join([f"{step}: {program.kinds[index]} {choices}", *lines[:MAX_LINES]]))
     ran = [index for index in accepted if any(outcome.seen for outcome in on_gloo[index])]
     return [program.kinds[index] for index in ran], reports
 

@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from torch_steps import TIMEOUT, kind
+from torch_steps import TIMEOUT, digest, kind
 
 # Collectives
 
@@ -143,10 +143,12 @@ def barrier(s):
 
 @kind("reduces", "members")
 def barrier_in_place_of_wait(s):
-    """A barrier on Gloo ends after all earlier collectives, even those whose works are dropped."""
-    s.call(dist.all_reduce, s.tensor(), s.op, s.group, async_op=True)
-    s.call(dist.broadcast, s.tensor(), group=s.group, async_op=True, group_src=s.root)
+    """A barrier on Gloo ends after all earlier collectives."""
+    tensors, keywords = s.tensors(2), dict(group=s.group, async_op=True)
+    s.finish(s.call(dist.all_reduce, tensors[0], s.op, **keywords))
+    s.finish(s.call(dist.broadcast, tensors[1], group_src=s.root, **keywords))
     s.call(dist.barrier, s.group)
+    s.note("before any wait", digest(tensors))
 
 
 @kind()

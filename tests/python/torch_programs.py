@@ -23,7 +23,7 @@ class Program:
 def eager_program(seed):
     kinds = [name for name, (_, traits) in KINDS.items() if "compiled only" not in traits] * 3
     random.Random(seed).shuffle(kinds)
-    return Program(seed, [3, 2, 4, 2, 3, 4, 1][seed % 7], tuple(kinds))
+    return Program(seed, [3, 2, 4, 1, 2, 3, 2][seed % 7], tuple(kinds))
 
 
 def compiled_program(seed):
