@@ -138,7 +138,9 @@ def compare(program):
         if lines := differences(on_tutti[index], *runs):
             step = f"seed {program.seed}, step {index}, {program.size} ranks"
             choices = max((outcome.choices for outcome in on_gloo[index]), key=len)
-            reports.append("\n".join([f"{step}: {program.kinds[index]} {choices}", *lines[:MAX_LINES]]))
+            reports.append(
+                "\n".join([f"{step}: {program.kinds[index]} {choices}", *lines[:MAX_LINES]])
+            )
     ran = [index for index in accepted if any(outcome.seen for outcome in on_gloo[index])]
     return [program.kinds[index] for index in ran], reports
 

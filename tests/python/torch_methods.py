@@ -205,6 +205,7 @@ def functional_collective(s):
 def differentiable_collective(s):
     """In a subgroup, PyTorch's backward passes confuse the global ranks with the group's."""
     s.flavour = s.rarely("flavour", s.flavour, ["leaf"], 0.8)
+    s.mode = "plain" if s.mode == "dispatch_mode" else s.mode  # PyTorch gives Gloo other operators.
     root, (received, sent) = dist.get_global_rank(s.process_group, s.root), splits(s)
     x, many, uneven = s.input(), s.tensors(is_written=False), s.input(s.rows(sum(sent)))
     calls = {

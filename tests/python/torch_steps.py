@@ -398,12 +398,15 @@ def _end(work, ending):
             return work.wait(timeout=TIMEOUT)
         case "unbox":
             return dist.Work.unbox(work.boxed()).wait()
-        case "future":
-            return work.get_future().wait()
-        case "then":
-            return work.get_future().then(lambda future: future.value()).wait()
-    _poll(work.is_completed)
-    return work.wait()
+        case "poll":
+            _poll(work.is_completed)
+            return work.wait()
+    future = work.get_future()
+    value = (future.then(lambda done: done.value()) if ending == "then" else future).wait()
+    at_once = digest(value)
+    work.wait()  # Gloo completes a work only after its future.
+    _require(at_once == digest(value))
+    return value
 
 
 def _poll(is_done):
@@ -414,9 +417,9 @@ def _poll(is_done):
 
 
 def _require(condition):
-    """For a question whose answer is binding only if it is yes."""
+    """Nothing that fails on Gloo is compared, so only a yes there binds tutti."""
     if not condition:
-        raise AssertionError("no")
+        raise AssertionError("the answer is no")
     return True
 
 
