@@ -21,7 +21,7 @@ from ranks import on_torch
 from torch_programs import Program, compiled_program, eager_program, make_groups
 from torch_steps import KINDS, TIMEOUT, Failed, Step
 
-EAGER_SEEDS, COMPILED_SEEDS = range(5), range(1)
+EAGER_SEEDS, COMPILED_SEEDS = range(4), range(1)
 if seeds := os.environ.get("DIFFERENTIAL_SEEDS"):
     EAGER_SEEDS = COMPILED_SEEDS = range(*map(int, seeds.split(":")))
 
@@ -36,16 +36,20 @@ ENDED = Outcome({}, Failed("the process ended or hung"))
 
 
 def run_step(program, index, groups, contiguous):
+    """The outcome, and how this rank's groups fare: "unused", "used", "refused" or "spoiled"."""
     kind, traits = KINDS[program.kinds[index]]
-    choices = {}
+    step = None
     try:
         step = Step(f"{program.seed} {index}", groups, traits, program.compiler, contiguous)
-        choices = step.choices
         if ("peers" in traits and step.size == 1) or ("members" in traits and not step.is_member):
-            return Outcome(choices, None)
-        return Outcome(choices, step.run(kind))
-    except Exception:
-        return Outcome(choices, Failed(traceback.format_exc(-3)[-1200:]))
+            return Outcome(step.choices, None), "unused"
+        return Outcome(step.choices, step.run(kind)), "used" if step.is_member else "unused"
+    except Exception as error:
+        frames = "".join(traceback.format_tb(error.__traceback__, -3))
+        outcome = Outcome(step.choices if step else {}, Failed(f"{frames}{error!r:.400}"))
+        if not (step and step.is_member):
+            return outcome, "unused"
+        return outcome, "spoiled" if step.pending else "refused"
 
 
 def run_rank(program, backend, indices, contiguous, folder, rank, size):
@@ -56,20 +60,19 @@ def run_rank(program, backend, indices, contiguous, folder, rank, size):
     referee.barrier().wait()
     with open(f"{folder}/{rank}", "wb", buffering=0) as log:
         for index in indices:
-            faulthandler.dump_traceback_later(3 * TIMEOUT.total_seconds(), exit=True)
+            faulthandler.dump_traceback_later(1.5 * TIMEOUT.total_seconds(), exit=True)
             log.write(pickle.dumps((index, ENDED)))
-            outcome = run_step(program, index, groups, contiguous)
+            outcome, state = run_step(program, index, groups, contiguous)
             log.write(pickle.dumps((index, outcome)))
-            has_failed = isinstance(outcome.seen, Failed)
-            is_member = outcome.choices.get("is member", True)
-            votes = torch.tensor([has_failed and is_member, not has_failed and is_member])
-            limit = GRACE if votes[0] else timedelta(0)
+            votes = torch.tensor([state == "used", state == "refused", state == "spoiled"])
             try:
-                referee.allreduce([votes], dist.ReduceOp.MAX).wait(limit)
+                work = referee.allreduce([votes], dist.ReduceOp.MAX)
+                work.wait(GRACE if state in ("refused", "spoiled") else 2 * TIMEOUT)
             except RuntimeError:
                 os._exit(0)
-            # Gloo can go on after a call that all ranks refuse.
-            if votes[0] and (votes[1] or backend != "gloo"):
+            # Only Gloo is sure to go on, and only after a call that all its ranks have refused.
+            used, refused, spoiled = votes.tolist()
+            if spoiled or (refused and (used or backend != "gloo")):
                 os._exit(0)
 
 

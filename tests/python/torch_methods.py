@@ -16,6 +16,7 @@ def method(s, name, options, *arguments, lazy=False, short=None, **fields):
     group = s.process_group
     if s.flavour not in ("meta", "fake") and s.rarely("object", "", ["backend"], 0.15):
         group = group._get_backend(torch.device("cpu"))
+        s.mode = "plain"  # No mode sees a call that does not pass through the dispatcher.
     options, keywords = options(), {}
     for field, value in fields.items():
         setattr(options, field, value)

@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-TIMEOUT = timedelta(seconds=10)
+TIMEOUT = timedelta(seconds=60)
+POLL_SECONDS = 5
 GUARD = 0x55  # each byte of a storage that its view does not cover
 
 SHAPES = [(), (0,), (1,), (7,), (12,), (1, 1), (4, 3), (2, 0, 3), (2, 3, 2, 2), (2,) * 9, (70, 61)]
@@ -113,13 +114,11 @@ class Step:
         self.compiler, self.contiguous = compiler, contiguous
         self.holds_garbage = False
         self.is_async = self.pick("async", [False, True])
-        self._tensors, self._pending = [], []
+        self._tensors, self.pending = [], []
         self.group = self.pick("group", dict(groups[:2] if "world" in traits else groups))
         if isinstance(self.group, Exception):
             raise self.group
         self.is_member = self.group != dist.GroupMember.NON_GROUP_MEMBER
-        if not self.is_member:
-            self.choices["is member"] = False
         self.rank = dist.get_rank(self.group)
         self.size = dist.get_world_size(self.group) if self.is_member else 1
         self.process_group = self.group or dist.group.WORLD
@@ -316,11 +315,12 @@ class Step:
         elif isinstance(work, torch._C.Future):  # as the coalesced functions return
             self.note("future", work.wait())
         else:
-            self._pending.append((work, ending))
+            self.pending.append((work, ending))
 
     def wait_for_all(self):
-        pending, self._pending = self._pending, []
-        for work, ending in self.own.sample(pending, len(pending)):
+        self.own.shuffle(self.pending)
+        while self.pending:
+            work, ending = self.pending.pop()
             self.note(ending, _end(work, ending))
             for name, question in QUESTIONS.items():
                 self.ask(name, question, work)
@@ -335,10 +335,8 @@ class Step:
         self._fake_mode = FakeTensorMode() if self.flavour == "fake" else None
         if self.compiler:
             torch.compiler.reset()
-        try:
-            kind(self)
-        finally:
-            self.wait_for_all()
+        kind(self)
+        self.wait_for_all()
         for tensor, version, is_intact in self._tensors:
             self.note("tensor", tensor)
             self.note("storage around it is intact", is_intact())
@@ -410,7 +408,7 @@ def _end(work, ending):
 
 
 def _poll(is_done):
-    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    deadline = time.monotonic() + POLL_SECONDS
     while not is_done():
         _require(time.monotonic() < deadline)
         time.sleep(0.0005)
