@@ -138,6 +138,8 @@ def compare(program):
         runs = [on_gloo[index]]
         if index in on_contiguous and not has_failed(on_contiguous[index]):
             runs.append(on_contiguous[index])
+        elif index in on_contiguous and not has_failed(on_tutti[index]):
+            continue  # Gloo accepted the views only because it was handed copies of them.
         if lines := differences(on_tutti[index], *runs):
             step = f"seed {program.seed}, step {index}, {program.size} ranks"
             choices = max((outcome.choices for outcome in on_gloo[index]), key=len)
