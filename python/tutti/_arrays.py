@@ -49,8 +49,13 @@ def unsupported_type(dtype: object) -> Unsupported:
     return Unsupported(f"tutti has no type {dtype}; it has {', '.join(NAMES)}")
 
 
+def is_expanded(shape: Shape, strides: Shape) -> bool:
+    pairs = zip(shape, strides, strict=True)
+    return 0 not in shape and any(length > 1 and stride == 0 for length, stride in pairs)
+
+
 def check_not_expanded(shape: Shape, strides: Shape) -> None:
-    if any(length > 1 and stride == 0 for length, stride in zip(shape, strides, strict=True)):
+    if is_expanded(shape, strides):
         raise InvalidArgument("the output is an expanded view, whose elements share their memory")
 
 

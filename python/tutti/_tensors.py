@@ -68,9 +68,11 @@ def source(tensor: torch.Tensor, copy: bool = False, on_host: bool = False) -> S
     return span
 
 
-def target(tensor: torch.Tensor, on_host: bool = False) -> tuple[Span, torch.Tensor | None]:
+def target(
+    tensor: torch.Tensor, on_host: bool = False, stage: bool = False
+) -> tuple[Span, torch.Tensor | None]:
     """The span of an output, and the staging tensor to pass to `copy_back`, or None."""
-    if span := _core.fast_span(tensor) or _span(tensor, on_host):
+    if not stage and (span := _core.fast_span(tensor) or _span(tensor, on_host)):
         return span, None
     tensor = dense(tensor)
     check_not_expanded(tensor.shape, tensor.stride())

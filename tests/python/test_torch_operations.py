@@ -438,3 +438,30 @@ def test_bad_arguments_leave_the_group_usable(run):
         assert x.tolist() == [2, 2, 2]
 
     run(2, rank)
+
+
+@pytest.mark.parametrize("count", [4, 300_000])
+def test_outputs_that_overlap_each_other(run, count):
+    def rank(rank, size):
+        for call in (blocking, waiting):
+            x, other = torch.ones(count), torch.ones(count)
+            call(dist.all_reduce_coalesced, [x, other, x[1:], x])
+            assert (x == 2).all() and (other == 2).all()
+            for y in (x, x[::2]):
+                call(dist.all_gather, [y, y], torch.full_like(y, 5 + rank))
+                assert (y == 6).all()
+
+    run(2, rank)
+
+
+def test_tensors_that_are_odd_but_harmless(run):
+    def rank(rank, size):
+        dist.broadcast(x := torch.ones(1).expand(4) if rank == 0 else torch.zeros(4), 0)
+        assert x.tolist() == [1] * 4
+        dist.all_reduce(torch._neg_view(torch.empty(0).as_strided((2, 0), (0, 1))))
+        halves = torch.view_as_complex(torch.ones(2, 2, dtype=torch.float16))
+        dist.reduce_scatter_tensor(x := halves.new_empty(1), halves)
+        assert torch.view_as_real(x).tolist() == [[2, 2]]
+        dist.gather(x := torch.ones(2, device="meta"), [x, x] if rank == 0 else None)
+
+    run(2, rank)

@@ -50,7 +50,7 @@ def run(folder, *checks, mask=None, size=2):
             check(rank, active)
         dist.destroy_process_group()
 
-    in_processes(size, rank,  fresh=True)
+    in_processes(size, rank, fresh=True)
 
 
 def replays(rank, active):

@@ -196,11 +196,9 @@ def two_groups_in_any_order(s):
 
 @kind("reduces", "dense", "members")
 def tensors_that_differ(s):
-    """Gloo compares few shapes and types, either within a call or between the ranks."""
+    """Only shapes differ here: ranks whose types differ get an error on tutti, by design."""
     s.dtype, s.operator, shape = torch.float32, "SUM", s.own.choice([(12,), (3, 4), (2, 1, 6)])
     call = s.pick("call", ["all_reduce", "broadcast", "all_gather", "all_to_all_single"])
-    if s.pick("differing", ["shapes", "types"]) == "types" and call != "all_reduce" and s.rank % 2:
-        s.dtype = torch.int32
     if call == "all_reduce":
         s.collective(dist.all_reduce, tensor=s.tensor(shape))
     elif call == "broadcast":
@@ -316,14 +314,9 @@ def isend_and_irecv(s):
 
 @kind("dense", "peers")
 def recv_into_another_tensor(s):
-    """Gloo matches messages by their bytes, and lets the receiver have room to spare."""
+    """Only the shape may differ: another type or count is an error on tutti, by design."""
     after, before = neighbours(s)
     sent, count = s.input((4, 6)), 24
-    match s.pick("receiver", ["flat", "larger", "bytes"]):
-        case "larger":
-            count = 30
-        case "bytes":
-            count, s.dtype = count * sent.itemsize, torch.uint8
     s.finish(s.call(dist.isend, sent, group=s.group, group_dst=after), lazy=True)
     s.finish(s.call(dist.irecv, s.tensor((count,)), group=s.group, group_src=before), lazy=True)
 

@@ -22,6 +22,8 @@ class Program:
 
 def eager_program(seed):
     kinds = [name for name, (_, traits) in KINDS.items() if "compiled only" not in traits] * 3
+    if torch.__version__ < (2, 16):  # PyTorch may refuse it for any backend but Gloo.
+        kinds = [name for name in kinds if name != "monitored_barrier"]
     random.Random(seed).shuffle(kinds)
     return Program(seed, [3, 2, 4, 1, 2, 3, 2][seed % 7], tuple(kinds))
 

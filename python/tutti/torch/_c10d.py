@@ -1,5 +1,6 @@
 """The Backend that PyTorch's dispatcher calls, and so the one that its tools see."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,8 @@ from tutti import _core
 from tutti._errors import Aborted, Error, InvalidArgument, Timeout
 from tutti._group import Group
 from tutti.torch._flight_recorder import DumpOnFailure
-from tutti.torch._interpreter import never_compiled
+from tutti.torch._forms import FORMS, Form
+from tutti.torch._interpreter import Class, never_compiled
 from tutti.torch._lifecycle import Lifecycle
 from tutti.torch._options import Options
 
@@ -18,7 +20,25 @@ HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 14)  # type: ignore[operator]
 HAS_PYTHON_WORKS = torch.__version__ >= (2, 16)  # type: ignore[operator]
 
 
+def _method(name: str, form: Form) -> Callable[..., Any]:
+    operation = getattr(Lifecycle, name)
+
+    def call(self: "Backend", *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) == len(form) and all(map(isinstance, arguments, form)):
+            return operation(self, *arguments, **keywords)
+        return getattr(c10d.Backend, name)(self, *arguments, **keywords)  # which calls back
+
+    return call
+
+
+def _with_operations(cls: Class) -> Class:
+    for name, form in FORMS.items():
+        setattr(cls, name, _method(name, form))
+    return cls
+
+
 @never_compiled
+@_with_operations
 class Backend(Lifecycle, c10d.Backend):
     supports_shrinking = HAS_PYTHON_WORKS
     _dump: DumpOnFailure | None = None

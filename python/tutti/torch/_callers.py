@@ -23,6 +23,7 @@ _WRAPPERS = {
     "torch.distributed.c10d_logger",
     "torch.overrides",
     "torch.utils._device",
+    "tutti.torch._c10d",
     "tutti.torch._operations",
     "tutti.torch._process_group",
     "tutti.torch._submission",

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tutti import _core, _tensors
+from tutti._arrays import is_expanded
 from tutti._calls import rows_per_rank
 from tutti._errors import InvalidArgument, Unsupported
 from tutti._group import Group
@@ -21,6 +22,17 @@ from tutti.torch._layout import CommonLayout
 from tutti.torch._submission import OPERATOR_CODES, PREMUL_SUM, Side, Submission
 from tutti.torch._work import BaseWork, CoalescedWork, Tensors
 
+_COMBINE: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
+    hash(dist.ReduceOp.SUM): torch.add,
+    hash(dist.ReduceOp.AVG): torch.add,  # Gloo divides by the number of ranks alone.
+    hash(dist.ReduceOp.PRODUCT): torch.mul,
+    hash(dist.ReduceOp.MIN): torch.minimum,
+    hash(dist.ReduceOp.MAX): torch.maximum,
+    hash(dist.ReduceOp.BAND): torch.bitwise_and,
+    hash(dist.ReduceOp.BOR): torch.bitwise_or,
+    hash(dist.ReduceOp.BXOR): torch.bitwise_xor,
+}
+
 
 @never_compiled
 class Operations(Submission):
@@ -30,7 +42,9 @@ class Operations(Submission):
         self._deferred_receives: list[Callable[[], BaseWork]] = []
 
     def allreduce(self, tensors: Tensors, opts: Any) -> BaseWork:
-        tensor = _only(tensors)
+        if len(tensors) != 1:
+            return self._allreduce_several(tensors, opts)
+        tensor = tensors[0]
         if not (opts.asyncOp or self._seconds(opts) or self._survives and self._pytorch_caller()):
             if (op := hash(opts.reduceOp)) != PREMUL_SUM:
                 shorten_switch_interval()
@@ -44,11 +58,21 @@ class Operations(Submission):
         sides = tensor, tensor
         return self._collective(self._comm.allreduce, [sides], opts, opts.reduceOp, layout=layout)
 
+    def _allreduce_several(self, tensors: Tensors, opts: Any) -> BaseWork:
+        """As on Gloo, each of a rank's tensors is one more term, and gets the result."""
+        if not tensors or (combine := _COMBINE.get(hash(opts.reduceOp))) is None:
+            raise InvalidArgument(f"this operator takes one tensor, not {len(tensors)}")
+        if tensors[0].is_sparse:
+            return self.allreduce_sparse(tensors, opts)
+        mine = functools.reduce(combine, map(Tensor.detach, tensors))
+        calls = [(mine, tensor) for tensor in tensors]
+        return self._collective(self._comm.allreduce, calls, opts, opts.reduceOp)
+
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> BaseWork:
         """Blocks, since the ranks must learn how many entries each has."""
         if hash(opts.reduceOp) != hash(dist.ReduceOp.SUM):
             raise Unsupported("sparse tensors can only be summed")
-        tensor = _only(tensors).detach()
+        tensor = functools.reduce(torch.add, map(Tensor.detach, tensors))
         mine = tensor.coalesce()
         timeout = self._seconds(opts)
         label = f"sparse {tuple(tensor.shape)}"
@@ -56,7 +80,8 @@ class Operations(Submission):
         values = self.group.allgather(mine.values(), timeout=timeout, label=label)
         total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
         with torch.no_grad():
-            tensors[0].copy_(total.coalesce())
+            for output in tensors:
+                output.copy_(total.coalesce())
         self._update_active()
         if caller := self._pytorch_caller():
             check_whole(self._comm.active(), caller)
@@ -71,31 +96,47 @@ class Operations(Submission):
         return self._collective(self._comm.reduce, [sides], opts, opts.reduceOp, opts.rootRank)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> BaseWork:
-        tensor = _only(tensors)
-        sides = tensor if opts.rootRank == self._comm.rank else None, tensor
-        layout = self._common_layout(tensor, opts.rootRank)
-        call = self._comm.broadcast, [sides], opts, None, opts.rootRank
-        return self._collective(*call, layout=layout, needs_all=False)
+        if not 0 <= opts.rootTensor < len(tensors):
+            raise InvalidArgument(f"rootTensor is {opts.rootTensor}, with {len(tensors)} tensors")
+        outputs, source = list(tensors), None
+        if opts.rootRank == self._comm.rank:
+            source = outputs[opts.rootTensor]
+            if source.layout is torch.strided and is_expanded(source.shape, source.stride()):
+                source = outputs[opts.rootTensor] = source.detach().contiguous()
+        layout = self._common_layout(outputs[0], opts.rootRank) if len(outputs) == 1 else None
+        call = self._comm.broadcast, [(source, x) for x in outputs], opts, None, opts.rootRank
+        return _giving(self._collective(*call, layout=layout, needs_all=False), lambda: tensors)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
-        return self._collective(self._comm.allgatherv, _pairs(inputs, outputs), opts)
+        if len(inputs) == 1:
+            return self._collective(self._comm.allgatherv, _pairs(inputs, outputs), opts)
+        # As on Gloo, each list of outputs gets all the inputs of all the ranks.
+        calls = [(x, part[i :: len(inputs)]) for part in outputs for i, x in enumerate(inputs)]
+        return _giving(self._collective(self._comm.allgatherv, calls, opts), lambda: outputs)
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
         """outputs[r][i] receives rank r's inputs[i]."""
         if any(len(tensors) != len(inputs) for tensors in outputs):
             raise InvalidArgument(f"each list of outputs must have {len(inputs)} tensors")
         by_input = list(zip(*outputs, strict=True))
-        return self._collective(self._comm.allgatherv, _pairs(inputs, by_input), opts)
+        work = self._collective(self._comm.allgatherv, _pairs(inputs, by_input), opts)
+        return _giving(work, lambda: _unless_single(outputs))
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
-        return self._collective(self._comm.allgather, [(input, output)], opts)
+        work = self._collective(self._comm.allgather, [(input, output)], opts)
+        return _giving(work, lambda: self._by_rank(output))
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> BaseWork:
-        return self._collective(self._comm.allgather, _pairs(inputs, outputs), opts)
+        work = self._collective(self._comm.allgather, _pairs(inputs, outputs), opts)
+        return _giving(
+            work,
+            lambda: _unless_single([*map(list, zip(*map(self._by_rank, outputs), strict=False))]),
+        )
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> BaseWork:
         sides = _only(inputs), _only(outputs) if opts.rootRank == self._comm.rank else None
-        return self._collective(self._comm.gatherv, [sides], opts, None, opts.rootRank)
+        work = self._collective(self._comm.gatherv, [sides], opts, None, opts.rootRank)
+        return _giving(work, lambda: sides[1] or [])
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> BaseWork:
         sides = input, output if opts.rootRank == self._comm.rank else None
@@ -137,9 +178,7 @@ class Operations(Submission):
             self._blocks(input, input_rows, "input"),
             self._blocks(output, output_rows, "output"),
         )
-        work = self._collective(self._comm.alltoallv, [sides], opts)
-        work._result = [output]
-        return work
+        return _giving(self._collective(self._comm.alltoallv, [sides], opts), lambda: [output])
 
     def barrier(self, opts: Any) -> BaseWork:
         if _tensors.is_capturing():
@@ -228,6 +267,13 @@ class Operations(Submission):
         self._update_active()
         self._comm.check_streams()
 
+    def _by_rank(self, output: Tensor) -> Tensors:
+        """An allgather's result has a tensor for each rank on Gloo, and one in all on NCCL."""
+        if output.is_cuda:
+            return [output]
+        with torch._C.DisableTorchFunctionSubclass():
+            return list(output.detach().chunk(self._comm.size))
+
     def _common_layout(self, tensor: Tensor, root: int | None) -> CommonLayout | None:
         """All ranks must decide the same, so the choice depends only on size and device."""
         if tensor.numel() < _core.MIN_LAYOUT_ELEMENTS or tensor.is_cuda:
@@ -242,6 +288,15 @@ class Operations(Submission):
                 f"the {name}'s {len(tensor)} rows do not divide among {size} ranks"
             )
         return tensor.detach().split_with_sizes(counts)
+
+
+def _giving(work: BaseWork, result: Callable[[], Any]) -> BaseWork:
+    work._arrange = result
+    return work
+
+
+def _unless_single(lists: list[Tensors]) -> list[Tensors] | Tensors:
+    return lists[0] if len(lists) == 1 else lists
 
 
 def _only(items: list[Any]) -> Any:

@@ -8,7 +8,7 @@ through the dispatcher only when a tool is watching or the arguments have an unu
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -17,21 +17,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch._subclasses import FakeTensor
 from torch.utils import _python_dispatch
 
-from tutti.torch._interpreter import never_compiled
+from tutti.torch._forms import FORMS, LIST, OLD_NAMES, Form
+from tutti.torch._interpreter import Class, never_compiled
 from tutti.torch._joining import NO_STORE
 from tutti.torch._lifecycle import DEVICES, Lifecycle
 from tutti.torch._operations import Operations
 from tutti.torch._options import Options
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
 _mode_count = torch._C._len_torch_dispatch_stack
 _is_profiling = torch._C._autograd._profiler_enabled
 # The arguments of c10d's operators that a backend gets as options, or not at all.
-_OPTIONS = {"async_op", "reduce_op", "root_rank", "timeout"}
-_UNUSED = {"device_ids", "process_group", "root_tensor", "sparse_indices", "tensor"}
+_OPTIONS = {"async_op", "reduce_op", "root_rank", "root_tensor", "timeout"}
+_UNUSED = {"device_ids", "process_group", "sparse_indices", "tensor"}
 
 
 @never_compiled
@@ -48,7 +49,12 @@ class _Kernel(_python_dispatch.TorchDispatchMode):
         self.work: dist.Work | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace != "c10d" or self.work:
+        if any(kind is not Tensor for kind in types):
+            return (
+                NotImplemented  # The subclass comes first, and may call again with plain tensors.
+            )
+        is_meta = any(tensor.is_meta for tensor in _tensors_in(args))
+        if func.namespace != "c10d" or self.work or is_meta:
             return func(*args, **kwargs or {})
         parameters = func._schema.arguments
         named = {parameter.name: parameter.default_value for parameter in parameters}
@@ -59,6 +65,7 @@ class _Kernel(_python_dispatch.TorchDispatchMode):
                 asyncOp=named["async_op"],
                 reduceOp=self._op,
                 rootRank=named.get("root_rank"),
+                rootTensor=named.get("root_tensor"),
                 timeout=timedelta(milliseconds=named.get("timeout", -1)),
             )
             arguments.append(options)
@@ -78,17 +85,23 @@ class _Kernel(_python_dispatch.TorchDispatchMode):
                     _python_dispatch._pop_mode()
 
 
-def _has_no_memory(tensors: Any) -> bool:
-    while isinstance(tensors, list | tuple) and tensors:
-        tensors = tensors[0]
-    return type(tensors) is FakeTensor or getattr(tensors, "is_meta", False)
+def _tensors_in(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, LIST):
+            yield from _tensors_in(argument)
 
 
-def _method(name: str, operation: Callable[..., Any], *form: type) -> Callable[..., Any]:
-    """The method `name`. `form` has the types of the arguments with which PyTorch calls it."""
-    inherited = getattr(dist.ProcessGroup, name, None)
-    if inherited is None:
-        return operation  # This release has the operation under another name.
+def _are_plain(arguments: Iterable[Any]) -> bool:
+    for tensor in _tensors_in(arguments):
+        if tensor.is_meta or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return False
+    return True
+
+
+def _method(name: str, operation: Callable[..., Any], form: Form) -> Callable[..., Any]:
+    inherited = getattr(dist.ProcessGroup, name)
 
     def dispatch(self: "ProcessGroup", arguments: Any, keywords: Any) -> Any:
         return inherited(self, *arguments, **keywords)
@@ -99,13 +112,11 @@ def _method(name: str, operation: Callable[..., Any], *form: type) -> Callable[.
     def call(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Any:
         given = (*arguments, keywords["opts"]) if keywords and "opts" in keywords else arguments
         is_usual = len(given) == len(form) and all(map(isinstance, given, form))
-        if is_usual and not (_mode_count() or _is_profiling() or _has_no_memory(given[0])):
+        if is_usual and not (_mode_count() or _is_profiling()) and _are_plain(given[:-1]):
             return operation(self, *given)
-        # PyTorch's own method reads every other form of the arguments.
-        values = [*arguments, *keywords.values()]
-        if any(map(_has_no_memory, values)) or torch._C._get_dispatch_mode(_FAKE_MODE):
+        if torch._C._get_dispatch_mode(_FAKE_MODE):
             return dispatch(self, arguments, keywords)
-        kernel = _Kernel(functools.partial(operation, self), values)
+        kernel = _Kernel(functools.partial(operation, self), [*arguments, *keywords.values()])
         with kernel.below_other_modes():
             answer = dispatch(self, arguments, keywords)
         return kernel.work or answer
@@ -125,17 +136,21 @@ def _alias(name: str) -> property:
     return property(get)
 
 
-def _renamed(name: str, old_name: str, *form: type) -> tuple[Any, Any]:
-    """The method under its new name and its old one, of which a release may know either or both."""
-    operation = getattr(Operations, name)
-    if not hasattr(dist.ProcessGroup, name):
-        return operation, _method(old_name, operation, *form)
-
-    return _method(name, operation, *form), _alias(name)
+def _with_operations(cls: Class) -> Class:
+    for name, form in FORMS.items():
+        operation, old_name = getattr(Operations, name), OLD_NAMES.get(name, "")
+        if hasattr(dist.ProcessGroup, name):
+            setattr(cls, name, _method(name, operation, form))
+            if old_name:
+                setattr(cls, old_name, _alias(name))
+        elif hasattr(dist.ProcessGroup, old_name):
+            setattr(cls, old_name, _method(old_name, operation, form))
+    return cls
 
 
 @never_compiled
-class ProcessGroup(Lifecycle, dist.ProcessGroup):
+@_with_operations
+class ProcessGroup(Lifecycle, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, *arguments: Any, backend: Callable[..., c10d.Backend] | None) -> None:
         """Takes the arguments of Lifecycle. `backend` makes a Backend of them, from 2.14."""
         group = arguments[0]
@@ -149,55 +164,6 @@ class ProcessGroup(Lifecycle, dist.ProcessGroup):
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
         self._set_default_backend(self.BackendType.CUSTOM)
 
-    allreduce = _method("allreduce", Operations.allreduce, list, c10d.AllreduceOptions)
-    allreduce_coalesced = _method(
-        "allreduce_coalesced", Operations.allreduce_coalesced, list, c10d.AllreduceCoalescedOptions
-    )
-    reduce = _method("reduce", Operations.reduce, list, c10d.ReduceOptions)
-    broadcast = _method("broadcast", Operations.broadcast, list, c10d.BroadcastOptions)
-    allgather = _method("allgather", Operations.allgather, list, list, c10d.AllgatherOptions)
-    allgather_coalesced = _method(
-        "allgather_coalesced", Operations.allgather_coalesced, list, list, c10d.AllgatherOptions
-    )
-    gather = _method("gather", Operations.gather, list, list, c10d.GatherOptions)
-    scatter = _method("scatter", Operations.scatter, list, list, c10d.ScatterOptions)
-    reduce_scatter = _method(
-        "reduce_scatter", Operations.reduce_scatter, list, list, c10d.ReduceScatterOptions
-    )
-    alltoall = _method("alltoall", Operations.alltoall, list, list, c10d.AllToAllOptions)
-    barrier = _method("barrier", Operations.barrier, c10d.BarrierOptions)
-    send = _method("send", Operations.send, list, int, int)
-    recv = _method("recv", Operations.recv, list, int, int)
-    recv_anysource = _method("recv_anysource", Operations.recv_anysource, list, int)
-    recvAnysource = _alias("recv_anysource")
-
-    # 2.13 renamed the rest.
-    all_gather_single, _allgather_base = _renamed(
-        "all_gather_single", "_allgather_base", Tensor, Tensor, c10d.AllgatherOptions
-    )
-    all_gather_single_coalesced, allgather_into_tensor_coalesced = _renamed(
-        "all_gather_single_coalesced",
-        "allgather_into_tensor_coalesced",
-        list,
-        list,
-        c10d.AllgatherOptions,
-    )
-    gather_single, gather_into_tensor = _renamed(
-        "gather_single", "gather_into_tensor", Tensor, Tensor, c10d.GatherOptions
-    )
-    reduce_scatter_single, _reduce_scatter_base = _renamed(
-        "reduce_scatter_single", "_reduce_scatter_base", Tensor, Tensor, c10d.ReduceScatterOptions
-    )
-    reduce_scatter_single_coalesced, reduce_scatter_tensor_coalesced = _renamed(
-        "reduce_scatter_single_coalesced",
-        "reduce_scatter_tensor_coalesced",
-        list,
-        list,
-        c10d.ReduceScatterOptions,
-    )
-    all_to_all_single, alltoall_base = _renamed(
-        "all_to_all_single", "alltoall_base", Tensor, Tensor, list, list, c10d.AllToAllOptions
-    )
     _start_coalescing = Operations.start_coalescing
     _end_coalescing = Operations.end_coalescing
 

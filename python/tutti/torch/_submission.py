@@ -179,26 +179,31 @@ class Submission:
             active = None if mask is None else _tensors.target(mask)[0]
             options = _core.Options(timeout, "", factor, batch, active, timeout_from_wait)
         staged: StagedOutputs = []
+        is_tangled = batch is not None and _overlap(calls)
         for input, output in calls:
-            dtype = _dtype(input, output, op is not None)
+            dtype = _dtype(input, output, None if op is None else arguments[0])
             if layout:
                 input, output = None if input is None else layout.view, layout.view
-            target: Any = _target(output, staged, on_host)
-            in_place = input is output and not staged
-            source = target if in_place else _source(input, False, on_host)
+            earlier = len(staged)
+            target: Any = _target(output, staged, on_host, is_tangled)
+            in_place = input is output and len(staged) == earlier
+            source = target if in_place else _source(input, is_tangled, on_host)
             if layout:
                 # Validates the call in a batch that is never posted, so that a refused call does
                 # not leave a layout exchange behind.
                 trial = _core.Options(None, "", factor, _core.Batch(self._comm))
                 operation(source, target, dtype, *arguments, trial, False)
                 target = layout.propose(self._comm, target, timeout)
-            rest = target, dtype, *arguments, options, post and not batch
+            rest = dtype, *arguments, options, post and not batch
             try:
-                handle = operation(source, *rest)
+                handle = operation(source, target, *rest)
             except InvalidArgument:
                 # Other backends copy, so programs pass overlaps that the library refuses, such as
                 # all_gather(outputs, outputs[0]). Any other refusal is raised again.
-                handle = operation(_source(input, True, on_host), *rest)
+                if isinstance(output, Sequence) and _overlap([(None, one) for one in output]):
+                    del staged[earlier:]
+                    target = _target(output, staged, on_host, True)
+                handle = operation(_source(input, True, on_host), target, *rest)
             except PeerLost:
                 self._update_active()
                 raise
@@ -225,7 +230,34 @@ def _result(calls: Calls) -> Tensors:
     return [x for input, output in calls for x in _flat(input if output is None else output)]
 
 
-def _dtype(input: Side, output: Side, reduces: bool) -> int:
+def _overlap(calls: Calls) -> bool:
+    """Whether one call may write memory that another reads or writes."""
+    extents = sorted(
+        (*_extent(tensor), index, writes)
+        for index, sides in enumerate(calls)
+        for writes, side in enumerate(sides)
+        for tensor in _flat(side)
+        if tensor.numel()
+    )
+    unended: list[tuple[int, int, int]] = []
+    for start, end, index, writes in extents:
+        unended = [other for other in unended if other[0] > start]
+        if any(other != index and (writes or wrote) for _, other, wrote in unended):
+            return True
+        unended.append((end, index, writes))
+    return False
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    tensor = _tensors.dense(tensor)
+    start, size = tensor.data_ptr(), tensor.nbytes
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        size = (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
+    return start, start + size
+
+
+def _dtype(input: Side, output: Side, operator: int | None) -> int:
     """A type that the library lacks can still be moved, as bytes."""
     if input is output and isinstance(input, Tensor):
         dtype = input.dtype
@@ -234,7 +266,11 @@ def _dtype(input: Side, output: Side, reduces: bool) -> int:
         if len(dtypes) > 1:
             raise InvalidArgument(f"the tensors differ in type: {sorted(map(str, dtypes))}")
         dtype = dtypes.pop() if dtypes else torch.uint8
-    return _tensors.TORCH.code(dtype) if reduces else _tensors.CODES.get(dtype, _BYTE)
+    if operator is None:
+        return _tensors.CODES.get(dtype, _BYTE)
+    if dtype is torch.complex32 and operator in (OPERATORS["sum"], OPERATORS["avg"]):
+        dtype = torch.float16
+    return _tensors.TORCH.code(dtype)
 
 
 def _source(side: Side, copy: bool, on_host: bool) -> object:
@@ -243,10 +279,12 @@ def _source(side: Side, copy: bool, on_host: bool) -> object:
     return None if side is None else [_tensors.source(tensor, copy, on_host) for tensor in side]
 
 
-def _target(side: Side, staged: StagedOutputs, on_host: bool) -> object:
+def _target(side: Side, staged: StagedOutputs, on_host: bool, stage: bool) -> object:
     if not isinstance(side, Tensor):
-        return None if side is None else [_target(tensor, staged, on_host) for tensor in side]
-    span, staging = _tensors.target(side, on_host)
+        return (
+            None if side is None else [_target(tensor, staged, on_host, stage) for tensor in side]
+        )
+    span, staging = _tensors.target(side, on_host, stage)
     if staging is not None:
         staged.append((side, staging))
     return span

@@ -45,6 +45,7 @@ class BaseWork(dist.Work):
     """A call that has succeeded. One that may still run overrides the private methods."""
 
     _source = -1
+    _arrange: Callable[[], Any] | None = None  # gives the result in another form than a flat list
     _future: torch.futures.Future[Tensors] | None = None
     _outcome: torch.futures.Future[int] | None = None
     _unset_outcome: Sequence[torch.futures.Future[int]] = ()
@@ -114,7 +115,7 @@ class BaseWork(dist.Work):
 
     def result(self) -> Tensors:
         self.wait()
-        return self._result
+        return self._value()
 
     def source_rank(self) -> int:
         return self._source
@@ -152,7 +153,11 @@ class BaseWork(dist.Work):
 
     def _result_for_future(self, _trigger: object) -> Tensors:
         self._wait_for(None)
-        return self._result
+        return self._value()
+
+    def _value(self) -> list[Any]:
+        parts = self._arrange() if self._arrange else self._result
+        return [list(part) if isinstance(part, tuple) else part for part in parts]
 
     def _set_trigger(self) -> None:
         # No other thread can run within this statement, so only one gets the future.
@@ -294,5 +299,6 @@ def seconds_until(deadline: float | None) -> float | None:
 
 
 def copy_back(staged: StagedOutputs) -> None:
+    """In order, so that the last of outputs that overlap wins."""
     while staged:
-        _tensors.copy_back(*staged.pop())
+        _tensors.copy_back(*staged.pop(0))
