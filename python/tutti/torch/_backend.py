@@ -28,7 +28,7 @@ class _Joined:
 
 
 def init(
-    timeout: timedelta = dist.default_pg_timeout,
+    timeout: timedelta | float = dist.default_pg_timeout,
     *,
     active_ranks: torch.Tensor | None = None,
     **settings: object,
@@ -39,6 +39,8 @@ def init(
     """
     if dist.is_initialized():
         raise InvalidArgument("torch.distributed already has a default process group")
+    if not isinstance(timeout, timedelta):
+        timeout = timedelta(seconds=timeout)
     options = Options(active_ranks=active_ranks, **settings)
     group = Group(_core.init(_settings.encode(_joining.settings_of(options, "0", timeout))))
     place = {"rank": group.rank, "world_size": group.size, "store": _joining.NO_STORE}

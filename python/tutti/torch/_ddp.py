@@ -1,7 +1,7 @@
 """DistributedDataParallel that goes on when a rank is lost, and takes in its replacement."""
 
 import io
-import itertools
+
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -117,11 +117,11 @@ class SurvivingDDP(DistributedDataParallel):
         step, deadline = start, None
         # A replacement that has come in during a later loop skips the loops before that one.
         is_behind = self._loops <= self._shared.loop
-        for is_first in itertools.chain([True], itertools.repeat(False)):
-            if is_first and is_behind:
-                step = self._shared.step
-            elif (admitted := backend.admit()) or is_first:
-                self._share(step, [self.module, *stateful], admitted, is_first)
+        while True:
+            if is_behind:
+                step, is_behind = self._shared.step, False
+            elif (admitted := backend.admit()) or not self._has_state:
+                self._share(step, [self.module, *stateful], admitted)
                 step, deadline = self._shared.step, None
             if self._loops < self._shared.loop:
                 return
@@ -135,9 +135,7 @@ class SurvivingDDP(DistributedDataParallel):
                 return
             time.sleep(0.01)
 
-    def _share(
-        self, step: int, stateful: Sequence[Stateful], admitted: list[int], is_first: bool
-    ) -> None:
+    def _share(self, step: int, stateful: Sequence[Stateful], admitted: list[int]) -> None:
         group = backend_of(self._group).group
         self._shared = _Position(self._loops, step)
         for root in (rank for rank in range(group.size) if rank not in admitted):
@@ -155,7 +153,7 @@ class SurvivingDDP(DistributedDataParallel):
         else:
             loss.add_note("No rank that has the state is left, so go on from a checkpoint.")
             raise loss
-        if is_first and group.rank != root:
+        if not self._has_state and group.rank != root:
             position, states = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
             self._shared = _Position(*position)
             for part, state in zip(stateful, states, strict=True):
