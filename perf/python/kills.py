@@ -39,7 +39,7 @@ def train(ranks: int, steps: int, seed: int | None) -> Run:
     run, draw = Run(), random.Random(seed)
     if seed is not None:
         run.victim, run.kill_step = draw.randrange(ranks), draw.randrange(1, steps * 3 // 4)
-    command = [Path(sys.executable).with_name("tutti-run"), "-n", ranks, "--restart", 1]
+    command: list[object] = ["tutti-run", "-n", ranks, "--restart", 1]
     command += [sys.executable, EXAMPLE, "--steps", steps, "--log-every", 1]
     processes: dict[int, int] = {}
     endings: list[tuple[str, ...]] = []

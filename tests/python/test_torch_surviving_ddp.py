@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import ROOT, await_file, in_processes, on_torch, output_of
+from ranks import PROGRAMS, ROOT, await_file, in_processes, on_torch, output_of
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -165,5 +165,6 @@ def test_wrong_uses_are_named():
 
 
 def test_the_example_with_a_kill():
-    output = output_of(sys.executable, ROOT / "perf/python/kills.py", "--runs=1", "--steps=100")
+    command = sys.executable, ROOT / "perf/python/kills.py", "--runs=1", "--steps=100"
+    output = output_of(*command, env=os.environ | {"PATH": f"{PROGRAMS}:{os.environ['PATH']}"})
     assert "seed 0: Run(victim=1" in output and "next_step_ms=None" not in output.split("\n")[1]

@@ -1,7 +1,6 @@
 """DistributedDataParallel that goes on when a rank is lost, and takes in its replacement."""
 
 import io
-
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
