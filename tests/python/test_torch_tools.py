@@ -33,7 +33,7 @@ def many_calls(rank, size):
     DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
 
 
-def common_calls(rank, size):
+def common_calls(rank, size, with_ddp=True):
     """Those that Gloo has in every release."""
     x, both = torch.ones(2), torch.zeros(4)
     dist.all_reduce(x)
@@ -44,7 +44,8 @@ def common_calls(rank, size):
     dist.all_to_all_single(x.clone(), x)
     dist.send(x, 1) if rank == 0 else dist.recv(x)
     dist.barrier()
-    DistributedDataParallel(torch.nn.Linear(2, 2))(x).sum().backward()
+    if with_ddp:
+        DistributedDataParallel(torch.nn.Linear(2, 2))(x).sum().backward()
     assert (both == 2).all()
 
 
@@ -75,7 +76,8 @@ def test_the_debug_level_detail(backend, tmp_path):
     def rank(rank):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         dist.init_process_group(backend, f"file://{tmp_path}/store", rank=rank, world_size=2)
-        common_calls(rank, 2)
+        # Under DETAIL, DDP's logger may crash in a group that has Gloo, with no tutti in it too.
+        common_calls(rank, 2, with_ddp="gloo" not in backend)
         assert tutti.torch.allreduce(torch.ones(())) == 2
         with pytest.raises(RuntimeError, match="mismatch|differs"):
             dist.all_reduce(torch.ones(3 + rank))

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._subclasses import FakeTensor
 from torch.utils import _python_dispatch
 
 from tutti.torch._forms import FORMS, LIST, OLD_NAMES, Form
@@ -49,11 +50,11 @@ class _Kernel(_python_dispatch.TorchDispatchMode):
         self.work: dist.Work | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
+        if any(kind not in (Tensor, FakeTensor) for kind in types):
             return (
                 NotImplemented  # The subclass comes first, and may call again with plain tensors.
             )
-        is_meta = any(tensor.is_meta for tensor in _tensors_in(args))
+        is_meta = FakeTensor in types or any(tensor.is_meta for tensor in _tensors_in(args))
         if func.namespace != "c10d" or self.work or is_meta:
             return func(*args, **kwargs or {})
         parameters = func._schema.arguments

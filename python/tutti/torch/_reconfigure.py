@@ -36,6 +36,7 @@ class _Backend(Backend):
 
     def __init__(self, request: Any, options: Options) -> None:
         self._place = request.group_rank, request.group_size
+        self._first_rank = request.group_rank
         self._uuids: set[int] = set()
         c10d.Backend.__init__(self, *self._place)
         Lifecycle.__init__(self, _no_group(), None, request.timeout, options._for_subgroup())
@@ -50,9 +51,9 @@ class _Backend(Backend):
 
     def get_reconfigure_handle(self) -> str:
         if self._handle is None:
-            # With the rank first, the ranks of a set of handles keep their order.
+            # A set of handles is sorted, and so puts the ranks in their first order.
             ticket = _joining.new_ticket(self._settings(0, self._timeout))
-            self._handle = f"{_PREFIX}{self.rank():010}:{ticket}"
+            self._handle = f"{_PREFIX}{self._first_rank:010}:{ticket}"
         return self._handle
 
     def reconfigure(self, opts: Any) -> BaseWork:
