@@ -13,7 +13,7 @@ from tutti._errors import InvalidArgument, Unsupported
 from tutti._group import Group
 from tutti.torch import _joining
 from tutti.torch._c10d import HAS_PYTHON_BACKENDS, HAS_PYTHON_WORKS, Backend
-from tutti.torch._lifecycle import DEVICES, Lifecycle, Parts
+from tutti.torch._lifecycle import DEVICES, Lifecycle, Parts, set_backend
 from tutti.torch._options import Options
 from tutti.torch._process_group import ProcessGroup
 from tutti.torch._reconfigure import ReconfigurableGroup
@@ -23,7 +23,7 @@ from tutti.torch._work import show_failures_in_wrapped_works
 class _Joined:
     """The pg_options by which `init` hands its group to `_create`."""
 
-    def __init__(self, *parts: Any) -> None:
+    def __init__(self, parts: Parts) -> None:
         self.parts = parts
 
 
@@ -44,7 +44,7 @@ def init(
     options = Options(active_ranks=active_ranks, **settings)
     group = Group(_core.init(_settings.encode(_joining.settings_of(options, "0", timeout))))
     place = {"rank": group.rank, "world_size": group.size, "store": _joining.NO_STORE}
-    joined = _Joined(group, None, timeout, options)
+    joined = _Joined((group, None, timeout, options))
     dist.init_process_group("tutti", timeout=timeout, pg_options=joined, **place)  # type: ignore[arg-type]
 
 
@@ -57,10 +57,8 @@ def new_process_group(
     parts = _joining.through_store(store, rank, size, settings), store, timeout, options
     if not HAS_PYTHON_WORKS:
         return _own_process_group(parts)
-    group, backend = dist.ProcessGroup(store, rank, size), Backend(*parts)
-    group._set_default_backend(group.BackendType.CUSTOM)
-    for device in DEVICES:
-        group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    group = dist.ProcessGroup(store, rank, size)
+    set_backend(group, Backend(*parts))
     return group
 
 

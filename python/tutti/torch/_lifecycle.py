@@ -137,6 +137,13 @@ class Lifecycle(Operations):
             raise peer_lost(min(lost), ", so shrink_group must exclude it too")
 
 
+def set_backend(group: dist.ProcessGroup, backend: c10d.Backend | None) -> None:
+    """Gives the group tutti's devices, and the backend that serves them."""
+    for device in DEVICES:
+        group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    group._set_default_backend(group.BackendType.CUSTOM)
+
+
 def _finish_destroying() -> None:
     """An error in `shutdown` would stop destroy_process_group with its other groups still open."""
     frame = inspect.currentframe()

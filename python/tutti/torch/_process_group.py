@@ -23,7 +23,7 @@ from torch.utils import _python_dispatch
 from tutti.torch._forms import FORMS, LIST, OLD_NAMES, Form
 from tutti.torch._interpreter import Class, never_compiled
 from tutti.torch._joining import NO_STORE
-from tutti.torch._lifecycle import DEVICES, Lifecycle
+from tutti.torch._lifecycle import DEVICES, Lifecycle, set_backend
 from tutti.torch._operations import Operations
 from tutti.torch._options import Options
 
@@ -51,9 +51,8 @@ class _Kernel(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, FakeTensor) for kind in types):
-            return (
-                NotImplemented  # The subclass comes first, and may call again with plain tensors.
-            )
+            # The subclass comes first, and may call again with plain tensors.
+            return NotImplemented
         is_meta = FakeTensor in types or any(tensor.is_meta for tensor in _tensors_in(args))
         if func.namespace != "c10d" or self.work or is_meta:
             return func(*args, **kwargs or {})
@@ -161,9 +160,7 @@ class ProcessGroup(Lifecycle, dist.ProcessGroup):  # type: ignore[misc]
         self._make_backend = backend
         # The Backend gives this group its devices, and serves calls of torch.ops.c10d.
         self._backend = backend(*arguments) if backend else None
-        for device in DEVICES:
-            self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
-        self._set_default_backend(self.BackendType.CUSTOM)
+        set_backend(self, self._backend)
 
     _start_coalescing = Operations.start_coalescing
     _end_coalescing = Operations.end_coalescing

@@ -7,7 +7,6 @@ that rank then has a new handle.
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
@@ -16,7 +15,7 @@ from tutti._group import Group
 from tutti.torch import _joining
 from tutti.torch._c10d import Backend
 from tutti.torch._interpreter import never_compiled
-from tutti.torch._lifecycle import DEVICES, Lifecycle
+from tutti.torch._lifecycle import Lifecycle, set_backend
 from tutti.torch._options import Options
 from tutti.torch._work import BaseWork
 
@@ -105,9 +104,7 @@ class ReconfigurableGroup(dist.ProcessGroup):
         super().__init__(request.store, request.group_rank, request.group_size)
         self._backend = _Backend(request, options)
         self.bound_device_id = request.process_group.bound_device_id
-        for device in DEVICES:
-            self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
-        self._set_default_backend(self.BackendType.CUSTOM)
+        set_backend(self, self._backend)
 
     def getRank(self) -> int:
         return self._backend.rank()
