@@ -208,6 +208,8 @@ NB_MODULE(_core, module) {
   module.def("reinterpret", reinterpret<>);
   module.def("reinterpret", reinterpret<nb::ro>);
   module.def("next_completion", next_completion);
+  module.def("enqueue_completion",
+             [](uintptr_t token) { enqueue_completion(as_context(token), TUTTI_OK, ""); });
   module.def("close_all_at_exit", Communicator::close_all_at_exit);
   module.attr("GRACE_SECONDS") = grace_seconds;
 

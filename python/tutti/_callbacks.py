@@ -35,6 +35,29 @@ def cancel(token: int) -> None:
     _waiting.pop(token, None)
 
 
+def finish_at_exit() -> None:
+    """Gives the callbacks that are due a grace period, and cancels the others.
+
+    An exiting Python ends a daemon thread by unwinding its stack. If a callback has that thread in
+    PyTorch's C++ code, the process aborts.
+    """
+    if _thread is None:
+        return
+    finished = threading.Event()
+
+    def cancel_the_rest() -> None:
+        _waiting.clear()  # on the callback thread, so that it cannot have begun another
+        finished.set()
+
+    token = next(_tokens)
+    _waiting[token] = cancel_the_rest
+    _core.enqueue_completion(token)
+    try:
+        finished.wait(_core.GRACE_SECONDS)
+    finally:
+        _waiting.clear()  # in case a callback blocks
+
+
 def thread_count() -> int:
     return int(_thread is not None)
 

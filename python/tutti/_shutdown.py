@@ -7,8 +7,10 @@ import atexit
 import sys
 import warnings
 
-from tutti import _core
+from tutti import _callbacks, _core
 
+# These run in reverse order, since closing a group ends its work and so makes callbacks due.
+atexit.register(_callbacks.finish_at_exit)
 atexit.register(_core.close_all_at_exit)
 
 

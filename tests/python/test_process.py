@@ -156,6 +156,7 @@ def test_a_signal_handler_may_close_the_group_and_exit():
         "group.allreduce(numpy.ones(2**22), async_op=True)",
         "group.recv(3, 'f4', 1 - group.rank, async_op=True)",
         "group.on_abort(print); group.split(0)",
+        "alone = group.split(group.rank); alone.on_abort(threading.Event().wait); alone.abort()",
         "in_background(lambda: group.recv(3, 'f4', 1 - group.rank))",
         "in_background(lambda: [group.allreduce(numpy.ones(999)) for _ in range(10**7)])",
     ],

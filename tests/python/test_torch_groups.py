@@ -383,3 +383,26 @@ def test_ctrl_c_and_exit_with_work_in_flight():
         for process in processes:
             errors = process.communicate(timeout=60)[1]
             assert process.returncode == 0, errors
+
+
+def test_exit_waits_for_the_callbacks_of_work_that_has_ended(tmp_path):
+    """Python ends a thread that is still in PyTorch at exit, and that aborts the process."""
+    source = f"""
+        import pathlib, time, torch, torch.distributed as dist, tutti.torch
+        def compute(future):
+            until = time.monotonic() + 0.2
+            while time.monotonic() < until:
+                future.value()[0].add_(0)
+            print(future.value()[0].item())
+        dist.init_process_group("tutti")
+        posted = pathlib.Path({str(tmp_path / "posted")!r})
+        while dist.get_rank() == 1 and not posted.exists():
+            time.sleep(0.01)
+        for value in (1, 2):
+            dist.all_reduce(torch.tensor(value), async_op=True).get_future().then(compute)
+        posted.touch()
+    """
+    with interpreters(source, master_variables(2)) as processes:
+        for process in processes:
+            output, errors = process.communicate(timeout=60)
+            assert (sorted(output.split()), process.returncode) == (["2", "4"], 0), errors
