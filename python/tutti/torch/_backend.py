@@ -1,6 +1,5 @@
 """Registers the backend "tutti" with torch.distributed, and makes its process groups."""
 
-import inspect
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +11,9 @@ from tutti import _core, _settings
 from tutti._errors import InvalidArgument, Unsupported
 from tutti._group import Group
 from tutti.torch import _joining
+from tutti.torch._base_backend import DEVICES, BackendArguments, BaseBackend, set_backend
 from tutti.torch._c10d import HAS_PYTHON_BACKENDS, HAS_PYTHON_WORKS, Backend
-from tutti.torch._lifecycle import DEVICES, Lifecycle, Parts, set_backend
+from tutti.torch._callers import locals_of_caller
 from tutti.torch._options import Options
 from tutti.torch._process_group import ProcessGroup
 from tutti.torch._reconfigure import ReconfigurableGroup
@@ -23,8 +23,8 @@ from tutti.torch._work import show_failures_in_wrapped_works
 class _Joined:
     """The pg_options by which `init` hands its group to `_create`."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
+    def __init__(self, arguments: BackendArguments) -> None:
+        self.arguments = arguments
 
 
 def init(
@@ -54,15 +54,15 @@ def new_process_group(
     """A process group that torch.distributed has no record of."""
     options = options or Options()
     settings = _joining.settings_of(options, "of a store", timeout)
-    parts = _joining.through_store(store, rank, size, settings), store, timeout, options
+    arguments = _joining.through_store(store, rank, size, settings), store, timeout, options
     if not HAS_PYTHON_WORKS:
-        return _own_process_group(parts)
+        return _own_process_group(arguments)
     group = dist.ProcessGroup(store, rank, size)
-    set_backend(group, Backend(*parts))
+    set_backend(group, Backend(*arguments))
     return group
 
 
-def backend_of(group: dist.ProcessGroup | None) -> Lifecycle:
+def backend_of(group: dist.ProcessGroup | None) -> BaseBackend:
     group = group or dist.distributed_c10d._get_default_group()
     if (backend := _find_backend(group)) is None:
         raise InvalidArgument(
@@ -89,13 +89,13 @@ if HAS_PYTHON_WORKS:
     show_failures_in_wrapped_works()
 
 
-def _find_backend(group: Any) -> Lifecycle | None:
-    if isinstance(group, Lifecycle):
+def _find_backend(group: Any) -> BaseBackend | None:
+    if isinstance(group, BaseBackend):
         return group
     for device in group._device_types:
         backend = group._get_backend(device)
         backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
-        if isinstance(backend, Lifecycle):
+        if isinstance(backend, BaseBackend):
             return backend
     return None
 
@@ -107,10 +107,7 @@ def _create(request: Any, pg_options: object) -> dist.ProcessGroup | Backend:
         return Backend(*_join(request, pg_options, options))
 
     # A ProcessGroup from here displaces any other backend, and PyTorch does not pass those on.
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
-    creator = frame.f_locals if frame else {}
+    creator = locals_of_caller("_new_process_group_helper")
     config = creator.get("backend_config")
     is_alone = not config or set(config.get_device_backend_map().values()) == {"tutti"}
     if getattr(request, "enable_reconfigure", False):
@@ -129,13 +126,13 @@ def _create(request: Any, pg_options: object) -> dist.ProcessGroup | Backend:
     return Backend(*_join(request, pg_options, options))
 
 
-def _own_process_group(parts: Parts) -> ProcessGroup:
-    return ProcessGroup(*parts, backend=Backend if HAS_PYTHON_BACKENDS else None)
+def _own_process_group(arguments: BackendArguments) -> ProcessGroup:
+    return ProcessGroup(*arguments, backend=Backend if HAS_PYTHON_BACKENDS else None)
 
 
-def _join(request: Any, pg_options: object, options: Options) -> Parts:
+def _join(request: Any, pg_options: object, options: Options) -> BackendArguments:
     if isinstance(pg_options, _Joined):
-        return pg_options.parts
+        return pg_options.arguments
     store, name, timeout = request.store, request.group_id, request.timeout
     world = _find_backend(dist.group.WORLD) if dist.is_initialized() else None
     # A group that asks to survive meets through the store, where its replacements can find it.

@@ -10,10 +10,10 @@ from torch._C import _distributed_c10d as c10d
 from tutti import _core
 from tutti._errors import Aborted, Error, InvalidArgument, Timeout
 from tutti._group import Group
+from tutti.torch._base_backend import BaseBackend
 from tutti.torch._flight_recorder import DumpOnFailure
 from tutti.torch._forms import FORMS, Form
 from tutti.torch._interpreter import Class, never_compiled
-from tutti.torch._lifecycle import Lifecycle
 from tutti.torch._options import Options
 
 HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 14)  # type: ignore[operator]
@@ -21,7 +21,7 @@ HAS_PYTHON_WORKS = torch.__version__ >= (2, 16)  # type: ignore[operator]
 
 
 def _method(name: str, form: Form) -> Callable[..., Any]:
-    operation = getattr(Lifecycle, name)
+    operation = getattr(BaseBackend, name)
 
     def call(self: "Backend", *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) == len(form) and all(map(isinstance, arguments, form)):
@@ -39,7 +39,7 @@ def _with_operations(cls: Class) -> Class:
 
 @never_compiled
 @_with_operations
-class Backend(Lifecycle, c10d.Backend):
+class Backend(BaseBackend, c10d.Backend):
     supports_shrinking = HAS_PYTHON_WORKS
     _dump: DumpOnFailure | None = None
 
@@ -47,7 +47,7 @@ class Backend(Lifecycle, c10d.Backend):
         self, group: Group, store: c10d.Store | None, timeout: timedelta, options: Options
     ) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
-        Lifecycle.__init__(self, group, store, timeout, options)
+        BaseBackend.__init__(self, group, store, timeout, options)
         self._watch_for_failure()
 
     def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":

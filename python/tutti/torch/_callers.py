@@ -8,7 +8,9 @@ shard. PyTorch gives a backend no way to tell the two apart, so the Python stack
 import contextlib
 import math
 import sys
+import traceback
 from types import FrameType
+from typing import Any
 
 from tutti._errors import Error, InvalidArgument, PeerLost, peer_lost
 from tutti.torch._interpreter import never_compiled
@@ -51,6 +53,14 @@ def pytorch_caller() -> str | None:
             return module if module.startswith("torch.") else None
         frame = frame.f_back
     return _BACKWARD  # A GPU's thread for autograd has no Python stack.
+
+
+def locals_of_caller(function: str) -> dict[str, Any]:
+    """The variables of the innermost running call of that function of torch.distributed, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == _C10D:
+            return frame.f_locals
+    return {}
 
 
 def check_replacement(caller: str) -> None:

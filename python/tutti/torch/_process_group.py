@@ -20,10 +20,10 @@ from torch._C import _distributed_c10d as c10d
 from torch._subclasses import FakeTensor
 from torch.utils import _python_dispatch
 
+from tutti.torch._base_backend import DEVICES, BaseBackend, set_backend
 from tutti.torch._forms import FORMS, LIST, OLD_NAMES, Form
 from tutti.torch._interpreter import Class, never_compiled
 from tutti.torch._joining import NO_STORE
-from tutti.torch._lifecycle import DEVICES, Lifecycle, set_backend
 from tutti.torch._operations import Operations
 from tutti.torch._options import Options
 
@@ -150,12 +150,12 @@ def _with_operations(cls: Class) -> Class:
 
 @never_compiled
 @_with_operations
-class ProcessGroup(Lifecycle, dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(BaseBackend, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, *arguments: Any, backend: Callable[..., c10d.Backend] | None) -> None:
-        """Takes the arguments of Lifecycle. `backend` makes a Backend of them, from 2.14."""
+        """Takes the arguments of BaseBackend. `backend` makes a Backend of them, from 2.14."""
         group = arguments[0]
         dist.ProcessGroup.__init__(self, group.rank, group.size)  # No subclass can pass a store.
-        Lifecycle.__init__(self, *arguments)
+        BaseBackend.__init__(self, *arguments)
         self._name = self._description = ""
         self._make_backend = backend
         # The Backend gives this group its devices, and serves calls of torch.ops.c10d.

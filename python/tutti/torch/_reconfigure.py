@@ -13,9 +13,9 @@ from torch._C import _distributed_c10d as c10d
 from tutti._errors import InvalidArgument
 from tutti._group import Group
 from tutti.torch import _joining
+from tutti.torch._base_backend import BaseBackend, set_backend
 from tutti.torch._c10d import Backend
 from tutti.torch._interpreter import never_compiled
-from tutti.torch._lifecycle import Lifecycle, set_backend
 from tutti.torch._options import Options
 from tutti.torch._work import BaseWork
 
@@ -38,7 +38,7 @@ class _Backend(Backend):
         self._first_rank = request.group_rank
         self._uuids: set[int] = set()
         c10d.Backend.__init__(self, *self._place)
-        Lifecycle.__init__(self, _no_group(), None, request.timeout, options._for_subgroup())
+        BaseBackend.__init__(self, _no_group(), None, request.timeout, options._for_subgroup())
         self._given_options = options._with(rejoin=False)
         self._handle: str | None = None
 
@@ -65,10 +65,10 @@ class _Backend(Backend):
         # The old ranks are not aborted, since a slower one may still be finishing a call.
         self._leave()
         timeout = self._timeout
-        Lifecycle.__init__(self, _no_group(), None, timeout, self.options)
+        BaseBackend.__init__(self, _no_group(), None, timeout, self.options)
         settings = self._settings(opts.uuid, opts.timeout or timeout)
         group = _joining.through_ticket(handles[0].split(":", 2)[2], rank, len(handles), settings)
-        Lifecycle.__init__(self, group, None, timeout, self._given_options)
+        BaseBackend.__init__(self, group, None, timeout, self._given_options)
         if opts.timeout:  # That one was for the init alone.
             self.set_timeout(timeout)
         self._place = rank, len(handles)

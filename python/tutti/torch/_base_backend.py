@@ -1,7 +1,6 @@
 """What a backend does beside its operations: it splits, shrinks, admits, fails and ends."""
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,18 +15,19 @@ from tutti import _core, _shutdown
 from tutti._errors import Error, InvalidArgument, peer_lost
 from tutti._group import Group
 from tutti.torch import _joining
+from tutti.torch._callers import locals_of_caller
 from tutti.torch._interpreter import never_compiled
 from tutti.torch._operations import Operations
 from tutti.torch._options import Options
 
 DEVICES = ["cpu", "cuda"]
 
-# The arguments of Lifecycle. The store is None in a job that has none.
-Parts = tuple[Group, c10d.Store | None, timedelta, Options]
+# The store is None in a job that has none.
+BackendArguments = tuple[Group, c10d.Store | None, timedelta, Options]
 
 
 @never_compiled
-class Lifecycle(Operations):
+class BaseBackend(Operations):
     def __init__(
         self, group: Group, store: c10d.Store | None, timeout: timedelta, options: Options
     ) -> None:
@@ -87,7 +87,7 @@ class Lifecycle(Operations):
         name: str,
         timeout: timedelta,
         options: Options,
-    ) -> Parts:
+    ) -> BackendArguments:
         """A group of some of this one's ranks. It survives if this one does, unless told not to."""
         if self._is_new_replacement:
             raise InvalidArgument(
@@ -106,7 +106,7 @@ class Lifecycle(Operations):
             )
         return group, self._store and store, timeout, options
 
-    def _shrink(self, excluded: Sequence[int], options: Options) -> Parts:
+    def _shrink(self, excluded: Sequence[int], options: Options) -> BackendArguments:
         """The group may have failed, so the ranks cannot meet through it, as in a split."""
         ranks = [rank for rank in range(self.group.size) if rank not in excluded]
         options = options._with(rejoin=False)
@@ -146,9 +146,6 @@ def set_backend(group: dist.ProcessGroup, backend: c10d.Backend | None) -> None:
 
 def _finish_destroying() -> None:
     """An error in `shutdown` would stop destroy_process_group with its other groups still open."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not inspect.unwrap(dist.destroy_process_group).__code__:
-        frame = frame.f_back
-    if frame:
+    if destroying := locals_of_caller("destroy_process_group"):
         with contextlib.suppress(Error):  # The first failure is the one to raise.
-            dist.destroy_process_group(frame.f_locals["group"])
+            dist.destroy_process_group(destroying["group"])
