@@ -128,6 +128,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (all)")
     parser.add_argument("--baseline", metavar="COMMIT", help="also time it, where a suite can")
     parser.add_argument(
+        "--openssl", type=Path, metavar="PREFIX", help="another OpenSSL 3, for `encryption`"
+    )
+    parser.add_argument(
         "--venv",
         type=Path,
         default=Path("build/python/newest"),
@@ -152,7 +155,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def choose_suites(args: argparse.Namespace, has_baseline: bool) -> dict[str, Suite]:
-    options = Options(args.smoke, has_baseline)
+    options = Options(args.smoke, has_baseline, args.openssl)
     return {name: SUITES[name](options) for name in args.suites or SUITES}
 
 
@@ -179,7 +182,7 @@ def main() -> None:
     args = parse_arguments()
     origin = json.loads(MANIFEST.read_text())["origin"] if MANIFEST.exists() else build_all(args)
     if args.pack:
-        prefixes = Options(args.smoke, "baseline" in origin).prefixes().split()
+        prefixes = Options(args.smoke, "baseline" in origin, None).prefixes().split()
         run("perf/yardstick/pack.py", args.pack, *prefixes, "--origin", json.dumps(origin))
         return
 

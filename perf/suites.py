@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 # Install prefixes that perf/measure builds, relative to the root of the checkout.
 CURRENT, BASELINE = "build/measure/current", "build/measure/baseline"
@@ -32,6 +33,7 @@ class Suite:
 class Options:
     smoke: bool
     has_baseline: bool
+    openssl: Path | None
 
     def pick(self, full: str, smoke: str) -> str:
         return smoke if self.smoke else full
@@ -108,6 +110,13 @@ def delay(options: Options) -> Suite:
             "10 ms, 1 Gbit/s": f"{command} --delay 10 --limit --scenarios hosts2x1",
         }
     )
+
+
+def encryption(options: Options) -> Suite:
+    command = f"{CLUSTER} --prefix {CURRENT} --no-limit --plain --scenarios hosts2x1"
+    sizes = "8 1024 16384 262144 1048576 4194304 16777216 67108864 --rounds 5"
+    other = f" --openssl {options.openssl}" if options.openssl else ""
+    return Suite({"no limit": f"{command}{other} --sizes {options.pick(sizes, '8 --hop 0')}"})
 
 
 def algorithms(options: Options) -> Suite:
@@ -266,6 +275,7 @@ SUITES: dict[str, Callable[[Options], Suite]] = {
     "far": far,
     "hosts": hosts,
     "delay": delay,
+    "encryption": encryption,
     "algorithms": algorithms,
     "many": many,
     "ucx": ucx,

@@ -117,6 +117,13 @@ def delay(record: Record) -> list[str]:
     return [table([*header, *columns], shares), table(["ms", "size", *columns], times)]
 
 
+def encryption(record: Record) -> list[str]:
+    rows = results(record, "no limit")
+    columns = list(rows[0]["us"])
+    lines = [[size_text(row["bytes"]), *(number(row["us"][c]) for c in columns)] for row in rows]
+    return [table(["µs", *columns], lines)]
+
+
 def against_best(times: dict[str, float]) -> str:
     best = min((name for name in times if not name.startswith("tutti")), key=times.__getitem__)
     return f"{times['tutti'] / times[best]:.2f} (`{best}`)"
@@ -282,6 +289,7 @@ SECTIONS: dict[str, Callable[[Record], list[str]]] = {
     "far": far,
     "hosts": hosts,
     "delay": delay,
+    "encryption": encryption,
     "algorithms": algorithms,
     "many": many,
     "ucx": ucx,

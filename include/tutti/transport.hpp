@@ -151,6 +151,8 @@ struct LinkRequest {
   size_t flight_bytes = 0;
   // Two ranks may have a link for each of several channels, which different threads drive.
   int channel = 0;
+  // Only for tcp: the TLS session of each socket, or none if the data travel as plain text.
+  std::span<class TlsSession* const> sessions = {};
 };
 
 // A link with its set-up, which the library runs on its service thread before any other call.

@@ -135,6 +135,10 @@ class Client final : public Bootstrap {
         if (!frame->verify(dial_->session_key())) throw Malformed();
         return std::move(frame->body);
       }
+      if (frames.error() == EBADMSG) {
+        throw Failure(TUTTI_PEER_LOST,
+                      "rank 0 is lost, in init: " + describe_damage(frames.socket().get()));
+      }
       if (frames.ended()) {
         throw Failure(TUTTI_PEER_LOST,
                       fmt::format("rank 0 (at {}) left during init", dial_->address().text()));

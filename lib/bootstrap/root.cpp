@@ -60,7 +60,7 @@ class Root final : public Bootstrap {
     }
     // The listener closes before any rank can finish, so no client of the next init finds it.
     listener_ = {};
-    acceptor_ = {};
+    acceptor_.clear();
 
     JobInfo job{.id = random_number(), .root_host = hello_.host};
     for (auto& [rank, client] : clients_) {
@@ -199,6 +199,9 @@ class Root final : public Bootstrap {
       if (head.status != TUTTI_OK)
         fail({head.status, client.hello.describe() + ": " + printable(head.failure)});
       client.message = std::move(frame->body);
+    } else if (client.frames.error() == EBADMSG) {
+      fail({TUTTI_PEER_LOST, client.hello.describe() + " is lost, in init: " +
+                                 describe_damage(client.frames.socket().get())});
     } else if (client.frames.ended()) {
       fail({TUTTI_PEER_LOST, client.hello.describe() + " left during init"});
     }
@@ -238,14 +241,17 @@ class Root final : public Bootstrap {
     if (count > names.size()) text += fmt::format(" and {} more", count - names.size());
     if (!listener_) return text + ", which came but went silent";
     text += fmt::format(", which never came to {}", hello_.describe());
-    return text + (has_rejected_ ? "; a caller with another secret or name was turned away" : "");
+    if (!has_rejected_ && !acceptor_.has_refused()) return text;
+    return text +
+           "; a caller with another secret or name was turned away, or one with another job id or "
+           "an older tutti";
   }
 
   Descriptor listener_;  // Open only in round 1.
   Key key_;
   Hello hello_;
   InitDeadline& deadline_;
-  Acceptor acceptor_;
+  Acceptor acceptor_{[this] { return std::vector{key_}; }};
   std::vector<Incoming> incoming_;
   std::map<int, Peer> clients_;
   double polled_at_ = -forever;

@@ -8,8 +8,6 @@ namespace {
 
 using Pings = std::map<int, std::shared_ptr<const Ping>>;
 
-constexpr double notice_seconds = 0.3;
-
 // Unlike Endpoint::ping_and_wait, this waits even if the communicator has failed.
 Pings ping_all(ControlPlane& control, const std::vector<int>& peers, Purpose purpose,
                double timeout) {
@@ -72,7 +70,7 @@ void await_peers(ControlPlane& old, ControlPlane& interim) {
   }
 
   const ClockThread clock_thread;  // A ping to a silent peer keeps this thread from its deadline.
-  const double timeout = std::min(old.settings.silence, old.settings.timeout);
+  const double timeout = old.endpoint.reachability.shortest_silence();
   std::vector<int> silent;
   std::vector<int> opened;
   bool has_lifelines = false;
@@ -131,7 +129,8 @@ void fence_those_left_out(ControlPlane& old, const Communicator& interim) {
   interim.write_active(nullptr, active.data());
   std::vector<int> left_out = current_view(old).ranks();
   std::erase_if(left_out, [&](int rank) { return active[rank] != 0; });
-  const Pings pings = ping_all(old, left_out, Purpose::fence, notice_seconds);
+  const Pings pings =
+      ping_all(old, left_out, Purpose::fence, old.endpoint.notice_seconds(left_out));
   const auto is_silent = [](const auto& entry) { return entry.second->result.is_silent(); };
   if (!old.membership || std::ranges::none_of(pings, is_silent)) return;
   old.membership->contest_epoch();

@@ -84,6 +84,7 @@ Settings settings_of_part(const Settings& parent, const Config* config) {
   keep("connections", &Settings::connections);
   keep("ports", &Settings::ports);
   keep("secret", &Settings::secret);
+  keep("encryption", &Settings::encryption);
   return settings;
 }
 

@@ -1,14 +1,19 @@
 #include "lib/control/acceptor.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
 
 namespace tutti {
 namespace {
 
 // A rank that is dropped, because it was slow or strangers crowded it out, dials again.
-constexpr size_t max_waiting = 128;
+constexpr size_t max_unknown = 128;
 constexpr int max_taken_at_once = 32;
 constexpr double timeout_seconds = 5;
+
+size_t max_shaking_hands() { return std::clamp<int64_t>(sysconf(_SC_OPEN_MAX) / 8, 128, 1024); }
 
 }  // namespace
 
@@ -29,33 +34,67 @@ Listener open_listener(const Address& host, std::span<const int> ports) {
 void Acceptor::accept(const Descriptor& listener, double time) {
   for (int taken = 0; taken < max_taken_at_once; ++taken) {
     if (Descriptor socket = accept_from(listener)) {
-      if (waiting_.size() == max_waiting) waiting_.pop_front();
-      waiting_.push_back({FrameStream(std::move(socket)), time});
+      if (unknown_.size() == max_unknown) unknown_.pop_front();
+      unknown_.push_back({FrameStream(std::move(socket)), time});
       continue;
     }
     // The kernel looks for a descriptor before it looks for a connection.
     if ((errno != EMFILE && errno != ENFILE) || taken > 0) return;
-    if (waiting_.empty()) throw system_failure("accept a connection");
-    waiting_.pop_front();
+    if (empty()) throw system_failure("accept a connection");
+    (unknown_.empty() ? shaking_hands_ : unknown_).pop_front();
   }
 }
 
 std::vector<Incoming> Acceptor::collect(double time) {
   std::vector<Incoming> whole;
-  std::deque<Accepted> still_waiting;
-  for (Accepted& accepted : waiting_) {
-    if (std::optional<Frame> frame = accepted.frames.receive(max_frame_bytes)) {
+  std::deque<Accepted> waiting = std::exchange(shaking_hands_, {});
+  std::ranges::move(std::exchange(unknown_, {}), std::back_inserter(waiting));
+  for (Accepted& accepted : waiting) {
+    if (std::optional<Frame> frame = receive(accepted)) {
       whole.push_back({std::move(accepted.frames), std::move(*frame)});
     } else if (!accepted.frames.ended() && time < accepted.since + timeout_seconds) {
-      still_waiting.push_back(std::move(accepted));
+      const TlsSession* tls = accepted.frames.stream().tls();
+      (tls != nullptr && tls->has_valid_hello() ? shaking_hands_ : unknown_)
+          .push_back(std::move(accepted));
     }
   }
-  waiting_.swap(still_waiting);
+  while (shaking_hands_.size() > max_shaking_hands()) shaking_hands_.pop_front();
   return whole;
 }
 
+std::optional<Frame> Acceptor::receive(Accepted& accepted) {
+  FrameStream& frames = accepted.frames;
+  if (accepted.is_new) {
+    // A read must not take the first byte before it is known what that is.
+    if (pollfd entry = frames.entry(); poll(&entry, 1, 0) != 1) return std::nullopt;
+    accepted.is_new = false;
+    if (peek_byte(frames.socket()) == TlsSession::handshake_record && is_tcp(frames.socket())) {
+      std::vector<Psk> keys;
+      std::ranges::transform(keys_(), std::back_inserter(keys), psk_of);
+      frames.stream().start_tls(TlsSession::Role::server, std::move(keys));
+    }
+  }
+  std::optional<Frame> frame = frames.receive(max_frame_bytes);
+  has_refused_ = has_refused_ || frames.error() == EKEYREJECTED;
+  if (!frame || frames.stream().tls() != nullptr || !is_tcp(frames.socket()) ||
+      stays_within_host(frames.socket().get())) {
+    return frame;
+  }
+  has_refused_ = true;
+  frames.send(Frame({}, encode(tls_demand)));
+  accepted.since = -timeout_seconds;
+  return std::nullopt;
+}
+
 void Acceptor::add_entries(std::vector<pollfd>& entries) const {
-  for (const Accepted& accepted : waiting_) entries.push_back(accepted.frames.entry());
+  for (const auto* queue : {&unknown_, &shaking_hands_}) {
+    for (const Accepted& accepted : *queue) entries.push_back(accepted.frames.entry());
+  }
+}
+
+void Acceptor::clear() {
+  unknown_.clear();
+  shaking_hands_.clear();
 }
 
 }  // namespace tutti

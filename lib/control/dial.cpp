@@ -16,6 +16,7 @@ constexpr double pause_seconds = 0.02;
 
 Dial::Dial(Route route, const Key& key, Bytes request, size_t answer_limit)
     : route_(std::move(route)),
+      key_(key),
       request_(key, std::move(request)),
       session_key_(request_.session_key(key)),
       answer_limit_(answer_limit),
@@ -29,7 +30,12 @@ Dial::State Dial::advance(double time) {
     if (!error) break;
     if (*error == 0) return State::answered;
     errors_[current_] = *error;
+    is_repeat_ = !is_repeat_ && should_repeat(*error);
     frames_.reset();
+    if (is_repeat_) {
+      due_ = time;
+      continue;
+    }
     const bool busy = is_only_busy(*error);
     if (!busy && ++current_ < errors_.size() && !(route_.proven && first_refused())) continue;
     // Only the first address can show that the peer is gone. The others may lead to other hosts.
@@ -49,6 +55,10 @@ void Dial::start(double time) {
     throw_if_shortage("open a socket");
     return;
   }
+  if (!stream.is_in_process() && address().family != Address::Family::local &&
+      (route_.is_remote || !stays_within_host(stream.socket().get(), address()))) {
+    stream.start_tls(TlsSession::Role::client, {psk_of(key_)});
+  }
   frames_.emplace(std::move(stream));
   frames_->send(request_);
   due_ = time + connect_seconds * (1 << std::min(round_, 4));
@@ -61,6 +71,7 @@ std::optional<int> Dial::continue_attempt(double time) {
         answer_ = std::move(frame->body);
         return 0;
       }
+      if (frame->body == encode(tls_demand)) return ENOPROTOOPT;
       // A socket that tries a free port of its own host may be given that port, and hear itself.
       return frame->mac == request_.mac ? ECONNREFUSED : EKEYREJECTED;
     }
@@ -70,6 +81,14 @@ std::optional<int> Dial::continue_attempt(double time) {
   // later.
   if (!frames_->has_written() && time >= due_) return ETIMEDOUT;
   return std::nullopt;
+}
+
+// A listener behind a forwarded port sees that a connection to loopback has come from elsewhere,
+// and demands TLS. One changed byte in a handshake looks like another key, and so like a peer's
+// end.
+bool Dial::should_repeat(int error) {
+  if (error == ENOPROTOOPT) return !std::exchange(route_.is_remote, true);
+  return error == EKEYREJECTED && frames_->stream().tls() != nullptr;
 }
 
 bool Dial::first_refused() const {
@@ -93,6 +112,7 @@ std::string Dial::attempts() const {
     if (error == untried && !open) continue;
     std::string result = std::generic_category().message(error == untried ? ETIMEDOUT : error);
     if (error == EKEYREJECTED) result = "somebody else listens there";
+    if (error == EBADMSG) result = "a byte was changed on the link";
     if (open && connected()) result = "connected, but no answer";
     lines.push_back(fmt::format("{} ({})", route_.addresses[index].text(), result));
   }

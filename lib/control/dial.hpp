@@ -1,5 +1,6 @@
 // Sends one request to a peer that has several addresses. It tries each address in turn, round
-// after round, until an answer comes that has the right MAC. It never blocks.
+// after round, until an answer comes that has the right MAC. It never blocks. A connection that may
+// leave the host gets TLS, whatever the peer says.
 #pragma once
 
 #include <functional>
@@ -16,6 +17,8 @@ struct Route {
   bool proven = false;             // The first one has answered before.
   // If set, it connects in place of a socket to the first address, which is this process's own.
   std::function<ByteStream()> in_process;
+  bool is_remote =
+      false;  // The peer is on another host, even if the way there is through loopback.
 };
 
 class Dial {
@@ -50,16 +53,19 @@ class Dial {
   void start(double time);
   // Returns the errno that ends the attempt, or 0 for an answer.
   std::optional<int> continue_attempt(double time);
+  bool should_repeat(int error);
   [[nodiscard]] bool first_refused() const;
   [[nodiscard]] bool is_only_busy(int error) const;
 
   Route route_;
+  Key key_;
   Frame request_;
   Key session_key_;
   size_t answer_limit_;
   std::vector<int> errors_;
   size_t current_ = 0;
   int round_ = 0;
+  bool is_repeat_ = false;
   double due_ = 0;  // When to give up connecting, or to start the next round.
   std::optional<FrameStream> frames_;
   Bytes answer_;

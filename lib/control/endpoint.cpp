@@ -3,8 +3,6 @@
 namespace tutti {
 namespace {
 
-// A stopped peer cannot acknowledge a failure, but its kernel keeps the request for it.
-constexpr double acknowledgement_seconds = 0.3;
 constexpr size_t max_failure_bytes = 4000;
 
 }  // namespace
@@ -80,6 +78,16 @@ bool Endpoint::await_failure(double seconds) {
   return failure.is_set();
 }
 
+// On this host, the kernel keeps a request for a peer that is slow or stopped. To another host it
+// goes only after the peer has answered the TLS hello, and the whole takes three round trips.
+double Endpoint::notice_seconds(const std::vector<int>& peers) const {
+  double seconds = 0.3;
+  for (const int peer : peers) {
+    if (roster().is_remote(peer)) seconds = std::max(seconds, 1 + 6 * roster().delay_to(peer));
+  }
+  return seconds;
+}
+
 // The ranks at distances 1, 2, 4, ... pass the failure on to everyone, around any that are lost.
 // Linked peers are told directly, since they will be the first to see this rank go.
 void Endpoint::announce_failure() {
@@ -96,9 +104,10 @@ void Endpoint::announce_failure() {
     });
   }
   // By the time that this task runs, each request has had its first attempt.
-  context.service.post(*this, [this, unanswered] {
-    failure.announced_within(*unanswered == 0 ? 0 : acknowledgement_seconds);
-  });
+  context.service.post(*this,
+                       [this, unanswered, seconds = notice_seconds({peers.begin(), peers.end()})] {
+                         failure.announced_within(*unanswered == 0 ? 0 : seconds);
+                       });
 }
 
 void Endpoint::say_goodbye() {

@@ -44,6 +44,8 @@ class Endpoint final : public Handler {
   RpcResult ping_and_wait(int peer, double timeout);
   // Returns when the service thread has served the requests that have reached this process.
   void catch_up();
+  // How long to wait for the peers to acknowledge a request before this rank may exit.
+  [[nodiscard]] double notice_seconds(const std::vector<int>& peers) const;
   // Returns whether the communicator has failed, given the reports that come within `seconds`.
   bool await_failure(double seconds);
 

@@ -1,8 +1,5 @@
 #include "lib/control/frame_stream.hpp"
 
-#include <fmt/core.h>
-#include <sodium.h>
-
 #include <algorithm>
 #include <cerrno>
 
@@ -11,68 +8,29 @@ namespace {
 
 constexpr uint32_t frame_magic = 0x69747574;
 
-void start_sodium() {
-  static const bool started = sodium_init() >= 0;
-  if (!started) throw Failure(TUTTI_SYSTEM_ERROR, "cannot start libsodium");
-}
-
-// BLAKE2b, which is a message authentication code when it is given a key.
-void keyed_hash(std::span<char> digest, std::span<const std::byte> text, const Key& key) {
-  start_sodium();
-  crypto_generichash(reinterpret_cast<uint8_t*>(digest.data()), digest.size(),
-                     reinterpret_cast<const uint8_t*>(text.data()), text.size(),
-                     reinterpret_cast<const uint8_t*>(key.data()), key.size());
-}
-
-Mac mac_of(const Key& key, const Bytes& body) {
-  Mac mac;
-  keyed_hash(mac, body, key);
-  return mac;
-}
-
 }  // namespace
-
-Key derive_key(std::initializer_list<std::string_view> parts) {
-  Key key(crypto_generichash_KEYBYTES, 0);
-  keyed_hash(key, encode(std::vector<std::string>(parts.begin(), parts.end())), {});
-  return key;
-}
-
-uint64_t random_number() {
-  start_sodium();
-  uint64_t number = 0;
-  randombytes_buf(&number, sizeof number);
-  return number;
-}
-
-std::string random_text() {
-  return fmt::format("{:016x}{:016x}", random_number(), random_number());
-}
 
 Frame::Frame(const Key& key, Bytes content) : mac(mac_of(key, content)), body(std::move(content)) {}
 
-bool Frame::verify(const Key& key) const {
-  return sodium_memcmp(mac_of(key, body).data(), mac.data(), mac.size()) == 0;
-}
+bool Frame::verify(const Key& key) const { return are_equal(mac_of(key, body), mac); }
 
 Key Frame::session_key(const Key& key) const { return derive_key({key, {mac.data(), mac.size()}}); }
 
 void FrameStream::send(const Frame& frame) {
-  const Prefix prefix{frame_magic, static_cast<uint32_t>(frame.body.size()), frame.mac};
-  std::ranges::copy(std::as_bytes(std::span(&prefix, 1)), std::back_inserter(outgoing_));
-  outgoing_.insert(outgoing_.end(), frame.body.begin(), frame.body.end());
+  outgoing_.push_back(frame);
   flush();
 }
 
 bool FrameStream::flush() {
-  if (outgoing_.empty()) return true;
-  if (ended()) return false;
-  written_ += moved(stream_.write(std::span(outgoing_).subspan(written_)));
-  has_written_ = has_written_ || written_ > 0;
-  if (written_ < outgoing_.size()) return false;
-  outgoing_ = Bytes();
-  written_ = 0;
-  return true;
+  for (; !outgoing_.empty() && !ended(); outgoing_.pop_front(), written_ = 0) {
+    const Frame& frame = outgoing_.front();
+    const Prefix prefix{frame_magic, static_cast<uint32_t>(frame.body.size()), frame.mac};
+    const size_t of_prefix = std::min(written_, sizeof prefix);
+    written_ += moved(stream_.write(std::as_bytes(std::span(&prefix, 1)).subspan(of_prefix),
+                                    std::span(frame.body).subspan(written_ - of_prefix)));
+    if (written_ < sizeof prefix + frame.body.size()) return false;
+  }
+  return outgoing_.empty();
 }
 
 std::optional<Frame> FrameStream::receive(size_t limit) {
@@ -88,7 +46,7 @@ std::optional<Frame> FrameStream::receive(size_t limit) {
   // The body grows with what has come, and not with what its length claims.
   while (body_.size() < prefix_.length) {
     const size_t before = body_.size();
-    body_.resize(std::min<size_t>(prefix_.length, before + (64 << 10)));
+    body_.resize(std::min<size_t>(prefix_.length, before + 4 * TlsSession::record_bytes));
     body_.resize(before + moved(stream_.read(std::span(body_).subspan(before))));
     if (body_.size() == before) return std::nullopt;
   }

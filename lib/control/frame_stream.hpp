@@ -2,25 +2,14 @@
 // its sender knows a key. A frame's layout never changes, so ranks can report a version mismatch.
 #pragma once
 
-#include <array>
-#include <initializer_list>
+#include <list>
 #include <optional>
-#include <string>
-#include <string_view>
 
+#include "lib/control/keys.hpp"
 #include "lib/control/wire.hpp"
 #include "lib/os/byte_stream.hpp"
 
 namespace tutti {
-
-// Keys are secret bytes. The empty key is for frames that anyone may send.
-using Key = std::string;
-using Mac = std::array<char, 16>;
-
-Key derive_key(std::initializer_list<std::string_view> parts);
-uint64_t random_number();
-// 128 random bits, in hexadecimal.
-std::string random_text();
 
 struct Frame {
   Frame() = default;
@@ -34,6 +23,9 @@ struct Frame {
   Bytes body;
 };
 
+// The body of a listener's answer to plain text from another host.
+inline constexpr uint32_t tls_demand = 0x534c54;
+
 class FrameStream {
  public:
   explicit FrameStream(ByteStream stream) : stream_(std::move(stream)) {}
@@ -45,12 +37,13 @@ class FrameStream {
   // or anything else than a frame, ends the stream.
   std::optional<Frame> receive(size_t limit);
 
-  [[nodiscard]] bool has_written() const { return has_written_; }
+  [[nodiscard]] bool has_written() const { return stream_.has_written(); }
   [[nodiscard]] bool ended() const { return error_.has_value(); }
   // The errno that ended the stream, or 0.
   [[nodiscard]] int error() const { return error_.value_or(0); }
   [[nodiscard]] pollfd entry() const;
   ByteStream& stream() { return stream_; }
+  [[nodiscard]] const ByteStream& stream() const { return stream_; }
   // The descriptor is empty within a process.
   [[nodiscard]] const Descriptor& socket() const { return stream_.socket(); }
 
@@ -64,9 +57,8 @@ class FrameStream {
   size_t moved(std::optional<size_t> result);
 
   ByteStream stream_;
-  Bytes outgoing_;
-  size_t written_ = 0;
-  bool has_written_ = false;
+  std::list<Frame> outgoing_;
+  size_t written_ = 0;  // Of the first frame, with its prefix.
   Prefix prefix_{};
   size_t prefix_read_ = 0;
   Bytes body_;

@@ -21,7 +21,10 @@ LinkHandshake::LinkHandshake(Connector& connector, Traffic traffic, ReadyLink re
   untried_ = choice.modules;
   modules_left_ = untried_.size();
   if (choice.shm || choice.tcp) untried_.emplace_back(is_over_tcp_ ? tcp_name : shm_name);
-  for (const ByteStream& stream : ready_.sockets) sockets_.push_back(stream.socket().get());
+  for (const ByteStream& stream : ready_.sockets) {
+    sockets_.push_back(stream.socket().get());
+    if (stream.tls() != nullptr && context_.settings.encryption) sessions_.push_back(stream.tls());
+  }
 }
 
 pollfd LinkHandshake::entry() const {
@@ -103,7 +106,8 @@ std::unique_ptr<TransportLink> LinkHandshake::connect() {
   LinkRequest request{.sockets = sockets_,
                       .window = shares_window ? connector_.epoch_ + 1 : 0,
                       .flight_bytes = depth_of_path > 1 ? max_message_bytes * 2 * depth_of_path : 0,
-                      .channel = ready_.id.channel};
+                      .channel = ready_.id.channel,
+                      .sessions = sessions_};
   if (sockets_.front() >= 0) return transport->connect(request);
   const InProcess in_process{ready_.sockets.front(), context_.doorbell(traffic_),
                              [this] { return is_window_in_process(); }};

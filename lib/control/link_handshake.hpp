@@ -31,7 +31,8 @@ class LinkHandshake final : public Task {
   const bool is_over_tcp_;
   const int depth_;
   std::vector<int> sockets_;
-  std::vector<std::string> untried_;  // The first one is being tried.
+  std::vector<TlsSession*> sessions_;  // Empty if the data are not to be encrypted.
+  std::vector<std::string> untried_;   // The first one is being tried.
   size_t modules_left_ = 0;
   Shortage shortage_;
   bool lacks_descriptors_ = false;

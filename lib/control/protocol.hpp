@@ -10,7 +10,7 @@
 namespace tutti {
 
 // Covers everything that ranks send each other, on every transport.
-inline constexpr uint32_t wire_version = 2;
+inline constexpr uint32_t wire_version = 3;
 
 // One of a lane's links. Point-to-point traffic has only channel 0.
 struct LinkId {

@@ -6,10 +6,15 @@
 
 namespace tutti {
 
-// Peers give a rank up only after `silence`, so a gap of half of that is noticed in good time.
+// The floor keeps an ordinary delay in scheduling from looking like a stop.
+double Reachability::shortest_silence() const {
+  return std::min(context_.settings.silence, std::max(context_.settings.timeout, 0.5));
+}
+
+// Peers give a rank up only after that time, so a gap of half of it is noticed in good time.
 void Reachability::watch_for_stops() {
   if (remote_ranks().empty()) return;
-  const double silence = context_.settings.silence;
+  const double silence = shortest_silence();
   // The service's own clock leaves out the time of a stop, so this reads the real one.
   context_.service.repeat(endpoint_, silence / 8, [=, this, last = now()](double) mutable {
     if (now() - std::exchange(last, now()) >= silence / 2) ping_remote_ranks();

@@ -1,11 +1,11 @@
 // Tracks which ranks on other hosts may have gone on without this rank and failed to tell it so.
 //
 // Ranks that shrink send a notice to the ranks that they leave out, but a network partition loses
-// it. If they have ended by the time that the network is back, they look like ranks that were
-// killed. So shrink must not take a rank for dead that is *doubted*: one that has not been heard
-// from since a sign of a partition. There are three such signs. A remote rank fell silent, to this
-// rank or to a peer, on any communicator of the process; this process was stopped; or the end of
-// its init was slow to come.
+// it, and a stopped rank on another host does not get it. If they have ended by the time that it is
+// back, they look like ranks that were killed. So shrink must not take a rank for dead that is
+// *doubted*: one that has not been heard from since a sign of a partition. There are three such
+// signs. A remote rank fell silent, to this rank or to a peer, on any communicator of the process;
+// this process was stopped; or the end of its init was slow to come.
 #pragma once
 
 #include <deque>
@@ -24,6 +24,9 @@ class Reachability {
   // From now on the service thread notices if the process was stopped. It stays asleep for a
   // communicator that lies on one host or is too large to shrink.
   void watch_for_stops();
+
+  // After how many seconds a shrink leaves out a rank that answers nothing.
+  [[nodiscard]] double shortest_silence() const;
 
   void on_silence(int peer, double since);
   void on_silence_elsewhere();

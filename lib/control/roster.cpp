@@ -102,7 +102,7 @@ TransportChoice transports_between(const Card& lower, const Card& higher) {
 }
 
 Route control_route_between(const Card& from, const Card& to) {
-  Route route{tcp_addresses(from, to, 0)};
+  Route route{.addresses = tcp_addresses(from, to, 0), .is_remote = from.host != to.host};
   if (share_unix_sockets(from, to)) {
     route.addresses.insert(route.addresses.begin(), {Address::Family::local, to.local_name});
   }
@@ -194,7 +194,10 @@ int Roster::connections_between(int one, int other) const {
 
 Route Roster::link_route(int peer, int connection) const {
   const TransportChoice choice = transports_to(peer);
-  if (!choice.shm) return {tcp_addresses(card(rank), card(peer), connection)};
+  if (!choice.shm) {
+    return {.addresses = tcp_addresses(card(rank), card(peer), connection),
+            .is_remote = is_remote(peer)};
+  }
   Route route = control_route(peer);
   if (!choice.tcp) route.addresses.resize(1);
   return route;

@@ -292,4 +292,13 @@ std::vector<std::shared_ptr<Handler>> Service::all_handlers() {
   return handlers;
 }
 
+std::vector<Key> Service::all_keys() {
+  std::vector<Key> keys;
+  for (const auto& handler : all_handlers()) {
+    keys.push_back(handler->roster().key);
+    if (const Key& key = handler->roster().join_key.key; !key.empty()) keys.push_back(key);
+  }
+  return keys;
+}
+
 }  // namespace tutti

@@ -116,6 +116,7 @@ class Service {
   void enqueue(const Handler* handler, std::unique_ptr<Task> task);
   std::shared_ptr<Handler> find(HandlerKey key);
   std::vector<std::shared_ptr<Handler>> all_handlers();
+  std::vector<Key> all_keys();
 
   Doorbell doorbell_;
   std::shared_ptr<const Listener> local_;
@@ -129,7 +130,7 @@ class Service {
   // Only the service thread touches these.
   Stopwatch clock_;
   double last_tick_ = 0;
-  Acceptor acceptor_;
+  Acceptor acceptor_{[this] { return all_keys(); }};
   std::vector<FrameStream> incoming_in_process_;
   Shortage accept_shortage_;
   double accept_again_at_ = 0;

@@ -14,7 +14,14 @@ void StallMonitor::check(double timeout, bool blocks, uint64_t gpu_calls) {
                           [&] { return watchdog_.find_silent(ranks); });
   }
   if (const std::optional<LinkId> lost = executor_.find_lost_link()) {
-    return on_loss(lost->peer, {links_[*lost] != nullptr ? links_[*lost]->why_closed() : ""});
+    const std::string why = links_[*lost] != nullptr ? links_[*lost]->why_closed() : "";
+    // Survivors make the link again and repeat the call, so no error would tell of the fault.
+    if (control_.settings.survive && !why.empty()) {
+      warn_once(control_.settings.verbosity,
+                fmt::format("the link of rank {} to {} broke: {}", control_.rank,
+                            control_.roster().describe(lost->peer), why));
+    }
+    return on_loss(lost->peer, {why});
   }
   const LinkId link = executor_.awaited_link();
   const int peer = link.peer;

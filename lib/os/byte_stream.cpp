@@ -41,19 +41,34 @@ std::array<ByteStream, 2> ByteStream::pair_in_process() {
   return ends;
 }
 
-std::optional<size_t> ByteStream::write(std::span<const std::byte> bytes) {
-  if (!end_) return write_some(socket_.get(), bytes);
+void ByteStream::start_tls(TlsSession::Role role, std::vector<Psk> keys) {
+  tls_ = std::make_unique<TlsSession>(socket_.get(), role, std::move(keys));
+}
+
+std::optional<size_t> ByteStream::write(std::span<const std::byte> first,
+                                        std::span<const std::byte> second) {
+  if (tls_) return tls_->write(first, second);
+  const std::optional<size_t> count =
+      end_ ? write_in_process(first, second) : write_some(socket_.get(), first, second);
+  has_written_ = has_written_ || count > 0U;
+  return count;
+}
+
+std::optional<size_t> ByteStream::write_in_process(std::span<const std::byte> first,
+                                                   std::span<const std::byte> second) {
   Queue& queue = *end_->outgoing;
   const std::lock_guard lock(queue.mutex);
   if (queue.closed) {
     errno = EPIPE;
     return std::nullopt;
   }
-  queue.bytes.insert(queue.bytes.end(), bytes.begin(), bytes.end());
-  return bytes.size();
+  for (const auto piece : {first, second})
+    queue.bytes.insert(queue.bytes.end(), piece.begin(), piece.end());
+  return first.size() + second.size();
 }
 
 std::optional<size_t> ByteStream::read(std::span<std::byte> bytes) {
+  if (tls_) return tls_->read(bytes);
   if (!end_) return read_some(socket_.get(), bytes);
   Queue& queue = *end_->incoming;
   const std::lock_guard lock(queue.mutex);
@@ -72,7 +87,7 @@ std::optional<size_t> ByteStream::read(std::span<std::byte> bytes) {
 }
 
 pollfd ByteStream::entry(short events) const {
-  if (!end_) return {socket_.get(), events, 0};
+  if (!end_) return {socket_.get(), tls_ ? tls_->poll_events(events) : events, 0};
   Queue& queue = *end_->incoming;
   const std::lock_guard lock(queue.mutex);
   const bool readable = !queue.bytes.empty() || queue.object || queue.closed;

@@ -1,11 +1,13 @@
-// One end of a non-blocking byte stream between two ranks: a socket, or a queue in memory if both
-// ranks are in one process. The queue takes no descriptor, of which n threads would need n².
+// One end of a non-blocking byte stream between two ranks: a socket, with or without TLS, or a
+// queue in memory if both ranks are in one process. The queue takes no descriptor, of which n
+// threads would need n².
 #pragma once
 
 #include <array>
 #include <optional>
 
 #include "lib/os/descriptor.hpp"
+#include "lib/os/tls.hpp"
 
 namespace tutti {
 
@@ -22,8 +24,16 @@ class ByteStream {
   // The descriptor is empty within a process.
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
+  // Call before the first byte. The ends must then write and read in the same pieces.
+  void start_tls(TlsSession::Role role, std::vector<Psk> keys);
+  // Null for plain text.
+  [[nodiscard]] TlsSession* tls() const { return tls_.get(); }
+  // Whether any byte has gone, which shows that the socket has connected.
+  [[nodiscard]] bool has_written() const { return tls_ ? tls_->has_written() : has_written_; }
+
   // These behave as write_some and read_some.
-  std::optional<size_t> write(std::span<const std::byte> bytes);
+  std::optional<size_t> write(std::span<const std::byte> first,
+                              std::span<const std::byte> second = {});
   std::optional<size_t> read(std::span<std::byte> bytes);
   // Within a process the entry has no descriptor, and its `revents` are set already.
   [[nodiscard]] pollfd entry(short events) const;
@@ -40,8 +50,13 @@ class ByteStream {
     void operator()(End* end) const;
   };
 
+  std::optional<size_t> write_in_process(std::span<const std::byte> first,
+                                         std::span<const std::byte> second);
+
   Descriptor socket_;
+  std::unique_ptr<TlsSession> tls_;
   std::unique_ptr<End, Close> end_;
+  bool has_written_ = false;
 };
 
 }  // namespace tutti

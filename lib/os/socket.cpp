@@ -168,10 +168,32 @@ std::optional<Address> local_address(const Descriptor& socket) {
   return end_of(socket.get(), getsockname);
 }
 
-void stop_pacing_within_host(int socket) {
-  const std::optional<Address> near_end = end_of(socket, getsockname);
+bool stays_within_host(int socket, const Address& far_end) {
+  return far_end.is_loopback() ||
+         end_of(socket, getsockname).value_or(Address()).host == far_end.host;
+}
+
+bool stays_within_host(int socket) {
   const std::optional<Address> far_end = end_of(socket, getpeername);
-  if (!near_end || !far_end || (near_end->host != far_end->host && !far_end->is_loopback())) return;
+  return far_end && stays_within_host(socket, *far_end);
+}
+
+std::string describe_incoming(int socket) {
+  const auto text = [&](auto ask) {
+    const std::optional<Address> address = end_of(socket, ask);
+    return address ? address->text() : "an unknown address";
+  };
+  return fmt::format("from {} to {}", text(getpeername), text(getsockname));
+}
+
+std::optional<std::byte> peek_byte(const Descriptor& socket) {
+  std::byte next{};
+  if (recv(socket.get(), &next, 1, MSG_PEEK) != 1) return std::nullopt;
+  return next;
+}
+
+void stop_pacing_within_host(int socket) {
+  if (!stays_within_host(socket)) return;
   constexpr std::string_view algorithm = "reno";
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm.data(), algorithm.size());
 }

@@ -43,6 +43,14 @@ Descriptor start_connecting(const Address& address);
 // This process's end of an IP socket. Empty for any other socket.
 std::optional<Address> local_address(const Descriptor& socket);
 inline bool is_tcp(const Descriptor& socket) { return local_address(socket).has_value(); }
+// Whether a TCP socket's packets to `far_end` stay on this host.
+bool stays_within_host(int socket, const Address& far_end);
+// The same for a socket that is connected. One that has been reset counts as leaving the host.
+bool stays_within_host(int socket);
+// Such as "from 192.0.2.1:5000 to 192.0.2.2:40112", for the bytes that arrive on a TCP socket.
+std::string describe_incoming(int socket);
+// The next byte to be read, if one has come.
+std::optional<std::byte> peek_byte(const Descriptor& socket);
 // Within a host nothing is congested, and an algorithm that paces, such as BBR, only adds delay. So
 // a connection from an address to itself gets Reno, which any process may choose.
 void stop_pacing_within_host(int socket);

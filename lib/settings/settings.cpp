@@ -221,6 +221,8 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { pass_on(s, "verbs_pin", flag(v)); }, false, true},
     {"secret", "", "only ranks that know it can join; tutti-run and tickets bring their own",
      [](Settings& s, Text v) { s.secret = v; }, true},
+    {"encryption", "1", "encrypt the data that TCP carries between hosts; all ranks must agree",
+     [](Settings& s, Text v) { s.encryption = flag(v); }, false, true},
     {"name", "", "the communicator's name in errors and store keys", set_name},
     {"spin", "auto", "seconds, or inf, for which a waiter spins before it sleeps", set_spin},
     {"threads", "auto", "how many threads work on a large call; by default, one for each own CPU",
@@ -385,9 +387,11 @@ std::string Settings::text_of(std::string_view key) const {
 }
 
 std::vector<std::string> Settings::shared() const {
-  return {fmt::format("algorithm={}", algorithm), fmt::format("reproducible={:d}", reproducible),
+  return {fmt::format("algorithm={}", algorithm),
+          fmt::format("reproducible={:d}", reproducible),
           fmt::format("narrow_partials={:d}", narrow_partials),
           fmt::format("survive={:d}", survive),
+          fmt::format("encryption={:d}", encryption),
           fmt::format("tuning={}", costs ? fingerprint(*costs) : "none")};
 }
 

@@ -63,6 +63,7 @@ struct Settings {
 
   size_t cuda_buffer = 0;  // In bytes.
   bool gpudirect = false;
+  bool encryption = true;
   std::vector<std::string> interfaces;
   std::vector<int> ports;
   int connections = 0;  // 0 for auto, as in `threads`.

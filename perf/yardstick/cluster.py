@@ -66,8 +66,8 @@ def make_hosts(count: int) -> None:
         shell(f"ip netns add host{host}; ip -n host{host} link set lo up")
 
 
-def connect_by_switches(count: int) -> None:
-    """Each host gets two links, which are limited in both directions."""
+def connect_by_switches(count: int, limited: bool) -> None:
+    """Each host gets two links, which may be limited in both directions."""
     for link, network in enumerate(["192.0.2", "198.51.100"]):
         shell(f"ip link add switch{link} up type bridge")
         for host in range(count):
@@ -76,9 +76,10 @@ def connect_by_switches(count: int) -> None:
                 ip link add {port} up master switch{link} type veth \
                     peer name eth{link} netns host{host}
                 {inside} address add {network}.{host + 1}/24 dev eth{link}
-                {inside} link set eth{link} up
-                tc qdisc add dev {port} {SHAPER}
-                tc -n host{host} qdisc add dev eth{link} {SHAPER}""")
+                {inside} link set eth{link} up""")
+            if limited:
+                shell(f"tc qdisc add dev {port} {SHAPER}")
+                shell(f"tc -n host{host} qdisc add dev eth{link} {SHAPER}")
 
 
 def connect_by_relay(count: int, delay_ms: float, limited: bool) -> subprocess.Popen[bytes]:
@@ -165,6 +166,11 @@ def algorithms(scenario: Scenario, size: int, args: argparse.Namespace) -> list[
 def columns_for(scenario: Scenario, args: argparse.Namespace) -> dict[str, Column]:
     tutti, env = programs.tutti_harness(args.prefix, args.dtype)
     columns = {"tutti": Column(tutti, env, args.sizes)}
+    if args.openssl:
+        folder = {"LD_LIBRARY_PATH": f"{args.openssl.resolve()}/lib:{env['LD_LIBRARY_PATH']}"}
+        columns["tutti, other OpenSSL"] = Column(tutti, env | folder, args.sizes)
+    if args.plain:
+        columns["tutti, plain text"] = Column(tutti, env | {"TUTTI_ENCRYPTION": "0"}, args.sizes)
     if args.baseline:
         baseline = programs.tutti_harness(args.baseline, args.dtype)
         columns["tutti baseline"] = Column(*baseline, args.sizes)
@@ -199,7 +205,7 @@ def compare(row: Row, hosts: int, streams: dict[str, float], args: argparse.Name
     times, notes = row["us"], []
     # An allreduce makes each host send at least this many bytes.
     sent = 2 * (hosts - 1) / hosts * row["bytes"] if args.collective.startswith("allreduce") else 0
-    if sent and (args.limit or not args.delay):
+    if sent and (args.limit or not (args.delay or args.no_limit)):
         row["link_limit_us"] = sent / LINK_BYTES_PER_SECOND * 1e6
         notes.append(f"{row['link_limit_us'] / times['tutti']:.0%} of one link's limit")
     if sent and streams:
@@ -223,6 +229,10 @@ def report(name: str, rows: list[Row], notes: list[list[str]]) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def openssl_version(program: str) -> str:
+    return subprocess.check_output([program, "version"], text=True).split()[1]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="where tutti is installed")
@@ -239,6 +249,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--links", type=int, default=1, choices=[1, 2], help="for each host")
     parser.add_argument("--delay", type=float, default=0, metavar="MS", help="one way")
     parser.add_argument("--limit", action="store_true", help="keep to 1 Gbit/s with --delay too")
+    parser.add_argument("--no-limit", action="store_true", help="do not keep to 1 Gbit/s")
+    parser.add_argument("--plain", action="store_true", help="also time tutti with encryption=0")
+    parser.add_argument(
+        "--openssl", type=Path, metavar="PREFIX", help="also time tutti with the OpenSSL there"
+    )
     parser.add_argument("--forced", action="store_true", help="time each algorithm, and not Gloo")
     parser.add_argument(
         "--tune", action="store_true", help="run tutti-tune first, and use its file"
@@ -276,7 +291,7 @@ def main() -> None:
     make_hosts(count)
     relay = connect_by_relay(count, args.delay, args.limit) if args.delay else None
     if not relay:
-        connect_by_switches(count)
+        connect_by_switches(count, not args.no_limit)
 
     streams = {
         kind: max(stream_rate(*directions) for _ in range(args.rounds))
@@ -302,6 +317,9 @@ def main() -> None:
         relay.communicate()
     if args.json:
         versions = {} if args.forced else {"Gloo": programs.gloo_version()}
+        versions["OpenSSL"] = openssl_version("openssl")
+        if args.openssl:
+            versions["other OpenSSL"] = openssl_version(f"{args.openssl}/bin/openssl")
         content = {
             "versions": versions,
             "hop_ns": hop,

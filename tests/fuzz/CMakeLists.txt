@@ -5,7 +5,7 @@ target_compile_options(tutti_fuzz_entry PUBLIC -UNDEBUG -ffunction-sections)
 target_link_options(tutti_fuzz_entry PUBLIC -fsanitize=fuzzer LINKER:--gc-sections)
 
 add_custom_target(fuzzers)
-foreach(parser control envelopes frames handshake roster tcp ticket)
+foreach(parser control envelopes frames handshake roster tcp ticket tls)
   add_executable(${parser}_fuzzer EXCLUDE_FROM_ALL ${parser}.cpp)
   target_link_libraries(${parser}_fuzzer PRIVATE tutti_fuzz_entry)
   set_target_properties(${parser}_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzzers)

@@ -230,6 +230,28 @@ TEST_CASE("a rank that was stopped and cut off until the others had ended does n
   job.finish();
 }
 
+// Its kernel has only the TLS hello of the notice. A short timeout makes the others leave it out
+// long before `silence`.
+TEST_CASE(
+    "a rank on another host that was stopped until the others had ended does not go on alone") {
+  if (!Hosts::available()) return;
+  const Hosts hosts(2);
+  const Settings settings =
+      GENERATE(Settings{{"silence", short_setting}}, Settings{{"timeout", "2"}});
+  Job job(across(hosts, 2, 3, settings), [&](Rank& me) {
+    me.meet("started");
+    if (me.rank != 1) return me.await("stopped"), shrink(me, me.rank / 2, 2);
+    raise(SIGSTOP);
+    tutti_comm* part = nullptr;
+    RANK_FAILS(tutti_comm_shrink(me.comm, nullptr, &part), TUTTI_PEER_LOST, "is fenced");
+  });
+  job.await_stop(1);
+  job.signal("stopped");
+  CHECK(job.wait(0) + job.wait(2) == 0);
+  job.resume(1);
+  job.finish();
+}
+
 TEST_CASE("a rank that has heard from its peers since it was stopped goes on alone when they die") {
   if (!Hosts::available()) return;
   const Hosts hosts(2);
@@ -271,11 +293,8 @@ TEST_CASE("a rank on another host that died before it had a link counts as dead,
 TEST_CASE("split and shrink refuse a change to an inherited setting, and accept the same value") {
   run({.settings = {{"transports", "shm,tcp"}}}, [](Rank& me) {
     tutti_comm* part = nullptr;
-    const Settings changes{{"transports", "tcp"},
-                           {"interface", "lo"},
-                           {"connections", "2"},
-                           {"ports", "5000"},
-                           {"secret", "another"}};
+    const Settings changes{{"transports", "tcp"}, {"interface", "lo"},   {"connections", "2"},
+                           {"ports", "5000"},     {"secret", "another"}, {"encryption", "0"}};
     for (const auto& [key, value] : changes) {
       const ConfigPointer config = make_config({{key, value}});
       RANK_FAILS(tutti_comm_split(me.comm, 0, 0, config.get(), &part), TUTTI_INVALID_ARGUMENT, key);

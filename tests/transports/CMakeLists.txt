@@ -3,8 +3,9 @@ tutti_test(conformance
   LIBRARIES tutti_test_support tutti_control)
 
 tutti_test(links
-  SOURCES descriptors_test.cpp frames_test.cpp identity_test.cpp keepalive_test.cpp
-  LIBRARIES tutti_test_support tutti_membership)
+  SOURCES descriptors_test.cpp frames_test.cpp identity_test.cpp keepalive_test.cpp privacy_test.cpp
+          tls_test.cpp
+  LIBRARIES tutti_test_support tutti_test_program tutti_membership)
 target_compile_options(links_test PRIVATE -O0)
 
 foreach(name faulty stale)

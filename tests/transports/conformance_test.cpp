@@ -38,7 +38,9 @@ std::vector<Subject> subjects() {
   return {shm("shm", {}),
           shm("shm with single copies, about to wrap", {SingleCopy::always, UINT32_MAX - 2}),
           {"tcp", tcp},
-          {"tcp on three connections", tcp, false, 3}};
+          {"tcp on three connections", tcp, false, 3},
+          {"tcp with TLS", link_maker_with_tls},
+          {"tcp with TLS on three connections", link_maker_with_tls, false, 3}};
 }
 
 void between_processes(const std::function<void(Scene)>& test) {

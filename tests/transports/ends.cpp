@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <list>
 #include <thread>
 
 #include "lib/control/module_handshake.hpp"
@@ -16,6 +17,7 @@
 #include "lib/modules/regions.hpp"
 #include "lib/os/clock.hpp"
 #include "tests/support/handshake.hpp"
+#include "transports/tcp/tcp.hpp"
 
 namespace tutti::testing {
 namespace {
@@ -87,6 +89,37 @@ LinkMaker link_maker_of(std::shared_ptr<Transport> built_in) {
     std::vector<pollfd> entries{{request.sockets.front(), POLLIN, 0}};
     while (!join_with_retries(*link)) sleep_on(entries);
     return link;
+  };
+}
+
+// The sessions must outlive their links, and every end's process is short-lived.
+LinkMaker link_maker_with_tls() {
+  return [](LinkRequest request) {
+    static std::mutex mutex;
+    static auto& kept = *new std::list<TlsSession>;
+    std::vector<TlsSession*> sessions;
+    for (const int socket : request.sockets) {
+      sockaddr_in near{}, far{};
+      socklen_t length = sizeof near;
+      getsockname(socket, reinterpret_cast<sockaddr*>(&near), &length);
+      getpeername(socket, reinterpret_cast<sockaddr*>(&far), &length);
+      const auto role =
+          near.sin_port < far.sin_port ? TlsSession::Role::client : TlsSession::Role::server;
+      std::unique_lock lock(mutex);
+      TlsSession& tls =
+          *sessions.emplace_back(&kept.emplace_back(socket, role, std::vector{psk_of("key")}, 100));
+      lock.unlock();
+      for (std::array<std::byte, 1> byte{}; tls.write(byte) != 1;) {
+        std::vector<pollfd> entries{{socket, tls.poll_events(POLLOUT), 0}};
+        sleep_on(entries);
+      }
+      for (std::array<std::byte, 1> byte{}; tls.read(byte) != 1;) {
+        std::vector<pollfd> entries{{socket, POLLIN, 0}};
+        sleep_on(entries);
+      }
+    }
+    request.sessions = sessions;
+    return make_tcp_transport()->connect(request);
   };
 }
 

@@ -26,6 +26,7 @@ struct Subject {
 };
 
 LinkMaker link_maker_of(std::shared_ptr<Transport> built_in);
+LinkMaker link_maker_with_tls();
 LinkMaker link_maker_of_module(std::shared_ptr<Transport> module);
 // Loads a module by its name or path, which must happen before the forks.
 Subject module_subject(const char* name, size_t flight_bytes);

@@ -1,6 +1,6 @@
 // A message is a header on the first connection, and then its bytes. A large message is cut into
 // equal stripes, one for each connection. The kernel's buffers are the queue; what they do not take
-// at once waits in the link's outbox.
+// at once waits in the link's outbox. Between hosts each connection has a TLS session.
 #include "transports/tcp/tcp.hpp"
 
 #include <linux/sockios.h>
@@ -14,6 +14,7 @@
 #include "lib/os/invariant.hpp"
 #include "lib/os/lazy_memory.hpp"
 #include "lib/os/socket.hpp"
+#include "lib/os/tls.hpp"
 
 namespace tutti {
 namespace {
@@ -23,17 +24,23 @@ struct Header {
   uint64_t size;
 };
 
-// A read for a header asks for this much more, so that a small message takes one system call.
+// A read for a header asks for this much more, so that a small message takes one system call. A TLS
+// session reads ahead by itself.
 constexpr size_t read_ahead_bytes = 20 << 10;
 constexpr size_t min_striped_bytes = 32 << 10;
 
 class TcpLink final : public TransportLink {
  public:
   explicit TcpLink(const LinkRequest& request)
-      : TransportLink(request), inbox_(sizeof(Header) + read_ahead_bytes) {
+      : TransportLink(request),
+        inbox_(sizeof(Header) + (request.sessions.empty() ? read_ahead_bytes : 0)) {
     for (const int socket : request.sockets) {
       stop_pacing_within_host(socket);
       connections_.push_back({socket});
+    }
+    for (size_t index = 0; index < request.sessions.size(); ++index) {
+      connections_[index].tls = request.sessions[index];
+      connections_[index].tls->read_ahead();
     }
     for (size_t slot = 0; slot < outbox_.size(); ++slot) {
       outbox_[slot].storage = memory_.data() + (1 + slot) * max_message_bytes;
@@ -139,6 +146,7 @@ class TcpLink final : public TransportLink {
 
   struct Connection {
     int socket;
+    TlsSession* tls = nullptr;
     uint64_t flushed = 0;  // Messages whose stripe the kernel has taken.
     size_t written = 0;    // Bytes of the next message.
     size_t received = 0;   // Bytes of the incoming message's stripe.
@@ -181,7 +189,7 @@ class TcpLink final : public TransportLink {
       if (total == 0) continue;
       const size_t of_header = std::min(connection.written, header.size());
       const auto body = message.bytes.subspan(offset, size).subspan(connection.written - of_header);
-      connection.written += moved(write_some(connection.socket, header.subspan(of_header), body));
+      connection.written += write(connection, header.subspan(of_header), body);
       if (connection.written < total) return;
     }
   }
@@ -191,7 +199,7 @@ class TcpLink final : public TransportLink {
   bool read_header() {
     std::memmove(inbox_.data(), inbox_.data() + begin_, buffered());
     end_ -= std::exchange(begin_, 0);
-    end_ += moved(read_some(connections_[0].socket, std::span(inbox_).subspan(end_)));
+    end_ += read(connections_[0], std::span(inbox_).subspan(end_), {});
     return end_ >= sizeof(Header);
   }
 
@@ -209,7 +217,7 @@ class TcpLink final : public TransportLink {
     const std::span missing(target + offset + connection.received, size - connection.received);
     // The same read takes the next header, if it is there.
     const auto ahead = std::span(inbox_).first(index == 0 ? sizeof(Header) : 0);
-    const size_t count = moved(read_some(connection.socket, missing, ahead));
+    const size_t count = read(connection, missing, ahead);
     const size_t wanted = std::min(count, missing.size());
     if (index == 0) {
       begin_ = 0;
@@ -218,9 +226,19 @@ class TcpLink final : public TransportLink {
     return connection.received += wanted;
   }
 
-  size_t moved(std::optional<size_t> result) {
-    if (!result) set_closed();
-    return result.value_or(0);
+  size_t write(const Connection& to, std::span<const std::byte> first,
+               std::span<const std::byte> second) {
+    const auto count =
+        to.tls != nullptr ? to.tls->write(first, second) : write_some(to.socket, first, second);
+    if (!count) set_closed();
+    return count.value_or(0);
+  }
+
+  size_t read(const Connection& from, std::span<std::byte> first, std::span<std::byte> second) {
+    const auto count =
+        from.tls != nullptr ? from.tls->read(first, second) : read_some(from.socket, first, second);
+    if (!count) set_closed(errno == EBADMSG ? describe_damage(from.socket) : "");
+    return count.value_or(0);
   }
 
   // Room for a message that is fetched with no target, and then for each slot of the outbox.
