@@ -2,14 +2,11 @@
 #include "perf/driver.hpp"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <fstream>
 #include <future>
-#include <utility>
 
 #include "perf/rank.hpp"
 #include "perf/report.hpp"
@@ -20,49 +17,42 @@ namespace {
 constexpr double round_seconds = 0.01;
 constexpr size_t rounds = 5;
 
-// Reads a field of /proc/self/status, in bytes.
-int64_t memory_usage(const std::string& name) {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(name)) return std::stoll(line.substr(name.size())) * 1024;
-  }
-  return 0;
-}
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
-// Counts the lower ranks that have this host's name.
-int local_rank(tutti_comm* comm) {
-  using Name = std::array<char, 256>;
-  std::vector<Name> names(tutti_comm_size(comm));
-  Name own{};
-  gethostname(own.data(), own.size() - 1);
-  check(tutti_allgather(comm, &own, names.data(), sizeof own, TUTTI_UINT8, nullptr, nullptr));
-  return std::count(names.begin(), names.begin() + tutti_comm_rank(comm), own);
+int64_t memory_usage(const std::string& name) {
+  return read_memory_field("/proc/self/status", name);
 }
 
 // The ranks of one thread. Each step is taken on all of them before the next, as in nccl-tests.
 class Driver {
  public:
-  Driver(const Operation& operation, const Flags& flags, std::span<tutti_comm* const> comms)
-      : operation_(operation), flags_(flags), comms_(comms), size_(tutti_comm_size(comms[0])) {
-    if (flags.root >= size_) {
-      throw std::runtime_error(fmt::format("-r {}: the last rank is {}", *flags.root, size_ - 1));
+  Driver(const Operation& operation, const Flags& flags, const Job& job, int thread)
+      : operation_(operation),
+        flags_(flags),
+        comms_(share_of(thread, job.worlds())),
+        size_(tutti_comm_size(job.groups()[0])),
+        last_root_(job.smallest_group() - 1) {
+    if (flags.root > last_root_) {
+      throw std::runtime_error(fmt::format("-r {}: the last rank is {}", *flags.root, last_root_));
     }
-    const bool is_launched = flags.gpus > 0 && flags.ranks_in_process() == 1;
-    for (tutti_comm* comm : comms) {
-      ranks_.emplace_back(operation, flags, comm,
-                          is_launched ? local_rank(comm) : tutti_comm_rank(comm));
+    for (size_t i = 0; i < comms_.size(); ++i) {
+      ranks_.emplace_back(operation, flags, share_of(thread, job.groups())[i],
+                          job.places()[tutti_comm_rank(comms_[i])].device);
     }
-    if (tutti_comm_rank(comms[0]) == 0) report_.emplace(operation, flags, size_);
+    if (tutti_comm_rank(comms_[0]) == 0) report_.emplace(operation, flags, job);
   }
 
-  // Returns whether every result was right.
+  // Returns whether every result was right, and the bandwidth high enough.
   bool run(int64_t memory_before_init) {
     for (const Type& type : flags_.types) {
       for (const Operator& op : flags_.operators) {
         if (!has_meaning(type, op)) continue;
         for (Rank& rank : ranks_) rank.choose_data(type, op);
-        for (int root = flags_.root.value_or(0); root <= flags_.root.value_or(size_ - 1); ++root) {
-          for (const size_t size : flags_.sizes) run_row(type, op, root, size);
+        for (int root = flags_.root.value_or(0); root <= flags_.root.value_or(last_root_); ++root) {
+          for (size_t cycle = 0; flags_.cycles == 0 || cycle < flags_.cycles; ++cycle) {
+            for (const size_t size : flags_.sizes) run_row(type, op, root, size);
+          }
         }
       }
     }
@@ -70,11 +60,17 @@ class Driver {
     const int64_t extra = memory_usage("VmHWM:") - memory_before_init - buffers;
     const double most = combine(std::max<int64_t>(extra, 0), TUTTI_MAX);
     if (report_) report_->finish(most);
-    barrier();  // no rank exits before the report is written
-    return all_right_;
+    // No rank exits before the report is written, since it needs rank 0's verdict.
+    const bool too_slow = combine(report_ && !report_->is_fast_enough(), TUTTI_MAX) > 0;
+    return all_right_ && !too_slow;
   }
 
  private:
+  std::span<tutti_comm* const> share_of(int thread, std::span<tutti_comm* const> comms) const {
+    const size_t each = comms.size() / flags_.threads;
+    return comms.subspan(thread * each, each);
+  }
+
   void run_row(const Type& type, const Operator& op, int root, size_t size) {
     const size_t blocks = operation_.blocked ? size_ : 1, count = size / type.bytes / blocks;
     Row row{count * blocks * type.bytes, count, type,
@@ -126,32 +122,54 @@ class Driver {
       iterations = std::clamp<double>(growth * iterations, iterations + 1, 100 * iterations);
       first = time(iterations);
     }
-    std::array<double, rounds> seconds{first.seconds};
-    for (double& round : std::span(seconds).subspan(1)) round = time(iterations).seconds;
-    std::ranges::sort(seconds);
-    return {seconds[rounds / 2], rounds * first.iterations};
+    std::array<Measurement, rounds> all{first};
+    for (Measurement& round : std::span(all).subspan(1)) round = time(iterations);
+    std::ranges::sort(all, {}, &Measurement::seconds);
+    all[rounds / 2].iterations *= rounds;
+    return all[rounds / 2];
   }
 
-  // The time is the mean over the threads of all processes, so all of them get the same value.
   Measurement time(size_t iterations) {
     const std::vector<Graph> graphs = capture(iterations);
     const size_t timed = iterations * std::max<size_t>(flags_.replays, 1);
     barrier();
-    const auto start = std::chrono::steady_clock::now();
+    untimed_ = {};
+    const auto start = Clock::now();
     graphs.empty() ? post(iterations) : replay(graphs, flags_.replays);
+    const auto posted = flags_.cpu_time ? Clock::now() : start;
     drain();
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    return {combine(elapsed.count() / timed, TUTTI_AVG), timed};
+    const Seconds elapsed = Clock::now() - start - untimed_, on_cpu = posted - start - untimed_;
+    return {average(elapsed.count() / timed), flags_.cpu_time ? average(on_cpu.count() / timed) : 0,
+            timed};
+  }
+
+  // All threads of all processes get the same value, and so choose the same number of iterations.
+  double average(double seconds) const {
+    constexpr std::array operators{TUTTI_MAX, TUTTI_AVG, TUTTI_MIN, TUTTI_MAX};
+    const bool counts = flags_.average != Average::rank_0 || tutti_comm_rank(comms_[0]) == 0;
+    return combine(counts ? seconds : 0, operators.at(int(flags_.average)));
   }
 
   void post(size_t iterations) {
     for (size_t i = 0; i < iterations; ++i) {
       for (size_t call = 0; call < flags_.operations_per_iteration; ++call) {
         for (Rank& rank : ranks_) rank.post(call);
-        if (!flags_.async) continue;
-        for (Rank& rank : ranks_) rank.wait();
+        if (flags_.async) {
+          for (Rank& rank : ranks_) rank.wait();
+        }
+        if (flags_.blocking != Blocking::nothing) block_after(call);
       }
     }
+  }
+
+  void block_after(size_t call) {
+    // A batch starts only with its last call.
+    if (flags_.batch && call + 1 < flags_.operations_per_iteration) return;
+    drain();
+    if (flags_.blocking == Blocking::wait) return;
+    const auto start = Clock::now();
+    barrier();
+    if (flags_.blocking == Blocking::wait_and_untimed_barrier) untimed_ += Clock::now() - start;
   }
 
   // Gives a graph for each rank, or none without -G.
@@ -204,70 +222,57 @@ class Driver {
 
   const Operation& operation_;
   const Flags& flags_;
-  const std::span<tutti_comm* const> comms_;
-  const int size_;
+  const std::span<tutti_comm* const> comms_;  // of the whole job
+  const int size_;                            // of this process's group
+  const int last_root_;                       // that every group has
+  Clock::duration untimed_{};
   std::vector<Rank> ranks_;
   std::optional<Report> report_;  // on rank 0's thread
   bool all_right_ = true;
 };
 
-// Destroys the communicators, and gives the status to exit with.
-int run_thread(const Operation& operation, const Flags& flags, std::span<tutti_comm*> comms,
-               int64_t memory) {
+// Runs `work`. After an exception, it prints the text and makes the other ranks fail too.
+bool attempt(const Flags& flags, const Job& job, const std::function<bool()>& work) {
   try {
-    const bool right = Driver(operation, flags, comms).run(memory);
-    for (tutti_comm*& comm : comms) check(tutti_comm_destroy(std::exchange(comm, nullptr)));
-    return right ? 0 : 1;
+    return work();
   } catch (const std::exception& error) {
-    fmt::print(stderr, "{}_perf: {}\n", operation.name, error.what());
-    for (tutti_comm* comm : comms) {
-      if (comm != nullptr) tutti_comm_abort(comm, error.what());
-    }
-    for (tutti_comm* comm : comms) {
-      if (comm != nullptr) tutti_comm_destroy(comm);
-    }
-    return 1;
+    fmt::print(stderr, "{}: {}\n", flags.program, error.what());
+    job.abort(error.what());
+    return false;
   }
 }
 
-int run_threads(const Operation& operation, const Flags& flags, int64_t memory) {
-  std::vector<tutti_comm*> comms(flags.ranks_in_process());
-  check(tutti_comm_init_all(nullptr, comms.size(), comms.data()));
-  const size_t each = comms.size() / flags.threads;
-  std::vector<std::future<int>> threads;
-  for (size_t first = 0; first < comms.size(); first += each) {
-    threads.push_back(std::async(std::launch::async, [&, first] {
-      return run_thread(operation, flags, std::span(comms).subspan(first, each), memory);
+bool run_threads(const Operation& operation, const Flags& flags, const Job& job, int64_t memory) {
+  std::vector<std::future<bool>> threads;
+  threads.reserve(flags.threads);
+  for (int i = 0; i < flags.threads; ++i) {
+    // The first runs on this thread.
+    threads.push_back(std::async(i == 0 ? std::launch::deferred : std::launch::async, [&, i] {
+      return attempt(flags, job, [&] { return Driver(operation, flags, job, i).run(memory); });
     }));
   }
-  int status = 0;
-  for (std::future<int>& thread : threads) status |= thread.get();
-  return status;
+  bool passed = true;
+  for (std::future<bool>& thread : threads) passed = thread.get() && passed;
+  return passed;
 }
 
 }  // namespace
 
 int run(const char* operation_name, int argc, char** argv) {
-  try {
-    const Operation& operation = find_operation(operation_name);
-    const std::variant<Flags, int> parsed = parse_flags(operation, argc, argv);
-    if (const int* status = std::get_if<int>(&parsed)) return *status;
-    const auto& flags = std::get<Flags>(parsed);
-    const int64_t memory_before_init = memory_usage("VmRSS:");
-    tutti_comm* comm = nullptr;
-    check(tutti_comm_init(nullptr, &comm));
-    if (flags.ranks_in_process() == 1)
-      return run_thread(operation, flags, {&comm, 1}, memory_before_init);
-    const bool alone = tutti_comm_size(comm) == 1;
-    check(tutti_comm_destroy(comm));
-    if (!alone)
-      throw std::runtime_error(
-          "-g or -t above 1 runs all ranks in one process; with a launcher, give -g 1");
-    return run_threads(operation, flags, memory_before_init);
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "{}_perf: {}\n", operation_name, error.what());
-    return 1;
-  }
+  const Operation& operation = find_operation(operation_name);
+  std::variant<Flags, int> parsed = parse_flags(operation, argc, argv);
+  if (const int* status = std::get_if<int>(&parsed)) return *status;
+  auto& flags = std::get<Flags>(parsed);
+  const int64_t memory_before_init = memory_usage("VmRSS:");
+  Job job;
+  const bool passed = attempt(flags, job, [&] {
+    job.join(flags);
+    if (!run_threads(operation, flags, job, memory_before_init)) return false;
+    check(job.leave());
+    return true;
+  });
+  job.leave();  // after a failure, which has been reported
+  return passed ? 0 : 1;
 }
 
 }  // namespace tutti::perf

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
 
+#include <array>
 #include <stdexcept>
 
 namespace tutti::perf {
@@ -10,6 +11,9 @@ namespace {
 
 constexpr unsigned non_blocking_stream = 1;
 constexpr int thread_local_capture = 1;
+constexpr int pci_bus = 33, pci_device = 34, pci_domain = 50;  // of CUdevice_attribute
+
+void* load_driver() { return dlopen("libcuda.so.1", RTLD_NOW); }
 
 void* found(void* result) {
   if (result != nullptr) return result;
@@ -17,7 +21,7 @@ void* found(void* result) {
 }
 
 void* find_in_driver(const char* name) {
-  static void* const driver = found(dlopen("libcuda.so.1", RTLD_NOW));
+  static void* const driver = found(load_driver());
   return found(dlsym(driver, name));
 }
 
@@ -38,16 +42,44 @@ void call_driver(const char* name, auto... arguments) {
 
 }  // namespace
 
+bool has_gpu_driver() { return load_driver() != nullptr; }
+
+int count_gpus() {
+  int count = 0;
+  call_driver("cuInit", 0U);
+  call_driver("cuDeviceGetCount", &count);
+  if (count == 0) throw std::runtime_error("-g needs a GPU, and the NVIDIA driver finds none");
+  return count;
+}
+
+GpuInfo describe_gpu(int ordinal) {
+  if (const int count = count_gpus(); ordinal >= count) {
+    throw std::runtime_error(
+        fmt::format("NCCL_TESTS_DEVICE leads to GPU {}, but the last is {}", ordinal, count - 1));
+  }
+  int device = 0;
+  std::array<char, 128> name{};
+  call_driver("cuDeviceGet", &device, ordinal);
+  call_driver("cuDeviceGetName", name.data(), int(name.size()), device);
+  const auto hexadecimal = [&](int attribute, int digits) {
+    int value = 0;
+    if (try_driver("cuDeviceGetAttribute", &value, attribute, device) != 0) return std::string("?");
+    return fmt::format("{:0{}x}", value, digits);
+  };
+  return {ordinal,
+          fmt::format("{}:{}:{}", hexadecimal(pci_domain, 4), hexadecimal(pci_bus, 2),
+                      hexadecimal(pci_device, 2)),
+          name.data()};
+}
+
 void Gpu::call(const char* name, auto... arguments) const {
   call_driver("cuCtxSetCurrent", context_);
   call_driver(name, arguments...);
 }
 
-Gpu::Gpu(int index) {
-  int count = 0, device = 0;
-  call_driver("cuInit", 0U);
-  call_driver("cuDeviceGetCount", &count);
-  call_driver("cuDeviceGet", &device, count > 0 ? index % count : 0);
+Gpu::Gpu(int ordinal) {
+  int device = 0;
+  call_driver("cuDeviceGet", &device, ordinal);
   call_driver("cuDevicePrimaryCtxRetain", &context_, device);
   call("cuStreamCreate", &stream_, non_blocking_stream);
 }

@@ -5,8 +5,19 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 
 namespace tutti::perf {
+
+struct GpuInfo {
+  int ordinal;
+  std::string bus, name;
+};
+
+bool has_gpu_driver();
+// At least 1; it throws if there is no GPU.
+int count_gpus();
+GpuInfo describe_gpu(int ordinal);
 
 // A CUDA graph, and its executable form.
 struct Graph {
@@ -16,8 +27,8 @@ struct Graph {
 // Each method makes the GPU current on the calling thread.
 class Gpu {
  public:
-  // The device is `index` modulo the number of devices.
-  explicit Gpu(int index);
+  // The ordinal comes from describe_gpu, which has started the driver.
+  explicit Gpu(int ordinal);
 
   void* stream() const { return stream_; }
   // The memory is never freed: cuMemFree waits for other threads' kernels, which may be waiting for

@@ -2,6 +2,7 @@
 #include "perf/operations.hpp"
 
 #include <array>
+#include <bit>
 #include <stdexcept>
 #include <string>
 
@@ -69,6 +70,30 @@ tutti_status send_right_receive_left(const Call& c, Options options, Work work) 
       tutti_send(c.comm, c.in, c.shape.count, c.dtype, right, 0, options, work);
   if (sent != TUTTI_OK) return sent;
   return tutti_recv(c.comm, c.out, c.shape.count, c.dtype, left_of(c.shape), 0, options, work);
+}
+
+// An allgather of sends and receives. In each round a rank swaps all that it has with the rank that
+// differs from it in one bit.
+tutti_status swap_along_hypercube(const Call& c, Options options, Work work) {
+  const int rank = c.shape.rank, ranks = c.shape.ranks;
+  const size_t count = c.shape.count;
+  if (!std::has_single_bit(unsigned(ranks))) {
+    throw std::runtime_error("a hypercube needs 2, 4, 8, ... ranks, not " + std::to_string(ranks));
+  }
+  tutti_status status = TUTTI_OK;
+  const auto swap = [&](int peer, const void* in, void* out, size_t elements) {
+    if (status == TUTTI_OK)
+      status = tutti_send(c.comm, in, elements, c.dtype, peer, 0, options, work);
+    if (status == TUTTI_OK)
+      status = tutti_recv(c.comm, out, elements, c.dtype, peer, 0, options, work);
+  };
+  if (c.in != c.outs[rank]) swap(rank, c.in, c.outs[rank], count);
+  for (int bit = 1; bit < ranks; bit *= 2) {
+    if (bit > 1 && status == TUTTI_OK) status = tutti_batch_post(options->batch, nullptr);
+    const int first = rank / bit * bit;
+    swap(rank ^ bit, bit == 1 ? c.in : c.outs[first], c.outs[first ^ bit], bit * count);
+  }
+  return status;
 }
 
 constexpr auto operations = std::to_array<Operation>({
@@ -156,6 +181,14 @@ constexpr auto operations = std::to_array<Operation>({
      .bus_factor = whole,
      .layout = [](const CallShape& s) { return copy_of(s, left_of(s)); },
      .call = send_right_receive_left},
+    {.name = "hypercube",
+     .blocked = true,
+     .needs_batch = true,
+     .has_rounds = true,
+     .algbw_is_busbw = true,
+     .bus_factor = all_but_own,
+     .layout = block_of_each,
+     .call = swap_along_hypercube},
     {.name = "barrier",
      .has_data = false,
      .has_in_place = false,

@@ -52,6 +52,8 @@ struct Operation {
   bool rooted = false;
   bool blocked = false;      // the size holds `count` elements for each rank
   bool needs_batch = false;  // the operation is a send and a receive that must run concurrently
+  bool has_rounds = false;   // `call` posts a batch for each round but the last
+  bool algbw_is_busbw = false;
   double (*bus_factor)(int ranks);
   Layout (*layout)(const CallShape&);
   tutti_status (*call)(const Call&, const tutti_options*, tutti_work**);

@@ -8,7 +8,7 @@
 namespace tutti::perf {
 namespace {
 
-constexpr size_t page = 4096, cache_line = 64;
+constexpr size_t page = 4096, cache_line = 64, widest_element = 16;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -26,20 +26,21 @@ Rank::Buffer Rank::allocate(size_t bytes, bool mapped) {
   return {static_cast<std::byte*>(memory), mapped ? +free_mapped : std::free};
 }
 
-Rank::Rank(const Operation& operation, const Flags& flags, tutti_comm* comm, int local_rank)
+Rank::Rank(const Operation& operation, const Flags& flags, tutti_comm* comm, int gpu_ordinal)
     : operation_(operation),
       flags_(flags),
       comm_(comm),
       rank_(tutti_comm_rank(comm)),
       ranks_(tutti_comm_size(comm)) {
   const size_t stride = round_up(flags.sizes.back(), cache_line);
-  if (stride > (SIZE_MAX - page) / flags.operations_per_iteration)
+  const size_t shift = flags.unalign * widest_element;
+  if (stride > (SIZE_MAX - page - shift) / flags.operations_per_iteration)
     throw std::runtime_error("the buffers are too large");
-  buffer_bytes_ = round_up(stride * flags.operations_per_iteration + 1, page);
+  buffer_bytes_ = round_up(shift + stride * flags.operations_per_iteration + 1, page);
   in_ = allocate(buffer_bytes_, flags.mapped);
   out_ = allocate(buffer_bytes_, flags.mapped);
   if (flags.gpus > 0) {
-    gpu_.emplace(local_rank);
+    gpu_.emplace(gpu_ordinal);
     options_.memory = TUTTI_MEMORY_CUDA;
     options_.stream = gpu_->stream();
     gpu_in_ = gpu_->allocate(buffer_bytes_);
@@ -80,10 +81,12 @@ void Rank::prepare(int root, size_t count, size_t bytes, bool in_place) {
   };
   calls_.clear();
   gpu_calls_.clear();
-  used_bytes_ = flags_.operations_per_iteration * stride;
+  const size_t shift = flags_.unalign * width;
+  used_bytes_ = shift + flags_.operations_per_iteration * stride;
   for (size_t i = 0; i < flags_.operations_per_iteration; ++i) {
-    calls_.push_back(call_on(in_.get() + i * stride, out_.get() + i * stride));
-    if (gpu_) gpu_calls_.push_back(call_on(gpu_in_ + i * stride, gpu_out_ + i * stride));
+    const size_t offset = shift + i * stride;
+    calls_.push_back(call_on(in_.get() + offset, out_.get() + offset));
+    if (gpu_) gpu_calls_.push_back(call_on(gpu_in_ + offset, gpu_out_ + offset));
   }
 }
 

@@ -3,20 +3,15 @@
 
 #include <memory>
 
-#include "perf/flags.hpp"
 #include "perf/gpu.hpp"
+#include "perf/job.hpp"
 
 namespace tutti::perf {
-
-inline void check(tutti_status status) {
-  if (status != TUTTI_OK) throw std::runtime_error(tutti_last_error());
-}
 
 // No method waits for a peer's call unless it says so, so one thread can drive several ranks.
 class Rank {
  public:
-  // `local_rank` picks the GPU.
-  Rank(const Operation& operation, const Flags& flags, tutti_comm* comm, int local_rank);
+  Rank(const Operation& operation, const Flags& flags, tutti_comm* comm, int gpu_ordinal);
 
   size_t buffer_bytes() const { return buffer_bytes_; }
   const Gpu& gpu() const { return *gpu_; }
