@@ -127,12 +127,23 @@ void pass_on(Settings& settings, const char* key, int value) {
   settings.of_transports[key] = std::to_string(value);
 }
 
-void set_single_copy(Settings& settings, Text value) try {
-  settings.of_transports["single_copy"] = keyword(value) == "auto" ? "auto"
-                                          : flag(value)            ? "1"
-                                                                   : "0";
+std::string flag_or_auto(Text value) try {
+  return keyword(value) == "auto" ? "auto" : flag(value) ? "1" : "0";
 } catch (const Expected& expected) {
   throw Expected(fmt::format("auto, or {}", expected.what()));
+}
+
+// NCCL takes an index, and UCX the key itself.
+void set_verbs_pkey(Settings& settings, Text value) {
+  const std::string text = keyword(value);
+  const bool is_key = text.starts_with("0x");
+  uint16_t parsed = 0;
+  const char* const last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(&text[is_key ? 2 : 0], last, parsed, is_key ? 16 : 10);
+  if (error != std::errc() || end != last) {
+    throw Expected("an index such as 1, or a partition key such as 0x8001");
+  }
+  settings.of_transports["verbs_pkey"] = text;
 }
 
 void set_verbs_mtu(Settings& settings, Text value) {
@@ -190,7 +201,7 @@ constexpr auto table = std::to_array<Setting>({
      [](Settings& s, Text v) { s.contacts = v; }},
     {"single_copy", "auto",
      "on one host, read peers' private buffers with process_vm_readv; auto, 0 or 1",
-     set_single_copy},
+     [](Settings& s, Text v) { s.of_transports["single_copy"] = flag_or_auto(v); }},
     {"cuda_buffer", "65536",
      "KiB of device memory, and at most of pinned memory, for a rank's queues on a GPU",
      [](Settings& s, Text v) {
@@ -211,14 +222,24 @@ constexpr auto table = std::to_array<Setting>({
      }},
     {"verbs_gid", "", "the index of the GID to use; by default, a routable RoCE v2 entry",
      [](Settings& s, Text v) { pass_on(s, "verbs_gid", integer(v, 0, UINT8_MAX)); }},
+    {"verbs_pkey", "", "the InfiniBand partition key: an index, or the key itself, such as 0x8001",
+     set_verbs_pkey},
     {"verbs_mtu", "", "the largest RDMA packet, in bytes; by default, what both ports allow",
      set_verbs_mtu},
     {"verbs_traffic_class", "0", "the traffic class of RoCE and routed InfiniBand packets",
      [](Settings& s, Text v) { pass_on(s, "verbs_traffic_class", integer(v, 0, UINT8_MAX)); }},
     {"verbs_service_level", "0", "the service level of RDMA packets",
      [](Settings& s, Text v) { pass_on(s, "verbs_service_level", integer(v, 0, 15)); }},
-    {"verbs_pin", "1", "pin an unregistered buffer for each large message; with 0 it is copied",
-     [](Settings& s, Text v) { pass_on(s, "verbs_pin", flag(v)); }, false, true},
+    {"verbs_timeout", "20",
+     "an RDMA packet is sent again after 4.096 microseconds times 2 to this power",
+     [](Settings& s, Text v) { pass_on(s, "verbs_timeout", integer(v, 0, 31)); }},
+    {"verbs_retries", "7", "how often an RDMA packet is sent again before its link fails",
+     [](Settings& s, Text v) { pass_on(s, "verbs_retries", integer(v, 0, 7)); }},
+    {"verbs_connect_retries", "34", "how often a RoCE connection that has timed out is tried again",
+     [](Settings& s, Text v) { pass_on(s, "verbs_connect_retries", integer(v, 0, 1000)); }},
+    {"verbs_pin", "auto",
+     "pin an unregistered buffer for each large message, or copy it; auto, 0 or 1",
+     [](Settings& s, Text v) { s.of_transports["verbs_pin"] = flag_or_auto(v); }},
     {"secret", "", "only ranks that know it can join; tutti-run and tickets bring their own",
      [](Settings& s, Text v) { s.secret = v; }, true},
     {"encryption", "1", "encrypt the data that TCP carries between hosts; all ranks must agree",
@@ -382,7 +403,9 @@ std::string Settings::text_of(std::string_view key) const {
   if (setting.key == "name") return name;  // A split makes one up.
   const auto text = texts.find(setting.key);
   if (text == texts.end()) return "";
-  if (setting.key == "single_copy") return of_transports.at("single_copy");
+  if (setting.key == "single_copy" || setting.key == "verbs_pin") {
+    return of_transports.at(std::string(setting.key));
+  }
   return setting.is_flag ? std::to_string(int{flag(text->second)}) : text->second;
 }
 
