@@ -53,6 +53,7 @@ bool ModuleHandshake::advance(double time) {
       throw Failure(TUTTI_PEER_LOST, "the peer left while a link was being made");
     if (!mine_ || !theirs_ || !is_written) {
       if (armed_ && link_->closed()) entries.clear();  // A broken link may have closed them.
+      if (joining_) entries.push_back(joining_->entry());
       const int events = (theirs_ ? 0 : POLLIN) | (is_written ? 0 : POLLOUT);
       entries.push_back({frames_.socket().get(), static_cast<short>(events), 0});
       wait_for(entries);
@@ -83,13 +84,26 @@ std::optional<ModuleHandshake::RoundResult> ModuleHandshake::do_round(double tim
       link_ = connect_();
       return RoundResult{true, link_->address()};
     }
-    if (theirs_ && !theirs_->is_good) return RoundResult{true};
-    if (round_ == Round::join ? link_->join(peer_address_) : test_path()) return RoundResult{true};
-    if (time < deadline_) return std::nullopt;
+    if (theirs_ && !theirs_->is_good) {
+      joining_.reset();
+      return RoundResult{true};
+    }
+    if (round_ == Round::join ? join() : test_path()) return RoundResult{true};
+    // A module limits its own retries, and the call that needs the link has a timeout.
+    if (joining_ || time < deadline_) return std::nullopt;
     throw std::runtime_error(fmt::format("a test message did not pass within {} s", timeout_));
   } catch (const std::exception& error) {
+    joining_.reset();
     return RoundResult{false, fmt::format("{}: {}", who_, error.what())};
   }
+}
+
+bool ModuleHandshake::join() {
+  if (!joining_) joining_.emplace(std::move(link_), peer_address_);
+  if (!joining_->is_over()) return false;
+  const bool is_joined = joining_->finish(link_);
+  joining_.reset();
+  return is_joined;
 }
 
 bool ModuleHandshake::test_path() {

@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "lib/control/background_join.hpp"
 #include "lib/control/frame_stream.hpp"
 
 namespace tutti {
@@ -37,6 +38,7 @@ class ModuleHandshake {
   };
 
   std::optional<RoundResult> do_round(double time);
+  bool join();
   bool test_path();
   void wait_for(std::span<const pollfd> entries);
 
@@ -58,6 +60,7 @@ class ModuleHandshake {
   size_t samples_received_ = 0;
 
   std::unique_ptr<TransportLink> link_;
+  std::optional<BackgroundJoin> joining_;  // It holds the link meanwhile.
   std::string problem_;
 };
 
