@@ -112,7 +112,7 @@ TEST_CASE("a low limit on locked memory is named, if it matters, and the job goe
 }
 
 TEST_CASE("after an abort in mid-transfer nothing reaches the buffer", "[.job]") {
-  run(on_both_devices(transport(), 2, patient), [](Rank& me) {
+  run(on_both_devices(transport(), 2, patient + Settings{{"verbs_pin", "1"}}), [](Rank& me) {
     std::vector<uint8_t> data(64 * mebi, me.rank == 0 ? 1 : 0);
     if (me.rank == 0) {
       const tutti_status status =

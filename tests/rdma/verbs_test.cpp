@@ -1,5 +1,6 @@
 // What is peculiar to verbs. These change the network, and so run only in the virtual machine.
 #include <arpa/inet.h>
+#include <fmt/format.h>
 #include <linux/if_ether.h>
 #include <net/if.h>
 #include <netinet/ip.h>
@@ -94,7 +95,7 @@ TEST_CASE("a rank with two devices reaches one with a single device", "[.verbs]"
 }
 
 TEST_CASE("large messages need no staging, and only lasting buffers stay pinned", "[.verbs]") {
-  run(on_both_devices("verbs"), [](Rank& me) {
+  run(on_both_devices("verbs", 2, {{"verbs_pin", "1"}}), [](Rank& me) {
     pass(me, 8);
     const size_t at_rest = pinned_bytes();
     pass(me, mebi);
@@ -124,8 +125,8 @@ TEST_CASE("large messages need no staging, and only lasting buffers stay pinned"
   });
 }
 
-TEST_CASE("with verbs_pin=0, ordinary buffers are staged", "[.verbs]") {
-  run(on_both_devices("verbs", 2, {{"verbs_pin", "0"}}), [](Rank& me) {
+TEST_CASE("ordinary buffers are staged where pinning them would cost more", "[.verbs]") {
+  run(on_both_devices("verbs"), [](Rank& me) {
     pass(me, 8);
     const size_t at_rest = pinned_bytes();
     pass(me, mebi);
@@ -176,8 +177,32 @@ TEST_CASE("a path that loses its packets is given up for tcp", "[.verbs]") {
   }
 }
 
+// The kernel's ibv_modify_qp gives up after a second in which no ARP request is answered.
+TEST_CASE("a connection that times out is tried again", "[.verbs]") {
+  shell("echo 8 >/proc/sys/net/ipv4/conf/all/arp_ignore && ip neighbour flush all");
+  Job job(on_both_devices("verbs"), [](Rank& me) {
+    me.signal("started");
+    pass(me, 8);
+  });
+  job.await("started", 2);
+  shell("sleep 2 && echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore");
+  job.finish();
+}
+
+TEST_CASE("a device's GIDs are known to be another network namespace's", "[.verbs]") {
+  run({.size = 1, .init = false}, [](Rank&) {
+    Config config;
+    config.set("transports", "verbs");
+    RANK_CHECK(unshare(CLONE_NEWNET) == 0);
+    const auto reports = survey_transports(tutti::Settings::resolve(&config));
+    const std::string listing = fmt::format("{}", fmt::join(reports.front().details, "\n"));
+    RANK_CHECK(contains(listing, "192.0.2.1): a last resort, since it is another network"), "{}",
+               listing);
+  });
+}
+
 TEST_CASE("a failed completion names the peer and the path", "[.verbs]") {
-  Job job(on_both_devices("verbs", 2, patient), [](Rank& me) {
+  Job job(on_both_devices("verbs", 2, patient + Settings{{"verbs_timeout", "16"}}), [](Rank& me) {
     pass(me, 8);
     me.signal("linked");
     me.await("cut");

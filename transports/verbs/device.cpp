@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <linux/capability.h>
-#include <sched.h>
 #include <strings.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -19,6 +18,7 @@
 #include <system_error>
 
 #include "lib/os/fork_count.hpp"
+#include "transports/verbs/host_facts.hpp"
 
 namespace tutti::verbs {
 namespace {
@@ -35,40 +35,48 @@ class DeviceList {
   Owned<ibv_device*, ibv_free_device_list> list_;
 };
 
-// The main thread stands for the rank, since the library's own threads may be bound elsewhere.
-bool is_near(const ibv_device& device) {
-  int node = -1;
-  std::ifstream(fmt::format("{}/device/numa_node", device.ibdev_path)) >> node;
-  cpu_set_t allowed{};
-  if (node < 0 || sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0) return true;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
-    const std::string link = fmt::format("/sys/devices/system/cpu/cpu{}/node{}", cpu, node);
-    if (access(link.c_str(), F_OK) == 0) return true;
-  }
-  return false;
-}
-
-// A route names its GID by one byte.
-std::vector<Gid> list_gids(const Device& device, uint8_t port, size_t table_size) {
+std::vector<ibv_gid_entry> query_gids(const Device& device, uint8_t port, size_t table_size) {
   // The kernel's interface gives a buffer's length 16 bits, and only entries in use need room.
   std::vector<ibv_gid_entry> entries(
       std::min(table_size * device.limits().phys_port_cnt, UINT16_MAX / sizeof(ibv_gid_entry)));
   const ssize_t count = ibv_query_gid_table(device.context(), entries.data(), entries.size(), 0);
-  if (count < 0) throw device.failure(static_cast<int>(-count), "list the GIDs");
+  entries.resize(std::max<ssize_t>(count, 0));
+  // On an old kernel libibverbs reads sysfs, and fails for an interface of another namespace.
+  for (uint32_t index = 0; count < 0 && index < table_size; ++index) {
+    ibv_gid_entry entry{};
+    if (ibv_query_gid_ex(device.context(), port, index, &entry, 0) == 0) entries.push_back(entry);
+  }
+  return entries;
+}
+
+// A route names its GID by one byte.
+std::vector<Gid> list_gids(const Device& device, uint8_t port, size_t table_size,
+                           std::span<const InterfaceAddress> addresses) {
   std::vector<Gid> gids;
-  for (const ibv_gid_entry& entry : std::span(entries).first(count)) {
+  for (const ibv_gid_entry& entry : query_gids(device, port, table_size)) {
     if (entry.port_num != port || entry.gid_index > UINT8_MAX) continue;
     Gid& gid = gids.emplace_back();
     gid.index = entry.gid_index;
     std::ranges::copy(entry.gid.raw, gid.bytes.begin());
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) gid.type = Gid::Type::roce_v1;
     if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) gid.type = Gid::Type::roce_v2;
+    gid.is_foreign = is_foreign(gid, entry.ndev_ifindex, addresses);
   }
   return gids;
 }
 
-Port query_port(const ibv_device& listed, const Device& device, uint8_t number) {
+// An entry that cannot be read is 0, like an empty one.
+std::vector<uint16_t> list_pkeys(const Device& device, uint8_t port, int table_size) {
+  std::vector<uint16_t> pkeys(table_size);
+  for (int index = 0; index < table_size; ++index) {
+    __be16 pkey = 0;
+    if (ibv_query_pkey(device.context(), port, index, &pkey) == 0) pkeys[index] = ntohs(pkey);
+  }
+  return pkeys;
+}
+
+Port query_port(ibv_device& listed, const Device& device, uint8_t number,
+                std::span<const InterfaceAddress> addresses) {
   ibv_port_attr facts{};
   if (const int error = ibv_query_port(device.context(), number, &facts)) {
     return {.device = listed.name,
@@ -83,11 +91,14 @@ Port query_port(const ibv_device& listed, const Device& device, uint8_t number) 
             .mtu = 128 << facts.active_mtu,
             .max_message = facts.max_msg_sz,
             .near = is_near(listed),
-            .gids = list_gids(device, number, facts.gid_tbl_len)};
+            .gids = list_gids(device, number, facts.gid_tbl_len, addresses)};
   // The kernel has worked the rate out, from codes that grow with each generation of hardware.
   std::ifstream(fmt::format("{}/ports/{}/rate", listed.ibdev_path, number)) >> port.gigabits;
   if (facts.state != IBV_PORT_ACTIVE) {
     port.unused = fmt::format("its state is \"{}\"", ibv_port_state_str(facts.state));
+  } else if (!port.ethernet) {
+    port.is_for_management = is_for_management(attributes_of(listed), vpd_of(listed));
+    port.pkeys = list_pkeys(device, number, facts.pkey_tbl_len);
   }
   return port;
 }
@@ -113,14 +124,15 @@ size_t lockable_bytes() {
 std::vector<Port> list_ports() {
   std::vector<Port> ports;
   const DeviceList list;
-  for (const ibv_device* listed : list.devices()) {
+  const std::vector<InterfaceAddress> addresses = interface_addresses();
+  for (ibv_device* listed : list.devices()) {
     try {
       if (listed->transport_type != IBV_TRANSPORT_IB) {
         throw Failure(TUTTI_UNSUPPORTED, "it is neither InfiniBand nor RoCE");
       }
       const std::shared_ptr<Device> device = Device::open(listed->name);
       for (int number = 1; number <= device->limits().phys_port_cnt; ++number) {
-        ports.push_back(query_port(*listed, *device, number));
+        ports.push_back(query_port(*listed, *device, number, addresses));
       }
     } catch (const Failure& failure) {
       ports.push_back({.device = listed->name, .unused = failure.what()});

@@ -1,4 +1,4 @@
-// What the verbs links of a rank share.
+// What the verbs links of a rank share, if they use the same group of ports.
 #pragma once
 
 #include "transports/verbs/pinning.hpp"
@@ -6,9 +6,9 @@
 namespace tutti::verbs {
 
 struct Fabric {
-  explicit Fabric(const ModuleContext& context)
+  Fabric(const ModuleContext& context, std::vector<Port> group)
       : settings(VerbsSettings::from(context)),
-        ports(find_ports(settings)),
+        ports(std::move(group)),
         devices(open_devices(ports)),
         pinning(devices, context, settings.pin) {}
 
@@ -18,12 +18,6 @@ struct Fabric {
   Pinning pinning;
 
  private:
-  static std::vector<Port> find_ports(const VerbsSettings& wanted) {
-    std::vector<Port> all = list_ports();
-    choose_ports(all, wanted);
-    return chosen_ports(all, wanted);
-  }
-
   static std::vector<std::shared_ptr<Device>> open_devices(const std::vector<Port>& chosen) {
     std::vector<std::shared_ptr<Device>> opened;
     for (const Port& port : chosen) opened.push_back(Device::open(port.device));

@@ -2,11 +2,11 @@
 
 #include <bit>
 
+#include "transports/verbs/pin_cost.hpp"
+
 namespace tutti::verbs {
 namespace {
 
-// Below this size, a copy costs less than two calls into the kernel and the device.
-constexpr size_t min_pinned_bytes = 64 << 10;
 // Peers only read, so no key ever lets a peer write to a caller's buffer.
 constexpr unsigned source_access = IBV_ACCESS_REMOTE_READ;
 constexpr unsigned target_access = IBV_ACCESS_LOCAL_WRITE;
@@ -19,7 +19,7 @@ std::optional<Pinned> Pinning::pin(std::span<const std::byte> bytes, Use use) co
     std::shared_ptr<Registration>& registration = pinned.on_rail.at(rail);
     registration = find_kept(rails_[rail], bytes);
     if (registration && *registration) continue;
-    if (!pins_each_message_ || bytes.size() < min_pinned_bytes) return std::nullopt;
+    if (!should_pin(bytes.size(), rails_.size(), setting_)) return std::nullopt;
     registration = std::make_shared<Registration>(
         rails_[rail], bytes, use == Use::source ? source_access : target_access);
     if (!*registration) return std::nullopt;

@@ -1,4 +1,4 @@
-// Gives a large message memory that is registered on all of a rank's rails: the caller's buffer,
+// Gives a large message memory that is registered on all of a link's rails: the caller's buffer,
 // registered permanently or for this one message, or else a staging block.
 #pragma once
 
@@ -22,10 +22,9 @@ class Pinning {
  public:
   enum class Use : uint8_t { source, target };
 
-  Pinning(std::vector<std::shared_ptr<Device>> rails, ModuleContext context, bool pins_each_message)
-      : rails_(std::move(rails)),
-        context_(std::move(context)),
-        pins_each_message_(pins_each_message) {}
+  Pinning(std::vector<std::shared_ptr<Device>> rails, ModuleContext context,
+          std::optional<bool> setting)
+      : rails_(std::move(rails)), context_(std::move(context)), setting_(setting) {}
 
   // Returns nothing if staging is cheaper, or if the memory cannot be registered.
   std::optional<Pinned> pin(std::span<const std::byte> bytes, Use use) const;
@@ -51,7 +50,7 @@ class Pinning {
 
   const std::vector<std::shared_ptr<Device>> rails_;
   const ModuleContext context_;
-  const bool pins_each_message_;
+  const std::optional<bool> setting_;  // verbs_pin
 
   std::mutex mutex_;
   std::map<const std::byte*, std::unique_ptr<Block>> blocks_;

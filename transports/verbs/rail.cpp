@@ -8,27 +8,23 @@
 #include <cerrno>
 #include <random>
 #include <system_error>
+#include <thread>
 
 namespace tutti::verbs {
 namespace {
 
-// Each attempt waits 4.096 µs × 2^18, about a second. Soft-RoCE takes 7 retries to mean no limit.
-constexpr uint8_t timeout_exponent = 18;
-constexpr uint8_t retries = 6;
+constexpr std::chrono::milliseconds connect_pause{100};
 constexpr uint8_t endless = 7;
 constexpr int max_reads = 16;
 // With smaller pieces, those of a message would not fit in the send queue.
 constexpr size_t min_piece_bytes = 4 << 10;
-
-bool same_subnet(const Gid& one, const Gid& other) {
-  return std::equal(one.bytes.begin(), one.bytes.begin() + 8, other.bytes.begin());
-}
 
 }  // namespace
 
 Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings& settings,
            uint64_t sends, int receives)
     : device_(std::move(device)),
+      settings_(&settings),
       send_depth_(sends),
       channel_(ibv_create_comp_channel(device_->context())),
       path_(port.name()) {
@@ -38,8 +34,10 @@ Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings
                              channel_.get(), 0));
   if (!queue_) throw device_->failure(errno, "make a completion queue");
   create_queue_pair(receives);
+  const PartitionKey pkey = choose_pkey(port, settings).value_or(PartitionKey{});
   modify({.qp_state = IBV_QPS_INIT,
           .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+          .pkey_index = pkey.index,
           .port_num = port.number},
          IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
   for (int count = 0; count < receives; ++count) post_receive();
@@ -50,6 +48,7 @@ Rail::Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings
               .first_packet = std::random_device()() & 0xff'ffff,
               .max_message = port.max_message,
               .lid = port.lid,
+              .pkey = pkey.value,
               .mtu = static_cast<uint16_t>(std::min(port.mtu, settings.mtu.value_or(port.mtu))),
               .reads = static_cast<uint8_t>(std::min(device_->limits().max_qp_rd_atom, max_reads)),
               .needs_global_route = port.ethernet || port.needs_global_route,
@@ -70,34 +69,24 @@ void Rail::create_queue_pair(int receives) {
                                         static_cast<uint32_t>(std::max(receives, 1)), 1, 1, wanted},
                                 .qp_type = IBV_QPT_RC};
     pair_.reset(ibv_create_qp(device_->domain(), &attributes));
-    inline_bytes_ = wanted;
+    inline_bytes_ = std::min(wanted, attributes.cap.max_inline_data);
     if (pair_) return;
   }
   throw device_->failure(errno, "make a queue pair");
 }
 
 void Rail::connect(const RailAddress& peer) {
-  const auto gids =
-      match_gids(std::span(address_.gids).first(address_.gid_count),
-                 std::span(peer.gids).first(std::min<size_t>(peer.gid_count, max_gids)));
-  if (!gids) {
-    throw Failure(
-        TUTTI_UNSUPPORTED,
-        fmt::format(
-            "{} has {} and the peer's port has {}, and no two of their GIDs are of one kind", path_,
-            describe(address_.gids[0]), describe(peer.gids[0])));
-  }
-  const auto& [mine, theirs] = *gids;
-  path_ = fmt::format("from {} {} to {}", path_, describe(mine), describe(theirs));
+  const RailRoute route = choose_route(path_, address_, peer);
+  path_ =
+      fmt::format("from {} {} to {}", path_, describe(route.source), describe(route.destination));
   piece_bytes_ = std::min(address_.max_message, peer.max_message);
   if (piece_bytes_ < min_piece_bytes) throw broken("a port takes only tiny messages");
-  route_.dlid = peer.lid;
-  route_.is_global =
-      address_.needs_global_route || peer.needs_global_route || !same_subnet(mine, theirs);
-  route_.grh.sgid_index = mine.index;
-  std::ranges::copy(theirs.bytes, route_.grh.dgid.raw);
+  route_.dlid = route.lid;
+  route_.is_global = route.is_global;
+  route_.grh.sgid_index = route.source.index;
+  std::ranges::copy(route.destination.bytes, route_.grh.dgid.raw);
 
-  const int mtu_code = std::bit_width(unsigned{std::min(address_.mtu, peer.mtu)} / 256);
+  const int mtu_code = std::bit_width(route.mtu / 256);
   modify({.qp_state = IBV_QPS_RTR,
           .path_mtu = static_cast<ibv_mtu>(mtu_code),
           .rq_psn = peer.first_packet,
@@ -111,22 +100,27 @@ void Rail::connect(const RailAddress& peer) {
           .sq_psn = address_.first_packet,
           .max_rd_atomic = static_cast<uint8_t>(
               std::min<int>(peer.reads, device_->limits().max_qp_init_rd_atom)),
-          .timeout = timeout_exponent,
-          .retry_cnt = retries,
+          .timeout = static_cast<uint8_t>(settings_->timeout),
+          .retry_cnt = retry_count(device_->limits().vendor_id, *settings_),
           .rnr_retry = endless},
          IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
              IBV_QP_RNR_RETRY);
 }
 
 void Rail::modify(ibv_qp_attr attributes, int mask) {
-  if (const int error = ibv_modify_qp(pair_.get(), &attributes, mask | IBV_QP_STATE)) {
-    throw broken("cannot connect a queue pair: " + std::generic_category().message(error));
+  for (int retries = 0;; ++retries) {
+    const int error = ibv_modify_qp(pair_.get(), &attributes, mask | IBV_QP_STATE);
+    if (error == 0) return;
+    if (!should_retry_connect(error, retries, *settings_)) {
+      throw broken("cannot connect a queue pair: " + std::generic_category().message(error));
+    }
+    std::this_thread::sleep_for(connect_pause);
   }
 }
 
 void Rail::write(const Move& move, uint32_t note) {
   ibv_send_wr last{.opcode = IBV_WR_RDMA_WRITE_WITH_IMM, .imm_data = note};
-  if (move.local.size() <= inline_bytes_) last.send_flags = IBV_SEND_INLINE;
+  if (goes_inline(move.local.size(), inline_bytes_)) last.send_flags = IBV_SEND_INLINE;
   post_pieces(move, IBV_WR_RDMA_WRITE, last);
 }
 

@@ -2,20 +2,9 @@
 #pragma once
 
 #include "transports/verbs/device.hpp"
+#include "transports/verbs/route.hpp"
 
 namespace tutti::verbs {
-
-struct RailAddress {
-  uint32_t queue_pair;
-  uint32_t first_packet;
-  uint32_t max_message;
-  uint16_t lid;
-  uint16_t mtu;
-  uint8_t reads;  // How many RDMA reads the port serves at once.
-  uint8_t needs_global_route;
-  uint8_t gid_count;
-  std::array<Gid, max_gids> gids;
-};
 
 // The two ends of an RDMA read or write, both in registered memory.
 struct Move {
@@ -35,11 +24,12 @@ class Rail {
   static constexpr uint64_t min_sends = 128;
 
   // `sends` is how many requests may be under way, and `receives` how many of the peer's writes may
-  // await `poll`.
+  // await `poll`. The port is a chosen one, and the settings must outlive the rail.
   Rail(std::shared_ptr<Device> device, const Port& port, const VerbsSettings& settings,
        uint64_t sends, int receives);
 
   [[nodiscard]] const RailAddress& address() const { return address_; }
+  // On RoCE this blocks until the next hop answers, or all the retries have failed.
   void connect(const RailAddress& peer);
 
   // Whether `size` bytes can be written or read now, with `spare` entries of the queue left over.
@@ -87,6 +77,7 @@ class Rail {
   [[nodiscard]] Broken broken(std::string_view what) const;
 
   std::shared_ptr<Device> device_;
+  const VerbsSettings* settings_;
   uint64_t send_depth_;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
   Owned<ibv_cq, ibv_destroy_cq> queue_;

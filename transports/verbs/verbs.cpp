@@ -452,15 +452,22 @@ class VerbsLink final : public TransportLink {
 
 class VerbsTransport final : public Transport {
  public:
-  explicit VerbsTransport(const ModuleContext& context)
-      : fabric_(std::make_shared<Fabric>(context)) {}
+  explicit VerbsTransport(const ModuleContext& context) {
+    const VerbsSettings settings = VerbsSettings::from(context);
+    std::vector<Port> ports = list_ports();
+    choose_ports(ports, settings);
+    for (std::vector<Port>& group : port_groups(chosen_ports(ports, settings))) {
+      fabrics_.push_back(std::make_shared<Fabric>(context, std::move(group)));
+    }
+  }
 
+  // Both ends take the same group, since on some networks a port reaches only its like.
   std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
-    return std::make_unique<VerbsLink>(request, fabric_);
+    return std::make_unique<VerbsLink>(request, fabrics_[request.channel % fabrics_.size()]);
   }
 
  private:
-  std::shared_ptr<Fabric> fabric_;
+  std::vector<std::shared_ptr<Fabric>> fabrics_;
 };
 
 std::unique_ptr<Transport> make(const ModuleContext& context) {
