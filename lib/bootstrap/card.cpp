@@ -27,6 +27,23 @@ std::string transports_of(const Card& card) {
   return printable((names.empty() ? "none" : names) + why);
 }
 
+// Ranks on one host seldom get past shm, so there a later module is loaded only if a link needs it.
+void add_transports(Card& card, const Settings& settings, bool one_host) {
+  card.transports.clear();
+  std::vector<std::string> problems;
+  for (const std::string& transport : settings.transports) {
+    const bool is_spare = one_host && std::ranges::count(card.transports, shm_name) > 0;
+    const std::string problem =
+        problem_with(transport, settings, is_spare ? Probing::files_only : Probing::load);
+    if (problem.empty()) card.transports.push_back(transport);
+    if (!problem.empty()) problems.push_back(problem);
+  }
+  // The reasons are wanted only if no transport joins two ranks, which tcp all but rules out.
+  if (std::ranges::count(card.transports, tcp_name) == 0) {
+    card.passed_over = fmt::format("{:.1000}", fmt::format("{}", fmt::join(problems, "; ")));
+  }
+}
+
 }  // namespace
 
 Card make_card(const Settings& settings, const Host& host, const Service& service) {
@@ -43,16 +60,7 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
           static_cast<uint32_t>(std::min(std::ceil(cpu_quota().value_or(0) * 1e3), 1e9)),
       .descriptors = static_cast<uint32_t>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), INT32_MAX)),
       .threads = static_cast<uint8_t>(settings.threads)};
-  std::vector<std::string> problems;
-  for (const std::string& transport : settings.transports) {
-    const std::string problem = problem_with(transport, settings);
-    if (problem.empty()) card.transports.push_back(transport);
-    if (!problem.empty()) problems.push_back(problem);
-  }
-  // The reasons are wanted only if no transport joins two ranks, which tcp all but rules out.
-  if (std::ranges::count(card.transports, tcp_name) == 0) {
-    card.passed_over = fmt::format("{:.1000}", fmt::format("{}", fmt::join(problems, "; ")));
-  }
+  add_transports(card, settings, true);
   report_own_card(card);
   return card;
 }
@@ -72,6 +80,7 @@ void add_delay(Card& card, const JobInfo& job) {
 
 Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& settings,
                            const Host& host, Service& service) {
+  if (!job.one_host) add_transports(card, settings, false);
   Listeners listeners;
   const auto listen = [&](const Address& address) {
     return listeners.emplace_back(service.listen(address, settings.ports))->address;

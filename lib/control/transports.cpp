@@ -25,10 +25,11 @@ std::unique_ptr<Transport> make_transport(std::string_view transport, const Sett
   return load_transport(transport).make(module_context(settings.of_transports));
 }
 
-std::string problem_with(std::string_view transport, const Settings& settings) {
+std::string problem_with(std::string_view transport, const Settings& settings, Probing probing) {
   if (transport == cuda_module) return "cuda_ipc carries only CUDA memory";
   try {
-    make_transport(transport, settings);
+    require_hardware(transport);
+    if (probing == Probing::load || !is_installed(transport)) make_transport(transport, settings);
     return {};
   } catch (const SystemFailure&) {
     throw;  // Such as a shortage of descriptors, which the next transport would meet too.

@@ -8,8 +8,10 @@ namespace tutti {
 
 // Throws if a module cannot be loaded, or if the transport finds nothing that it can use.
 std::unique_ptr<Transport> make_transport(std::string_view transport, const Settings& settings);
+// A module's libraries stay loaded, and may then clash with the program's own copies of them.
+enum class Probing : uint8_t { load, files_only };
 // Empty if the transport is usable. It warns of any problem other than the host's lack of it.
-std::string problem_with(std::string_view transport, const Settings& settings);
+std::string problem_with(std::string_view transport, const Settings& settings, Probing probing);
 
 struct TransportReport {
   std::string name;

@@ -30,6 +30,10 @@ fs::path find_module_folder() {
 // The path is never destroyed, since the library's threads may outlive `main`.
 const fs::path& module_folder = *new fs::path(find_module_folder());
 
+fs::path file_of(std::string_view module) {
+  return is_module_path(module) ? fs::path(module) : module_folder / fmt::format("{}.so", module);
+}
+
 // Some libraries, UCX among them, install signal handlers and a stack for them as they are loaded.
 class KeptSignals {
  public:
@@ -75,9 +79,9 @@ cuda::Driver& open_cuda() {
     return Failure(TUTTI_UNSUPPORTED,
                    printable(fmt::format("CUDA memory needs {}: {}", what, why)));
   };
-  const auto& entry = load_own_module<cuda::Entry>(
-      module_folder / fmt::format("{}.so", cuda_module), "tutti_cuda", cuda::Entry::current_version,
-      "the CUDA Toolkit", "the NVIDIA driver", missing);
+  const auto& entry =
+      load_own_module<cuda::Entry>(file_of(cuda_module), "tutti_cuda", cuda::Entry::current_version,
+                                   "the CUDA Toolkit", "the NVIDIA driver", missing);
   try {
     return entry.driver();
   } catch (const Failure& failure) {
@@ -117,6 +121,22 @@ std::vector<std::string> transport_names() {
   return names;
 }
 
+bool is_installed(std::string_view transport) {
+  std::error_code ignored;
+  return transport == shm_name || transport == tcp_name || exists(file_of(transport), ignored);
+}
+
+// libibverbs lists only the devices that have such a file. Sysfs would not do, since a container
+// sees its host's devices there.
+void require_hardware(std::string_view transport) {
+  if (transport != "verbs") return;
+  std::error_code ignored;
+  for (const auto& file : fs::directory_iterator("/dev/infiniband", ignored)) {
+    if (file.path().filename().string().starts_with("uverbs")) return;
+  }
+  throw Failure(TUTTI_UNSUPPORTED, "this host has no RDMA device");
+}
+
 const ModuleEntry& load_transport(std::string_view transport) {
   if (transport == shm_name) return shm_entry;
   if (transport == tcp_name) return tcp_entry;
@@ -125,8 +145,8 @@ const ModuleEntry& load_transport(std::string_view transport) {
   const std::lock_guard lock(loaded.mutex);
   const ModuleEntry*& entry = loaded.entries[text];
   if (entry == nullptr) {
-    entry = is_module_path(text) ? &open_module(text, TUTTI_INVALID_ARGUMENT)
-                                 : &open_module(module_folder / (text + ".so"), TUTTI_UNSUPPORTED);
+    entry = &open_module(file_of(text),
+                         is_module_path(text) ? TUTTI_INVALID_ARGUMENT : TUTTI_UNSUPPORTED);
   }
   return *entry;
 }

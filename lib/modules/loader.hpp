@@ -17,6 +17,11 @@ std::string transport_name(std::string_view transport);
 // The transports that tutti knows of, and any others that are installed.
 std::vector<std::string> transport_names();
 
+// These two load nothing.
+bool is_installed(std::string_view transport);
+// Throws TUTTI_UNSUPPORTED if this host plainly lacks the transport's hardware.
+void require_hardware(std::string_view transport);
+
 // A module stays loaded for good. Throws TUTTI_UNSUPPORTED if a name is not installed or needs a
 // library that this host lacks, and TUTTI_INVALID_ARGUMENT if the file is no module for this tutti.
 const ModuleEntry& load_transport(std::string_view transport);

@@ -1,7 +1,8 @@
-# Only the cases of ports_test.cpp run by themselves. The others are hidden behind their tags.
+# Only the cases of ports_test.cpp and setup_test.cpp run by themselves. Tags hide the others.
 tutti_test(rdma
-  SOURCES flight_test.cpp gpu_direct_test.cpp jobs_test.cpp ports_test.cpp ucx_test.cpp verbs_test.cpp
-          ../transports/ends.cpp ${PROJECT_SOURCE_DIR}/transports/verbs/ports.cpp
+  SOURCES flight_test.cpp gpu_direct_test.cpp jobs_test.cpp ports_test.cpp setup_test.cpp
+          ucx_test.cpp verbs_test.cpp ../transports/ends.cpp
+          ${PROJECT_SOURCE_DIR}/transports/verbs/ports.cpp
   LIBRARIES tutti_test_support tutti_control)
 target_compile_options(rdma_test PRIVATE -O0)
 # This file makes the tests' data, which is slow under emulation unless it is optimized.

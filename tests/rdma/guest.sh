@@ -38,6 +38,7 @@ for TRANSPORT_UNDER_TEST; do
   PROPERTY_RUNS=2 step api_test 'random programs agree with the scalar reference'
   if [[ $TRANSPORT_UNDER_TEST == verbs ]]; then
     step rdma_test '[verbs]'
+    "$tests/rdma_test" '[loading]' || failed=1
     LD_PRELOAD=$tests/dma_buf_stand_in.so step rdma_test '[gpu_direct]'
     [[ ! -x $tests/cuda_test ]] || LD_PRELOAD=$tests/dma_buf_stand_in.so step cuda_test '[gpudirect]'
     # UCX has this run outside the guest, over TCP.
