@@ -153,9 +153,12 @@ struct LinkRequest {
   int channel = 0;
   // Only for tcp: the TLS session of each socket, or none if the data travel as plain text.
   std::span<class TlsSession* const> sessions = {};
+  // Equal at both ends, and consecutive for a host's ranks and for a pair's channels. A transport
+  // with many NICs spreads its links over them by this number.
+  size_t spread = 0;
 };
 
-// A link with its set-up, which the library runs on its service thread before any other call.
+// A link with its set-up, which the library runs before any other call.
 class TransportLink : public Link {
  public:
   explicit TransportLink(const LinkRequest& request) : socket_(request.sockets.front()) {}
@@ -163,7 +166,7 @@ class TransportLink : public Link {
   // What a module's other end needs in order to reach this one: any bytes, at most 64 KiB.
   [[nodiscard]] virtual std::string address() const { return {}; }
   // Called until it returns true, whenever the socket may be readable. Throws if the ends do not
-  // suit each other.
+  // suit each other. A module's runs on a thread of its own, and may block.
   virtual bool join(std::string_view /*peer_address*/) { return true; }
   // The library uses a module's socket for the test of the path. It calls this when that is over,
   // and from then on `own_socket` is valid.

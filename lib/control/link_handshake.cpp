@@ -7,6 +7,17 @@
 #include "transports/tcp/tcp.hpp"
 
 namespace tutti {
+namespace {
+
+size_t index_on_host(const Roster& roster, int rank) {
+  size_t index = 0;
+  for (int other = 0; other < rank; ++other) {
+    index += roster.card(other).host == roster.card(rank).host ? 1 : 0;
+  }
+  return index;
+}
+
+}  // namespace
 
 // The kind of socket decides between the built-in transports, so shared memory is used only
 // between ranks that have proved that they can pass descriptors.
@@ -103,11 +114,13 @@ std::unique_ptr<TransportLink> LinkHandshake::connect() {
   // reading the old one.
   const bool shares_window = traffic_ == Traffic::collective && depth_ == 1;
   const int depth_of_path = depth_for(context_.roster().delay_to(ready_.id.peer));
+  const int lower = std::min(context_.rank, ready_.id.peer);
   LinkRequest request{.sockets = sockets_,
                       .window = shares_window ? connector_.epoch_ + 1 : 0,
                       .flight_bytes = depth_of_path > 1 ? max_message_bytes * 2 * depth_of_path : 0,
                       .channel = ready_.id.channel,
-                      .sessions = sessions_};
+                      .sessions = sessions_,
+                      .spread = index_on_host(context_.roster(), lower) + ready_.id.channel};
   if (sockets_.front() >= 0) return transport->connect(request);
   const InProcess in_process{ready_.sockets.front(), context_.doorbell(traffic_),
                              [this] { return is_window_in_process(); }};

@@ -141,7 +141,7 @@ void Runtime::check_room_for_worker() const {
           limit.rlim_cur >> 10, worker_pinned_bytes >> 20));
 }
 
-// Links are made on the library's service thread, whose blocked signals the new thread inherits.
+// Links are joined on a thread of the library's, whose blocked signals the new thread inherits.
 void Runtime::add_worker(Worker& worker) {
   const std::lock_guard lock(mutex_);
   if (!has_thread_) std::thread([this] { progress_idle_workers(); }).detach();

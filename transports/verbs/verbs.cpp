@@ -463,7 +463,7 @@ class VerbsTransport final : public Transport {
 
   // Both ends take the same group, since on some networks a port reaches only its like.
   std::unique_ptr<TransportLink> connect(const LinkRequest& request) override {
-    return std::make_unique<VerbsLink>(request, fabrics_[request.channel % fabrics_.size()]);
+    return std::make_unique<VerbsLink>(request, fabrics_[request.spread % fabrics_.size()]);
   }
 
  private:
