@@ -9,6 +9,7 @@
 #include <list>
 #include <random>
 #include <set>
+#include <sstream>
 #include <thread>
 
 #include "tests/tools/program.hpp"
@@ -53,23 +54,43 @@ TEST_CASE("each rank gets four variables, and the user's") {
   CHECK(lines[5] == "[1] TUTTI_SIZE=2");
 }
 
-TEST_CASE("jobs that start together hold a port and a secret each") {
+TEST_CASE("the variables of an outer launcher do not reach the ranks") {
+  const Outcome outcome = run(R"(export TUTTI_TICKET=old TUTTI_REJOIN=1 TUTTI_CONTACTS=/proc/old \
+      TUTTIRUN_REPORTS=old TUTTI_ADDRESS=old TUTTI_SECRET=old RANK=old MASTER_ADDR=old \
+      MASTER_PORT=old TORCHELASTIC_USE_AGENT_STORE=old TORCHELASTIC_ERROR_FILE=old
+      tutti-run -n 1 -genvall env | grep -E '^(TUTTI|RANK|MASTER|TORCH).*(old|REJOIN)'
+      tutti-run -n 1 -x MASTER_PORT -x MASTER_ADDR=mine printenv MASTER_PORT MASTER_ADDR)");
+  CHECK(outcome.out + outcome.err == "old\nmine\n");
+}
+
+TEST_CASE("ranks that share a host divide its CPUs among their threads") {
+  const Outcome outcome = run(R"(unset OMP_NUM_THREADS; cpus=$(nproc)
+      tutti-run -n 1 printenv OMP_NUM_THREADS 2>/dev/null
+      tutti-run -n $((cpus + 1)) printenv OMP_NUM_THREADS | uniq
+      echo $(($(tutti-run -n 2 --bind none printenv OMP_NUM_THREADS | uniq) - (cpus > 1 ? cpus / 2 : 1))))");
+  CHECK(outcome.out == "1\n0\n");
+}
+
+TEST_CASE("jobs that start together hold two ports and a secret each") {
   const Folder folder;
   std::list<Script> jobs;
   for (int i = 0; i < 4; ++i) {
     jobs.emplace_back(folder, R"(exec tutti-run -n 2 sh -c '
-        echo ${TUTTI_ADDRESS#*:} $TUTTI_SECRET; exec sleep 600')");
+        echo ${TUTTI_ADDRESS#*:} $MASTER_PORT $TUTTI_SECRET; exec sleep 600')");
   }
   std::set<std::string> words;
   for (const Script& job : jobs) {
     const Lines lines = job.await_lines(2);
     CHECK(lines[0] == lines[1]);
-    const size_t space = lines[0].find(' ');
-    words.insert({lines[0].substr(0, space), lines[0].substr(space)});
-    CHECK(try_to_listen(std::stoi(lines[0]), 0) == EADDRINUSE);
-    CHECK(try_to_listen(std::stoi(lines[0]), 1) == 0);
+    std::string port, store_port, secret;
+    std::istringstream(lines[0]) >> port >> store_port >> secret;
+    words.insert({port, store_port, secret});
+    for (const std::string& held : {port, store_port}) {
+      CHECK(try_to_listen(std::stoi(held), 0) == EADDRINUSE);
+      CHECK(try_to_listen(std::stoi(held), 1) == 0);
+    }
   }
-  CHECK(words.size() == 8);
+  CHECK(words.size() == 12);
 }
 
 TEST_CASE("all that follows the program's name is the program's") {
@@ -80,6 +101,30 @@ TEST_CASE("all that follows the program's name is the program's") {
   }
   CHECK(run("mkdir 'a b'; tutti-run -n 1 --wdir 'a b' sh -c 'basename \"$PWD\"'").out == "a b\n");
   CHECK(run("R=$(which tutti-run); PATH=/bin $R -n 1 tutti-run --version").status == 0);
+}
+
+TEST_CASE("a program is found as mpirun and torchrun find it") {
+  CHECK(run("cp /bin/echo a.out; tutti-run -n 1 a.out here").out == "here\n");
+  CHECK(run("echo 'print(6 * 7)' >a.py; tutti-run -n 1 a.py").out == "42\n");
+  CHECK(run("tutti-run -n 1 -- echo : -n 2").out == ": -n 2\n");
+}
+
+TEST_CASE("mpirun's options are obeyed, or a line says that they are not") {
+  const auto [options, out, err] = GENERATE(table<std::string, std::string, std::string>({
+      {"--allow-run-as-root -oversubscribe -q -tag-output", "[0] \n", ""},
+      {"-l -iface eth1", "[0] eth1\n", ""},
+      {"-mca btl_tcp_if_include eth1", "eth1\n", ""},
+      {"--mca btl ^openib -gmca pml ob1 --prefix /opt", "\n",
+       "tutti-run: ignoring what does not apply to tutti: --mca btl, -gmca pml, --prefix\n"},
+      {"-x NEVER_SET", "\n", "tutti-run: -x: NEVER_SET is not set, so it is not passed on\n"},
+      {"-display-map -bind-to none -report-bindings", "\n",
+       "tutti-run: localhost runs ranks 0\ntutti-run: rank 0 runs on CPUs: all\n"},
+  }));
+  const Outcome outcome = run("tutti-run -np 1 " + options + " sh -c 'echo $TUTTI_INTERFACE'");
+  CAPTURE(options);
+  CHECK(outcome.status == 0);
+  CHECK(outcome.out == out);
+  CHECK(outcome.err == err);
 }
 
 TEST_CASE("a mistake in the command is one line that names it") {
@@ -94,7 +139,16 @@ TEST_CASE("a mistake in the command is one line that names it") {
       {"-n 2 --tags true", 2, "no option --tags"},
       {"-n 2 --bind cores true", 2, "share"},
       {"-n 2 --grace nan true", 2, "--grace"},
-      {"-n 2 -x NEVER_SET true", 2, "NEVER_SET is not set"},
+      {"-n 2 -hostfil=secret true", 2, "no option -hostfil;"},
+      {"-n 2 -h localhost true", 2, "start no program"},
+      {"-n 2 -np 3 true", 2, "-np is given twice"},
+      {"-n 2 --wdir --tag true", 2, "--wdir needs FOLDER"},
+      {"-n 2 --tag=no true", 2, "--tag takes no value"},
+      {"-n 2 -mca btl", 2, "-mca needs KEY VALUE"},
+      {"-n 2 --rankfile ranks true", 2, "--rankfile is not supported"},
+      {"--map-by ppr:2:socket true", 2, "use ppr:N:node"},
+      {"-n 1 true : -n 1 false", 2, "one program"},
+      {"-n 2 --timeout 1 sleep 600", 110, "has run for 1 s"},
       {"-n 2 -x TUTTI_RANK=3 true", 2, "sets TUTTI_RANK"},
   }));
   const Outcome outcome = run("tutti-run " + arguments);
@@ -128,6 +182,23 @@ TEST_CASE("ranks are bound within the CPUs that the launcher may use") {
   CHECK(bindings(pair, "-n 2 --bind none") == Lines(2, both));
   CHECK(bindings(pair, "-n 3") == Lines(3, both));
   CHECK(bindings(pair, "-n 4") == Lines{cpus[0], cpus[0], cpus[1], cpus[1]});
+}
+
+TEST_CASE("--bind-to and --map-by choose the CPUs") {
+  // hwloc takes the machine from this variable, and then only pretends to bind.
+  const auto [options, expected] = GENERATE(table<std::string, std::string>({
+      {"-n 2", "0-3 4-7"},
+      {"-n 2 --bind-to core", "0-1 2-3"},
+      {"-n 2 --bind-to core --map-by socket", "0-1 4-5"},
+      {"-n 2 --bind-to hwthread:3", "0-2 3-5"},
+      {"-n 2 --map-by slot:PE=2", "0-3 4-7"},
+      {"-n 3 --bind-to socket:overload-allowed", "0-3 0-3 4-7"},
+  }));
+  const Outcome outcome =
+      run("HWLOC_SYNTHETIC='package:2 core:2 pu:2' tutti-run -report-bindings " + options +
+          " true 2>&1 | sed 's/.*: //' | xargs");
+  CAPTURE(options);
+  CHECK(outcome.out == expected + "\n");
 }
 
 TEST_CASE("lines stay whole, in order, and on their stream") {
@@ -170,11 +241,49 @@ TEST_CASE("an endless line passes in bounded memory") {
 TEST_CASE("on a terminal, ranks write to one too, and a prompt shows") {
   const Folder folder;
   folder.write("rank",
-               "test -t 1 && printf 'name? '; until [ -e go ]; do sleep 0.01; done; echo ok");
-  Script job(folder, "exec script -qec 'tutti-run -n 1 sh rank' /dev/null");
+               "test -t 1 -a -t 2 && [ \"$(stty size <&2)\" = '30 99' ] && printf 'name? '; until "
+               "[ -e go ]; do sleep 0.01; done; echo ok");
+  Script job(folder, "exec script -qec 'stty rows 30 cols 99; tutti-run -n 1 sh rank' /dev/null");
   await("the prompt", [&] { return job.out() == "name? "; });
   folder.write("go", "");
   CHECK(job.finish().out == "name? ok\r\n");
+}
+
+TEST_CASE("a progress bar and an unfinished line show in a file while the rank runs") {
+  const Folder folder;
+  Script job(folder,
+             R"(exec tutti-run -n 2 --tag sh -c 'after() { until [ -e $1 ]; do sleep 0.01; done; }
+      [ $RANK = 1 ] && { after 1; echo line; after 3; echo other; exit; }
+      printf "\rstep 1\rstep 2"; after 2; printf dots..; after 4; echo .')");
+  std::string expected;
+  int stage = 0;
+  for (const char* more :
+       {"\r[0] step 1\r[0] step 2", "\n[1] line\n", "[0] dots..", "\n[1] other\n"}) {
+    expected += more;
+    await(expected, [&] { return job.out() == expected; });
+    folder.write(std::to_string(++stage), "");
+  }
+  CHECK(job.finish().out == expected + "[0] .\n");
+}
+
+TEST_CASE("a line that stdio's buffer cuts in two stays whole") {
+  const Folder folder;
+  folder.write("block", "first\n" + std::string(4090, 'x'));
+  Script job(folder, R"(exec tutti-run -n 1 sh -c 'cat block; sleep 0.4; echo slept >&2
+      until [ -e go ]; do sleep 0.01; done; echo' 2>&1)");
+  CHECK(job.await_lines(2)[1] == "slept");
+  folder.write("go", "");
+  CHECK(job.finish().out == "first\nslept\n" + std::string(4090, 'x') + "\n");
+}
+
+TEST_CASE("a failure is reported, and ends the ranks, while nobody reads stdout") {
+  const Folder folder;
+  const Script job(folder, R"(mkfifo pipe; exec tutti-run -n 2 --grace 0 sh -c '
+      [ $RANK = 0 ] && { echo $$ >pid; yes | head -c 500000; touch full; exec yes; }
+      until [ -e full ]; do sleep 0.01; done
+      sleep 0.1; echo dying >&2; exit 3' 2>&1 1<>pipe)");
+  CHECK(job.await_lines(2) == Lines{"dying", "tutti-run: rank 1 exited with status 3"});
+  await_deaths(folder.read("pid"));
 }
 
 TEST_CASE("stdin goes to rank 0") {

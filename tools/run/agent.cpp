@@ -19,6 +19,7 @@
 
 #include "tools/run/address.hpp"
 #include "tools/run/cores.hpp"
+#include "tools/run/environment.hpp"
 #include "tools/run/process.hpp"
 
 namespace tutti::run {
@@ -27,14 +28,17 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t max_line_bytes = 1 << 20;  // a longer one is sent in pieces
-constexpr auto prompt_delay = 200ms;        // on a terminal, an unfinished line shows after this
+constexpr size_t output_window = 1 << 19;   // the bytes of a stream that may be on their way
+constexpr size_t stdio_block = 4096;        // what C's stdio writes to a pipe at a time
+constexpr auto prompt_delay = 200ms;        // an unfinished line shows after this
 constexpr auto kill_delay = 1s;             // from SIGTERM to SIGKILL
 constexpr auto straggler_delay = 500ms;     // for a rank's children, such as tee, to finish writing
 
-// A C program flushes each line only if its stdout is a terminal.
-Pipe make_terminal() {
+// A C program flushes each line only if its stdout is a terminal, and a progress bar asks for the
+// terminal's width.
+Pipe make_output(const std::optional<winsize>& terminal) {
   int master = -1, slave = -1;
-  if (openpty(&master, &slave, nullptr, nullptr, nullptr) < 0) return make_pipe();
+  if (!terminal || openpty(&master, &slave, nullptr, nullptr, &*terminal) < 0) return make_pipe();
   termios modes{};
   tcgetattr(slave, &modes);
   cfmakeraw(&modes);
@@ -48,6 +52,12 @@ Descriptor make_report_pipe() {
   const Pipe pipe = make_pipe();
   const std::string path = fmt::format("/proc/self/fd/{}", pipe.reader.get());
   return Descriptor(check(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC), path));
+}
+
+// As under torchrun, a Python script needs no interpreter before its name.
+bool needs_python(const std::string& program) {
+  return program.ends_with(".py") && std::filesystem::is_regular_file(program) &&
+         (program.find('/') == std::string::npos || access(program.c_str(), X_OK) != 0);
 }
 
 struct Output {
@@ -94,7 +104,7 @@ class Agent {
     started_ = true;
     kill_at_ = terminate_at_ = stragglers_until_ = never;
     for (Output& output : outputs_) {
-      while (output.reader && relay(output)) continue;
+      while (relay(output)) continue;
       send_output(output, output.unfinished.size());
       output.reader = Descriptor();
     }
@@ -107,8 +117,11 @@ class Agent {
     if (!started_ || !running_.empty()) return false;
     stragglers_until_ = std::min(stragglers_until_, Clock::now() + straggler_delay);
     return std::ranges::none_of(outputs_, [](const Output& s) { return bool(s.reader); }) ||
-           (Clock::now() >= stragglers_until_ && !messages_.is_congested());
+           (Clock::now() >= stragglers_until_ && !is_any_stalled());
   }
+
+  bool is_stalled(int stream) const { return unacknowledged_[stream] > output_window; }
+  bool is_any_stalled() const { return is_stalled(STDOUT_FILENO) || is_stalled(STDERR_FILENO); }
 
   void poll_once() {
     Poller poller;
@@ -119,15 +132,16 @@ class Agent {
       if (slot.reports) poller.watch(slot.reports.get(), POLLIN, [&] { take_reports(slot); });
     }
     Deadline deadline = std::min(terminate_at_, kill_at_);
-    if (!messages_.is_congested()) {
-      deadline = std::min(deadline, stragglers_until_);
-      for (Output& output : outputs_) {
-        if (Clock::now() >= output.show_at) send_output(output, output.unfinished.size());
-        deadline = std::min(deadline, output.show_at);
-        poller.watch(output.reader.get(), POLLIN, [&] { relay(output); });
-      }
+    if (!is_any_stalled()) deadline = std::min(deadline, stragglers_until_);
+    for (Output& output : outputs_) {
+      if (is_stalled(output.number)) continue;
+      // A line's end may have been waiting in the pipe while the stream was stalled.
+      if (Clock::now() >= output.show_at) relay(output);
+      if (Clock::now() >= output.show_at) send_output(output, output.unfinished.size());
+      deadline = std::min(deadline, output.show_at);
+      poller.watch(output.reader.get(), POLLIN, [&] { relay(output); });
     }
-    messages_.watch(poller, true, [this](const Message& message) { on_message(message); });
+    messages_.watch(poller, [this](const Message& message) { on_message(message); });
     poller.wait_until(std::min(deadline, messages_.next_heartbeat()));
 
     if (Clock::now() >= terminate_at_) {
@@ -152,20 +166,27 @@ class Agent {
         return set_variable("PWD=" + message.text);
       case Kind::rank:
         return slots_.push_back({message.rank});
-      case Kind::terminal:
-        terminal_ = true;
+      case Kind::host:
+        return set_variable(fmt::format("GROUP_RANK={}", message.rank));
+      case Kind::terminal: {
+        winsize& size = terminals_.at(message.value).emplace();
+        std::istringstream(message.text) >> size.ws_row >> size.ws_col;
         return;
+      }
       case Kind::silence:
         return messages_.allow_silence(message.value);
       case Kind::restarts:
         restarts_ = message.value;
         return;
       case Kind::reserve:
-        reservation_ = reserve_port();
+        ports_ = {reserve_port(), reserve_port()};
         return messages_.send(
-            {Kind::reserved, 0, reservation_.port, address_towards(message.text)});
+            {Kind::reserved, ports_[1].port, ports_[0].port, address_towards(message.text)});
       case Kind::start:
-        return start(Binding(message.value));
+        return start(Binding::decode(message.text));
+      case Kind::output_taken:
+        unacknowledged_.at(message.value) -= message.rank;
+        return;
       case Kind::input:
         if (message.text.empty()) input_writer_ = Descriptor();
         if (input_writer_) input_ += message.text;
@@ -187,10 +208,14 @@ class Agent {
     check(setenv(name.c_str(), assignment.substr(equals + 1).c_str(), 1), "cannot set " + name);
   }
 
-  void start(Binding binding) {
+  void start(const Binding& binding) {
     if (std::exchange(started_, true)) return;
     if (command_.empty()) throw std::runtime_error("the launcher named no program");
+    if (needs_python(command_[0])) command_.insert(command_.begin(), "python3");
     cores_.emplace(binding, slots_.size());
+    // Left to themselves, OpenMP and BLAS start a thread for each CPU in every rank.
+    sets_threads_ = slots_.size() > 1 && variable("OMP_NUM_THREADS").empty();
+    set_variable(fmt::format("LOCAL_WORLD_SIZE={}", slots_.size()));
     setenv("PYTHONUNBUFFERED", "1", 0);
     // tutti's own programs are found even where ssh gives a bare PATH.
     const char* path = std::getenv("PATH");
@@ -203,7 +228,12 @@ class Agent {
     const rlimit raised{given_limit_.rlim_max, given_limit_.rlim_max};
     setrlimit(RLIMIT_NOFILE, &raised);
 
-    for (size_t index = 0; index < slots_.size(); ++index) start_rank(index);
+    for (size_t index = 0; index < slots_.size(); ++index) {
+      if (binding.report) {
+        messages_.send({Kind::bound, slots_[index].rank, 0, cores_->describe(index)});
+      }
+      start_rank(index);
+    }
   }
 
   void start_rank(size_t index) {
@@ -220,7 +250,8 @@ class Agent {
       set_variable(fmt::format("TUTTI_REJOIN={:d}", slot.restarts > 0));
     }
     const Descriptor nothing(check(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null"));
-    Pipe in, out = terminal_ ? make_terminal() : make_pipe(), err = make_pipe();
+    Pipe in, out = make_output(terminals_[STDOUT_FILENO]),
+             err = make_output(terminals_[STDERR_FILENO]);
     int input = rank == 0 ? STDIN_FILENO : nothing.get();
     if (rank == 0 && location_ == Location::remote) {
       in = make_pipe();
@@ -228,7 +259,12 @@ class Agent {
       input_writer_ = std::move(in.writer);
       make_nonblocking(input_writer_);
     }
-    set_variable(fmt::format("TUTTI_RANK={}", rank));
+    for (const char* name : {"TUTTI_RANK", "RANK", "ROLE_RANK"}) {
+      set_variable(fmt::format("{}={}", name, rank));
+    }
+    set_variable(fmt::format("LOCAL_RANK={}", index));
+    set_variable(fmt::format("TORCHELASTIC_RESTART_COUNT={}", slot.restarts));
+    if (sets_threads_) set_variable(fmt::format("OMP_NUM_THREADS={}", cores_->threads(index)));
     const pid_t pid = spawn(command_, {input, out.writer.get(), err.writer.get()}, [&] {
       setpgid(0, 0);  // so that a signal reaches a wrapper script's children too
       setrlimit(RLIMIT_NOFILE, &given_limit_);
@@ -243,6 +279,7 @@ class Agent {
 
   // Forwards a rank's output, and returns whether there was any.
   bool relay(Output& output) {
+    if (!output.reader) return false;
     const std::optional<std::string> bytes = read_some(output.reader.get());
     if (!bytes) {
       output.reader = Descriptor();
@@ -255,15 +292,20 @@ class Agent {
     } else if (output.unfinished.size() > max_line_bytes) {
       send_output(output, output.unfinished.size());
     }
-    if (terminal_ && !output.unfinished.empty()) {
-      output.show_at = std::min(output.show_at, Clock::now() + prompt_delay);
-    }
-    return !bytes->empty();
+    if (bytes->empty()) return false;
+    // A full buffer of stdio ends anywhere in a line, and the program does not mean that to show.
+    const bool is_cut =
+        bytes->size() % stdio_block == 0 && output.unfinished.find('\r') == std::string::npos;
+    output.show_at = output.unfinished.empty() || is_cut
+                         ? never
+                         : std::min(output.show_at, Clock::now() + prompt_delay);
+    return true;
   }
 
   void send_output(Output& output, size_t size) {
     if (size == 0) return;
     messages_.send({Kind::output, output.rank, output.number, output.unfinished.substr(0, size)});
+    unacknowledged_[output.number] += size;
     output.unfinished.erase(0, size);
     output.show_at = never;
   }
@@ -317,7 +359,10 @@ class Agent {
   void note_exit(size_t index, int status) {
     RankSlot& slot = slots_[index];
     for (Output& output : outputs_) {
-      if (output.rank == slot.rank && output.reader) relay(output);  // before its exit status
+      if (output.rank != slot.rank) continue;
+      // The rank's last words come before its exit status.
+      relay(output);
+      if (status != 0) send_output(output, output.unfinished.size());
     }
     if (slot.reports) take_reports(slot);
     if (status == 0 || ending_ || !slot.has_joined()) {
@@ -347,14 +392,15 @@ class Agent {
   std::vector<std::string> command_;
   std::vector<RankSlot> slots_;
   std::optional<int> restarts_;
-  bool terminal_ = false;
-  Reservation reservation_;
+  std::array<std::optional<winsize>, 3> terminals_;  // by stream
+  std::array<Reservation, 2> ports_;                 // for tutti, and for PyTorch's store
 
-  bool started_ = false, ending_ = false;
+  bool started_ = false, ending_ = false, sets_threads_ = false;
   std::optional<Cores> cores_;
   rlimit given_limit_{};
   std::map<pid_t, size_t> running_;  // the slot of each process
   std::list<Output> outputs_;
+  std::array<size_t, 3> unacknowledged_{};  // by stream
   Descriptor input_writer_;
   std::string input_;
   Deadline terminate_at_ = never, kill_at_ = never, stragglers_until_ = never;

@@ -1,12 +1,15 @@
-// Forking an agent, or reaching one over ssh.
+// Forking an agent, or reaching one through ssh or srun.
 #include "tools/run/connect.hpp"
 
 #include <fmt/core.h>
 #include <strings.h>
+#include <sys/prctl.h>
 
+#include <algorithm>
 #include <climits>
 #include <csignal>
 
+#include "tools/run/environment.hpp"
 #include "tools/run/process.hpp"
 
 namespace tutti::run {
@@ -34,12 +37,40 @@ pid_t fork_agent(Pipe& to_agent, Pipe& from_agent) {
   _exit(0);
 }
 
-pid_t start_ssh(const Host& host, const Job& job, const Pipe& to_agent, const Pipe& from_agent) {
-  // The path of the agent is all that the remote shell reads. No host's name begins with a dash.
-  const std::vector<std::string> command{
-      "/bin/sh",   "-c",      "exec " + job.ssh + " \"$@\"",
-      "tutti-run", host.name, fmt::format("exec {} --agent", quote_for_shell(job.agent))};
-  return spawn(command, {to_agent.reader.get(), from_agent.writer.get(), STDERR_FILENO}, [] {
+// The path of the agent is all that a remote shell reads. No host's name begins with a dash.
+std::vector<std::string> ssh_command(const Host& host, const Job& job) {
+  const std::string port = host.port != 0 ? fmt::format(" -p {}", host.port) : "";
+  return {"/bin/sh",   "-c",      fmt::format("exec {}{} \"$@\"", job.ssh, port),
+          "tutti-run", host.name, fmt::format("exec {} --agent", quote_for_shell(job.agent))};
+}
+
+// A step of one task, which gets all of the node's share of the allocation to divide among the
+// ranks. Without --unbuffered, Slurm would hold a message back until it ended in a newline.
+std::vector<std::string> srun_command(const Host& host, const Job& job) {
+  return {"srun",
+          "--nodelist=" + host.name,
+          "--nodes=1",
+          "--ntasks=1",
+          "--ntasks-per-node=1",
+          "--overlap",
+          "--whole",
+          "--cpu-bind=none",
+          "--mpi=none",
+          "--export=ALL",
+          "--unbuffered",
+          "--quiet",
+          job.agent,
+          "--agent"};
+}
+
+pid_t start_remote(const Host& host, const Job& job, const Pipe& to_agent, const Pipe& from_agent) {
+  const auto command = job.uses_srun ? srun_command(host, job) : ssh_command(host, job);
+  return spawn(command, {to_agent.reader.get(), from_agent.writer.get(), STDERR_FILENO}, [&] {
+    if (job.uses_srun) {
+      setsid();                    // srun takes the terminal's signals even if they are ignored
+      prctl(PR_SET_PDEATHSIG, 0);  // only a live srun tells the agent that the launcher has gone
+      unsetenv("SLURM_LABELIO");
+    }
     // ssh stays in the foreground, where it can ask for a password, and has to outlive the
     // terminal's signals to carry them to the ranks.
     for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) {
@@ -54,15 +85,24 @@ pid_t start_ssh(const Host& host, const Job& job, const Pipe& to_agent, const Pi
 bool is_this_host(const std::string& name) {
   std::array<char, HOST_NAME_MAX + 1> own{};
   gethostname(own.data(), own.size());
-  return strcasecmp(name.c_str(), "localhost") == 0 || strcasecmp(name.c_str(), own.data()) == 0 ||
-         name == "127.0.0.1" || name == "::1";
+  const std::string full = own.data();
+  // Slurm may know a node by another name than the node's own.
+  const std::array<std::string, 6> names{"localhost",
+                                         "127.0.0.1",
+                                         "::1",
+                                         full,
+                                         full.substr(0, full.find('.')),
+                                         variable("SLURMD_NODENAME")};
+  return std::ranges::any_of(names, [&](const std::string& own_name) {
+    return strcasecmp(name.c_str(), own_name.c_str()) == 0;
+  });
 }
 
 Connection connect_to(const Host& host, const Job& job) {
   Pipe to_agent = make_pipe(), from_agent = make_pipe();
   const Location location = is_this_host(host.name) ? Location::local : Location::remote;
   const pid_t pid = location == Location::local ? fork_agent(to_agent, from_agent)
-                                                : start_ssh(host, job, to_agent, from_agent);
+                                                : start_remote(host, job, to_agent, from_agent);
   return {location, pid,
           MessageStream(std::move(from_agent.reader), std::move(to_agent.writer), host.name)};
 }

@@ -1,4 +1,4 @@
-// Starts the agent of a host: as a child on this host, and over ssh on any other.
+// Starts the agent of a host: as a child on this host, and through ssh or srun on any other.
 #pragma once
 
 #include <sys/types.h>
@@ -10,7 +10,7 @@ namespace tutti::run {
 
 struct Connection {
   Location location;
-  pid_t pid;  // of the agent or of ssh
+  pid_t pid;  // of the agent, or of ssh or srun
   MessageStream messages;
 };
 

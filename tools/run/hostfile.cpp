@@ -1,52 +1,30 @@
-// Host lists, hostfiles and placement.
+// Host lists and hostfiles.
 #include "tools/run/hostfile.hpp"
 
 #include <arpa/inet.h>
-#include <fmt/format.h>
+#include <iconv.h>
 
 #include <algorithm>
-#include <charconv>
+#include <array>
 #include <fstream>
-#include <map>
 #include <nlohmann/json.hpp>
-#include <sstream>
+#include <set>
+#include <span>
 
-#include "tools/run/connect.hpp"
+#include "tools/run/text.hpp"
 
 namespace tutti::run {
 namespace {
 
-constexpr size_t max_file_bytes = 1 << 26;
-constexpr std::string_view spaces = " \t\r\n";
-
-template <typename... Arguments>
-[[noreturn]] void refuse(fmt::format_string<Arguments...> text, Arguments&&... arguments) {
-  throw std::runtime_error(fmt::format(text, std::forward<Arguments>(arguments)...));
-}
-
-// Runs `action`, and puts `place` before the text of any error.
-template <typename Action>
-auto at(const std::string& place, Action action) {
-  try {
-    return action();
-  } catch (const std::exception& error) {
-    refuse("{}: {}", place, error.what());
-  }
-}
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = std::tolower(static_cast<unsigned char>(letter));
-  return text;
-}
+constexpr size_t max_file_bytes = 1 << 24;
 
 int parse_count(const std::string& text) {
-  int count = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, count);
-  if (error != std::errc() || stop != end || count < 0 || count > max_ranks) {
-    refuse("{:?} is not a number of ranks", text);
-  }
-  return count;
+  return parse_number(text, "number of ranks", 0, max_ranks);
+}
+
+// Without the user, and in the form in which names are compared.
+std::string host_of(const std::string& name) {
+  return lower_case(name.substr(name.rfind('@') + 1));
 }
 
 bool is_ipv6(const std::string& text) {
@@ -61,6 +39,7 @@ std::string checked_name(const std::string& name) {
     return std::isalnum(letter) != 0 ||
            std::string_view("._-+@:%").find(letter) != std::string::npos;
   };
+  if (name.starts_with('+')) refuse("{:?}: give the host's name in place of a relative one", name);
   if (host.empty() || host[0] == '-' || name[0] == '-' || name[0] == '@' ||
       !std::ranges::all_of(name, is_plain) ||
       (host.find(':') != std::string::npos && !is_ipv6(host))) {
@@ -75,7 +54,7 @@ std::pair<std::string, std::optional<int>> split_count(std::string word) {
   const size_t colon = word.rfind(':');
   std::optional<int> count;
   if (colon != std::string::npos && !word.ends_with(']') && !is_ipv6(word.substr(host))) {
-    count = parse_count(word.substr(colon + 1));
+    if (colon + 1 < word.size()) count = parse_count(word.substr(colon + 1));
     word.resize(colon);
   }
   if (word.find('[') == host && word.ends_with(']')) word.erase(host, 1).pop_back();
@@ -95,24 +74,49 @@ std::vector<std::string> split_words(const std::string& line) {
   return words;
 }
 
-HostEntry parse_entry(const std::vector<std::string>& words) {
+// Open MPI takes a line of a rankfile, "rank 0=a slot=1", as one slot on its host. Grid Engine
+// follows a host and its slots with a queue and a range of processors.
+std::vector<std::string> without_other_columns(std::vector<std::string> words) {
+  if (words.size() < 2) return words;
+  const size_t equals = words[1].find('=');
+  if (words[0] == "rank" && equals != std::string::npos && is_digits(words[1].substr(0, equals))) {
+    words[1].erase(0, equals + 1);
+    words.erase(words.begin());
+    std::erase_if(words, [](const std::string& word) { return word.starts_with("slot="); });
+  } else if (is_digits(words[1]) && words.size() <= 4 &&
+             std::ranges::none_of(words, [](auto& word) { return word.find('=') != word.npos; })) {
+    words.resize(2);
+  }
+  return words;
+}
+
+// Adds to `ignored` the words that Open MPI or MPICH accept, and that mean nothing here.
+HostEntry parse_entry(const std::vector<std::string>& words, std::set<std::string>& ignored) {
+  static const std::set<std::string> slots_keys{"slots", "count", "cpu", "np"},
+      max_keys{"max_slots", "slots_max", "max_count", "count_max", "max_cpu", "cpu_max"},
+      user_keys{"user", "username", "user_name"};
   auto [name, slots] = split_count(words[0]);
   HostEntry entry;
   for (const std::string& word : std::span(words).subspan(1)) {
     const size_t equals = word.find('=');
-    const std::string key = equals == std::string::npos ? "" : lower_case(word.substr(0, equals));
+    std::string key = equals == std::string::npos ? "" : lower_case(word.substr(0, equals));
+    std::ranges::replace(key, '-', '_');
     const std::string value = word.substr(equals + 1);
-    if (key == "slots" || key == "count" || key == "cpu") {
+    if (slots_keys.contains(key) || (is_digits(word) && !slots)) {
       if (slots) refuse("the number of ranks is given twice");
       slots = parse_count(value);
-    } else if (key == "max_slots" || key == "max-slots") {
+    } else if (max_keys.contains(key)) {
       entry.max_slots = parse_count(value);
-    } else if (key == "user" || key == "username") {
-      name = fmt::format("{}@{}", value, name);
+    } else if (user_keys.contains(key)) {
+      name = fmt::format("{}@{}", value, name.substr(name.rfind('@') + 1));
+    } else if (key == "port") {
+      entry.port = parse_number(value, "port", 1, 65535);
     } else if (key == "ifhn") {
       entry.address = checked_name(value);
+    } else if (key == "binding" || equals == std::string::npos) {
+      ignored.insert(key.empty() ? word : "binding=");
     } else {
-      refuse("{:?} is none of slots=N, max_slots=N, user=NAME and ifhn=ADDRESS", word);
+      refuse("{:?} is none of slots=N, max_slots=N, user=NAME, port=N and ifhn=ADDRESS", word);
     }
   }
   entry.name = checked_name(name);
@@ -121,16 +125,43 @@ HostEntry parse_entry(const std::vector<std::string>& words) {
   return entry;
 }
 
-HostList parse_lines(const std::string& text) {
+// Takes out #, // and /* */ comments. The lines keep their numbers.
+std::string without_comments(std::string_view text) {
+  std::string rest;
+  while (!text.empty()) {
+    size_t length = 1;
+    if (text.starts_with('#') || text.starts_with("//")) {
+      length = std::min(text.find('\n'), text.size());
+    } else if (text.starts_with("/*")) {
+      length = std::min(text.find("*/", 2), text.size() - 2) + 2;
+      rest += ' ' + std::string(std::ranges::count(text.substr(0, length), '\n'), '\n');
+    } else {
+      rest += text[0];
+    }
+    text.remove_prefix(length);
+  }
+  return rest;
+}
+
+HostList parse_lines(const std::string& path, const std::string& text) {
   HostList list;
+  std::set<std::string> excluded, ignored;
   std::istringstream lines(text);
   int number = 0;
   for (std::string line; std::getline(lines, line);) {
     ++number;
-    const std::vector<std::string> words = split_words(line.substr(0, line.find('#')));
+    const std::vector<std::string> words = without_other_columns(split_words(line));
     if (words.empty()) continue;
-    list.entries.push_back(at(fmt::format("line {}", number), [&] { return parse_entry(words); }));
+    if (words[0].starts_with('^')) {
+      excluded.insert(host_of(words[0].substr(1)));
+      continue;
+    }
+    list.entries.push_back(
+        at(fmt::format("line {}", number), [&] { return parse_entry(words, ignored); }));
   }
+  std::erase_if(list.entries,
+                [&](const HostEntry& entry) { return excluded.contains(host_of(entry.name)); });
+  if (!ignored.empty()) warn(fmt::format("{}: ignoring {:?}", path, fmt::join(ignored, ", ")));
   return list;
 }
 
@@ -154,23 +185,62 @@ HostList parse_json(const std::string& text) {
 }
 
 bool is_json(const std::string& text) {
-  const size_t first = text.find_first_not_of(spaces);
+  const size_t first = text.find_first_not_of(" \t\n");
   if (first == std::string::npos) return false;
   // A line may begin with a bracket too, round an IPv6 address.
-  return text[first] == '{' || text[first] == '/' ||
+  return text[first] == '{' ||
          (text[first] == '[' && !is_ipv6(text.substr(first + 1, text.find(']') - first - 1)));
+}
+
+std::string from_utf16(std::string bytes) {
+  std::string text(2 * bytes.size(), '\0');
+  char *in = bytes.data(), *out = text.data();
+  size_t in_left = bytes.size(), out_left = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) == -1) refuse("save the file as UTF-8");
+  iconv(converter, &in, &in_left, &out, &out_left);
+  iconv_close(converter);
+  if (in_left > 0) refuse("the file begins as UTF-16 text, but is not");
+  return text.substr(0, text.size() - out_left);
+}
+
+// Makes plain what editors and web pages leave in a file: other line ends and spaces, and
+// characters that have no width.
+std::string plain_text(std::string_view text) {
+  constexpr auto replacements =
+      std::to_array<std::pair<std::string_view, std::string_view>>({{"\r\n", "\n"},
+                                                                    {"\r", "\n"},
+                                                                    {"\u00a0", " "},
+                                                                    {"\u2009", " "},
+                                                                    {"\u202f", " "},
+                                                                    {"\u3000", " "},
+                                                                    {"\u200b", ""},
+                                                                    {"\ufeff", ""},
+                                                                    {"\x1a", ""}});
+  std::string plain;
+  while (!text.empty()) {
+    const auto* found = replacements.end();
+    if (std::isprint(static_cast<unsigned char>(text[0])) == 0) {
+      found = std::ranges::find_if(replacements,
+                                   [&](const auto& pair) { return text.starts_with(pair.first); });
+    }
+    plain += found == replacements.end() ? text.substr(0, 1) : found->second;
+    text.remove_prefix(found == replacements.end() ? 1 : found->first.size());
+  }
+  return plain;
 }
 
 std::string read_text(const std::string& path) {
   std::ifstream file(path);
   std::string text;
-  for (char letter = 0; text.size() <= max_file_bytes && file.get(letter);) {
-    text += letter == '\r' && file.peek() != '\n' ? '\n' : letter;
+  for (std::array<char, 1 << 16> block; file && text.size() <= max_file_bytes;) {
+    text.append(block.data(), file.read(block.data(), block.size()).gcount());
   }
   if (text.size() > max_file_bytes) refuse("the file is too large to be a hostfile");
   if (!file.eof()) throw std::system_error(errno, std::generic_category());
-  if (text.find('\0') != std::string::npos) refuse("the file is not UTF-8 text");
-  return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text);
+  if (text.find('\0') != std::string::npos) refuse("the file is not text; save it as UTF-8");
+  return plain_text(text);
 }
 
 // Entries without a slot are those of hosts that are to stay idle.
@@ -183,48 +253,36 @@ HostList without_idle(HostList list) {
 }  // namespace
 
 HostList parse_hosts(const std::string& text) {
-  return at("--hosts", [&] {
-    HostList list;
-    std::istringstream items(text);
-    for (std::string item; std::getline(items, item, ',');) {
-      const std::vector<std::string> words = split_words(item);
-      if (!words.empty()) list.entries.push_back(parse_entry(words));
-    }
-    return without_idle(list);
-  });
+  HostList list;
+  std::set<std::string> ignored;
+  for (const std::string& item : split(text, ',')) {
+    const std::vector<std::string> words = split_words(item);
+    if (!words.empty()) list.entries.push_back(parse_entry(words, ignored));
+  }
+  if (!ignored.empty()) refuse("put a comma before {:?}", *ignored.begin());
+  return without_idle(list);
 }
 
 HostList read_hostfile(const std::string& path) {
   return at(path, [&] {
-    const std::string text = read_text(path);
-    return without_idle(is_json(text) ? parse_json(text) : parse_lines(text));
+    const std::string text = read_text(path), lines = without_comments(text);
+    return without_idle(is_json(lines) ? parse_json(text) : parse_lines(path, lines));
   });
 }
 
-std::vector<Host> place_ranks(const std::vector<HostEntry>& entries, std::optional<int> size) {
-  int64_t slots = 0, room = 0;
-  for (const HostEntry& entry : entries) {
-    slots += entry.slots;
-    room += entry.max_slots;
+HostList select_hosts(HostList list, const HostList& wanted) {
+  std::vector<HostEntry> selected;
+  for (const HostEntry& choice : wanted.entries) {
+    const auto found =
+        std::ranges::find(list.entries, host_of(choice.name),
+                          [](const HostEntry& entry) { return host_of(entry.name); });
+    if (found == list.entries.end())
+      refuse("--host names {}, and the hostfile does not", choice.name);
+    selected.push_back(*found);
+    selected.back().slots = std::min(choice.slots, found->max_slots);
   }
-  const int64_t ranks = size ? *size : slots;
-  if (ranks > max_ranks) refuse("{} ranks are more than the limit of {}", ranks, max_ranks);
-  if (ranks > room) refuse("-n {} is more than the {} ranks that max_slots allows", ranks, room);
-
-  std::vector<Host> hosts;
-  std::map<std::string, size_t> index_of;
-  std::vector<int> placed(entries.size());
-  for (int rank = 0, turn = 0; rank < ranks; turn = (turn + 1) % entries.size()) {
-    const HostEntry& entry = entries[turn];
-    const std::string key = is_this_host(entry.name) ? "" : lower_case(entry.name);
-    const auto [found, is_new] = index_of.try_emplace(key, hosts.size());
-    if (is_new) hosts.push_back({entry.name});
-    for (int i = 0; i < entry.slots && rank < ranks && placed[turn] < entry.max_slots; ++i) {
-      hosts[found->second].ranks.push_back(rank++);
-      ++placed[turn];
-    }
-  }
-  return hosts;
+  list.entries = selected;
+  return list;
 }
 
 }  // namespace tutti::run

@@ -1,4 +1,4 @@
-// Reads lists of hosts, in the forms that other launchers use, and places the ranks on them.
+// Reads lists of hosts, in the forms that other launchers and batch systems use.
 #pragma once
 
 #include <optional>
@@ -9,12 +9,11 @@
 
 namespace tutti::run {
 
-constexpr int max_ranks = 1 << 20;
-
 struct HostEntry {
   std::string name;
   int slots = 1;
   int max_slots = max_ranks;
+  int port = 0;
   std::string address;  // at which the other hosts reach it, if the entry says
 };
 
@@ -25,11 +24,10 @@ struct HostList {
 
 // "a:4,b:4"
 HostList parse_hosts(const std::string& text);
-// Open MPI's lines, MPICH's lines or mlx.launch's JSON.
+// The lines of Open MPI, MPICH, PBS or Grid Engine, or mlx.launch's JSON.
 HostList read_hostfile(const std::string& path);
-
-// Fills each entry's slots in turn, and goes round again until there are `size` ranks; by default,
-// once round.
-std::vector<Host> place_ranks(const std::vector<HostEntry>& entries, std::optional<int> size);
+// As when mpirun gets both --hostfile and --host: the hosts and slots of `wanted`, and all else
+// about them from `list`.
+HostList select_hosts(HostList list, const HostList& wanted);
 
 }  // namespace tutti::run

@@ -1,8 +1,9 @@
-// The course of a job: every agent says hello, rank 0's reserves a port, and then all start.
+// The course of a job: every agent says hello, rank 0's reserves the ports, and then all start.
 #include "tools/run/launcher.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/ioctl.h>
 #include <sys/random.h>
 #include <sys/wait.h>
 
@@ -25,7 +26,10 @@ constexpr auto agent_delay = 4s;
 // How long hosts may take to answer before the user is told which are missing.
 constexpr auto slow_host_delay = 10s;
 
-std::string make_secret() {
+// The status of a job that outruns --timeout, as under Open MPI's mpirun.
+constexpr int timeout_status = ETIMEDOUT;
+
+std::string random_hex() {
   std::array<uint64_t, 2> bits{};
   check(getentropy(bits.data(), sizeof bits), "cannot make a secret");
   return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
@@ -55,6 +59,7 @@ struct AgentHandle {
   Connection connection;
   std::optional<std::string> address;  // from its hello
   bool finished = false;
+  std::array<int, 3> unacknowledged{};  // the bytes of output, by stream
 
   bool is_remote() const { return connection.location == Location::remote; }
   void send(const Message& message) { connection.messages.send(message); }
@@ -77,7 +82,8 @@ class Launcher {
  public:
   explicit Launcher(const Job& job) : job_(job), console_(job.tag) {}
   ~Launcher() {
-    for (AgentHandle& agent : agents_) agent.disconnect(true);
+    // Slurm would record the step of an srun that is killed as cancelled.
+    for (AgentHandle& agent : agents_) agent.disconnect(!job_.uses_srun || !started_);
   }
 
   int run() {
@@ -89,7 +95,7 @@ class Launcher {
         agents_.back().connection.messages.allow_silence(job_.silence + slow_host_delay.count());
       }
     }
-    while (!std::ranges::all_of(agents_, &AgentHandle::finished) || !console_.is_flushed()) {
+    while (!have_all_finished() || !console_.is_flushed()) {
       poll_once();
       if (Clock::now() >= give_up_at_) return status_.value_or(128 + stop_signal_);
     }
@@ -97,12 +103,19 @@ class Launcher {
   }
 
  private:
+  bool have_all_finished() const { return std::ranges::all_of(agents_, &AgentHandle::finished); }
+  std::string_view remote_shell() const { return job_.uses_srun ? "srun" : "ssh"; }
+
   void send_job(AgentHandle& agent) {
     for (const std::string& word : job_.command) agent.send({Kind::argument, 0, 0, word});
-    for (const std::string& variable : job_.variables) agent.send({Kind::variable, 0, 0, variable});
+    agent.send({Kind::host, int(&agent - agents_.data())});
     for (const int rank : agent.host.ranks) agent.send({Kind::rank, rank});
     if (job_.restarts) agent.send({Kind::restarts, 0, *job_.restarts});
-    if (isatty(STDOUT_FILENO) != 0) agent.send({Kind::terminal});
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+      if (winsize size{}; ioctl(stream, TIOCGWINSZ, &size) == 0) {
+        agent.send({Kind::terminal, 0, stream, fmt::format("{} {}", size.ws_row, size.ws_col)});
+      }
+    }
     if (agent.is_remote() || !job_.directory.empty()) {
       const auto directory = job_.directory.empty() ? std::filesystem::current_path()
                                                     : std::filesystem::absolute(job_.directory);
@@ -113,11 +126,11 @@ class Launcher {
   void poll_once() {
     Poller poller;
     if (Clock::now() >= report_missing_at_) report_missing();
-    Deadline deadline = std::min(give_up_at_, report_missing_at_);
     poller.watch(signals_.get(), POLLIN, [this] {
       while (const auto info = next_signal(signals_)) forward_signal(info->ssi_signo);
     });
-    console_.watch(poller);
+    Deadline deadline =
+        std::min({console_.watch(poller), give_up_at_, report_missing_at_, time_out_at_});
     if (wants_input_ && may_read_stdin()) {
       poller.watch(STDIN_FILENO, POLLIN, [this] { forward_input(); });
     }
@@ -125,8 +138,8 @@ class Launcher {
     for (AgentHandle& agent : agents_) {
       if (agent.finished) continue;
       MessageStream& messages = agent.connection.messages;
-      messages.watch(poller, !console_.is_congested(),
-                     [&](const Message& message) { on_message(agent, message); });
+      acknowledge_output(agent);
+      messages.watch(poller, [&](const Message& message) { on_message(agent, message); });
       deadline = std::min(deadline, messages.next_heartbeat());
       flushed = flushed && messages.is_flushed();
     }
@@ -136,11 +149,20 @@ class Launcher {
     for (AgentHandle& agent : agents_) {
       if (!agent.finished && !agent.connection.messages.is_open()) on_disconnect(agent);
     }
+    if (have_all_finished()) console_.release_all();
+    if (Clock::now() >= time_out_at_) time_out();
     if (const int error = console_.stdout_error(); error != 0 && !status_) {
       // A closed pipe ends the job quietly, as it ends any other program of a pipeline.
       if (error != EPIPE) console_.notice(fmt::format("stdout: {}", std::strerror(error)));
       status_ = error == EPIPE ? 128 + SIGPIPE : 1;
       end_job(0);
+    }
+  }
+
+  void acknowledge_output(AgentHandle& agent) {
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+      if (agent.unacknowledged[stream] == 0 || console_.is_congested(stream)) continue;
+      agent.send({Kind::output_taken, std::exchange(agent.unacknowledged[stream], 0), stream});
     }
   }
 
@@ -153,13 +175,18 @@ class Launcher {
           reserve();
         return;
       case Kind::reserved:
-        return start(message.text, message.value);
+        return start(message.text, message.value, message.rank);
       case Kind::input_taken:
         wants_input_ = true;
         return;
-      case Kind::output:
-        return console_.print(message.value == STDOUT_FILENO ? STDOUT_FILENO : STDERR_FILENO,
-                              message.rank, message.text);
+      case Kind::bound:
+        return console_.notice(fmt::format("rank {}{} runs on CPUs: {}", message.rank,
+                                           agent.host_suffix(), message.text));
+      case Kind::output: {
+        const int stream = message.value == STDOUT_FILENO ? STDOUT_FILENO : STDERR_FILENO;
+        agent.unacknowledged[stream] += message.text.size();
+        return console_.print(stream, message.rank, message.text);
+      }
       case Kind::left_out:
         return send_to_all(message);
       case Kind::killing:
@@ -188,7 +215,8 @@ class Launcher {
     report_missing_at_ = never;
     std::string names;
     for (const AgentHandle& agent : agents_) names += agent.address ? "" : " " + agent.host.name;
-    if (!names.empty()) console_.notice("still waiting for ssh to reach" + names);
+    if (!names.empty())
+      console_.notice(fmt::format("still waiting for {} to reach{}", remote_shell(), names));
   }
 
   void reserve() {
@@ -210,16 +238,30 @@ class Launcher {
     return agents_[0].address->empty() ? agents_[0].bare_name() : *agents_[0].address;
   }
 
-  void start(const std::string& routed, int port) {
+  void start(const std::string& routed, int port, int store_port) {
     if (ending_) return;
-    std::string host = address_of_rank_0(routed);
-    if (host.find(':') != std::string::npos) host = "[" + host + "]";
-    for (const std::string& variable :
-         {fmt::format("TUTTI_SIZE={}", job_.size), fmt::format("TUTTI_ADDRESS={}:{}", host, port),
-          "TUTTI_SECRET=" + make_secret()}) {
+    const std::string host = address_of_rank_0(routed);
+    const bool is_ipv6 = host.find(':') != std::string::npos;
+    const auto set = [&](std::string_view name, const auto& value) {
+      send_to_all({Kind::variable, 0, 0, fmt::format("{}={}", name, value)});
+    };
+    set("TUTTI_SIZE", job_.size);
+    set("TUTTI_ADDRESS", fmt::format("{}:{}", is_ipv6 ? "[" + host + "]" : host, port));
+    set("TUTTI_SECRET", random_hex());
+    // torchrun's variables. With no store in the agent, rank 0 serves one at MASTER_PORT.
+    set("WORLD_SIZE", job_.size);
+    set("ROLE_WORLD_SIZE", job_.size);
+    set("ROLE_NAME", "default");
+    set("GROUP_WORLD_SIZE", agents_.size());
+    set("MASTER_ADDR", host);
+    set("MASTER_PORT", store_port);
+    set("TORCHELASTIC_RUN_ID", random_hex());
+    set("TORCHELASTIC_MAX_RESTARTS", job_.restarts.value_or(0));
+    set("TORCHELASTIC_USE_AGENT_STORE", "False");
+    // The user's come last, since mpirun's command lines often choose MASTER_ADDR and MASTER_PORT.
+    for (const std::string& variable : job_.variables)
       send_to_all({Kind::variable, 0, 0, variable});
-    }
-    send_to_all({Kind::start, 0, int(job_.binding)});
+    send_to_all({Kind::start, 0, 0, job_.binding.encode()});
     started_ = true;
     wants_input_ = agents_[0].is_remote();
   }
@@ -254,13 +296,27 @@ class Launcher {
     const int wait_status = agent.disconnect(silent);
     const std::string cause =
         silent ? fmt::format("it was silent for {} s (see --silence)", job_.silence)
-               : fmt::format("{} {}", agent.is_remote() ? "ssh" : "its agent",
+               : fmt::format("{} {}", agent.is_remote() ? remote_shell() : "its agent",
                              describe_end(wait_status));
     const int status = silent ? 1 : std::max(shell_status(wait_status), 1);
     const std::string loss = fmt::format("lost {}: {}", agent.host.name, cause);
     if (job_.restarts && started_) return go_on_after(status, loss);
     if (agent.address) return fail(status, loss);
-    fail(status, fmt::format("cannot start {} on {}: {}", job_.agent, agent.host.name, cause));
+    const std::string origin =
+        job_.allocation.empty()
+            ? ""
+            : fmt::format(" (the host is in the {} allocation; see --hosts and --ssh)",
+                          job_.allocation);
+    fail(status,
+         fmt::format("cannot start {} on {}: {}{}", job_.agent, agent.host.name, cause, origin));
+  }
+
+  void time_out() {
+    time_out_at_ = never;
+    if (have_all_finished()) return;  // only the reader of the output is late
+    fail(timeout_status, fmt::format("the job has run for {} s (see --timeout)", job_.timeout));
+    end_job(0);
+    give_up_at_ = std::min(give_up_at_, grace_until_ + agent_delay);
   }
 
   void go_on_after(int status, const std::string& text) {
@@ -329,6 +385,8 @@ class Launcher {
   int stop_signal_ = 0;
   Deadline grace_until_ = never, give_up_at_ = never,
            report_missing_at_ = Clock::now() + slow_host_delay;
+  Deadline time_out_at_ = job_.timeout > 0 ? Clock::now() + std::chrono::seconds(job_.timeout)
+                                           : never;
 };
 
 }  // namespace

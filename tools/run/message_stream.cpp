@@ -43,16 +43,15 @@ void MessageStream::close() {
   outgoing_.clear();
 }
 
-void MessageStream::watch(Poller& poller, bool listen,
-                          std::function<void(const Message&)> on_message) {
+void MessageStream::watch(Poller& poller, std::function<void(const Message&)> on_message) {
   if (Clock::now() >= next_heartbeat()) {
     // Silence is counted in heartbeats, so time during which this process was stopped is left out.
     next_heartbeat_ = Clock::now() + std::chrono::seconds(1);
     if (is_flushed()) send({Kind::heartbeat});
-    if (listen) ++silent_seconds_;
+    ++silent_seconds_;
     if (went_silent()) close();
   }
-  if (listen && reader_) {
+  if (reader_) {
     poller.watch(reader_.get(), POLLIN,
                  [this, on_message = std::move(on_message)] { receive(on_message); });
   }
