@@ -55,8 +55,8 @@ pid_t spawn(const std::vector<std::string>& command, const std::array<int, 3>& s
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);
     execvp(arguments[0], arguments.data());
-    if (errno == ENOENT) execv(arguments[0], arguments.data());  // mpirun also looks in this folder
     const int error = errno;
+    execv(arguments[0], arguments.data());  // as mpirun does, look in the working directory too
     _exit(write(failure.writer.get(), &error, sizeof error) < 0 ? 127 : 1);
   }
   failure.writer = Descriptor();
