@@ -7,20 +7,40 @@
 
 namespace tutti {
 
-// At the deadline, or an interrupt, the call is left to end by itself, so it must own all that it
-// uses.
-auto call_in_background(auto call, std::string_view awaited, InitDeadline& deadline) {
-  const auto task = std::make_shared<std::packaged_task<decltype(call())()>>(std::move(call));
-  auto result = task->get_future();
-  std::thread thread = start_thread("tutti-init", {}, [task] { (*task)(); });
-  const auto release = [](std::thread* late) { late->joinable() ? late->detach() : void(); };
-  const std::unique_ptr<std::thread, decltype(release)> guard(&thread);
-  while (result.wait_for(as_duration(max_sleep_seconds)) != std::future_status::ready) {
+// A call whose result is never taken is left to end by itself, so it must own all that it uses.
+template <class Result>
+class BackgroundCall {
+ public:
+  explicit BackgroundCall(std::function<Result()> call) {
+    const auto task = std::make_shared<std::packaged_task<Result()>>(std::move(call));
+    result_ = task->get_future();
+    thread_ = start_thread("tutti-init", {}, [task] { (*task)(); });
+  }
+  BackgroundCall(const BackgroundCall&) = delete;
+  ~BackgroundCall() {
+    if (thread_.joinable()) thread_.detach();
+  }
+
+  [[nodiscard]] bool ends_within(double seconds) const {
+    return result_.wait_for(as_duration(seconds)) == std::future_status::ready;
+  }
+  Result take() {
+    thread_.join();
+    return result_.get();
+  }
+
+ private:
+  std::future<Result> result_;
+  std::thread thread_;
+};
+
+auto call_in_background(auto function, std::string_view awaited, InitDeadline& deadline) {
+  BackgroundCall<decltype(function())> call(std::move(function));
+  while (!call.ends_within(max_sleep_seconds)) {
     deadline.wait({}, 0);
     if (deadline.expired()) throw deadline.timeout(awaited);
   }
-  thread.join();
-  return result.get();
+  return call.take();
 }
 
 }  // namespace tutti

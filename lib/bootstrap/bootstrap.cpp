@@ -31,13 +31,21 @@ RootAddress find_root_in_store(Init& init, std::optional<std::string>& ticket) {
   return root;
 }
 
-RootAddress find_root(Init& init, std::optional<std::string>& newer_ticket) {
+// What a rank keeps from one try to find rank 0 to the next.
+struct RootSearch {
+  std::optional<std::string> newer_ticket;
+  std::optional<Resolver> resolver;
+};
+
+RootAddress find_root(Init& init, RootSearch& search) {
   const Launch& launch = init.launch;
   if (!launch.ticket.empty()) return root_address_of(launch.ticket, launch.rank, init.host);
-  if (launch.store) return find_root_in_store(init, newer_ticket);
+  if (launch.store) return find_root_in_store(init, search.newer_ticket);
+  const std::string shared_secret = launch.share_secret ? launch.share_secret() : "";
+  if (!search.resolver) search.resolver.emplace(launch.root_hosts(), init.host, init.deadline);
   RootAddress root =
-      root_address_at(*launch.address, launch.spare_ports, launch.rank, init.host, init.deadline);
-  root.secret = digest_of(launch.job_name);
+      launch.rank == 0 ? listen_as_root(launch) : route_to_root(launch, *search.resolver);
+  root.secret = digest_of(launch.job_name + shared_secret);
   return root;
 }
 
@@ -89,9 +97,9 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
 }
 
 std::shared_ptr<ControlPlane> start_job(Init& init) {
-  for (std::optional<std::string> newer_ticket; init.launch.size > 1;) {
+  for (RootSearch search; init.launch.size > 1;) {
     try {
-      return meet_at(find_root(init, newer_ticket), init);
+      return meet_at(find_root(init, search), init);
     } catch (const Superseded&) {
       continue;
     }

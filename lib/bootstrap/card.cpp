@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "lib/bootstrap/interface_choice.hpp"
 #include "lib/control/transports.hpp"
 #include "lib/membership/launcher_reports.hpp"
 #include "lib/modules/loader.hpp"
@@ -85,8 +86,7 @@ Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& setti
   const auto listen = [&](const Address& address) {
     return listeners.emplace_back(service.listen(address, settings.ports))->address;
   };
-  std::vector<Interface> chosen;
-  if (!settings.interfaces.empty()) chosen = host.matching(settings.interfaces);
+  auto [chosen, shares_load] = choose_interfaces(host, settings.interfaces);
 
   if (job.one_host) {
     card.addresses = {listen(Address::loopback(0))};
@@ -99,14 +99,19 @@ Listeners listen_for_peers(Card& card, const JobInfo& job, const Settings& setti
     card.addresses.push_back(Address::loopback(0));
     for (Address& address : card.addresses) address.port = port;
   } else {
+    if (!shares_load) {
+      std::ranges::stable_partition(chosen, [&](const Interface& interface) {
+        return std::ranges::count(interface.addresses, job.own_address.host, &Address::host) > 0;
+      });
+    }
     chosen.resize(std::min(chosen.size(), max_addresses));
     for (Interface& interface : chosen) {
       sort_by_likeness(interface.addresses, job.own_address);
       card.addresses.push_back(listen(interface.addresses.front()));
     }
     std::ranges::stable_partition(card.addresses, std::not_fn(&Address::is_loopback));
-    card.interfaces = std::max<ptrdiff_t>(
-        1, std::ranges::count_if(card.addresses, std::not_fn(&Address::is_loopback)));
+    const auto outside = std::ranges::count_if(card.addresses, std::not_fn(&Address::is_loopback));
+    if (shares_load && outside > 1) card.interfaces = outside;
   }
   return listeners;
 }

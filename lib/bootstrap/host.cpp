@@ -1,25 +1,37 @@
 #include "lib/bootstrap/host.hpp"
 
-#include <fmt/format.h>
-#include <fnmatch.h>
 #include <ifaddrs.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
 #include <net/if.h>
 #include <strings.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <map>
 
 #include "lib/os/hash.hpp"
-#include "lib/os/log.hpp"
 
 namespace tutti {
 namespace {
 
 bool is_link_local(const Address& address) {
   return address.family == Address::Family::ipv6 && address.host.starts_with("\xfe\x80");
+}
+
+// /sys is not asked, since it may show another network namespace.
+bool is_bridge_or_dummy(const Descriptor& socket, std::string_view interface) {
+  ethtool_drvinfo info{.cmd = ETHTOOL_GDRVINFO};
+  ifreq request{};
+  interface.copy(request.ifr_name, IFNAMSIZ - 1);
+  request.ifr_data = reinterpret_cast<char*>(&info);
+  if (ioctl(socket.get(), SIOCETHTOOL, &request) != 0) return false;
+  const std::string_view driver = info.driver;
+  return driver == "bridge" || driver == "dummy";
 }
 
 // A sandbox may deny the list. A rank then offers just the address by which it reached rank 0.
@@ -38,6 +50,11 @@ std::vector<Interface> list_interfaces() {
     auto interface = std::ranges::find(interfaces, entry->ifa_name, &Interface::name);
     if (interface == interfaces.end()) interface = interfaces.insert(interface, {entry->ifa_name});
     interface->addresses.push_back(*address);
+    interface->is_unlikely = (entry->ifa_flags & IFF_RUNNING) == 0;
+  }
+  const Descriptor probe([] { return socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  for (Interface& interface : interfaces) {
+    interface.is_unlikely = interface.is_unlikely || is_bridge_or_dummy(probe, interface.name);
   }
   return interfaces;
 }
@@ -53,7 +70,11 @@ uint64_t key_of(const Host& host) {
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
   uint64_t key = mix(network.st_ino, host.machine);
-  for (const Address& address : host.outside_addresses()) key = mix(key, address.host);
+  for (const Interface& interface : host.interfaces) {
+    for (const Address& address : interface.addresses) {
+      if (!address.is_loopback()) key = mix(key, address.host);
+    }
+  }
   return key;
 }
 
@@ -78,31 +99,17 @@ bool Host::has(const Address& address) const {
   return address.is_loopback() || std::ranges::count(outside_addresses(), address.with_port(0)) > 0;
 }
 
+// The interfaces take turns, so that one with many addresses does not crowd out the next.
 std::vector<Address> Host::outside_addresses() const {
-  std::vector<Address> addresses;
+  std::multimap<std::pair<bool, int>, Address> ranked;
   for (const Interface& interface : interfaces) {
-    std::ranges::remove_copy_if(interface.addresses, std::back_inserter(addresses),
-                                &Address::is_loopback);
-  }
-  return addresses;
-}
-
-std::vector<Interface> Host::matching(std::span<const std::string> globs) const {
-  std::vector<Interface> chosen;
-  for (const std::string& glob : globs) {
-    for (const Interface& interface : interfaces) {
-      if (fnmatch(glob.c_str(), interface.name.c_str(), FNM_CASEFOLD) == 0 &&
-          std::ranges::count(chosen, interface.name, &Interface::name) == 0) {
-        chosen.push_back(interface);
-      }
+    for (int turn = 0; const Address& address : interface.addresses) {
+      if (!address.is_loopback()) ranked.emplace(std::pair(interface.is_unlikely, turn++), address);
     }
   }
-  if (!chosen.empty()) return chosen;
-  std::vector<std::string_view> names(interfaces.size());
-  std::ranges::transform(interfaces, names.begin(), &Interface::name);
-  refuse(
-      "the setting interface is \"{}\", but the interfaces of host {} that have an address are {}",
-      fmt::join(globs, ","), name, fmt::join(names, ", "));
+  std::vector<Address> addresses;
+  for (const auto& [rank, address] : ranked) addresses.push_back(address);
+  return addresses;
 }
 
 }  // namespace tutti

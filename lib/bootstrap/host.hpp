@@ -16,6 +16,8 @@ inline constexpr size_t max_addresses = 16;
 struct Interface {
   std::string name;
   std::vector<Address> addresses;
+  // It has no carrier, or is a bridge or a dummy device, so it probably leads to no other host.
+  bool is_unlikely = false;
 };
 
 struct Host {
@@ -24,10 +26,8 @@ struct Host {
   // Whether `other` is this host's name, with or without a domain.
   [[nodiscard]] bool is_named(std::string_view other) const;
   [[nodiscard]] bool has(const Address& address) const;
-  // The addresses that other hosts may be able to reach.
+  // The addresses that other hosts may be able to reach, the likeliest first.
   [[nodiscard]] std::vector<Address> outside_addresses() const;
-  // The interfaces that the globs select, in the order of the globs. Throws if there are none.
-  [[nodiscard]] std::vector<Interface> matching(std::span<const std::string> globs) const;
 
   std::string name;
   uint64_t machine = 0;  // Equal for processes that share a kernel, as containers do.

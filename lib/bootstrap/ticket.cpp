@@ -6,6 +6,8 @@
 #include <mutex>
 #include <sstream>
 
+#include "lib/bootstrap/interface_choice.hpp"
+#include "lib/bootstrap/launchers/variables.hpp"
 #include "lib/control/acceptor.hpp"
 #include "lib/os/log.hpp"
 
@@ -25,6 +27,27 @@ std::string host_field(uint64_t host) { return fmt::format("{:016x}", host); }
 [[noreturn]] void refuse_ticket() {
   refuse(
       "the ticket is not one that tutti_ticket_create of this version wrote, or it is cut short");
+}
+
+// A ticket, with a request round it, must fit in the 1024 bytes of a line of PMI.
+constexpr size_t max_ticket_address_bytes = 750;
+
+// Guesses only set the order, and as many addresses are kept as fit.
+std::vector<Address> addresses_for_ticket(const Settings& settings, Host host) {
+  const auto [chosen, shares_load] = choose_interfaces(host, settings.interfaces);
+  if (shares_load || chosen.size() == 1) return {chosen.front().addresses.front()};
+  if (!chosen.empty()) host.interfaces = chosen;
+  std::vector<Address> addresses = host.outside_addresses();
+  const std::optional<Address> master = literal_address(variable("MASTER_ADDR"));
+  std::ranges::stable_partition(addresses, [&](const Address& one) { return one == master; });
+  size_t count = 0;
+  for (size_t bytes = 0; count < addresses.size(); ++count) {
+    bytes += addresses[count].with_port(UINT16_MAX).text().size() + 1;
+    if (bytes > max_ticket_address_bytes) break;
+  }
+  addresses.resize(count);
+  addresses.push_back(Address::loopback(0));
+  return addresses;
 }
 
 }  // namespace
@@ -66,14 +89,8 @@ RootAddress read_ticket(const std::string& ticket, const Host& host) {
 }
 
 Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {
-  std::vector<Address> addresses;
-  if (!one_host && !settings.interfaces.empty()) {
-    addresses = {host.matching(settings.interfaces).front().addresses.front()};
-  } else {
-    if (!one_host) addresses = host.outside_addresses();
-    addresses.resize(std::min(addresses.size(), max_addresses - 1));
-    addresses.push_back(Address::loopback(0));
-  }
+  std::vector<Address> addresses =
+      one_host ? std::vector{Address::loopback(0)} : addresses_for_ticket(settings, host);
   Listener listener =
       open_listener(addresses.size() == 1 ? addresses.front() : Address::any(0), settings.ports);
   const std::string secret = random_text();

@@ -209,7 +209,7 @@ constexpr auto table = std::to_array<Setting>({
      }},
     flag_row<&Settings::gpudirect>(
         "gpudirect", "let RDMA devices read and write GPU memory; it has not run on real hardware"),
-    {"interface", "", "the network interfaces to use, such as eth0,ib*; several share the load",
+    {"interface", "", "the network interfaces to use, such as eth0,ib or ^docker,lo or 10.0.0.0/8",
      [](Settings& s, Text v) { s.interfaces = items(v); }},
     {"ports", "", "the TCP ports that a process may listen at, such as 5000-5007",
      [](Settings& s, Text v) { s.ports = ranges(v, 1, UINT16_MAX); }},

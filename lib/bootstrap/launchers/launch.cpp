@@ -30,10 +30,19 @@ Launch find_place(const Settings& settings, bool has_way, InitDeadline& deadline
 
 }  // namespace
 
+std::vector<std::string> Launch::root_hosts() const {
+  std::vector<std::string> hosts = spare_hosts;
+  if (address) hosts.insert(hosts.begin(), address->host);
+  return hosts;
+}
+
+bool gives_way(const Settings& settings) {
+  return !settings.ticket.empty() || settings.store || settings.address ||
+         (settings.rejoin && !settings.contacts.empty());
+}
+
 Launch find_launch(const Settings& settings, InitDeadline& deadline) {
-  const bool has_contacts = settings.rejoin && !settings.contacts.empty();
-  const bool has_way =
-      !settings.ticket.empty() || settings.store || settings.address || has_contacts;
+  const bool has_way = gives_way(settings);
   Launch launch = find_place(settings, has_way, deadline);
   if (has_way) {
     launch = {launch.launcher, launch.rank, launch.size, launch.one_host, settings.ticket};
@@ -43,10 +52,11 @@ Launch find_launch(const Settings& settings, InitDeadline& deadline) {
   if (launch.rank >= launch.size) {
     refuse("rank is {}, but size is {} (from {})", launch.rank, launch.size, launch.launcher);
   }
-  if (launch.size > 1 && !launch.has_way() && !has_contacts) {
+  if (launch.size > 1 && !launch.has_way() && !has_way) {
     refuse("{} ranks (from {}) have no way to meet: {}; set address or ticket, or give a store",
            launch.size, launch.launcher, launch.lack);
   }
+  claim_rank(launch, settings);
   return launch;
 }
 

@@ -29,7 +29,9 @@ HostAndPort first_address(const nlohmann::json& entry, size_t rank) {
 }  // namespace
 
 std::vector<HostAndPort> read_mlx_hostfile(const std::string& path) try {
-  const auto root = nlohmann::json::parse(read_text(path), nullptr, true, /*ignore_comments=*/true);
+  const std::string text = read_text(path);
+  if (trimmed(text).empty()) return {};
+  const auto root = nlohmann::json::parse(text, nullptr, true, /*ignore_comments=*/true);
   if (!root.is_array() || root.empty() || root.size() > max_ranks) {
     refuse("it must be an array with an entry for each rank");
   }

@@ -1,8 +1,9 @@
 #include "lib/bootstrap/launchers/variables.hpp"
 
-#include <fstream>
+#include <charconv>
 #include <set>
 
+#include "lib/bootstrap/ancestors.hpp"
 #include "lib/settings/settings.hpp"
 
 namespace tutti {
@@ -13,17 +14,8 @@ bool was_started_with(const std::string& process, std::span<const char* const> n
   for (const char* name : names) {
     if (const char* value = std::getenv(name)) missing.insert(fmt::format("{}={}", name, value));
   }
-  std::ifstream file(fmt::format("/proc/{}/environ", process));
-  for (std::string entry; std::getline(file, entry, '\0');) missing.erase(entry);
+  for (const std::string& entry : strings_of(process, "environ")) missing.erase(entry);
   return missing.empty();
-}
-
-std::string parent_of(const std::string& process) {
-  std::ifstream file(fmt::format("/proc/{}/status", process));
-  for (std::string line; std::getline(file, line);) {
-    if (line.starts_with("PPid:\t")) return line.substr(line.find('\t') + 1);
-  }
-  return "0";
 }
 
 }  // namespace
@@ -37,12 +29,19 @@ int whole_variable(const char* name, int least, int most) {
   return parse_integer(name, variable(name), least, most);
 }
 
-int ancestors_with(std::span<const char* const> names) {
+int count_variable(const char* name) {
+  const std::string text = variable(name);
   int count = 0;
-  for (std::string process = "self"; was_started_with(process, names); ++count) {
-    process = parent_of(process);
-  }
-  return count;
+  std::from_chars(text.data(), text.data() + text.size(), count);
+  return std::max(count, 0);
+}
+
+int ancestors_with(std::span<const char* const> names) {
+  const std::vector<std::string> processes = lineage();
+  const auto has_them = [&](const std::string& process) {
+    return was_started_with(process, names);
+  };
+  return static_cast<int>(std::ranges::find_if_not(processes, has_them) - processes.begin());
 }
 
 }  // namespace tutti

@@ -41,8 +41,13 @@ class KeyValueStore {
 std::unique_ptr<KeyValueStore> open_user_store(const tutti_store& store, InitDeadline& deadline);
 std::unique_ptr<KeyValueStore> open_torch_store(const HostAndPort& address, const std::string& run,
                                                 InitDeadline& deadline);
-std::unique_ptr<KeyValueStore> open_pmi(int socket, InitDeadline& deadline);
+std::unique_ptr<KeyValueStore> open_pmi_names(int socket, InitDeadline& deadline);
+std::unique_ptr<KeyValueStore> open_pmi_values(int socket, InitDeadline& deadline);
 std::unique_ptr<KeyValueStore> open_pmix(InitDeadline& deadline);
+
+// A fresh secret from rank 0, which serves all of this process's inits. Empty if the task's one
+// connection to Slurm's PMI server is used up, or is left to the program's MPI.
+std::string share_secret_through_slurm(int socket, int rank, InitDeadline& deadline);
 
 bool pmix_is_installed();
 int ask_pmix_for_size(InitDeadline& deadline);
