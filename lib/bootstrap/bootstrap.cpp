@@ -4,6 +4,7 @@
 
 #include "lib/bootstrap/card.hpp"
 #include "lib/bootstrap/contacts.hpp"
+#include "lib/bootstrap/launchers/job_ids.hpp"
 #include "lib/bootstrap/ticket.hpp"
 
 namespace tutti {
@@ -56,8 +57,11 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
   const bool ticket_suffices = !init.launch.ticket.empty() && !settings.survive;
   const JoinKey join_key =
       JoinKey::of(root.secret, ticket_suffices ? Settings{.name = settings.name} : settings);
-  const Hello hello{wire_version,   rank,     init.launch.size, settings.shared(), init.host.key,
-                    init.host.name, getpid(), settings.timeout, random_number()};
+  const Hello hello{wire_version,     rank,
+                    init.launch.size, settings.shared(),
+                    init.host.key,    init.host.name,
+                    getpid(),         settings.timeout,
+                    random_number(),  job_ids_of(init.launch, settings, init.host)};
   const std::unique_ptr<Bootstrap> bootstrap =
       rank == 0
           ? make_root(std::move(root.listener), join_key.key, hello, init.deadline)

@@ -62,7 +62,8 @@ class Client final : public Bootstrap {
         return;
       }
       if (state != Dial::State::pending || attempts.empty()) attempts = dial.attempts();
-      if (state == Dial::State::rejected) attempts += "; all ranks need the same secret and name";
+      if (state == Dial::State::rejected)
+        attempts += "; all ranks need the same secret and name, and the same job id";
       if (state != Dial::State::pending && root_.was_listening) {
         throw Failure(TUTTI_PEER_LOST,
                       "rank 0 is not where its ticket says: it has left, or the ticket has "

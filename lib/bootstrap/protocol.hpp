@@ -20,10 +20,12 @@ struct Hello {
   int32_t process = 0;
   double timeout = 0;
   uint64_t nonce = 0;
+  std::vector<std::string> job_ids;
 
   [[nodiscard]] std::string describe() const { return describe_rank(rank, "", host_name, process); }
   auto fields() {
-    return std::tie(version, rank, size, settings, host, host_name, process, timeout, nonce);
+    return std::tie(version, rank, size, settings, host, host_name, process, timeout, nonce,
+                    job_ids);
   }
 };
 
@@ -56,7 +58,7 @@ class Bootstrap {
   virtual void abort(const Failure& failure) = 0;
 };
 
-// Thrown by a client's `gather` when the store has a newer ticket than the one that it is trying.
+// Thrown by a client's `gather` when there is a newer route than the one that it is trying.
 struct Superseded {};
 
 std::unique_ptr<Bootstrap> make_root(Descriptor listener, Key key, Hello hello,

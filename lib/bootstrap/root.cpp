@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "lib/bootstrap/launchers/job_ids.hpp"
 #include "lib/bootstrap/protocol.hpp"
 
 namespace tutti {
@@ -145,7 +146,9 @@ class Root final : public Bootstrap {
       Incoming incoming = std::move(incoming_.back());
       incoming_.pop_back();
       auto hello = incoming.authenticate(key_) ? read_hello(incoming.frame.body) : std::nullopt;
-      if (hello) return Peer{std::move(incoming), *hello};
+      if (hello && !are_of_different_jobs(hello_.job_ids, hello->job_ids)) {
+        return Peer{std::move(incoming), *hello};
+      }
       incoming.reject();
       has_rejected_ = true;
     }
