@@ -1,7 +1,11 @@
 // PMIx, as Open MPI's mpirun and Slurm's srun offer it, as a store. The library is loaded
 // when it is needed, and the few types below follow the ABI that its versions 2 to 5 share.
 #include <dlfcn.h>
+#include <sys/auxv.h>
 
+#include <filesystem>
+
+#include "lib/bootstrap/ancestors.hpp"
 #include "lib/bootstrap/background_call.hpp"
 #include "lib/bootstrap/stores/store.hpp"
 #include "lib/os/descriptor.hpp"
@@ -32,10 +36,29 @@ struct Info {
 
 constexpr uint32_t any_rank = UINT32_MAX - 1;
 constexpr uint8_t global_scope = 3;
-constexpr int timed_out = -24, not_found = -46;
+constexpr int timed_out = -24, not_found = -46, partial_success = -52;
+
+// A process can hold only one libpmix.so.2, and an MPI that is loaded later gets the same. So the
+// system's comes last: after the launcher's own, which its MPI was built with, and after the one of
+// the environment that holds the program, such as conda's.
+void* load_pmix() {
+  constexpr const char* name = "libpmix.so.2";
+  constexpr int flags = RTLD_NOW | RTLD_GLOBAL;
+  if (void* loaded = dlopen(name, flags | RTLD_NOLOAD)) return loaded;
+  if (getauxval(AT_SECURE) != 0) return dlopen(name, flags);
+  std::vector<std::string> paths;
+  for (const std::string& process : lineage()) paths.push_back(find_mapped_file(process, name));
+  std::error_code ignored;
+  const auto folder = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
+  if (folder.filename() == "bin") paths.push_back(folder.parent_path() / "lib" / name);
+  for (const std::string& path : paths) {
+    if (void* loaded = path.empty() ? nullptr : dlopen(path.c_str(), flags)) return loaded;
+  }
+  return dlopen(name, flags);
+}
 
 void* library() {
-  static void* const handle = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL);
+  static void* const handle = load_pmix();
   return handle;
 }
 
@@ -65,6 +88,8 @@ struct PmixSession {
   std::optional<Process> self;
   // Whether tutti or MPI may have fetched rank 0's values, which PMIx then never fetches again.
   bool fetched = false;
+  // The inits that have begun to use PMIx, and have not got their ticket through.
+  std::atomic<int> users = 0;
 
   std::mutex fence;
 };
@@ -75,14 +100,25 @@ Process start() {
   auto& session = per_process<PmixSession>();
   const std::lock_guard lock(session.mutex);
   if (session.self) return *session.self;
-  session.fetched = call("PMIx_Initialized") != 0;
+  session.fetched = session.fetched || call("PMIx_Initialized") != 0;
   Process self{};
   check(call("PMIx_Init", &self, no_info, size_t{0}), "reach the launcher");
   session.self = self;
   std::atexit([] {
-    if (per_process<PmixSession>().self) call("PMIx_Finalize", no_info, size_t{0});
+    if (std::exchange(per_process<PmixSession>().self, {}))
+      call("PMIx_Finalize", no_info, size_t{0});
   });
   return self;
+}
+
+// Open MPI 5.0 cannot find its own rank if PMIx is initialised before MPI_Init. So under its
+// launcher a rank lets go of PMIx, before it meets the others and any of them can start a fence.
+void finish() {
+  auto& session = per_process<PmixSession>();
+  const std::lock_guard lock(session.mutex);
+  if (--session.users > 0 || std::getenv("PRTE_LAUNCHED") == nullptr) return;
+  session.self.reset();
+  call("PMIx_Finalize", no_info, size_t{0});
 }
 
 // Waits until the rank has committed its values. Empty if `key` is not among them.
@@ -107,7 +143,12 @@ void renew_if_fetched() {
   const std::lock_guard lock(session.fence);
   if (!std::exchange(session.fetched, true)) return;
   const Info collect{{"pmix.collect"}, 0, {.type = Value::Type::boolean, .flag = true}};
-  check(call("PMIx_Fence", &all, size_t{1}, &collect, size_t{1}), "share a value");
+  // A rank that is late in an earlier init lets go of PMIx, which ends the fence without it.
+  int status = partial_success;
+  for (int tries = 0; status == partial_success && tries < 16; ++tries) {
+    status = call("PMIx_Fence", &all, size_t{1}, &collect, size_t{1});
+  }
+  check(status, "share a value");
 }
 
 // Any call of PMIx may block, so each runs in the background.
@@ -119,6 +160,7 @@ class Pmix final : public KeyValueStore {
 
  private:
   void set(const std::string& key, const std::string& text) override {
+    begin();
     const auto put = [key, text] {
       start();
       Value value{.type = Value::Type::string, .text = text.c_str()};
@@ -127,12 +169,22 @@ class Pmix final : public KeyValueStore {
     };
     call_in_background(put, pmix_server, deadline_);
     renew();
+    call_in_background(finish, pmix_server, deadline_);
   }
 
   std::optional<std::string> get(const std::string& key) override {
-    if (!std::exchange(is_renewed_, true)) renew();
-    return call_in_background([key] { return get_value(0, key); },
-                              "rank 0, which has not called init", deadline_);
+    if (begin()) renew();
+    auto value = call_in_background([key] { return get_value(0, key); },
+                                    "rank 0, which has not called init", deadline_);
+    if (value) call_in_background(finish, pmix_server, deadline_);
+    return value;
+  }
+
+  // Returns false if this init has begun already.
+  bool begin() {
+    if (std::exchange(has_begun_, true)) return false;
+    ++per_process<PmixSession>().users;
+    return true;
   }
 
   void renew() {
@@ -142,7 +194,7 @@ class Pmix final : public KeyValueStore {
                        deadline_);
   }
 
-  bool is_renewed_ = false;
+  bool has_begun_ = false;
 };
 
 }  // namespace
