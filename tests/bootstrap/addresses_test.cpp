@@ -10,6 +10,8 @@
 #include <unistd.h>
 
 #include <catch2/catch.hpp>
+#include <fstream>
+#include <thread>
 
 #include "tests/bootstrap/checks.hpp"
 #include "tests/support/hosts.hpp"
@@ -35,6 +37,11 @@ class Network {
 
   void set_names(int host, const std::string& lines) const {
     folder_.write(fmt::format("hosts{}", host), lines);
+  }
+
+  // The file is never empty meanwhile, which would send a lookup to the DNS server.
+  void overwrite_names(int host, const std::string& lines) const {
+    std::fstream(folder_.path(fmt::format("hosts{}", host))) << lines;
   }
 
   void enter(const Rank& me) const {
@@ -92,6 +99,53 @@ TEST_CASE("a name that cannot be resolved is quoted at the timeout") {
       });
 }
 
+TEST_CASE("a name is looked up again while init waits, even if it seems to be this host's") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  const std::string name = GENERATE("master", "host1.elsewhere");
+  network.set_names(1, Hosts::ipv4(1) + " " + name + "\n");
+  run(without_init(network.job(2, name + ":5000")), [&](Rank& me) {
+    if (me.rank == 0) {
+      me.await("waiting");
+      network.overwrite_names(1, Hosts::ipv4(0) + " " + name + "\n");
+    }
+    const std::jthread later([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      me.signal("waiting");
+    });
+    RANK_OK(me.init());
+    check_job(me);
+  });
+}
+
+TEST_CASE("with MASTER_ADDR=localhost, rank 0 listens beyond loopback only for other hosts") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  const auto launch = [](Rank& me, Settings variables) {
+    variables.insert({{"RANK", std::to_string(me.rank)},
+                      {"WORLD_SIZE", "2"},
+                      {"MASTER_ADDR", me.rank == 0 ? "localhost" : Hosts::ipv4(0)},
+                      {"MASTER_PORT", "5000"}});
+    launch_with(me, variables);
+  };
+  const std::pair<std::string, std::string> kubernetes("KUBERNETES_SERVICE_HOST", "cluster");
+  for (const Settings& sign : {Settings{kubernetes}, Settings{{"LOCAL_WORLD_SIZE", "1"}}}) {
+    run(without_init(network.job(2, "")), [&](Rank& me) {
+      launch(me, sign);
+      RANK_OK(me.init());
+      check_job(me);
+    });
+  }
+  for (const Settings& none : {Settings{}, Settings{kubernetes, {"LOCAL_WORLD_SIZE", "2"}}}) {
+    const Job job(without_init(network.job(1, "")), [&](Rank& me) {
+      launch(me, none);
+      me.init();
+    });
+    await("rank 0's listener", [&] { return !network.listeners(0).empty(); });
+    CHECK(network.listeners(0) == std::vector<std::string>{"127.0.0.1:5000"});
+  }
+}
+
 TEST_CASE("an address that every host has misleads nobody") {
   if (!Hosts::available()) return;
   const Network network(3, 2);
@@ -115,6 +169,29 @@ TEST_CASE("a ticket works although some of its addresses are unreachable") {
     std::array<char, TUTTI_TICKET_SIZE> ticket{};
     if (me.rank == 0) {
       RANK_OK(tutti_ticket_create(nullptr, ticket.data(), ticket.size()));
+      me.signal("ticket", ticket.data());
+    }
+    me.settings["ticket"] = me.await("ticket");
+    RANK_OK(me.init());
+    check_job(me);
+  });
+}
+
+TEST_CASE("many container bridges do not hide the link between the hosts") {
+  if (!Hosts::available()) return;
+  const Network network(2);
+  // The host's address moves to a device that is listed after the bridges.
+  network.hosts.run(0, R"(
+    for i in $(seq 60); do
+      echo "link add br$i up type bridge"; echo "address add 10.$i.0.1/16 dev br$i"
+    done | ip -batch - && ip address flush dev eth0 &&
+    ip link add late link eth0 up type macvlan && ip address add 192.0.2.1/24 dev late)");
+  const std::string interface = GENERATE("", "^lo,docker");
+  run(without_init(network.job(2, "", {{"interface", interface}})), [&](Rank& me) {
+    std::array<char, TUTTI_TICKET_SIZE> ticket{};
+    if (me.rank == 0) {
+      RANK_OK(tutti_ticket_create(make_config({{"interface", interface}}).get(), ticket.data(),
+                                  ticket.size()));
       me.signal("ticket", ticket.data());
     }
     me.settings["ticket"] = me.await("ticket");
@@ -231,6 +308,23 @@ TEST_CASE("Slurm's variables lead to the first node of several, and past a busy 
   run(without_init(network.job(2, "")), [&](Rank& me) { launch(me, "1", "6000-6001"); });
   first.signal("go");
   first.finish();
+}
+
+TEST_CASE("with Slurm's arbitrary distribution, task 0 may be on any node") {
+  if (!Hosts::available()) return;
+  const Network network(3);
+  for (const int host : {1, 2}) {
+    network.set_names(host, fmt::format("{} node1\n{} node2\n{} node3\n", Hosts::ipv4(1),
+                                        Hosts::ipv4(2), Hosts::ipv4(0)));
+  }
+  run(without_init(network.job(3, "")), [](Rank& me) {
+    launch_with(me, {{"SLURM_PROCID", std::to_string(me.rank)},
+                     {"SLURM_STEP_NUM_TASKS", "3"},
+                     {"SLURM_DISTRIBUTION", "arbitrary"},
+                     {"SLURM_STEP_NODELIST", "node[1-3]"}});
+    RANK_OK(me.init());
+    check_job(me);
+  });
 }
 
 // Returns how many of the ranks' links go through shared memory.

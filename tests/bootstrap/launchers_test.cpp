@@ -137,6 +137,33 @@ TEST_CASE("mpiexec starts a job, which may init again, on two hosts, and beside 
   hosts.expect(mpiexec + " -n 2 member mpi=libmpich.so.12 sum", sums(2));
 }
 
+// MPICH's server has the same key-value calls as Flux's.
+TEST_CASE("under Flux's variables the ticket goes through PMI's key-value calls") {
+  if (!can_run(mpiexec)) return;
+  const TwoHosts hosts;
+  const std::string flux = "FLUX_JOB_SIZE=2 " + mpiexec + " -n 2 member ";
+  hosts.expect(flux + "sum sum mpi=libmpich.so.12 sum", sums(2, 3));
+  hosts.expect(flux + "late=PMI_RANK=0 time-out sum", sums(2));
+}
+
+TEST_CASE("PMIx is the launcher's own library, and is not loaded for a job with an address") {
+  if (!can_run(mpirun)) return;
+  const TwoHosts hosts;
+  const std::string job =
+      "LD_LIBRARY_PATH=$PWD " + mpirun + " -n 2 env -u LD_LIBRARY_PATH member sum ";
+  hosts.expect("cp $(ldconfig -p | awk '$1 == \"libpmix.so.2\" {print $NF; exit}') .\n" + job +
+                   "'run=grep -q $PWD/libpmix /proc/$PPID/maps'",
+               sums(2));
+  hosts.expect("TUTTI_ADDRESS=localhost:5000 " + job + "'run=! grep libpmix /proc/$PPID/maps'",
+               sums(2));
+}
+
+TEST_CASE("a rank may launch a job just like its own") {
+  if (!can_run(mpiexec)) return;
+  const std::string job = mpiexec + " -n 2 member sum";
+  TwoHosts().expect(job + " 'run=[ $PMI_RANK = 1 ] || " + job + " </dev/null'", sums(2, 2));
+}
+
 TEST_CASE("under mpirun and mpiexec a rank that never calls init is named") {
   const auto [launcher, variable] =
       GENERATE(std::pair(mpirun, "PMIX_RANK"), std::pair(mpiexec, "PMI_RANK"));
@@ -183,6 +210,30 @@ TEST_CASE("srun starts a job with PMIx and without") {
     srun -n 3 --mpi=none --resv-ports=2 member sum
     srun -n 1 --mpi=pmix mpiexec.mpich -launcher fork -n 3 member sum)"),
                sums(3, 7));
+}
+
+TEST_CASE("srun's PMI server carries a secret, unless MPI or an earlier program has it") {
+  if (!can_run("slurmd") || !can_run(mpiexec)) return;
+  const TwoHosts hosts;
+  hosts.expect(hosts.in_slurm(R"(
+    srun -n 2 --mpi=pmi2 bash -c 'member sum sum; member sum'
+    srun -n 2 --mpi=pmi2 member mpi=libmpich.so.12 sum
+    srun -n 2 --mpi=pmi2 bash -c '[ $PMI_RANK = 0 ] || unset PMI_FD; exec member time-out')"),
+               sums(2, 4));
+}
+
+TEST_CASE("a program typed in srun --pty is alone, but one that srun --pty starts is not") {
+  if (!can_run("slurmd") || !can_run("script")) return;
+  const TwoHosts hosts;
+  Lines lines = sums(2, 2);
+  lines.insert(lines.begin(), "0/1=0");
+  hosts.expect(hosts.in_slurm(R"(
+    mkfifo keys; exec 3<>keys
+    echo 'member sum >>out; srun --overlap -n 2 member sum >>out </dev/null; exit' >&3
+    script -qec 'srun -n 2 --mpi=pmix --pty bash --norc' /dev/null <&3 >&2
+    script -qec 'srun -n 2 --pty bash -c "member sum >>out; true"' /dev/null <&3 >&2
+    cat out)"),
+               lines);
 }
 
 TEST_CASE("a batch script of Slurm is a group of one") {

@@ -4,6 +4,7 @@
 //   time-out       init with a timeout of one second, which must fail
 //   late=VAR=N     if the variable has that value, sleep for three seconds
 //   absent=VAR=N   if the variable has that value, only sleep for four seconds
+//   run=COMMAND    run a shell command as a child
 //   mpi=LIBRARY    MPI_Init of that library, and MPI_Finalize at exit
 #include <dlfcn.h>
 #include <tutti/tutti.h>
@@ -68,6 +69,9 @@ int main(int argc, char** argv) {
     if (word == "sum") sum();
     if (word == "time-out") time_out();
     if (word.starts_with("late=") && holds(word.substr(5))) sleep(3);
+    if (word.starts_with("run=")) {
+      require(std::system(word.substr(4).c_str()) == 0, [] { return "the command"; });
+    }
     if (word.starts_with("mpi=")) start_mpi(word.substr(4));
     if (word.starts_with("absent=") && holds(word.substr(7))) return sleep(4);
   }

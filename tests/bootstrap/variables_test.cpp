@@ -38,6 +38,8 @@ TEST_CASE("variables that show several ranks and no root address are an error") 
   expect_refusal({{"WORLD_SIZE", "4"}}, {"address", "RANK"});
   expect_refusal({{"RANK", "3"}}, {"address", "WORLD_SIZE"});
   expect_refusal({{"MLX_RANK", "1"}}, {"address", "MLX_HOSTFILE"});
+  expect_refusal({{"MLX_RANK", "0"}, {"MLX_WORLD_SIZE", "2"}}, {"address", "NCCL_HOST_IP"});
+  expect_refusal({{"FLUX_TASK_RANK", "0"}, {"FLUX_JOB_SIZE", "2"}}, {"address", "PMI server"});
   expect_refusal({{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}}, {"address", "PMI_FD"});
   expect_refusal({{"PMI_ID", "0"}, {"PMI_PORT", "localhost:1"}}, {"address", "-pmi-port"});
   expect_refusal({{"OMPI_COMM_WORLD_SIZE", "2"}}, {"address", "PMIX"});
@@ -98,6 +100,62 @@ TEST_CASE("MLX_RANK and MLX_HOSTFILE form a group") {
                 {{"MLX_RANK", std::to_string(me.rank)}, {"MLX_HOSTFILE", folder.path("hosts")}});
   };
   run({.size = 3, .before_init = launch}, check_job);
+}
+
+TEST_CASE("mlx.launch gives a ring of one an empty hostfile") {
+  const Folder folder;
+  folder.write("hosts", "\n");
+  const auto launch = [&](Rank& me) {
+    launch_with(me, {{"MLX_RANK", "0"}, {"MLX_HOSTFILE", folder.path("hosts")}});
+  };
+  run({.size = 1, .before_init = launch}, check_job);
+}
+
+TEST_CASE("mlx.launch's variables for NCCL form a group") {
+  const auto launch = [](Rank& me) {
+    launch_with(me, {{"MLX_RANK", std::to_string(me.rank)},
+                     {"MLX_WORLD_SIZE", "2"},
+                     {"NCCL_HOST_IP", "127.0.0.1"},
+                     {"NCCL_PORT", port_of(me)}});
+  };
+  run({.size = 2, .before_init = launch}, check_job);
+}
+
+TEST_CASE("a rank's child is refused at once, unless it chooses a job of its own") {
+  const Folder folder;
+  const Outcome outcome = run_script(folder, R"(
+    TUTTI_TIMEOUT=20 tutti-run -n 2 bash -c "member sum 'run=! member sum' \
+      'run=TUTTI_RANK=0 TUTTI_SIZE=1 member sum' 'run=TUTTI_NAME=children member sum' sum; true")");
+  INFO(outcome.out << outcome.err);
+  CHECK(outcome.status == 0);
+  const auto count = [&](const char* phrase) {
+    return std::ranges::count_if(lines_of(outcome.out),
+                                 [&](const std::string& line) { return contains(line, phrase); });
+  };
+  CHECK(count("which is already rank 0 of 2") == 1);
+  CHECK(count("which is already rank 1 of 2") == 1);
+  CHECK(count("0/1=0") == 2);
+  CHECK(count("/2=1") == 6);
+}
+
+TEST_CASE("a rank of another job at the same MASTER_PORT is turned away") {
+  run({.size = 3, .init = false}, [](Rank& me) {
+    const std::string port = port_of(me);
+    launch_with(me, {{"RANK", me.rank == 0 ? "0" : "1"},
+                     {"WORLD_SIZE", "2"},
+                     {"MASTER_ADDR", "localhost"},
+                     {"MASTER_PORT", port},
+                     {"SLURM_JOB_ID", me.rank == 2 ? "8" : "7"}});
+    if (me.rank == 2) {
+      me.settings["timeout"] = "0.3";
+      do RANK_FAILS(me.init(), TUTTI_TIMEOUT, "rank 0");
+      while (!contains(tutti_last_error(), "the same job id"));
+      return me.signal("turned away");
+    }
+    if (me.rank == 1) me.await("turned away");
+    RANK_OK(me.init());
+    check_group(me.comm, me.rank, 2);
+  });
 }
 
 TEST_CASE("a bad MLX_HOSTFILE is named, with its fault") {
