@@ -152,7 +152,7 @@ struct LinkRequest {
   // Two ranks may have a link for each of several channels, which different threads drive.
   int channel = 0;
   // Only for tcp: the TLS session of each socket, or none if the data travel as plain text.
-  std::span<class TlsSession* const> sessions = {};
+  std::span<class TlsSession* const> sessions;
   // Equal at both ends, and consecutive for a host's ranks and for a pair's channels. A transport
   // with many NICs spreads its links over them by this number.
   size_t spread = 0;

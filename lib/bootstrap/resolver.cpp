@@ -44,7 +44,7 @@ bool Resolver::found_more() {
     // A list of several hosts names this one as one of them, and so is not in doubt about it.
     const bool doubts_own_name = names_.empty() && waited >= own_name_seconds;
     const std::vector<std::string>& names = doubts_own_name ? own_names_ : names_;
-    if (!names.empty()) lookup_.emplace([names] { return look_up(names); });
+    if (!names.empty()) lookup_.emplace("tutti-init", [names] { return look_up(names); });
   }
   if (!lookup_ || !lookup_->ends_within(0)) return false;
   Lookup lookup = lookup_->take();

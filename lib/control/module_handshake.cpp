@@ -53,7 +53,7 @@ bool ModuleHandshake::advance(double time) {
       throw Failure(TUTTI_PEER_LOST, "the peer left while a link was being made");
     if (!mine_ || !theirs_ || !is_written) {
       if (armed_ && link_->closed()) entries.clear();  // A broken link may have closed them.
-      if (joining_) entries.push_back(joining_->entry());
+      if (joining_) entries.push_back(joining_->done.entry());
       const int events = (theirs_ ? 0 : POLLIN) | (is_written ? 0 : POLLOUT);
       entries.push_back({frames_.socket().get(), static_cast<short>(events), 0});
       wait_for(entries);
@@ -85,7 +85,7 @@ std::optional<ModuleHandshake::RoundResult> ModuleHandshake::do_round(double tim
       return RoundResult{true, link_->address()};
     }
     if (theirs_ && !theirs_->is_good) {
-      joining_.reset();
+      abandon_join();
       return RoundResult{true};
     }
     if (round_ == Round::join ? join() : test_path()) return RoundResult{true};
@@ -93,17 +93,33 @@ std::optional<ModuleHandshake::RoundResult> ModuleHandshake::do_round(double tim
     if (joining_ || time < deadline_) return std::nullopt;
     throw std::runtime_error(fmt::format("a test message did not pass within {} s", timeout_));
   } catch (const std::exception& error) {
-    joining_.reset();
+    abandon_join();
     return RoundResult{false, fmt::format("{}: {}", who_, error.what())};
   }
 }
 
+// A join may block for seconds, as ibv_modify_qp does on RoCE, and the service thread must keep
+// answering its peers.
 bool ModuleHandshake::join() {
-  if (!joining_) joining_.emplace(std::move(link_), peer_address_);
-  if (!joining_->is_over()) return false;
-  const bool is_joined = joining_->finish(link_);
-  joining_.reset();
+  if (!joining_) {
+    joining_ = std::make_shared<Joining>();
+    joining_->link = std::move(link_);
+    join_call_.emplace(
+        "tutti-join",
+        [its = joining_, address = peer_address_] { return its->link->join(address); },
+        [its = joining_] { its->done.ring(); });
+  }
+  if (!join_call_->ends_within(0)) return false;
+  const bool is_joined = join_call_->take();
+  link_ = std::move(joining_->link);
+  abandon_join();
   return is_joined;
+}
+
+// A join that is still under way ends by itself, and its thread destroys the link.
+void ModuleHandshake::abandon_join() {
+  join_call_.reset();
+  joining_.reset();
 }
 
 bool ModuleHandshake::test_path() {

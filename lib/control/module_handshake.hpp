@@ -5,8 +5,8 @@
 
 #include <functional>
 
-#include "lib/control/background_join.hpp"
 #include "lib/control/frame_stream.hpp"
+#include "lib/os/background_call.hpp"
 
 namespace tutti {
 
@@ -37,8 +37,15 @@ class ModuleHandshake {
     auto fields() { return std::tie(is_good, text); }
   };
 
+  // What the thread of a join shares with the handshake, which may end before it.
+  struct Joining {
+    std::unique_ptr<TransportLink> link;
+    Doorbell done;
+  };
+
   std::optional<RoundResult> do_round(double time);
   bool join();
+  void abandon_join();
   bool test_path();
   void wait_for(std::span<const pollfd> entries);
 
@@ -60,7 +67,8 @@ class ModuleHandshake {
   size_t samples_received_ = 0;
 
   std::unique_ptr<TransportLink> link_;
-  std::optional<BackgroundJoin> joining_;  // It holds the link meanwhile.
+  std::optional<BackgroundCall<bool>> join_call_;
+  std::shared_ptr<Joining> joining_;
   std::string problem_;
 };
 

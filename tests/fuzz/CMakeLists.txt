@@ -5,7 +5,7 @@ target_compile_options(tutti_fuzz_entry PUBLIC -UNDEBUG -ffunction-sections)
 target_link_options(tutti_fuzz_entry PUBLIC -fsanitize=fuzzer LINKER:--gc-sections)
 
 add_custom_target(fuzzers)
-foreach(parser control envelopes frames handshake roster tcp ticket tls)
+foreach(parser control envelopes frames handshake pmi roster tcp ticket tls)
   add_executable(${parser}_fuzzer EXCLUDE_FROM_ALL ${parser}.cpp)
   target_link_libraries(${parser}_fuzzer PRIVATE tutti_fuzz_entry)
   set_target_properties(${parser}_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzzers)
@@ -17,5 +17,6 @@ if(TUTTI_SANITIZE MATCHES fuzzer)
   set(lib ${PROJECT_SOURCE_DIR}/lib)
   target_sources(tutti_fuzz_entry PRIVATE
     ${lib}/engine/p2p/match_queue.cpp ${lib}/engine/p2p/match_queue_reset.cpp ${lib}/engine/p2p/envelope.cpp
-    ${lib}/engine/p2p/match_queue_devices.cpp ${lib}/engine/work.cpp ${lib}/bootstrap/host.cpp ${lib}/bootstrap/ticket.cpp)
+    ${lib}/engine/p2p/match_queue_devices.cpp ${lib}/engine/work.cpp ${lib}/bootstrap/host.cpp ${lib}/bootstrap/ticket.cpp
+    ${lib}/bootstrap/stores/pmi.cpp ${lib}/bootstrap/stores/store.cpp)
 endif()

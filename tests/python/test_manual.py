@@ -11,10 +11,6 @@ manual = SimpleNamespace(**runpy.run_path(ROOT / "tests/manual/manual.py"))
 EXAMPLES = [block for block in manual.standalone_blocks() if block.language == "python"]
 
 TUTTI_RUN = [PROGRAMS / "tutti-run", "-n", 2, sys.executable]
-TORCHRUN = [
-    *(PROGRAMS / "torchrun", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"),
-]
 
 
 @pytest.mark.parametrize("block", EXAMPLES, ids=lambda block: block.place)
@@ -24,9 +20,7 @@ def test_example_runs_on_two_ranks(block, tmp_path):
         return
     program = tmp_path / "example.py"
     program.write_text(f"{block.code}\nprint('the example has ended')\n")
-    # PyTorch's default rendezvous needs the variables that torchrun sets.
-    launcher = TORCHRUN if "init_process_group" in block.code else TUTTI_RUN
-    assert output_of(*launcher, program, cwd=tmp_path).count("the example has ended") == 2
+    assert output_of(*TUTTI_RUN, program, cwd=tmp_path).count("the example has ended") == 2
 
 
 def write(root, path, text):
