@@ -158,6 +158,12 @@ struct LinkRequest {
   size_t spread = 0;
 };
 
+// A network interface, or a port of an RDMA device.
+struct NetworkPort {
+  std::string name;
+  int mtu = 0;
+};
+
 // A link with its set-up, which the library runs before any other call.
 class TransportLink : public Link {
  public:
@@ -168,6 +174,8 @@ class TransportLink : public Link {
   // Called until it returns true, whenever the socket may be readable. Throws if the ends do not
   // suit each other. A module's runs on a thread of its own, and may block.
   virtual bool join(std::string_view /*peer_address*/) { return true; }
+  // For tutti-info, after `join`: the ports by which a module's end sends, if it knows them.
+  [[nodiscard]] virtual std::vector<NetworkPort> ports() const { return {}; }
   // The library uses a module's socket for the test of the path. It calls this when that is over,
   // and from then on `own_socket` is valid.
   void give_socket() { owns_socket_ = true; }

@@ -66,6 +66,13 @@ class VerbsLink final : public TransportLink {
     return true;
   }
 
+  [[nodiscard]] std::vector<NetworkPort> ports() const override {
+    std::vector<NetworkPort> used;
+    for (size_t index = 0; index < rails_.size(); ++index)
+      used.push_back({fabric_->ports[index].name(), rails_[index].address().mtu});
+    return used;
+  }
+
   bool has_room(size_t size) override {
     reserved_block_.reset();
     if (fits(size) && !needs_larger_ring(size)) return true;
