@@ -74,6 +74,11 @@ std::set<int> Connector::linked_peers() const {
   return linked_;
 }
 
+LinkPath Connector::path_to(int peer) const {
+  const std::lock_guard lock(mutex_);
+  return paths_.contains(peer) ? paths_.at(peer) : LinkPath();
+}
+
 Connector::PendingLink& Connector::pending(Traffic traffic, LinkId id) {
   PendingLink& link = pending_[{traffic, id}];
   if (link.states.empty()) {

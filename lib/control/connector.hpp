@@ -25,6 +25,14 @@ struct ReadyLink {
   std::string problem;         // Why `link` is null, if it could not be made again.
 };
 
+// What carries a link, for tutti-info.
+struct LinkPath {
+  std::string transport;
+  std::string fallback;                                  // Why a better transport has failed.
+  std::vector<NetworkPort> ports;                        // Of a module.
+  std::vector<std::pair<Address, Address>> connections;  // The near and far ends of TCP ones.
+};
+
 class Connector {
  public:
   Connector(Context& context, const Handler& handler, RpcClient& rpc_client)
@@ -45,6 +53,8 @@ class Connector {
   // Links of a later epoch than the lane's stay in the queue.
   std::list<ReadyLink> take_ready(Traffic traffic, uint32_t epoch);
   [[nodiscard]] std::set<int> linked_peers() const;
+  // Of the last point-to-point link to the peer. Empty if there has been none.
+  [[nodiscard]] LinkPath path_to(int peer) const;
 
   // Only the service thread calls these.
 
@@ -94,6 +104,7 @@ class Connector {
   mutable std::mutex mutex_;
   std::array<ReadyQueue, 3> ready_;
   std::set<int> linked_;
+  std::map<int, LinkPath> paths_;
   std::function<void()> on_reconnected_;
 };
 

@@ -55,6 +55,7 @@ bool LinkHandshake::advance(double time) {
     log(context_.settings.verbosity, ready_.id.channel == 0 ? TUTTI_LOG_INFO : TUTTI_LOG_DEBUG,
         fmt::format("rank {} is linked to rank {} through {}", context_.rank, ready_.id.peer,
                     untried_.front()));
+    if (traffic_ == Traffic::point_to_point) record_path();
     result.sockets = std::move(ready_.sockets);
     result.link = std::move(link_);
     if (depth_ > 1) result.link = with_backlog(std::move(result.link), backlog_for(depth_));
@@ -148,9 +149,21 @@ void LinkHandshake::fall_back(const std::string& problem) {
     throw Failure(TUTTI_SYSTEM_ERROR,
                   fmt::format("{}, and no other transport is allowed: {}", text, problem));
   }
+  fallback_ = fmt::format("{} failed: {}", name, problem);
   const bool is_first = connector_.warned_of_.insert(name).second;
   log(context_.settings.verbosity, is_first ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,
       fmt::format("{}, so they fall back to {}: {}", text, untried_.front(), problem));
+}
+
+void LinkHandshake::record_path() {
+  LinkPath path{untried_.front(), fallback_, link_->ports()};
+  for (const ByteStream& stream : ready_.sockets) {
+    const std::optional<Address> near_end = local_address(stream.socket());
+    const std::optional<Address> far_end = remote_address(stream.socket());
+    if (near_end && far_end) path.connections.emplace_back(*near_end, *far_end);
+  }
+  const std::lock_guard lock(connector_.mutex_);
+  connector_.paths_[ready_.id.peer] = std::move(path);
 }
 
 }  // namespace tutti

@@ -23,6 +23,7 @@ class LinkHandshake final : public Task {
   std::unique_ptr<TransportLink> connect();
   [[nodiscard]] bool is_window_in_process() const;
   void fall_back(const std::string& problem);
+  void record_path();
 
   Connector& connector_;
   Context& context_;
@@ -34,6 +35,7 @@ class LinkHandshake final : public Task {
   std::vector<TlsSession*> sessions_;  // Empty if the data are not to be encrypted.
   std::vector<std::string> untried_;   // The first one is being tried.
   size_t modules_left_ = 0;
+  std::string fallback_;
   Shortage shortage_;
   bool lacks_descriptors_ = false;
   bool was_refused_ = false;

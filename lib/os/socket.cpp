@@ -168,6 +168,10 @@ std::optional<Address> local_address(const Descriptor& socket) {
   return end_of(socket.get(), getsockname);
 }
 
+std::optional<Address> remote_address(const Descriptor& socket) {
+  return end_of(socket.get(), getpeername);
+}
+
 bool stays_within_host(int socket, const Address& far_end) {
   return far_end.is_loopback() ||
          end_of(socket, getsockname).value_or(Address()).host == far_end.host;

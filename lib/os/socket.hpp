@@ -40,8 +40,9 @@ Descriptor accept_from(const Descriptor& listener);
 // The socket becomes writable when the attempt has ended, well or badly.
 Descriptor start_connecting(const Address& address);
 
-// This process's end of an IP socket. Empty for any other socket.
+// The two ends of an IP socket. Empty for any other socket.
 std::optional<Address> local_address(const Descriptor& socket);
+std::optional<Address> remote_address(const Descriptor& socket);
 inline bool is_tcp(const Descriptor& socket) { return local_address(socket).has_value(); }
 // Whether a TCP socket's packets to `far_end` stay on this host.
 bool stays_within_host(int socket, const Address& far_end);
