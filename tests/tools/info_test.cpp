@@ -126,6 +126,9 @@ TEST_CASE("a bad request is refused, and its fault named") {
                 {"tutti-info plan reduce --algorithm spiral", "ring"},
                 {"tutti-info plan reduce --cost wire=1", "network.latency"},
                 {"tutti-info plan reduce --cost copy=nan", "positive"},
+                {"tutti-info cluster --seconds 0", "--seconds"},
+                {"tutti-info cluster --timeout nan", "--timeout"},
+                {"TUTTI_RANK=first tutti-info cluster", "TUTTI_RANK"},
                 {"TUTTI_TIMEOUT=soon tutti-info", "TUTTI_TIMEOUT"},
                 {"tutti-info jobs", "jobs"}}) {
     const Outcome outcome = run_script(Folder(), command);

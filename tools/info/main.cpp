@@ -1,11 +1,13 @@
-// tutti-info tells what this machine offers, which plan a call would get, and what a running job is
-// doing. This file reads its arguments.
+// tutti-info tells what this machine offers, how well a cluster's hosts are linked, which plan a
+// call would get, and what a running job is doing. This file reads its arguments.
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
 
 #include "lib/control/history.hpp"
 #include "lib/reduce/types.hpp"
+#include "tools/info/cluster/check.hpp"
+#include "tools/info/cluster/print.hpp"
 #include "tools/info/job.hpp"
 #include "tools/info/machine.hpp"
 #include "tools/info/plan.hpp"
@@ -14,6 +16,7 @@ namespace tutti::info {
 namespace {
 
 constexpr int usage_error = 2;
+constexpr int found_something = 3;
 
 Settings settings_in_force() { return Settings::resolve(nullptr); }
 
@@ -112,8 +115,35 @@ void add_job(CLI::App& app) {
   command->callback([=] { print_jobs(given->process, given->timeout); });
 }
 
+void add_cluster(CLI::App& app, int& status) {
+  struct Arguments {
+    cluster::Limits limits;
+    bool json = false;
+    bool pairs = false;
+  };
+  const auto given = std::make_shared<Arguments>();
+  CLI::App* command = app.add_subcommand("cluster", "Under a launcher: check each pair of hosts");
+  command->add_flag("--json", given->json, "Print JSON");
+  command->add_flag("--pairs", given->pairs, "List every pair, however many hosts there are");
+  // CLI::Range lets a NaN pass.
+  const CLI::Validator seconds =
+      CLI::Range(0.01, 3600.0) & !CLI::IsMember({"nan", "-nan", "+nan"}, CLI::ignore_case);
+  command->add_option("--seconds", given->limits.seconds, "To measure each direction for (0.2)")
+      ->check(seconds.description("SECONDS"));
+  command->add_option("--timeout", given->limits.timeout, "Seconds until a pair has failed (5)")
+      ->check(seconds.description("SECONDS"));
+  command->callback([given, &status] {
+    const std::optional<cluster::Survey> survey = cluster::check(given->limits);
+    if (!survey) return;
+    const std::vector<cluster::Finding> findings = cluster::judge(*survey);
+    fmt::print("{}", given->json ? cluster::as_json(*survey, findings)
+                                 : cluster::as_text(*survey, findings, given->pairs));
+    if (!findings.empty()) status = found_something;
+  });
+}
+
 int run(int argc, char** argv) {
-  CLI::App app("Tells about this machine, a plan or a running job", "tutti-info");
+  CLI::App app("Tells about this machine, a cluster, a plan or a running job", "tutti-info");
   app.set_version_flag("--version", "tutti-info " TUTTI_VERSION);
   app.require_subcommand(0, 1);
   app.add_subcommand("topology", "Processors, and the devices nearest to them")
@@ -122,6 +152,8 @@ int run(int argc, char** argv) {
     print_transports(settings_in_force());
   });
   add_settings(app);
+  int status = 0;
+  add_cluster(app, status);
   add_plan(app);
   add_job(app);
   try {
@@ -130,7 +162,7 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : usage_error;
   }
   if (app.get_subcommands().empty()) print_overview();
-  return 0;
+  return status;
 }
 
 }  // namespace

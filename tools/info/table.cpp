@@ -4,7 +4,7 @@
 
 namespace tutti::info {
 
-void print_table(std::vector<Row> rows) {
+std::string format_table(std::vector<Row> rows) {
   std::vector<size_t> widths;
   for (Row& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -13,13 +13,17 @@ void print_table(std::vector<Row> rows) {
       widths[column] = std::max(widths[column], row[column].size());
     }
   }
+  std::string text;
   for (const Row& row : rows) {
     std::string line;
     for (size_t column = 0; column < row.size(); ++column) {
       line += fmt::format("{:{}}  ", row[column], widths[column]);
     }
-    fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
+    text += line.erase(line.find_last_not_of(' ') + 1) + "\n";
   }
+  return text;
 }
+
+void print_table(std::vector<Row> rows) { fmt::print("{}", format_table(std::move(rows))); }
 
 }  // namespace tutti::info
