@@ -75,7 +75,7 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
     add_delay(card, job);
     Listeners listeners = listen_for_peers(card, job, settings, init.host, init.service);
     const Key key = join_key.key_of_job(job.id);
-    CardTree tree(init.service, job.id, key, rank);
+    CardTree tree(init.service, job.id, key, rank, settings.card_fan_out(init.launch.size));
     std::vector<Card> cards = bootstrap->exchange_cards(card, tree);
     for (Card& each : cards) prefer_proven_address(each, job);
 

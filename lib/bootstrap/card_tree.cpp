@@ -9,7 +9,7 @@ class CardTree::Parent final : public Handler {
   [[nodiscard]] const Roster& roster() const override { return roster_; }
 
   void serve(const Request& request, Incoming incoming) override {
-    if (request.from <= 0 || parent_of(request.from) != roster_.rank) return;
+    if (request.from <= roster_.rank) return;
     children_.insert_or_assign(request.from, std::move(incoming));
     answer_children();
   }
@@ -48,8 +48,9 @@ class CardTree::Parent final : public Handler {
 };
 
 // The job's own id is for its communicator, which opens while the tree is still needed.
-CardTree::CardTree(Service& service, uint64_t job, const Key& key, int rank)
+CardTree::CardTree(Service& service, uint64_t job, const Key& key, int rank, int fan_out)
     : service_(service),
+      fan_out_(fan_out),
       parent_(std::make_shared<Parent>(service, Roster{.id = ~job, .key = key, .rank = rank})) {
   service_.open(parent_);
 }

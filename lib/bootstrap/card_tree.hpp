@@ -9,13 +9,12 @@ namespace tutti {
 // While it lives, the process's service answers this rank's children.
 class CardTree {
  public:
-  static int parent_of(int rank) { return (rank - 1) / fan_out; }
-
-  CardTree(Service& service, uint64_t job, const Key& key, int rank);
+  CardTree(Service& service, uint64_t job, const Key& key, int rank, int fan_out);
   CardTree(const CardTree&) = delete;
   CardTree& operator=(const CardTree&) = delete;
   ~CardTree();
 
+  [[nodiscard]] int parent_of(int rank) const { return (rank - 1) / fan_out_; }
   // The parent answers as soon as it has cards to offer.
   [[nodiscard]] Dial ask_parent(Route route, size_t limit) const;
   void offer(Bytes cards);
@@ -23,10 +22,10 @@ class CardTree {
   void check() const;
 
  private:
-  static constexpr int fan_out = 8;
   class Parent;
 
   Service& service_;
+  const int fan_out_;
   std::shared_ptr<Parent> parent_;
 };
 

@@ -106,7 +106,7 @@ class Client final : public Bootstrap {
       decode_message<Empty>(*message);
     }
     throw Failure(TUTTI_PEER_LOST, fmt::format("cannot reach {}; tried {}",
-                                               describe_rank(CardTree::parent_of(hello_.rank), "",
+                                               describe_rank(tree.parent_of(hello_.rank), "",
                                                              parent.host_name, parent.process),
                                                dial.attempts()));
   }

@@ -81,8 +81,7 @@ class Root final : public Bootstrap {
     std::vector<Card> cards{mine};
     for (const Bytes& message : receive_all(tree)) cards.push_back(decode_message<Card>(message));
     tree.offer(encode(cards));
-    for (auto& [rank, client] : clients_)
-      client.send(encode_message(cards[CardTree::parent_of(rank)]));
+    for (auto& [rank, client] : clients_) client.send(encode_message(cards[tree.parent_of(rank)]));
     return cards;
   }
 

@@ -44,6 +44,10 @@ struct Settings {
   [[nodiscard]] std::string text_of(std::string_view key) const;
   // Whether the partial sums and products of narrow floats are float32.
   [[nodiscard]] bool wide_partials() const { return reproducible || !narrow_partials; }
+  // Of the tree down which init passes the ranks' cards. Rank 0 cannot serve a huge job alone.
+  [[nodiscard]] int card_fan_out(int ranks) const {
+    return cards_from_root && ranks <= 2048 ? ranks : 8;
+  }
 
   std::optional<int> rank;
   std::optional<int> size;
@@ -76,6 +80,7 @@ struct Settings {
   std::string trace;
   std::optional<Costs> costs;  // From a tuning file.
 
+  bool cards_from_root = false;  // For tutti-info, whose init may need only rank 0's links.
   std::optional<tutti_store> store;
   Interrupt interrupt;
   std::map<std::string_view, std::string> texts;  // Each value as it was written.
