@@ -83,6 +83,13 @@ TEST_CASE("the judgement tells a slow host from a slow link, and noise from both
          if (a < 2) pair.samples.push_back({1e-6, {4 * usual_rate, 4 * usual_rate}});
        },
        {}},
+      {"busy CPUs",
+       5,
+       [](Pair& pair, int a, int b) {
+         pair.samples[0].spread = 2;
+         pair.samples[0].rates[0] /= a == 0 && b == 1 ? 3 : a == 2 && b == 3 ? 10 : 1;
+       },
+       {"rate, slow link between n2 and n3"}},
       {"one direction between two hosts",
        2,
        with_rates([](int a, int) { return a ? 0.1 : 1; }),
@@ -229,7 +236,7 @@ TEST_CASE("the text for many hosts is short, and no name can break it or the JSO
 }
 
 // Starts the ranks as a launcher would, each with its own variables, and returns rank 0's outcome.
-Outcome check_hosts(const Hosts& hosts, int ranks_on_each, const Texts& variables,
+Outcome check_hosts(const Hosts& hosts, int count, const Texts& variables,
                     const std::string& options) {
   const Folder folder;
   std::list<testing::Script> ranks;
@@ -239,7 +246,7 @@ Outcome check_hosts(const Hosts& hosts, int ranks_on_each, const Texts& variable
         fmt::format("TUTTI_RANK={} TUTTI_SIZE={} TUTTI_ADDRESS={}:5000 TUTTI_SECRET=sesame {} "
                     "exec tutti-info cluster {}",
                     rank, variables.size(), Hosts::ipv4(0), variables[rank], options),
-        [&] { hosts.enter(rank / ranks_on_each); });
+        [&] { hosts.enter(rank % count); });
   }
   const Outcome first = ranks.front().finish();
   for (ranks.pop_front(); !ranks.empty(); ranks.pop_front()) {
@@ -265,7 +272,7 @@ TEST_CASE("the check measures each direction on the interface in use, and names 
             "tc class add dev eth1 parent 1: classid 1:2 htb rate 4mbit quantum 1514 && "
             "tc filter add dev eth1 parent 1: u32 match ip dst " +
                 Hosts::ipv4(1, 1) + " flowid 1:2");
-  const Outcome outcome = check_hosts(hosts, 1, Texts(3, "TUTTI_INTERFACE=eth1"), "--json");
+  const Outcome outcome = check_hosts(hosts, 3, Texts(3, "TUTTI_INTERFACE=eth1"), "--json");
   INFO(outcome.out << outcome.err);
   CHECK(outcome.status == 3);
   const json report = json::parse(outcome.out);
@@ -293,16 +300,18 @@ TEST_CASE("the check goes on past a pair that cannot connect, and settings that 
   hosts.run(1, "ip route add blackhole " + Hosts::ipv4(2) + " && ip route add blackhole " +
                    Hosts::ipv6(2));
   hosts.run(2, "ip link set dev eth0 mtu 1400");
-  const Texts variables{"TUTTI_SILENCE=20.0",   "TUTTI_SPIN=Auto",    "",
-                        "TUTTI_ALGORITHM=ring", "TUTTI_THREADS=many", "TUTTI_INTERFACE=absent0"};
-  const Outcome outcome = check_hosts(hosts, 2, variables, "--seconds 0.01 --timeout 2");
+  // The ranks go round the hosts. So in a job's init, rank 11 would ask rank 1 for the cards.
+  Texts variables{"TUTTI_SILENCE=20.0", "TUTTI_SPIN=Auto",      "TUTTI_THREADS=many",
+                  "TUTTI_ENCRYPTION=0", "TUTTI_ALGORITHM=ring", "TUTTI_INTERFACE=absent0"};
+  variables.resize(12);
+  const Outcome outcome = check_hosts(hosts, 3, variables, "--seconds 0.01 --timeout 2");
   CHECK(outcome.status == 3);
   for (const char* phrase :
-       {"6 ranks on 3 hosts", "host1  host1  shm", "host0  host2  tcp        eth0",
+       {"12 ranks on 3 hosts", "host1  host1  shm", "host0  host2  tcp        eth0",
         "failed link between host1 and host2: host1 cannot reach host2; tried 192.0.2.3:",
         "MTU for tcp differs: 1500 on host[0-1]; 1400 on host2",
-        "the setting algorithm differs, so init fails: auto on", "ring on host1 (rank 3)",
-        "error on host2 (rank 4): the setting threads is \"many\"",
+        "the setting algorithm differs, so init fails: auto on", "ring on host1 (rank 4)",
+        "0 on host0 (rank 3)", "error on host2 (rank 2): the setting threads is \"many\"",
         "error on host2 (rank 5): the setting interface is \"absent0\""}) {
     CHECK_THAT(outcome.out, Contains(phrase));
   }
@@ -310,7 +319,7 @@ TEST_CASE("the check goes on past a pair that cannot connect, and settings that 
 }
 
 TEST_CASE("the check of one sound host succeeds, and one whose init fails says why") {
-  const std::string command = "tutti-run -n 3 tutti-info cluster --seconds 0.01 --timeout 30";
+  const std::string command = "tutti-run -n 3 tutti-info cluster --local-rank 1 --seconds 0.01 --timeout 30";
   const Outcome sound = testing::run_script(Folder(), command);
   CHECK(sound.status == 0);
   CHECK_THAT(sound.out, Contains(" shm ") && Catch::EndsWith("nothing stands out\n"));

@@ -118,6 +118,7 @@ void add_job(CLI::App& app) {
 void add_cluster(CLI::App& app, int& status) {
   struct Arguments {
     cluster::Limits limits;
+    int local_rank = 0;
     bool json = false;
     bool pairs = false;
   };
@@ -125,6 +126,8 @@ void add_cluster(CLI::App& app, int& status) {
   CLI::App* command = app.add_subcommand("cluster", "Under a launcher: check each pair of hosts");
   command->add_flag("--json", given->json, "Print JSON");
   command->add_flag("--pairs", given->pairs, "List every pair, however many hosts there are");
+  command->add_option("--local-rank", given->local_rank, "Which of each host's ranks measures (0)")
+      ->check(CLI::Range(0, max_ranks));
   // CLI::Range lets a NaN pass.
   const CLI::Validator seconds =
       CLI::Range(0.01, 3600.0) & !CLI::IsMember({"nan", "-nan", "+nan"}, CLI::ignore_case);
@@ -133,7 +136,7 @@ void add_cluster(CLI::App& app, int& status) {
   command->add_option("--timeout", given->limits.timeout, "Seconds until a pair has failed (5)")
       ->check(seconds.description("SECONDS"));
   command->callback([given, &status] {
-    const std::optional<cluster::Survey> survey = cluster::check(given->limits);
+    const std::optional<cluster::Survey> survey = cluster::check(given->limits, given->local_rank);
     if (!survey) return;
     const std::vector<cluster::Finding> findings = cluster::judge(*survey);
     fmt::print("{}", given->json ? cluster::as_json(*survey, findings)

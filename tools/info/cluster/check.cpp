@@ -6,9 +6,11 @@
 #include "tools/info/cluster/check.hpp"
 
 #include <fmt/format.h>
+#include <sys/resource.h>
 
 #include <ranges>
 
+#include "lib/bootstrap/bootstrap.hpp"
 #include "tools/info/cluster/judge.hpp"
 #include "tools/info/cluster/profile.hpp"
 
@@ -18,7 +20,9 @@ namespace {
 constexpr size_t max_message = 1 << 20;
 // The ranks begin the second init together, so it need not wait for one that starts late.
 constexpr double second_init_seconds = 60;
-constexpr int max_samples = 3;
+// For each of the two passes that measure slow pairs again. A host that is slow in more pairs than
+// this is slow beyond doubt.
+constexpr size_t max_extra_rounds = 16;
 
 struct Order {
   enum class Kind : uint8_t { describe, init, measure, leave };
@@ -63,6 +67,25 @@ struct DestroyQuietly {
 };
 using Owned = std::unique_ptr<Communicator, DestroyQuietly>;
 
+Owned join(const Config& config) {
+  Settings settings = Settings::resolve(&config);
+  settings.cards_from_root = true;
+  const std::shared_ptr<Service> service = shared_in_process<Service>(settings.cpus);
+  return Owned(Communicator::create(service, join_job(settings, *service)));
+}
+
+// Rank 0 needs three descriptors for each rank. The others get their limit back, since it decides
+// how many connections a link has.
+Owned join_with_more_descriptors(const Config& config) {
+  rlimit given{};
+  getrlimit(RLIMIT_NOFILE, &given);
+  const rlimit raised{given.rlim_max, given.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  Owned comm = join(config);
+  if (comm->rank() != 0) setrlimit(RLIMIT_NOFILE, &given);
+  return comm;
+}
+
 // One rank's part in the check, rank 0's too.
 class Worker {
  public:
@@ -91,15 +114,14 @@ class Worker {
   std::string init(std::span<const std::string> differing) try {
     Config config = settings_.for_links(differing);
     config.set("timeout", fmt::format("{}", std::min(orders_->timeout(), second_init_seconds)));
-    links_.reset(Communicator::join(&config));
+    links_ = join(config);
     return {};
   } catch (const Failure& failure) {
     return failure.what();
   }
 
   const OwnSettings settings_;
-  const Config meeting_ = settings_.for_meeting();
-  const Owned orders_{Communicator::join(&meeting_)};
+  const Owned orders_ = join_with_more_descriptors(settings_.for_meeting());
   Owned links_;
 };
 
@@ -133,16 +155,18 @@ void record(Pair& pair, const std::array<Reading, 2>& ends) {
     pair.ports[end] = ends[end].ports;
   }
   if (!problem.empty()) return;
-  pair.samples.push_back(
-      {std::min(ends[0].round_trip, ends[1].round_trip) / 2, {ends[1].rate, ends[0].rate}});
+  pair.samples.push_back({std::min(ends[0].round_trip, ends[1].round_trip) / 2,
+                          {ends[1].rate, ends[0].rate},
+                          std::max(ends[0].spread, ends[1].spread)});
 }
 
 class Leader {
  public:
-  Leader(Worker& worker, const Limits& limits)
+  Leader(Worker& worker, const Limits& limits, int local_rank)
       : worker_(worker),
         comm_(worker.orders()),
         limits_(limits),
+        local_rank_(local_rank),
         survey_{list_hosts(comm_.control().roster()), std::vector<Profile>(comm_.size())} {
     for (int rank = 0; rank < comm_.size(); ++rank) present_.insert(rank);
   }
@@ -157,6 +181,7 @@ class Leader {
     measure_within_hosts();
     keep_on_each_host(1);
     measure_between_hosts();
+    measure_slow_pairs_again();
     keep_on_each_host(0);
     return std::move(survey_);
   }
@@ -193,9 +218,15 @@ class Leader {
     return ask(orders, timeout);
   }
 
+  // Counts round the host's ranks, from the one that measures.
+  [[nodiscard]] int rank_on(const HostRanks& host, size_t index) const {
+    return host.ranks[(local_rank_ + index) % host.ranks.size()];
+  }
+
   void keep_on_each_host(size_t count) {
     for (const HostRanks& host : survey_.hosts) {
-      for (const int rank : host.ranks | std::views::drop(count)) {
+      for (size_t index = count; index < host.ranks.size(); ++index) {
+        const int rank = rank_on(host, index);
         if (rank != 0) with_rank(rank, [&] { send_message(comm_, rank, encode(Order())); });
         present_.erase(rank);
       }
@@ -235,8 +266,8 @@ class Leader {
   }
 
   [[nodiscard]] std::array<int, 2> ranks_of(const Pair& pair) const {
-    return {survey_.hosts[pair.hosts[0]].ranks[0],
-            survey_.hosts[pair.hosts[1]].ranks[pair.is_local() ? 1 : 0]};
+    return {rank_on(survey_.hosts[pair.hosts[0]], 0),
+            rank_on(survey_.hosts[pair.hosts[1]], pair.is_local() ? 1 : 0)};
   }
 
   void measure_round(std::span<const size_t> round) {
@@ -289,14 +320,25 @@ class Leader {
       });
       measure_round(round);
     }
-    for (int samples = 1; samples < max_samples; ++samples) {
-      for (const auto& round : schedule(survey_, find_slow_pairs(survey_))) measure_round(round);
+  }
+
+  // In the second pass a pair runs alone, if few are left, since pairs may share a switch's uplink.
+  void measure_slow_pairs_again() {
+    for (const bool is_last : {false, true}) {
+      const std::vector<size_t> slow = find_slow_pairs(survey_);
+      if (is_last && slow.size() <= max_extra_rounds) {
+        for (const size_t& index : slow) measure_round({&index, 1});
+        return;
+      }
+      const std::vector<std::vector<size_t>> rounds = schedule(survey_, slow);
+      for (const auto& round : rounds | std::views::take(max_extra_rounds)) measure_round(round);
     }
   }
 
   Worker& worker_;
   Communicator& comm_;
   const Limits limits_;
+  const int local_rank_;
   Survey survey_;
   std::set<int> present_;
   bool has_links_ = false;
@@ -304,9 +346,9 @@ class Leader {
 
 }  // namespace
 
-std::optional<Survey> check(const Limits& limits) {
+std::optional<Survey> check(const Limits& limits, int local_rank) {
   Worker worker;
-  if (worker.orders().rank() == 0) return Leader(worker, limits).run();
+  if (worker.orders().rank() == 0) return Leader(worker, limits, local_rank).run();
   worker.serve();
   return std::nullopt;
 }

@@ -5,7 +5,8 @@
 
 namespace tutti::info::cluster {
 
-// Only rank 0 gets the survey. Its limits count for all ranks. Throws if the ranks cannot meet.
-std::optional<Survey> check(const Limits& limits);
+// Only rank 0 gets the survey, and only its arguments count. `local_rank` says which of each host's
+// ranks measures. Throws if the ranks cannot meet.
+std::optional<Survey> check(const Limits& limits, int local_rank);
 
 }  // namespace tutti::info::cluster

@@ -15,8 +15,7 @@
 namespace tutti::info::cluster {
 namespace {
 
-// A NIC or a PCIe slot that runs at half its speed must count as bad.
-constexpr double bad_score = 1 / 0.6;
+constexpr double bad_score = least_slow_factor;
 constexpr double good_score = 1 / 0.8;
 // Added to delays before they are compared, so that a few more switches make no link slow.
 constexpr double delay_slack = 250e-6;
@@ -26,7 +25,7 @@ struct Score {
   int from;
   int to;
   double value;
-  double usual = 0;  // The cost that would score 1.
+  double usual = 0;  // The cost of the usual link.
 
   [[nodiscard]] bool is_bad() const { return value >= bad_score; }
 };
@@ -74,7 +73,10 @@ std::vector<Score> score_costs(const Survey& survey, double (*cost)(const Sample
 
 Aspect rates(const Survey& survey) {
   const auto cost = [](const Sample& sample, int end) { return 1 / sample.rates[end]; };
-  return {"slow", "rate", score_costs(survey, cost), [&](const Score& score) {
+  std::vector<Score> scores = score_costs(survey, cost);
+  const double for_noise = bad_score / slow_factor(survey);
+  for (Score& score : scores) score.value *= for_noise;
+  return {"slow", "rate", std::move(scores), [&](const Score& score) {
             const Pair& pair = survey.pairs[score.pair];
             const int end = score.from == pair.hosts[0] ? 0 : 1;
             return fmt::format("{} from {} to {} and {} back, where {} is usual",
@@ -316,6 +318,17 @@ std::vector<Finding> judge(const Survey& survey) {
     blame(survey, aspect(survey), findings);
   find_differences(survey, findings);
   return findings;
+}
+
+// A rate may be off by the spread of its bursts, and so may the usual rate.
+double slow_factor(const Survey& survey) {
+  constexpr double most = 8;
+  std::vector<double> spreads;
+  for (const Pair& pair : survey.pairs) {
+    if (!pair.is_local() && !pair.samples.empty()) spreads.push_back(pair.samples[0].spread);
+  }
+  const double spread = spreads.empty() ? 1 : quantile(spreads, 0.5);
+  return std::clamp(spread * spread, least_slow_factor, most);
 }
 
 std::vector<size_t> find_slow_pairs(const Survey& survey) {

@@ -7,6 +7,9 @@
 
 namespace tutti::info::cluster {
 
+// A NIC or a PCIe slot that runs at half its speed must count as slow.
+inline constexpr double least_slow_factor = 1 / 0.6;
+
 // One of the values of a property that differs.
 struct Variant {
   std::string value;
@@ -25,6 +28,8 @@ struct Finding {
 };
 
 std::vector<Finding> judge(const Survey& survey);
+// How many times lower than the usual one a rate must be to count as slow. Noise raises this.
+double slow_factor(const Survey& survey);
 // The indices of the pairs that seem slow, and are worth another sample.
 std::vector<size_t> find_slow_pairs(const Survey& survey);
 // The hosts that have failed with several working hosts and have worked with none, each with its

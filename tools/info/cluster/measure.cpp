@@ -198,7 +198,9 @@ class Meter {
       seconds = time_burst(bytes);
       rates.push_back(double(bytes) / seconds);
     }
-    reading_.rate = rates.empty() ? double(bytes) / seconds : quantile(rates, 0.5);
+    if (rates.empty()) rates.push_back(double(bytes) / seconds);
+    reading_.rate = quantile(rates, 0.5);
+    reading_.spread = std::ranges::max(rates) / std::ranges::min(rates);
   }
 
   const int peer_;

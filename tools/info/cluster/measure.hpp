@@ -24,11 +24,12 @@ struct Reading {
   Ports ports;
   double round_trip = 0;
   double rate = 0;  // Of what this end receives.
+  double spread = 1;
   std::string problem;
   bool is_cause = false;  // The problem cannot be a mere result of the other end's.
 
   auto fields() {
-    return std::tie(transport, fallback, ports, round_trip, rate, problem, is_cause);
+    return std::tie(transport, fallback, ports, round_trip, rate, spread, problem, is_cause);
   }
 };
 

@@ -40,7 +40,7 @@ std::vector<Row> rows_of_pairs(const Survey& survey) {
       row.emplace_back("failed");
       continue;
     }
-    const auto [delay, rates] = pair.best();
+    const auto [delay, rates, spread] = pair.best();
     row.insert(row.end(), {format_delay(delay), format_rate(rates[0]), format_rate(rates[1])});
   }
   return rows;
@@ -60,7 +60,7 @@ std::vector<Row> rows_of_hosts(const Survey& survey) {
       its.ports.insert(pair.ports[end].names.begin(), pair.ports[end].names.end());
       its.failed += pair.samples.empty() ? 1 : 0;
       if (pair.samples.empty()) continue;
-      const auto [delay, rates] = pair.best();
+      const auto [delay, rates, spread] = pair.best();
       its.delays.push_back(delay);
       its.sent.push_back(rates[end]);
       its.received.push_back(rates[1 - end]);
@@ -141,11 +141,16 @@ std::string as_text(const Survey& survey, std::span<const Finding> findings, boo
     text += format_table(rows_of_hosts(survey)) +
             "these are medians over each host's pairs, which --pairs lists\n";
   }
+  if (const double factor = slow_factor(survey); factor > least_slow_factor) {
+    text += fmt::format(
+        "the rates are noisy, so only one that is {:.1f} times lower counts as slow\n", factor);
+  }
   return text + "\n" + list_findings(findings);
 }
 
 std::string as_json(const Survey& survey, std::span<const Finding> findings) {
   Json json{{"version", json_version},
+            {"slow_factor", slow_factor(survey)},
             {"hosts", Json::array()},
             {"pairs", Json::array()},
             {"findings", Json::array()}};

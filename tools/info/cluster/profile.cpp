@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <glob.h>
+#include <openssl/crypto.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -10,7 +11,7 @@
 #include <fstream>
 #include <set>
 
-#include "lib/bootstrap/host.hpp"
+#include "lib/bootstrap/ticket.hpp"
 
 namespace tutti::info::cluster {
 namespace {
@@ -65,6 +66,7 @@ std::vector<Property> describe_system() {
       {"kernel", system.release},
       {"architecture", system.machine},
       {"C library", libc.data()},
+      {"OpenSSL", OpenSSL_version(OPENSSL_VERSION_STRING)},
       {"NVIDIA driver", first_lines("/sys/module/nvidia/version")},
       {"RDMA firmware", first_lines("/sys/class/infiniband/*/fw_ver")},
       {"tcp_congestion_control", first_lines("/proc/sys/net/ipv4/tcp_congestion_control")},
@@ -88,10 +90,9 @@ OwnSettings::OwnSettings() : profile_{describe_system()} {
     try {
       Config trial;
       trial.set(setting.key, value);
-      if (setting.key == "interface") {
-        const std::vector<std::string> wanted = Settings().overridden_by(&trial).interfaces;
-        if (!wanted.empty()) std::ignore = Host::survey().matching(wanted);
-      }
+      // A list of interfaces is also bad if this host cannot listen on any of them.
+      if (setting.key == "interface")
+        open_ticket(Settings().overridden_by(&trial), Host::survey(), false);
     } catch (const Failure& failure) {
       profile_.errors.emplace_back(failure.what());
       valid_.set(setting.key, setting.fallback);

@@ -33,12 +33,21 @@ Sample Pair::best() const {
   return best;
 }
 
-// Hosts a and b meet in round (a + b) mod n, which leaves each host one partner in a round.
-std::vector<std::vector<size_t>> schedule(const Survey& survey, std::span<const size_t> pairs) {
-  std::vector<std::vector<size_t>> rounds(survey.hosts.size());
+// Pairs with the same (a + b) mod n share no host. So if pairs come in that order, and each takes
+// the first round in which both its hosts are free, n rounds are enough.
+std::vector<std::vector<size_t>> schedule(const Survey& survey, std::vector<size_t> pairs) {
+  const size_t hosts = survey.hosts.size();
+  std::ranges::stable_sort(pairs, {}, [&](size_t index) {
+    return (survey.pairs[index].hosts[0] + survey.pairs[index].hosts[1]) % hosts;
+  });
+  std::vector<std::vector<size_t>> rounds(hosts);
+  std::vector<std::vector<char>> is_busy(hosts, std::vector<char>(hosts));
   for (const size_t index : pairs) {
     const auto [one, other] = survey.pairs[index].hosts;
-    rounds[(one + other) % rounds.size()].push_back(index);
+    size_t round = 0;
+    while (is_busy[round][one] || is_busy[round][other]) ++round;
+    is_busy[round][one] = is_busy[round][other] = 1;
+    rounds[round].push_back(index);
   }
   std::erase(rounds, std::vector<size_t>());
   return rounds;

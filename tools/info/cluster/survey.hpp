@@ -43,9 +43,10 @@ struct Ports {
 struct Sample {
   double delay = 0;               // In seconds: half of the shortest round trip.
   std::array<double, 2> rates{};  // In bytes per second, from each end to the other.
+  double spread = 1;              // How many times faster the fastest burst was than the slowest.
 };
 
-// The link between the first ranks of two hosts, or between the first two ranks of one host.
+// The link between a rank on each of two hosts, or between two ranks of one host.
 struct Pair {
   std::array<int, 2> hosts{};
   bool was_tried = false;
@@ -68,9 +69,9 @@ struct Survey {
 
 // Puts pairs of different hosts, by their indices, into rounds in which no host is in two pairs.
 // There are at most as many rounds as hosts.
-std::vector<std::vector<size_t>> schedule(const Survey& survey, std::span<const size_t> pairs);
+std::vector<std::vector<size_t>> schedule(const Survey& survey, std::vector<size_t> pairs);
 
-// The value that this fraction of the others are below or equal to. There must be one.
+// Such as the median for 0.5. There must be a value.
 double quantile(std::vector<double> values, double fraction);
 
 // Names as Slurm writes them, such as "login,node[01-04,07]".
