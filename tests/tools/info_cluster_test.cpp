@@ -266,7 +266,7 @@ TEST_CASE("the check measures each direction on the interface in use, and names 
   for (int host = 0; host < 3; ++host) {
     hosts.run(host,
               "tc qdisc add dev eth1 root handle 1: htb default 1 && "
-              "tc class add dev eth1 parent 1: classid 1:1 htb rate 40mbit quantum 1514");
+              "tc class add dev eth1 parent 1: classid 1:1 htb rate 200mbit quantum 1514");
   }
   hosts.run(2,
             "tc class add dev eth1 parent 1: classid 1:2 htb rate 4mbit quantum 1514 && "
@@ -319,7 +319,8 @@ TEST_CASE("the check goes on past a pair that cannot connect, and settings that 
 }
 
 TEST_CASE("the check of one sound host succeeds, and one whose init fails says why") {
-  const std::string command = "tutti-run -n 3 tutti-info cluster --local-rank 1 --seconds 0.01 --timeout 30";
+  const std::string command =
+      "tutti-run -n 3 tutti-info cluster --local-rank 1 --seconds 0.01 --timeout 30";
   const Outcome sound = testing::run_script(Folder(), command);
   CHECK(sound.status == 0);
   CHECK_THAT(sound.out, Contains(" shm ") && Catch::EndsWith("nothing stands out\n"));

@@ -95,6 +95,9 @@ class Worker {
   Bytes carry_out(const Order& order) {
     if (order.kind == Order::Kind::describe) return encode(settings_.profile());
     if (order.kind == Order::Kind::init) return encode(init(order.differing));
+    // From now on, long waits are normal, and the report has the failures.
+    if (orders_->control().settings.verbosity <= TUTTI_LOG_WARN)
+      set_log_callback([](void*, tutti_log_level, const char*) {}, nullptr);
     if (order.peer < 0 || order.peer >= orders_->size() || (order.has_links && !links_))
       throw Malformed();
     return encode(

@@ -64,19 +64,17 @@ std::vector<Score> score_costs(const Survey& survey, double (*cost)(const Sample
     for (const auto& [host, its] : by_host) levels.push_back(quantile(its, 0.25));
     usual[transport] = quantile(levels, 0.499);  // Of two middle values, the better one.
   }
+  const double for_noise = bad_score / slow_factor(survey);
   for (Score& score : scores) {
     score.usual = usual[survey.pairs[score.pair].transport];
-    score.value /= score.usual;
+    score.value *= for_noise / score.usual;
   }
   return scores;
 }
 
 Aspect rates(const Survey& survey) {
   const auto cost = [](const Sample& sample, int end) { return 1 / sample.rates[end]; };
-  std::vector<Score> scores = score_costs(survey, cost);
-  const double for_noise = bad_score / slow_factor(survey);
-  for (Score& score : scores) score.value *= for_noise;
-  return {"slow", "rate", std::move(scores), [&](const Score& score) {
+  return {"slow", "rate", score_costs(survey, cost), [&](const Score& score) {
             const Pair& pair = survey.pairs[score.pair];
             const int end = score.from == pair.hosts[0] ? 0 : 1;
             return fmt::format("{} from {} to {} and {} back, where {} is usual",

@@ -28,7 +28,7 @@ struct Finding {
 };
 
 std::vector<Finding> judge(const Survey& survey);
-// How many times lower than the usual one a rate must be to count as slow. Noise raises this.
+// How many times worse than the usual link a link must be, to count as slow. Noise raises this.
 double slow_factor(const Survey& survey);
 // The indices of the pairs that seem slow, and are worth another sample.
 std::vector<size_t> find_slow_pairs(const Survey& survey);

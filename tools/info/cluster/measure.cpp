@@ -54,8 +54,6 @@ class Meter {
     roster.name.clear();
     Settings settings = job.control().settings;
     settings.timeout = settings.silence = limits.timeout;
-    // The report has the errors and the warnings.
-    if (settings.verbosity <= TUTTI_LOG_WARN) settings.verbosity = 0;
     return *Communicator::create(
         job.service(), ControlPlane::open(*job.service(), std::move(roster), std::move(settings)));
   }

@@ -143,7 +143,8 @@ std::string as_text(const Survey& survey, std::span<const Finding> findings, boo
   }
   if (const double factor = slow_factor(survey); factor > least_slow_factor) {
     text += fmt::format(
-        "the rates are noisy, so only one that is {:.1f} times lower counts as slow\n", factor);
+        "the figures are noisy, so a link counts as slow only if it is {:.2f} times worse\n",
+        factor);
   }
   return text + "\n" + list_findings(findings);
 }
