@@ -99,7 +99,7 @@ def hosts(options: Options) -> Suite:
 
 
 def delay(options: Options) -> Suite:
-    command = f"{CLUSTER} {options.prefixes()}"
+    command = f"{CLUSTER} {options.prefixes()} --plain"
     if options.smoke:
         return Suite({"1 ms": f"{command} --delay 1 --scenarios hosts2x1 --sizes 262144"})
     pairs, sizes = "--scenarios hosts2x1 hosts2x2", "--sizes 8 262144 33554432"

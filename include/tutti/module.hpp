@@ -11,7 +11,7 @@
 namespace tutti {
 
 // Grows with every release that changes this header or transport.hpp.
-inline constexpr int module_interface_version = 3;
+inline constexpr int module_interface_version = 2;
 
 // What the library offers to a transport.
 struct ModuleContext {

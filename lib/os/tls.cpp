@@ -17,7 +17,7 @@ constexpr size_t record_header_bytes = 5;
 // The content's type, and the authentication tag.
 constexpr size_t record_trailer_bytes = 17;
 constexpr size_t key_update_bytes = 5;
-// What one system call moves. More would leave the cache between the cipher and the kernel.
+// What one system call moves. Less costs more calls, and more leaves the cache on its way.
 constexpr size_t batch_bytes = 8 * TlsSession::record_bytes;
 constexpr size_t buffer_bytes = batch_bytes + 2 * TlsSession::record_bytes;
 
