@@ -164,7 +164,7 @@ TEST_CASE("with -g, launched processes have several GPUs each, and the table nam
              Contains("GPU 99"));
 }
 
-TEST_CASE("-g 1 runs on host memory only if no rank has the driver, and says so") {
+TEST_CASE("the flag -g 1 runs on host memory only if no rank has the driver, and says so") {
   if (dlopen("libcuda.so.1", RTLD_LAZY) != nullptr) return;
   const Results results = measure(2, "all_reduce_perf -g 1 -t 1 -e 8 -n 1");
   CHECK_THAT(results.table, Contains("nGpus 0") && Contains("host buffers"));
@@ -284,14 +284,14 @@ TEST_CASE("the flags of nccl-tests change the run") {
   CHECK(results.rows.back().at("in_place").at("wrong") == 0);
 }
 
-TEST_CASE("-m gives the time of one operation in a batch") {
+TEST_CASE("the flag -m gives the time of one operation in a batch") {
   const Results results = measure(2, "all_reduce_perf -e 1000 -n 2 -m 5");
   const json& timing = results.rows.at(0).at("out_of_place");
   CHECK(results.all.at("batch") == true);
   CHECK(timing.at("algbw_gbps").get<double>() * timing.at("time_us").get<double>() == Approx(1));
 }
 
-TEST_CASE("-T ends the wait for a rank that does not make the call") {
+TEST_CASE("the flag -T ends the wait for a rank that does not make the call") {
   // Only rank 1 makes a warm-up call.
   const Outcome outcome =
       run_script(Folder(), "tutti-run -n 2 sh -c 'exec all_reduce_perf -e 8 -T 1 -w $TUTTI_RANK'");
@@ -332,7 +332,7 @@ TEST_CASE("NCCL_TESTS_MIN_BW decides the status") {
   CHECK(find_all(measure(2, command, 1, "NCCL_TESTS_MIN_BW=1e9").table, line) == Words{"FAILED"});
 }
 
-TEST_CASE("-J writes the JSON of nccl-tests, with no secret, and keeps an earlier file") {
+TEST_CASE("the flag -J writes the JSON of nccl-tests, with no secret, and keeps an earlier file") {
   const Folder folder;
   folder.write("a.json", "earlier");
   const Outcome outcome = run_script(folder, "tutti-run -n 2 sendrecv_perf -e 1000 -n 3 -J a.json");

@@ -184,7 +184,7 @@ TEST_CASE("ranks are bound within the CPUs that the launcher may use") {
   CHECK(bindings(pair, "-n 4") == Lines{cpus[0], cpus[0], cpus[1], cpus[1]});
 }
 
-TEST_CASE("--bind-to and --map-by choose the CPUs") {
+TEST_CASE("the options --bind-to and --map-by choose the CPUs") {
   // hwloc takes the machine from this variable, and then only pretends to bind.
   const auto [options, expected] = GENERATE(table<std::string, std::string>({
       {"-n 2", "0-3 4-7"},
