@@ -88,7 +88,7 @@ def collectives(options: Options) -> Suite:
 
 def hosts(options: Options) -> Suite:
     command = f"{CLUSTER} --prefix {CURRENT}"
-    command += options.pick("", " --scenarios hosts2 --sizes 262144")
+    command += options.pick(" --rounds 3", " --scenarios hosts2 --sizes 262144")
     return Suite(
         {
             "host by host": command,
