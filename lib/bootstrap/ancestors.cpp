@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <fstream>
 #include <sstream>
 
@@ -43,6 +44,16 @@ std::vector<std::string> strings_of(const std::string& process, const char* file
   std::ifstream stream("/proc/" + process + "/" + file);
   for (std::string text; std::getline(stream, text, '\0');) strings.push_back(text);
   return strings;
+}
+
+bool has_thread(const std::string& process, std::string_view name) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator thread("/proc/" + process + "/task", error), end;
+       thread != end; thread.increment(error)) {
+    if (std::string its; std::getline(std::ifstream(thread->path() / "comm"), its) && its == name)
+      return true;
+  }
+  return false;
 }
 
 std::string find_mapped_file(const std::string& process, const std::string& prefix) {

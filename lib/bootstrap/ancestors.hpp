@@ -14,6 +14,7 @@ std::vector<std::string> group_leaders();
 
 // The strings in a file such as "cmdline" or "environ".
 std::vector<std::string> strings_of(const std::string& process, const char* file);
+bool has_thread(const std::string& process, std::string_view name);
 // The path of the first file that the process has mapped and whose name starts with `prefix`, or an
 // empty string. Another user's process is not believed.
 std::string find_mapped_file(const std::string& process, const std::string& prefix);

@@ -60,7 +60,8 @@ Card make_card(const Settings& settings, const Host& host, const Service& servic
       .quota_millicpus =
           static_cast<uint32_t>(std::min(std::ceil(cpu_quota().value_or(0) * 1e3), 1e9)),
       .descriptors = static_cast<uint32_t>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), INT32_MAX)),
-      .threads = static_cast<uint8_t>(settings.threads)};
+      .threads = static_cast<uint8_t>(settings.threads),
+      .silence_in_shrink = settings.silence_in_shrink()};
   add_transports(card, settings, true);
   report_own_card(card);
   return card;
@@ -125,6 +126,8 @@ Roster make_roster(FlatRoster flat, Listeners listeners) {
   Roster roster = std::move(flat).unfold();
   roster.listeners = std::move(listeners);
   for (int peer = 0; peer < roster.size(); ++peer) {
+    roster.shortest_silence =
+        std::min(roster.shortest_silence, roster.card(peer).silence_in_shrink);
     const TransportChoice choice = roster.transports_to(peer);
     if (peer == roster.rank || choice.shm || choice.tcp || !choice.modules.empty()) continue;
     const auto [lower, higher] = std::minmax(roster.rank, peer);

@@ -19,6 +19,12 @@ class InitDeadline : public Deadline {
   void set_rank(int rank) { who_ = fmt::format("rank {}", rank); }
   void set_awaited(std::string awaited) { awaited_ = std::move(awaited); }
 
+  // `why` ends the text of the timeout.
+  void shorten(double seconds, std::string why) {
+    timeout_ = std::min(timeout_, seconds);
+    why_shorter_ = "; " + std::move(why);
+  }
+
   // These sleep until an entry fires, for a moment at most. They throw if init is interrupted.
   void wait(std::span<pollfd> entries, double seconds = max_sleep_seconds) {
     poll_for(entries, seconds);
@@ -41,13 +47,14 @@ class InitDeadline : public Deadline {
   // `seconds` is for the timeout of another rank.
   [[nodiscard]] Failure timeout(std::string_view awaited,
                                 std::optional<double> seconds = {}) const {
-    return {TUTTI_TIMEOUT, fmt::format("init timed out after {} s, waiting for {}",
-                                       seconds.value_or(timeout_), awaited)};
+    return {TUTTI_TIMEOUT, fmt::format("init timed out after {} s, waiting for {}{}",
+                                       seconds.value_or(timeout_), awaited, why_shorter_)};
   }
 
  private:
   std::optional<ClockThread> clock_thread_;
   ListedInit listed_;
+  std::string why_shorter_;
   std::string who_ = "this process";
   std::string awaited_ = "its launcher or rank 0";
 };

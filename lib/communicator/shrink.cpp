@@ -70,7 +70,7 @@ void await_peers(ControlPlane& old, ControlPlane& interim) {
   }
 
   const ClockThread clock_thread;  // A ping to a silent peer keeps this thread from its deadline.
-  const double timeout = old.endpoint.reachability.shortest_silence();
+  const double timeout = old.settings.silence_in_shrink();
   std::vector<int> silent;
   std::vector<int> opened;
   bool has_lifelines = false;

@@ -10,6 +10,7 @@ constexpr std::string_view split_label = "split";
 // What each rank contributes to the allgather of a split.
 struct SplitEntry {
   uint64_t nonce;  // Never 0, which is what a lost rank's block holds.
+  double silence_in_shrink;
   int32_t color;
   int32_t key;
   int32_t rank;
@@ -45,6 +46,8 @@ Roster roster_of_part(const Roster& whole, std::span<const SplitEntry> entries) 
   std::ranges::transform(entries, ranks.begin(), &SplitEntry::rank);
   Roster part = whole.only(ranks);
   part.id = entries.front().nonce;
+  part.shortest_silence =
+      std::ranges::min(entries, {}, &SplitEntry::silence_in_shrink).silence_in_shrink;
   part.key = derive_key({whole.key, "part", std::to_string(part.id)});
   return part;
 }
@@ -98,8 +101,11 @@ Communicator* split(Communicator& parent, int color, int key, const Config* conf
 }
 
 Communicator* split(Communicator& parent, int color, int key, Settings settings) {
-  SplitEntry mine{
-      .nonce = random_number() | 1, .color = color, .key = key, .survives = settings.survive};
+  SplitEntry mine{.nonce = random_number() | 1,
+                  .silence_in_shrink = settings.silence_in_shrink(),
+                  .color = color,
+                  .key = key,
+                  .survives = settings.survive};
   const auto written = fmt::format_to_n(mine.settings.data(), mine.settings.size(), "{}",
                                         fmt::join(settings.shared(), ", "));
   invariant(written.size <= mine.settings.size(), "a part's settings fit in its entry");

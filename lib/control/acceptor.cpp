@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "lib/os/log.hpp"
+
 namespace tutti {
 namespace {
 
@@ -62,6 +64,16 @@ std::vector<Incoming> Acceptor::collect(double time) {
   return whole;
 }
 
+// A stranger must not be able to fail the job, as it would where OpenSSL is set up badly.
+void Acceptor::start_tls(FrameStream& frames) const try {
+  std::vector<Psk> keys;
+  std::ranges::transform(keys_(), std::back_inserter(keys), psk_of);
+  frames.stream().start_tls(TlsSession::Role::server, std::move(keys));
+} catch (const std::exception& error) {
+  warn_once(TUTTI_LOG_WARN, fmt::format("a connection was dropped: {}", error.what()));
+  frames.end(ECONNABORTED);
+}
+
 std::optional<Frame> Acceptor::receive(Accepted& accepted) {
   FrameStream& frames = accepted.frames;
   if (accepted.is_new) {
@@ -69,9 +81,8 @@ std::optional<Frame> Acceptor::receive(Accepted& accepted) {
     if (pollfd entry = frames.entry(); poll(&entry, 1, 0) != 1) return std::nullopt;
     accepted.is_new = false;
     if (peek_byte(frames.socket()) == TlsSession::handshake_record && is_tcp(frames.socket())) {
-      std::vector<Psk> keys;
-      std::ranges::transform(keys_(), std::back_inserter(keys), psk_of);
-      frames.stream().start_tls(TlsSession::Role::server, std::move(keys));
+      start_tls(frames);
+      if (frames.ended()) return std::nullopt;
     }
   }
   std::optional<Frame> frame = frames.receive(max_frame_bytes);
@@ -82,7 +93,7 @@ std::optional<Frame> Acceptor::receive(Accepted& accepted) {
   }
   has_refused_ = true;
   frames.send(Frame({}, encode(tls_demand)));
-  accepted.since = -timeout_seconds;
+  frames.end(EKEYREJECTED);
   return std::nullopt;
 }
 

@@ -59,6 +59,7 @@ class Acceptor {
     bool is_new = true;  // Its first byte has yet to come.
   };
 
+  void start_tls(FrameStream& frames) const;
   std::optional<Frame> receive(Accepted& accepted);
 
   std::function<std::vector<Key>()> keys_;

@@ -40,7 +40,7 @@ std::optional<Frame> FrameStream::receive(size_t limit) {
     if (prefix_read_ < sizeof prefix_) return std::nullopt;
   }
   if (prefix_.magic != frame_magic || prefix_.length > limit) {
-    error_ = EPROTO;
+    end(EPROTO);
     return std::nullopt;
   }
   // The body grows with what has come, and not with what its length claims.

@@ -36,6 +36,8 @@ class FrameStream {
   // Never reads beyond the frame, since the socket may go on to carry a link. A frame over `limit`,
   // or anything else than a frame, ends the stream.
   std::optional<Frame> receive(size_t limit);
+  // Gives the stream up, with this errno.
+  void end(int error) { error_ = error; }
 
   [[nodiscard]] bool has_written() const { return stream_.has_written(); }
   [[nodiscard]] bool ended() const { return error_.has_value(); }

@@ -6,15 +6,12 @@
 
 namespace tutti {
 
-// The floor keeps an ordinary delay in scheduling from looking like a stop.
-double Reachability::shortest_silence() const {
-  return std::min(context_.settings.silence, std::max(context_.settings.timeout, 0.5));
-}
-
-// Peers give a rank up only after that time, so a gap of half of it is noticed in good time.
+// No peer leaves this rank out sooner than the roster says, so half that gap is noticed in good
+// time.
 void Reachability::watch_for_stops() {
   if (remote_ranks().empty()) return;
-  const double silence = shortest_silence();
+  const double silence =
+      std::min(context_.roster().shortest_silence, context_.settings.silence_in_shrink());
   // The service's own clock leaves out the time of a stop, so this reads the real one.
   context_.service.repeat(endpoint_, silence / 8, [=, this, last = now()](double) mutable {
     if (now() - std::exchange(last, now()) >= silence / 2) ping_remote_ranks();

@@ -25,9 +25,6 @@ class Reachability {
   // communicator that lies on one host or is too large to shrink.
   void watch_for_stops();
 
-  // After how many seconds a shrink leaves out a rank that answers nothing.
-  [[nodiscard]] double shortest_silence() const;
-
   void on_silence(int peer, double since);
   void on_silence_elsewhere();
   // Each remote rank is doubted until it answers.

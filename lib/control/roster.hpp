@@ -27,11 +27,12 @@ struct Card {
   uint32_t descriptors = 1024;      // Its limit on open files.
   uint8_t threads = 0;              // 0 leaves the number to its CPUs.
   uint32_t delay_microseconds = 0;  // One way to rank 0's host; 0 if that path is short.
+  double silence_in_shrink = forever;
 
   auto fields() {
     return std::tie(host_name, process, host, user, local_name, addresses, interfaces, connections,
                     transports, passed_over, numa, cache, machine, cpus, quota_millicpus,
-                    descriptors, threads, delay_microseconds);
+                    descriptors, threads, delay_microseconds, silence_in_shrink);
   }
 };
 
@@ -76,6 +77,8 @@ struct Roster {
   // The listeners on this rank's card. They stay open for as long as a roster holds them.
   std::vector<std::shared_ptr<const Listener>> listeners;
   JoinKey join_key;  // Empty unless replacements may come.
+  // The least Settings::silence_in_shrink of any rank, since the ranks need not agree on it.
+  double shortest_silence = forever;
 
   [[nodiscard]] int size() const { return static_cast<int>(card_of_rank.size()); }
   [[nodiscard]] const Card& card(int peer) const { return (*cards)[card_of_rank[peer]]; }

@@ -49,7 +49,7 @@ class Deadline {
  protected:
   void warn_if_long(const Describe& describe);
 
-  const double timeout_;
+  double timeout_;
 
  private:
   const Interrupt interrupt_;

@@ -17,6 +17,8 @@ constexpr size_t record_header_bytes = 5;
 // The content's type, and the authentication tag.
 constexpr size_t record_trailer_bytes = 17;
 constexpr size_t key_update_bytes = 5;
+// A handshake has at most five. OpenSSL would take a stranger's hello in millions of records.
+constexpr int max_handshake_records = 16;
 // What one system call moves. Less costs more calls, and more leaves the cache on its way.
 constexpr size_t batch_bytes = 8 * TlsSession::record_bytes;
 constexpr size_t buffer_bytes = batch_bytes + 2 * TlsSession::record_bytes;
@@ -29,25 +31,44 @@ constexpr std::array<uint8_t, 2> suite_of_psk{0x13, 0x01};
 // library's threads may outlive.
 class OpenSslUse {
  public:
-  OpenSslUse() { pthread_rwlock_rdlock(&lock); }
+  OpenSslUse() {
+    pthread_rwlock_rdlock(&lock);
+    is_held = true;
+  }
   OpenSslUse(const OpenSslUse&) = delete;
   OpenSslUse& operator=(const OpenSslUse&) = delete;
-  ~OpenSslUse() { pthread_rwlock_unlock(&lock); }
+  ~OpenSslUse() {
+    is_held = false;
+    pthread_rwlock_unlock(&lock);
+  }
 
   // False after the clean-up.
   explicit operator bool() const { return !is_cleaned_up; }
 
   static void watch_forks() {
-    pthread_atfork([] { pthread_rwlock_wrlock(&lock); }, [] { pthread_rwlock_unlock(&lock); },
-                   [] { lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP; });
+    pthread_atfork(exclude_others, admit_others, [] {
+      lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+      if (is_held) pthread_rwlock_rdlock(&lock);
+    });
   }
   static void on_clean_up() {
-    pthread_rwlock_wrlock(&lock);
+    exclude_others();
     is_cleaned_up = true;
-    pthread_rwlock_unlock(&lock);
+    admit_others();
   }
 
  private:
+  // A signal handler may fork or exit while its own thread is in OpenSSL.
+  static void exclude_others() {
+    if (is_held) pthread_rwlock_unlock(&lock);
+    pthread_rwlock_wrlock(&lock);
+  }
+  static void admit_others() {
+    pthread_rwlock_unlock(&lock);
+    if (is_held) pthread_rwlock_rdlock(&lock);
+  }
+
+  static inline thread_local bool is_held = false;
   static inline pthread_rwlock_t lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
   static inline bool is_cleaned_up = false;
 };
@@ -273,6 +294,8 @@ bool TlsSession::shake_hands() {
     } else if (!next_record(record_bytes)) {
       if (read_error_ && !error_) fail(*read_error_);
       break;
+    } else if (++handshake_records_ > max_handshake_records) {
+      fail(EPROTO);
     }
   }
   return is_established_ && !error_;
@@ -282,7 +305,8 @@ bool TlsSession::shake_hands() {
 int TlsSession::handshake_error() const {
   const int reason = ERR_GET_REASON(ERR_peek_error());
   ERR_clear_error();
-  if (lacks_key_ || reason > SSL_AD_REASON_OFFSET) return EKEYREJECTED;
+  const bool is_alert = reason > SSL_AD_REASON_OFFSET && reason <= SSL_AD_REASON_OFFSET + UINT8_MAX;
+  if (lacks_key_ || is_alert) return EKEYREJECTED;
   return reason == SSL_R_DECRYPTION_FAILED_OR_BAD_RECORD_MAC ? EBADMSG : EPROTO;
 }
 
@@ -332,7 +356,7 @@ size_t TlsSession::decrypt(std::span<std::byte> piece) {
       fail(ECONNABORTED);
     } else if (const int count = SSL_read(ssl_, &piece[done], static_cast<int>(size)); count > 0) {
       done += count;
-    } else if (SSL_get_error(ssl_, count) != SSL_ERROR_WANT_READ) {  // Else it was a new key.
+    } else if (!is_key_due || SSL_get_error(ssl_, count) != SSL_ERROR_WANT_READ) {
       ERR_clear_error();
       fail(EBADMSG);
     }

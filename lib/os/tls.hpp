@@ -82,6 +82,7 @@ class TlsSession {
   const uint64_t records_per_key_;
   ssl_st* ssl_ = nullptr;
   bool is_established_ = false;
+  int handshake_records_ = 0;
   bool has_written_ = false;
   bool lacks_key_ = false;
   std::optional<int> error_;  // The errno of a fault after which nothing can be read or written.

@@ -42,6 +42,11 @@ struct Settings {
   [[nodiscard]] std::vector<std::string> shared() const;
   // For tutti_comm_setting. Refuses an unknown or confidential key.
   [[nodiscard]] std::string text_of(std::string_view key) const;
+  // After how many seconds a shrink leaves out a rank that answers nothing. The floor keeps an
+  // ordinary delay in scheduling from looking like a stop.
+  [[nodiscard]] double silence_in_shrink() const {
+    return std::min(silence, std::max(timeout, 0.5));
+  }
   // Whether the partial sums and products of narrow floats are float32.
   [[nodiscard]] bool wide_partials() const { return reproducible || !narrow_partials; }
   // Of the tree down which init passes the ranks' cards. Rank 0 cannot serve a huge job alone.

@@ -1,6 +1,7 @@
 // A rank for launchers to start: it has no settings. Each argument is one thing to do, in order.
 //
 //   sum            init, add up the ranks, print "RANK/SIZE=SUM", and destroy
+//   inside=COMMAND the same, and run a shell command before the destroy
 //   time-out       init with a timeout of one second, which must fail
 //   late=VAR=N     if the variable has that value, sleep for three seconds
 //   absent=VAR=N   if the variable has that value, only sleep for four seconds
@@ -24,7 +25,11 @@ void require(bool succeeded, const char* (*why)()) {
   std::exit(EXIT_FAILURE);
 }
 
-void sum() {
+void run(const std::string& command) {
+  require(std::system(command.c_str()) == 0, [] { return "the command"; });
+}
+
+void sum(const std::string& command = "") {
   tutti_comm* comm = nullptr;
   require(tutti_comm_init(nullptr, &comm) == TUTTI_OK, tutti_last_error);
   const int rank = tutti_comm_rank(comm);
@@ -33,6 +38,7 @@ void sum() {
       tutti_allreduce(comm, &rank, &total, 1, TUTTI_INT32, TUTTI_SUM, nullptr, nullptr) == TUTTI_OK,
       tutti_last_error);
   std::printf("%d/%d=%d\n", rank, tutti_comm_size(comm), total);
+  if (!command.empty()) run(command);
   require(tutti_comm_destroy(comm) == TUTTI_OK, tutti_last_error);
 }
 
@@ -69,9 +75,8 @@ int main(int argc, char** argv) {
     if (word == "sum") sum();
     if (word == "time-out") time_out();
     if (word.starts_with("late=") && holds(word.substr(5))) sleep(3);
-    if (word.starts_with("run=")) {
-      require(std::system(word.substr(4).c_str()) == 0, [] { return "the command"; });
-    }
+    if (word.starts_with("inside=")) sum(word.substr(7));
+    if (word.starts_with("run=")) run(word.substr(4));
     if (word.starts_with("mpi=")) start_mpi(word.substr(4));
     if (word.starts_with("absent=") && holds(word.substr(7))) return sleep(4);
   }

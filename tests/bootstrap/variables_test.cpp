@@ -124,8 +124,8 @@ TEST_CASE("mlx.launch's variables for NCCL form a group") {
 TEST_CASE("a rank's child is refused at once, unless it chooses a job of its own") {
   const Folder folder;
   const Outcome outcome = run_script(folder, R"(
-    TUTTI_TIMEOUT=20 tutti-run -n 2 bash -c "member sum 'run=! member sum' \
-      'run=TUTTI_RANK=0 TUTTI_SIZE=1 member sum' 'run=TUTTI_NAME=children member sum' sum; true")");
+    TUTTI_TIMEOUT=20 tutti-run -n 2 bash -c "member 'inside=! member sum' \
+      'inside=TUTTI_RANK=0 TUTTI_SIZE=1 member sum' 'inside=TUTTI_NAME=children member sum'; true")");
   INFO(outcome.out << outcome.err);
   CHECK(outcome.status == 0);
   const auto count = [&](const char* phrase) {
@@ -135,7 +135,18 @@ TEST_CASE("a rank's child is refused at once, unless it chooses a job of its own
   CHECK(count("which is already rank 0 of 2") == 1);
   CHECK(count("which is already rank 1 of 2") == 1);
   CHECK(count("0/1=0") == 2);
-  CHECK(count("/2=1") == 6);
+  CHECK(count("/2=1") == 8);
+}
+
+TEST_CASE(
+    "once a rank has no communicator, its child may meet the others', or else soon says why not") {
+  const Folder folder;
+  const Outcome outcome = run_script(folder, R"(
+    tutti-run -n 2 member sum 'run=member sum' sum 'run=[ $RANK = 0 ] || ! TUTTI_TIMEOUT=0.2 member sum')");
+  INFO(outcome.out << outcome.err);
+  CHECK(outcome.status == 0);
+  CHECK(std::ranges::count(lines_of(outcome.out), "1/2=1") == 3);
+  CHECK_THAT(outcome.out, Catch::Contains("timed out") && Catch::Contains("already rank 1 of 2"));
 }
 
 TEST_CASE("a rank of another job at the same MASTER_PORT is turned away") {

@@ -230,15 +230,25 @@ TEST_CASE("a rank that was stopped and cut off until the others had ended does n
   job.finish();
 }
 
-// Its kernel has only the TLS hello of the notice. A short timeout makes the others leave it out
-// long before `silence`.
+// Its kernel has only the TLS hello of the notice. The others' settings make them leave it out long
+// before its own would.
 TEST_CASE(
     "a rank on another host that was stopped until the others had ended does not go on alone") {
   if (!Hosts::available()) return;
   const Hosts hosts(2);
   const Settings settings =
       GENERATE(Settings{{"silence", short_setting}}, Settings{{"timeout", "2"}});
-  Job job(across(hosts, 2, 3, settings), [&](Rank& me) {
+  const bool in_part = settings.contains("timeout");
+  JobOptions options = across(hosts, 2, 3, {});
+  options.init = false;
+  Job job(options, [&](Rank& me) {
+    const Settings own = me.rank == 1 ? Settings() : settings;
+    if (!in_part) me.settings = me.settings + own;
+    RANK_OK(me.init());
+    if (tutti_comm* whole = me.comm; in_part) {
+      RANK_OK(tutti_comm_split(whole, 0, 0, make_config(own).get(), &me.comm));
+      RANK_OK(tutti_comm_destroy(whole));
+    }
     me.meet("started");
     if (me.rank != 1) return me.await("stopped"), shrink(me, me.rank / 2, 2);
     raise(SIGSTOP);

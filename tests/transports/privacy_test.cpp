@@ -258,6 +258,32 @@ TEST_CASE("strangers from another host take few descriptors, and do not hold up 
   });
 }
 
+TEST_CASE("a job on one host needs no working OpenSSL, even if a stranger sends it a TLS hello") {
+  const Folder folder;
+  folder.write("openssl.cnf",
+               "openssl_conf = a\n[a]\nalg_section = b\n[b]\ndefault_properties = provider=none\n");
+  const ReservedPort own;
+  Job job({.settings = {{"transports", "tcp"}},
+           .before_init =
+               [&](Rank& me) {
+                 setenv("OPENSSL_CONF", folder.path("openssl.cnf").c_str(), 1);
+                 if (me.rank == 0) me.settings["ports"] = std::to_string(own.number());
+               }},
+          [&](Rank& me) {
+            if (me.rank == 1) {
+              const tutti::Descriptor socket = start_connecting(Address::loopback(own.number()));
+              pollfd entry{socket.get(), POLLOUT, 0};
+              RANK_CHECK(poll(&entry, 1, -1) == 1 &&
+                         write_some(socket.get(), std::array{TlsSession::handshake_record}) == 1);
+              entry.events = POLLIN;
+              RANK_CHECK(poll(&entry, 1, -1) == 1);
+            }
+            check(me, {.count = 1000});
+          });
+  job.finish();
+  CHECK_THAT(job.output(0), Catch::Contains("a connection was dropped: cannot set up TLS"));
+}
+
 TEST_CASE("no secret is in the log, in an error or in a trace") {
   const Folder folder;
   const std::string secret = "the user's own secret";

@@ -147,6 +147,19 @@ TEST_CASE("a recorded TLS connection cannot be replayed") {
   CHECK(error == EBADMSG);
 }
 
+TEST_CASE("a hello in countless small records is given up after a few") {
+  TlsEnd one(client, {"key"}), other(server, {"key"});
+  one.tls->write({});
+  const Bytes hello = one.take();
+  Bytes records;
+  for (const std::byte byte : std::span(hello).subspan(5)) {
+    records.insert(records.end(), {hello[0], hello[1], hello[2], std::byte{0}, std::byte{1}, byte});
+  }
+  other.give(records);
+  CHECK(!other.tls->write({}));
+  CHECK(read_some(other.socket.get(), records) > records.size() - 120);
+}
+
 TEST_CASE("both ends of TLS learn that their keys differ") {
   TlsEnd one(client, {"key"}), other(server, {"another"});
   Flow forth(one, other, {1}, 1), back(other, one, {1}, 2);

@@ -56,7 +56,7 @@ Launch find_launch(const Settings& settings, InitDeadline& deadline) {
     refuse("{} ranks (from {}) have no way to meet: {}; set address or ticket, or give a store",
            launch.size, launch.launcher, launch.lack);
   }
-  claim_rank(launch, settings);
+  claim_rank(launch, settings, deadline);
   return launch;
 }
 

@@ -48,8 +48,8 @@ void refuse_half_a_launcher();
 Launch with_master_address(Launch launch, InitDeadline& deadline);
 // Each rank's first address in the file that MLX_HOSTFILE names. A ring of one has none.
 std::vector<HostAndPort> read_mlx_hostfile(const std::string& path);
-// Throws if the launch is only inherited from a process that is this rank already. Otherwise marks
-// this process as that rank, for as long as it lives.
-void claim_rank(const Launch& launch, const Settings& settings);
+// Marks this process as the launch's rank, for as long as it lives. If the launch is only inherited
+// from a process that has that mark, this throws, or else shortens the deadline.
+void claim_rank(const Launch& launch, const Settings& settings, InitDeadline& deadline);
 
 }  // namespace tutti

@@ -13,6 +13,8 @@
 namespace tutti {
 namespace {
 
+constexpr double next_job_seconds = 10;
+
 // The variables that differ between a job and another that one of its ranks launches.
 std::string job_in_environment() {
   std::string job = variable("TUTTI_ADDRESS");
@@ -49,7 +51,7 @@ bool has_own_job(const Settings& settings) {
 
 }  // namespace
 
-void claim_rank(const Launch& launch, const Settings& settings) {
+void claim_rank(const Launch& launch, const Settings& settings, InitDeadline& deadline) {
   const std::string mark = mark_of(launch);
   if (mark.empty()) return;
   std::vector<std::string> relatives = lineage();
@@ -62,12 +64,15 @@ void claim_rank(const Launch& launch, const Settings& settings) {
     std::ranges::copy(group_leaders(), std::back_inserter(relatives));
     std::erase(relatives, self);
     if (const auto owner = std::ranges::find_if(relatives, has_mark); owner != relatives.end()) {
-      refuse(
+      const std::string text = fmt::format(
           "this process has inherited the variables of process {}, which is already rank {} of {} "
           "(from {}); to run alone, set rank=0 and size=1; to meet the children of the other "
-          "ranks, "
-          "set name",
+          "ranks, set name",
           *owner, launch.rank, launch.size, launch.launcher);
+      // A rank that has no communicator left may be a driver that starts the next job on every
+      // rank.
+      if (has_thread(*owner, "tutti-service")) refuse("{}", text);
+      deadline.shorten(next_job_seconds, text);
     }
   }
   if (has_mark(self)) return;

@@ -263,7 +263,9 @@ std::string share_secret_through_slurm(int socket, int rank, InitDeadline& deadl
   std::optional<std::string> secret;
   if (rank == 0) session.publish_name(name, secret.emplace(random_text()), deadline);
   while (!secret && !(secret = session.look_up_name(name, deadline))) {
-    deadline.retry("rank 0, which has not called init: its secret is not in Slurm's PMI server");
+    deadline.retry(
+        "rank 0, whose secret is not in Slurm's PMI server: it has not called init, or it has "
+        "loaded MPI and this rank has not; for that, set secret");
   }
   session.slurm_secret = secret;
   session.ask("cmd=finalize", deadline);
