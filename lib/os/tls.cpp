@@ -184,11 +184,14 @@ struct TlsContext {
                   OPENSSL_atexit(OpenSslUse::on_clean_up) == 1);
     context = SSL_CTX_new(TLS_method());
     method = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "tutti");
-    // The system's configuration of OpenSSL chooses the group of the exchange, but none of these.
+    // The system's configuration of OpenSSL may have set any of these otherwise.
     check_openssl(context != nullptr && method != nullptr &&
                   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
                   SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) == 1 &&
                   SSL_CTX_set_ciphersuites(context, suites_by_speed()) == 1);
+    // Every ping has a handshake, and one with P-384 takes ten times as long. An OpenSSL that lacks
+    // X25519, as in FIPS mode, keeps its own list.
+    if (SSL_CTX_set1_groups_list(context, "X25519:P-256:P-384") != 1) ERR_clear_error();
     SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
     SSL_CTX_set_block_padding(context, 0);
     SSL_CTX_set_num_tickets(context, 0);
@@ -213,6 +216,7 @@ std::string describe_damage(int socket) {
 
 TlsSession::TlsSession(int socket, Role role, std::vector<Psk> keys, uint64_t records_per_key)
     : socket_(socket),
+      role_(role),
       keys_(std::move(keys)),
       records_per_key_(records_per_key),
       incoming_(std::make_unique_for_overwrite<std::byte[]>(buffer_bytes)) {
@@ -269,11 +273,13 @@ std::optional<size_t> TlsSession::read(std::span<std::byte> first, std::span<std
 
 short TlsSession::poll_events(short events) const {
   if (is_established_ || error_) return events;
-  return outgoing_.empty() ? POLLIN : POLLOUT;
+  const bool awaits_connection = role_ == Role::client && !has_written_;
+  return outgoing_.empty() && !awaits_connection ? POLLIN : POLLOUT;
 }
 
 // Returns whether data may follow.
 bool TlsSession::shake_hands() {
+  if (role_ == Role::client && !has_written_ && !is_connected()) return false;
   while (!is_established_ && !error_) {
     const OpenSslUse openssl;
     if (!openssl) {
@@ -299,6 +305,14 @@ bool TlsSession::shake_hands() {
     }
   }
   return is_established_ && !error_;
+}
+
+// A hello costs a new key pair, which an attempt that is refused does not need.
+bool TlsSession::is_connected() {
+  pollfd entry{socket_, POLLOUT, 0};
+  if (error_ || poll(&entry, 1, 0) != 1) return false;
+  if ((entry.revents & POLLERR) != 0 && !write_some(socket_, {})) fail(errno);
+  return !error_;
 }
 
 // A server that lacks the key answers with an alert.

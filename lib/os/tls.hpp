@@ -68,6 +68,7 @@ class TlsSession {
   friend struct TlsCallbacks;
 
   bool shake_hands();
+  bool is_connected();
   [[nodiscard]] int handshake_error() const;
   size_t encrypt(std::span<const std::byte> piece);
   bool send_records();
@@ -78,6 +79,7 @@ class TlsSession {
   [[nodiscard]] std::optional<size_t> result(size_t moved) const;
 
   const int socket_;
+  const Role role_;
   std::vector<Psk> keys_;
   const uint64_t records_per_key_;
   ssl_st* ssl_ = nullptr;

@@ -18,5 +18,6 @@ if(TUTTI_SANITIZE MATCHES fuzzer)
   target_sources(tutti_fuzz_entry PRIVATE
     ${lib}/engine/p2p/match_queue.cpp ${lib}/engine/p2p/match_queue_reset.cpp ${lib}/engine/p2p/envelope.cpp
     ${lib}/engine/p2p/match_queue_devices.cpp ${lib}/engine/work.cpp ${lib}/bootstrap/host.cpp ${lib}/bootstrap/ticket.cpp
-    ${lib}/bootstrap/stores/pmi.cpp ${lib}/bootstrap/stores/store.cpp)
+    ${lib}/bootstrap/interface_choice.cpp ${lib}/bootstrap/resolver.cpp ${lib}/bootstrap/launchers/variables.cpp
+    ${lib}/bootstrap/ancestors.cpp ${lib}/bootstrap/stores/pmi.cpp ${lib}/bootstrap/stores/store.cpp)
 endif()

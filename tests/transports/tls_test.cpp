@@ -196,7 +196,7 @@ TEST_CASE("openssl's own client finds TLS 1.3, the key, and an ephemeral exchang
   const Folder folder;
   const tutti::Descriptor listener = listen_at(Address::loopback(0));
   Script peer(folder, fmt::format("echo hello | openssl s_client -ign_eof -connect {} -psk {} "
-                                  "-psk_identity job",
+                                  "-psk_identity job -groups X25519",
                                   local_address(listener).value_or(Address()).text(),
                                   std::string(64, '4')));
   tutti::Descriptor socket;
@@ -206,7 +206,7 @@ TEST_CASE("openssl's own client finds TLS 1.3, the key, and an ephemeral exchang
   CHECK(tls.write(bytes_of("hello again\n")) == 12);
   shutdown(socket.get(), SHUT_WR);
   CHECK_THAT(peer.finish().out, Catch::Contains("Reused, TLSv1.3") &&
-                                    Catch::Contains("Server Temp Key") &&
+                                    Catch::Contains("Server Temp Key: X25519") &&
                                     Catch::Contains("hello again"));
 }
 
