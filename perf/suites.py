@@ -107,7 +107,7 @@ def delay(options: Options) -> Suite:
         {
             "1 ms": f"{command} --delay 1 {pairs} {sizes} --rounds 3",
             "10 ms": f"{command} --delay 10 {pairs} hosts4x1 {sizes}",
-            "10 ms, 1 Gbit/s": f"{command} --delay 10 --limit --scenarios hosts2x1",
+            "10 ms, 1 Gbit/s": f"{command} --delay 10 --limit --scenarios hosts2x1 --rounds 3",
         }
     )
 
