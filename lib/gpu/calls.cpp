@@ -94,6 +94,16 @@ bool Calls::update_history() {
          control_block_.update(control_.gpu_history, std::bind_front(&Calls::label_of, this));
 }
 
+// One block of a kernel logs the call, and another may meet a peer's wrong message before that. The
+// error could then not say how the calls differ.
+void Calls::await_logged_call() {
+  if (survives_ || !is_set_up_) return;
+  for (Deadline deadline(5); update_history() || !control_.gpu_history.snapshot().in_call;) {
+    if (deadline.expired()) return;
+    poll_for({}, deadline.pause_seconds());
+  }
+}
+
 // Under survive=1, set-up runs within a call, so that it survives too. All ranks make that call at
 // their start, and after each admission, from which a replacement counts its calls.
 bool Calls::begin_next() {
@@ -138,7 +148,7 @@ bool Calls::execute() {
     }
     if (!is_done || current_ == nullptr) return has_moved;
   } catch (const BadMessage& bad) {
-    update_history();  // The kernel may have begun the call since the last look.
+    bad.kind == BadMessage::Kind::withdrawn ? void(update_history()) : await_logged_call();
     monitor_.on_bad_message(bad);
     return false;
   }

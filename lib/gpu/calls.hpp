@@ -63,6 +63,7 @@ class Calls {
   void publish(std::shared_ptr<Programs> programs);
   std::string label_of(const Call& call);
   bool update_history();
+  void await_logged_call();
   bool begin_next();
   void begin(const Operation& operation);
   bool execute();
