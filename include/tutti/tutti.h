@@ -164,6 +164,10 @@ TUTTI_API tutti_status tutti_comm_init_all(const tutti_config* config, int size,
 /* Collective. Ranks of one color form a part, ordered by key; a negative color gives NULL. */
 TUTTI_API tutti_status tutti_comm_split(tutti_comm* comm, int color, int key,
                                         const tutti_config* config, tutti_comm** part);
+/* Called only by `ranks`, which form a part in that order. It sends messages with `tag`. */
+TUTTI_API tutti_status tutti_comm_create_group(tutti_comm* comm, const int* ranks, int count,
+                                               uint64_t tag, const tutti_config* config,
+                                               tutti_comm** part);
 /* Collective among the ranks that are left, also after a failure. They keep their order. */
 TUTTI_API tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config,
                                          tutti_comm** part);

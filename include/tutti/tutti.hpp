@@ -375,6 +375,10 @@ class Comm : public Operations<Comm> {
     auto* part = detail::result_of<tutti_comm*>(tutti_comm_split, get(), color, key, config.get());
     return part != nullptr ? std::optional(Comm(part)) : std::nullopt;
   }
+  Comm create_group(std::span<const int> ranks, uint64_t tag, const Config& config = {}) const {
+    return Comm(detail::result_of<tutti_comm*>(tutti_comm_create_group, get(), ranks.data(),
+                                               static_cast<int>(ranks.size()), tag, config.get()));
+  }
   Comm shrink(const Config& config = {}) const {
     return Comm(detail::result_of<tutti_comm*>(tutti_comm_shrink, get(), config.get()));
   }

@@ -44,6 +44,17 @@ tutti_status tutti_comm_split(tutti_comm* comm, int color, int key, const tutti_
   });
 }
 
+tutti_status tutti_comm_create_group(tutti_comm* comm, const int* ranks, int count, uint64_t tag,
+                                     const tutti_config* config, tutti_comm** part) {
+  return guarded([&] {
+    required(part, "part") = nullptr;
+    refuse_in_callback();
+    if (count < 1) refuse("count is {}, but a group has at least one rank", count);
+    const std::span members(&required(ranks, "ranks"), size_t(count));
+    *part = handle_of(create_group(communicator_of(comm), members, tag, config));
+  });
+}
+
 tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config, tutti_comm** part) {
   return guarded([&] {
     required(part, "part") = nullptr;

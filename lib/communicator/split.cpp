@@ -41,16 +41,7 @@ std::vector<SplitEntry> gather_entries(Communicator& parent, SplitEntry mine) {
   return entries;
 }
 
-Roster roster_of_part(const Roster& whole, std::span<const SplitEntry> entries) {
-  std::vector<int> ranks(entries.size());
-  std::ranges::transform(entries, ranks.begin(), &SplitEntry::rank);
-  Roster part = whole.only(ranks);
-  part.id = entries.front().nonce;
-  part.shortest_silence =
-      std::ranges::min(entries, {}, &SplitEntry::silence_in_shrink).silence_in_shrink;
-  part.key = derive_key({whole.key, "part", std::to_string(part.id)});
-  return part;
-}
+
 
 // A part that survives knows a death only by a lifeline, and a rank may die before it has any.
 // A rank that misses the first of these barriers cannot pass the second, so it never gets the part,
@@ -91,6 +82,17 @@ Settings settings_of_part(const Settings& parent, const Config* config) {
   return settings;
 }
 
+std::shared_ptr<ControlPlane> open_part(Communicator& parent, std::span<const int> ranks,
+                                        uint64_t id, double shortest_silence, Settings settings) {
+  const Roster& whole = parent.control().roster();
+  Roster part = whole.only(ranks);
+  part.id = id;
+  part.name = settings.name;
+  part.shortest_silence = shortest_silence;
+  part.key = derive_key({whole.key, "part", std::to_string(id)});
+  return ControlPlane::open(*parent.service(), std::move(part), std::move(settings));
+}
+
 Communicator* split(Communicator& parent, int color, int key, const Config* config) {
   Settings settings = settings_of_part(parent.control().settings, config);
   const uint32_t number = ++parent.control().splits;
@@ -120,9 +122,10 @@ Communicator* split(Communicator& parent, int color, int key, Settings settings)
 
   try {
     if (color >= 0 && odd == entries.end()) {
-      Roster roster = roster_of_part(parent.control().roster(), entries);
-      roster.name = settings.name;
-      part = ControlPlane::open(*parent.service(), std::move(roster), std::move(settings));
+      std::vector<int> ranks(entries.size());
+      std::ranges::transform(entries, ranks.begin(), &SplitEntry::rank);
+      const SplitEntry strictest = std::ranges::min(entries, {}, &SplitEntry::silence_in_shrink);
+      part = open_part(parent, ranks, first.nonce, strictest.silence_in_shrink, std::move(settings));
     }
     // After this, every member of a part answers for it.
     parent.run(collective(parent, Collective::barrier));

@@ -230,6 +230,57 @@ TEST_CASE("split orders the new ranks by key, then by rank, and leaves out a neg
   }
 }
 
+TEST_CASE("create_group needs only its members, and keeps their order") {
+  for (const JobOptions& job : on_each_transport(3)) {
+    run(job, [](Rank& me) {
+      // Rank 1 takes no part in the first two, and has a collective pending on the parent.
+      tutti_work* barrier = nullptr;
+      if (me.rank == 1) RANK_OK(tutti_barrier(me.comm, nullptr, &barrier));
+      for (const std::vector<int>& ranks : {std::vector{2, 0}, {0}, {1, 2, 0}}) {
+        if (std::ranges::count(ranks, me.rank) == 0) continue;
+        tutti_comm* part = nullptr;
+        RANK_OK(tutti_comm_create_group(me.comm, ranks.data(), ranks.size(), 7, nullptr, &part));
+        RANK_CHECK(members(me, part) == ranks);
+        RANK_OK(tutti_comm_destroy(part));
+      }
+      RANK_OK(me.rank == 1 ? finish(barrier) : tutti_barrier(me.comm, nullptr, nullptr));
+    });
+  }
+}
+
+TEST_CASE("create_group joins more ranks than one level of its tree holds") {
+  run({.size = 12, .threads = true}, [](Rank& me) {
+    const std::vector ranks{3, 11, 0, 7, 1, 10, 2, 9, 4, 8, 6};
+    if (me.rank == 5) return;
+    tutti_comm* part = nullptr;
+    RANK_OK(tutti_comm_create_group(me.comm, ranks.data(), ranks.size(), 0, nullptr, &part));
+    RANK_CHECK(members(me, part) == ranks);
+    RANK_OK(tutti_comm_destroy(part));
+  });
+}
+
+TEST_CASE("create_group refuses bad lists, and tells all members when they disagree") {
+  for (const bool lists_differ : {true, false}) {
+    run({.size = 3}, [&](Rank& me) {
+      tutti_comm* part = nullptr;
+      const auto create = [&](const std::vector<int>& ranks, const Settings& settings = {}) {
+        return tutti_comm_create_group(me.comm, ranks.data(), ranks.size(), 0,
+                                       make_config(settings).get(), &part);
+      };
+      RANK_FAILS(create({}), TUTTI_INVALID_ARGUMENT, "at least one rank");
+      RANK_FAILS(create({me.rank, 3}), TUTTI_INVALID_ARGUMENT, "0 to 2");
+      RANK_FAILS(create({me.rank, me.rank}), TUTTI_INVALID_ARGUMENT, "twice");
+      RANK_FAILS(create({(me.rank + 1) % 3}), TUTTI_INVALID_ARGUMENT, "lacks the calling rank");
+      RANK_FAILS(create({me.rank}, {{"survive", "1"}}), TUTTI_UNSUPPORTED, "survive");
+      const tutti_status status = me.rank < 2    ? create({0, 1, 2})
+                                  : lists_differ ? create({0, 2, 1})
+                                                 : create({0, 1, 2}, {{"reproducible", "1"}});
+      RANK_FAILS(status, TUTTI_MISMATCH, "rank 0 and rank 2", "differ in the ranks or the settings");
+      RANK_CHECK(part == nullptr);
+    });
+  }
+}
+
 TEST_CASE("dozens of subcommunicators, some of them nested, outlive their parent") {
   for (const JobOptions& job : on_each_transport(4)) {
     run(job, [](Rank& me) {
