@@ -64,6 +64,11 @@ nb::object shrink(Communicator& parent, const Settings& settings) {
   return Communicator::adopt(child);
 }
 
+// For a library on the C ABI: calls its collective `tutti_status function(tutti_comm*)`.
+void call_native(Communicator& self, uintptr_t function) {
+  check(self.multi_phase_call(reinterpret_cast<tutti_status (*)(tutti_comm*)>(function)));
+}
+
 std::vector<int32_t> active(Communicator& self) {
   std::vector<int32_t> mask(self.size);
   check(self.call_library([&](tutti_comm* comm) { return tutti_comm_active(comm, mask.data()); }));
@@ -240,6 +245,7 @@ NB_MODULE(_core, module) {
       .def_prop_ro("closed", &Communicator::closed)
       .def("split", split)
       .def("shrink", shrink)
+      .def("call_native", call_native)
       .def("active", active)
       .def("admit", admit)
       .def("ticket", ticket_of)

@@ -1,0 +1,41 @@
+"""Loads libtutti_mpi, the part of MPI that JAX and MLX use. compat/mpi has its source."""
+
+import contextlib
+import ctypes
+import io
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tutti import _core
+from tutti._group import Group
+
+_PATH = str(Path(_core.__file__).parent / "lib" / "libtutti_mpi.so")
+library = ctypes.CDLL(_PATH)
+_has_joined = False
+
+
+def join(group: Group) -> None:
+    """A collective that makes the group's ranks those of MPI_COMM_WORLD, once for the process."""
+    global _has_joined
+    if _has_joined:
+        return
+    group._comm.call_native(ctypes.cast(library.tutti_mpi_join, ctypes.c_void_p).value or 0)
+    _has_joined = True
+    # A failure ends the process at once, which would lose what Python has buffered.
+    if group.size > 1 and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+@contextlib.contextmanager
+def offered_in(variable: str) -> Iterator[None]:
+    """Names the library in a variable for a while, so that child processes do not inherit it."""
+    before = os.environ.get(variable)
+    os.environ[variable] = _PATH
+    try:
+        yield
+    finally:
+        del os.environ[variable]
+        if before is not None:
+            os.environ[variable] = before
