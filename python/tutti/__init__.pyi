@@ -1,6 +1,6 @@
 """The public types. A result has the type of the input, and async_op wraps it in a Work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
 from tutti._arrays import ShapeLike
@@ -12,6 +12,7 @@ from tutti._errors import (
     InvalidArgument,
     Mismatch,
     PeerLost,
+    PickleError,
     SystemFailure,
     Timeout,
     Unsupported,
@@ -27,6 +28,7 @@ __all__ = [
     "InvalidArgument",
     "Mismatch",
     "PeerLost",
+    "PickleError",
     "SystemFailure",
     "Threads",
     "Timeout",
@@ -237,6 +239,85 @@ class Group:
         **options: Unpack[CollectiveOptions],
     ) -> Work[_A]: ...
     @overload
+    def scan(
+        self,
+        x: _A,
+        op: str = "sum",
+        out: _A | None = None,
+        *,
+        exclusive: bool = False,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> _A: ...
+    @overload
+    def scan(
+        self,
+        x: _A,
+        op: str = "sum",
+        out: _A | None = None,
+        *,
+        exclusive: bool = False,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[_A]: ...
+    @overload
+    def broadcast_object(
+        self,
+        obj: object = None,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    @overload
+    def broadcast_object(
+        self,
+        obj: object = None,
+        root: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[Any]: ...
+    @overload
+    def gather_object(
+        self,
+        obj: _T,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> list[_T] | None: ...
+    @overload
+    def gather_object(
+        self, obj: _T, root: int = 0, *, async_op: Literal[True], **options: Unpack[CallOptions]
+    ) -> Work[list[_T] | None]: ...
+    @overload
+    def allgather_object(
+        self, obj: _T, *, async_op: Literal[False] = False, **options: Unpack[CallOptions]
+    ) -> list[_T]: ...
+    @overload
+    def allgather_object(
+        self, obj: _T, *, async_op: Literal[True], **options: Unpack[CallOptions]
+    ) -> Work[list[_T]]: ...
+    @overload
+    def scatter_object(
+        self,
+        objects: Iterable[object] | None = None,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    @overload
+    def scatter_object(
+        self,
+        objects: Iterable[object] | None = None,
+        root: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[Any]: ...
+    @overload
     def send(
         self,
         x: object,
@@ -300,6 +381,36 @@ class Group:
         async_op: Literal[True],
         **options: Unpack[CallOptions],
     ) -> Work[_A]: ...
+    @overload
+    def sendrecv(
+        self,
+        x: object,
+        dst: int | None,
+        src: int | None,
+        tag: int = 0,
+        out: object = None,
+        *,
+        recv_tag: int | None = None,
+        like: object = None,
+        any_shape: bool = False,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> Any: ...
+    @overload
+    def sendrecv(
+        self,
+        x: object,
+        dst: int | None,
+        src: int | None,
+        tag: int = 0,
+        out: object = None,
+        *,
+        recv_tag: int | None = None,
+        like: object = None,
+        any_shape: bool = False,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[Any]: ...
     def matmul_reduce_scatter(
         self,
         a: _A,

@@ -18,6 +18,8 @@ OPERATORS = {
 }
 # A shape, in which a name stands for a length that may differ between the ranks.
 _Pattern = tuple[int | str, ...]
+_RESERVED = "<tutti "  # begins the label of a call that this package builds from other calls
+_MAX_LABEL_BYTES = 255  # TUTTI_LABEL_MAX
 
 
 class CallOptions(TypedDict, total=False):
@@ -62,7 +64,25 @@ def _label_for(shape: _Pattern, label: str) -> str:
     parts = [label] if label else []
     if len(shape) > 1:
         parts.append(f"shape ({', '.join(map(str, shape))})")
-    return ", ".join(parts)
+    text = ", ".join(parts)
+    if text.startswith(_RESERVED):
+        raise InvalidArgument(f"a label that begins with {_RESERVED!r} is reserved")
+    return _checked_label(text)
+
+
+def reserved_options(
+    call: str, batch: _core.Batch | None = None, /, *, timeout: float | None = None, label: str = ""
+) -> _core.Options:
+    """Options whose label describes `call`, and matches no label that a program can pass."""
+    text = f"{_RESERVED}{call}>" + (f" {label}" if label else "")
+    return _core.Options(timeout, _checked_label(text), batch=batch)
+
+
+def _checked_label(text: str) -> str:
+    """The library checks this too, but too late for a sendrecv whose send has started."""
+    if len(text.encode(errors="replace")) > _MAX_LABEL_BYTES:
+        raise InvalidArgument(f"label is longer than {_MAX_LABEL_BYTES} bytes")
+    return text
 
 
 def _mask_span(active: Any) -> Span:

@@ -1,4 +1,4 @@
-"""One exception for each status of the C ABI."""
+"""One exception for each status of the C ABI, and one for objects."""
 
 
 class Error(RuntimeError):
@@ -39,6 +39,10 @@ class SystemFailure(Error):
     """The system refused a resource."""
 
 
+class PickleError(Error):
+    """The object of `rank` could not be pickled or unpickled. The call is over on every rank."""
+
+
 def peer_lost(rank: int, rest: str = "") -> PeerLost:
     error = PeerLost(f"rank {rank} is lost{rest}")
     error.rank = rank
@@ -56,5 +60,5 @@ BY_STATUS: dict[int, type[Error]] = {
 }
 
 # Tracebacks and pickles then show the public names.
-for _type in (Error, *BY_STATUS.values()):
+for _type in (Error, PickleError, *BY_STATUS.values()):
     _type.__module__ = "tutti"

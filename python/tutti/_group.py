@@ -7,8 +7,18 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from tutti import _arrays, _callbacks, _core, _fused, _settings, _shutdown
-from tutti._arrays import Adapter, Shape, ShapeLike, Span
+from tutti import (
+    _arrays,
+    _callbacks,
+    _core,
+    _fused,
+    _objects,
+    _point_to_point,
+    _scan,
+    _settings,
+    _shutdown,
+)
+from tutti._arrays import Adapter, Span
 from tutti._calls import (
     CallOptions,
     CollectiveOptions,
@@ -21,20 +31,18 @@ from tutti._calls import (
     rows_per_rank,
     split_span,
 )
-from tutti._dispatch import adapter_for, adapter_for_dtype, torch_adapter
+from tutti._dispatch import adapter_for, torch_adapter
 from tutti._errors import Error, InvalidArgument
-from tutti._two_phase import TwoPhaseCall, shape_phase_options
+from tutti._group_base import GroupBase
+from tutti._two_phase import SHAPE_HEADER_LENGTH, TwoPhaseCall, shape_header, shape_phase_options
 from tutti._work import Work
-
-_MAX_DIMENSIONS = 64
-_SCATTER_HEADER_LENGTH = 4 + _MAX_DIMENSIONS
 
 # The live groups by key, for torch.compile, whose graphs can hold a string but not an object.
 GROUPS: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-class Group:
+class Group(GroupBase):
     """Ranks that communicate. It comes from tutti.init, Group.split or Threads.run.
 
     Every operation takes `timeout` (seconds) and `label` (a name that must agree between the
@@ -43,9 +51,7 @@ class Group:
     """
 
     def __init__(self, comm: _core.Communicator) -> None:
-        self.rank = comm.rank
-        self.size = comm.size
-        self._comm = comm
+        super().__init__(comm)
         self._abort_event: _callbacks.OneShotEvent | None = None
         self._key = f"tutti:{next(_numbers)}"
         GROUPS[self._key] = self
@@ -239,7 +245,7 @@ class Group:
             if self.size == 1 and out is None:
                 return self._barrier(lambda: x, async_op, options)
             sources = split_span(source, rows)
-            headers = [_scatter_header(adapter, dtype, (count, *shape[1:])) for count in rows]
+            headers = [shape_header(adapter, dtype, (count, *shape[1:])) for count in rows]
 
         def transfer(header: Any) -> Any:
             is_torch, on_gpu, dtype, dimensions, *lengths = header.tolist()
@@ -252,7 +258,7 @@ class Group:
             handle = self._comm.scatterv(sources, target, dtype, root, call, async_op)
             return Work(self, handle, finish) if handle else finish()
 
-        span, header = _arrays.NUMPY.new((_SCATTER_HEADER_LENGTH,), _arrays.CODES["int64"])
+        span, header = _arrays.NUMPY.new((SHAPE_HEADER_LENGTH,), _arrays.CODES["int64"])
         first = options_for((), **shape_phase_options("scatter", options))
         handle = self._comm.scatterv(headers, span, _arrays.CODES["int64"], root, first, True)
         assert handle
@@ -325,56 +331,17 @@ class Group:
             self._comm, *operands, out_dtype, mode, bias_place, tiles, out, options
         )
 
-    # Point-to-point
+    # The operations that have a module of their own
 
-    def send(
-        self,
-        x: Any,
-        dst: int,
-        tag: int = 0,
-        *,
-        async_op: bool = False,
-        **options: Unpack[CallOptions],
-    ) -> Any:
-        """Sends x to rank dst. It may wait for the receive, so one to oneself needs async_op."""
-        source, dtype, shape = adapter_for(x).read(x)
-        rest = self._rank(dst, "dst"), _tag(tag), options_for(shape, **options), async_op
-        handle = self._comm.send(source, None, dtype, *rest)
-        return Work(self, handle, nothing) if handle else None
-
-    def recv(
-        self,
-        shape: ShapeLike,
-        dtype: Any,
-        src: int,
-        tag: int = 0,
-        *,
-        async_op: bool = False,
-        **options: Unpack[CallOptions],
-    ) -> Any:
-        """The next message from rank src, which must have this shape and type.
-
-        It is a tensor if dtype is PyTorch's, and otherwise a NumPy array.
-        """
-        adapter, code = adapter_for_dtype(dtype)
-        return self._recv(adapter, _arrays.shape_of(shape), code, src, tag, None, async_op, options)
-
-    def recv_like(
-        self,
-        x: Any,
-        src: int,
-        tag: int = 0,
-        out: Any = None,
-        *,
-        async_op: bool = False,
-        **options: Unpack[CallOptions],
-    ) -> Any:
-        """As recv, with the shape, the type and the library of x."""
-        adapter = adapter_for(x)
-        if adapter.is_torch:
-            adapter = adapter_for(x.detach())  # The message does not depend on x.
-        _, dtype, shape = adapter.read(x)
-        return self._recv(adapter, shape, dtype, src, tag, out, async_op, options)
+    scan = _scan.scan
+    broadcast_object = _objects.broadcast_object
+    gather_object = _objects.gather_object
+    allgather_object = _objects.allgather_object
+    scatter_object = _objects.scatter_object
+    send = _point_to_point.send
+    recv = _point_to_point.recv
+    recv_like = _point_to_point.recv_like
+    sendrecv = _point_to_point.sendrecv
 
     # The group itself
 
@@ -445,9 +412,6 @@ class Group:
             _shutdown.abort_or_leave(self._comm, error)
             self._comm.force_close(_core.GRACE_SECONDS)
 
-    def _rank(self, rank: int, name: str) -> int:
-        return checked_int(rank, f"the rank {name}", 0, self.size - 1)
-
     def _checked_rows(self, rows: Sequence[int], own_rows: int, name: str) -> list[int]:
         counts = checked_rows(rows, self.size, name)
         if counts[self.rank] != own_rows:
@@ -461,32 +425,3 @@ class Group:
     ) -> Any:
         handle = self._comm.barrier(None, None, 0, options_for((), **options), async_op)
         return Work(self, handle, finish) if handle else finish()
-
-    def _recv(
-        self,
-        adapter: Adapter,
-        shape: Shape,
-        dtype: int,
-        src: int,
-        tag: int,
-        out: Any,
-        async_op: bool,
-        options: CallOptions,
-    ) -> Any:
-        target, finish = destination(adapter, shape, dtype, out)
-        rest = self._rank(src, "src"), _tag(tag), options_for(shape, **options), async_op
-        handle = self._comm.recv(None, target, dtype, *rest)
-        return Work(self, handle, finish) if handle else finish()
-
-
-def _tag(tag: int) -> int:
-    return checked_int(tag, "tag", 0, 2**64 - 1)
-
-
-def _scatter_header(adapter: Adapter, dtype: int, shape: Shape) -> Span:
-    """The first phase of a scatter: the library, device, dtype and shape of one rank's result."""
-    if len(shape) > _MAX_DIMENSIONS:
-        raise InvalidArgument(f"scatter takes at most {_MAX_DIMENSIONS} dimensions")
-    header = np.zeros(_SCATTER_HEADER_LENGTH, np.int64)
-    header[: 4 + len(shape)] = adapter.is_torch, adapter.on_gpu, dtype, len(shape), *shape
-    return _arrays.NUMPY.read(header)[0]

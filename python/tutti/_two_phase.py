@@ -1,12 +1,29 @@
 """Collectives in two phases: the ranks learn the shape of their result, and then move the data."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from tutti import _core, _shutdown
+from tutti._arrays import NUMPY, Adapter, Shape, Span
 from tutti._calls import CollectiveOptions
-from tutti._errors import PeerLost
+from tutti._errors import InvalidArgument, PeerLost
 from tutti._work import Work
+
+T = TypeVar("T")
+
+MAX_DIMENSIONS = 64
+SHAPE_HEADER_LENGTH = 4 + MAX_DIMENSIONS
+
+
+def shape_header(adapter: Adapter, dtype: int, shape: Shape) -> Span:
+    """The first phase of a scatter or a sendrecv: an array's library, device, dtype and shape."""
+    if len(shape) > MAX_DIMENSIONS:
+        raise InvalidArgument(f"this call takes at most {MAX_DIMENSIONS} dimensions")
+    header = np.zeros(SHAPE_HEADER_LENGTH, np.int64)
+    header[: 4 + len(shape)] = adapter.is_torch, adapter.on_gpu, dtype, len(shape), *shape
+    return NUMPY.read(header)[0]
 
 
 def shape_phase_options(operation: str, options: CollectiveOptions) -> CollectiveOptions:
@@ -21,7 +38,9 @@ class TwoPhaseCall:
     """`run` waits for `first`, and returns second(its result).
 
     No other collective may come between the phases. So if a signal handler calls the group while
-    the first phase is awaited, the handler's call runs the second phase before its own.
+    the first phase is awaited, the handler's call runs the second phase before its own. Long
+    local work between the phases therefore belongs in the `finish` of `first`, and must be safe to
+    run twice. A call of more phases runs another TwoPhaseCall in `second`.
     """
 
     def __init__(
@@ -63,3 +82,12 @@ class TwoPhaseCall:
         """
         if not (isinstance(error, PeerLost) or self._comm.closed or self._comm.has_failed()):
             _shutdown.abort_or_leave(self._comm, error)
+
+
+def after(
+    comm: _core.Communicator, handle: _core.Work | None, phase: Callable[[_core.Work], T]
+) -> T:
+    """Returns phase(handle) as the second phase of the posted operation `handle`."""
+    assert handle
+    result: T = TwoPhaseCall(comm, Work(None, handle, lambda: handle), phase).run()
+    return result

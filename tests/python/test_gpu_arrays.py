@@ -61,6 +61,14 @@ def check_operations(group, array):
     else:
         group.send(x, 1)
         np.testing.assert_array_equal(group.recv((5, 3), np.float32, 1), values(1))
+    check(group.sendrecv(x, 1 - me, 1 - me), values(1 - me))
+    check(group.sendrecv(x, me, me, async_op=True).wait(), values(me))
+    swapped = array(values(me))
+    check(group.sendrecv(swapped, 1 - me, 1 - me, out=swapped), values(1 - me))
+    np.testing.assert_array_equal(group.sendrecv(x, 1 - me, 1 - me, like=total), values(1 - me))
+    for refused in (lambda: group.scan(x), lambda: group.sendrecv(x, me, me, any_shape=True)):
+        with pytest.raises(tutti.Unsupported, match="host memory"):
+            refused()
     assert group.allreduce(x, out=x) is x
     check(x, total)
 

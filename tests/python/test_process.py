@@ -32,6 +32,8 @@ def test_the_programs_are_on_the_path():
         PROGRAMS / "tutti-run", "-n", 3, sys.executable, ROOT / "examples/arrays.py"
     )
     assert "rank 2 of 3: the line is y = 3.00 x + 1.00" in example
+    heat = output_of(PROGRAMS / "tutti-run", "-n", 3, sys.executable, ROOT / "examples/heat.py")
+    assert "rank 2 has cells 67 to 99" in heat and "the same as in one process: True" in heat
     perf = output_of(PROGRAMS / "tutti-run", "-n", 2, PROGRAMS / "all_reduce_perf", "-e", 8)
     assert "# Collective test concluded: all_reduce_perf" in perf
 

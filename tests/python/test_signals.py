@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from ranks import await_file, in_processes, job_variables, on_processes, when_blocked
 
 import tutti
+from tutti._prefixes import Prefixes
 
 
 def exchange(group):
@@ -34,6 +36,9 @@ CALLS = [
     gathered_sum,
     lambda g: g.split(0, key=-g.rank).rank + g.rank + 2,
     exchange,
+    lambda g: g.sendrecv(g.rank + 1, 1 - g.rank, 1 - g.rank, any_shape=True).item() + g.rank + 1,
+    lambda g: sum(x[0] for x, _ in g.allgather_object((np.full(2**16, g.rank + 1), "x" * 2000))),
+    lambda g: g.scan(np.ones(2**16, int))[-1].item() + 2 - g.rank,
 ]
 
 
@@ -61,6 +66,25 @@ def test_a_handlers_call_comes_after_the_one_that_it_interrupts(same_group, tmp_
         return results
 
     assert on_processes(2, rank) == [[3, 3] * len(pairs)] * 2
+
+
+def test_a_handlers_call_comes_after_a_scan_that_is_accumulating():
+    def rank(group):
+        each, results = Prefixes.each, []
+
+        def interrupted(*arguments):
+            Prefixes.each = each
+            signal.raise_signal(signal.SIGUSR1)
+            return each(*arguments)
+
+        if group.rank == 0:
+            signal.signal(signal.SIGUSR1, lambda *_: results.append(group.allreduce(1)))
+            Prefixes.each = interrupted
+        x = np.ones(2**16)
+        assert set(group.scan(x, out=x)) == {group.rank + 1}
+        assert (results or [group.allreduce(1)]) == [2]
+
+    on_processes(2, rank)
 
 
 def test_a_handler_may_wait_for_the_work_that_it_interrupts(tmp_path):
@@ -94,7 +118,7 @@ def test_an_exception_ends_the_wait_of_another_handler(tmp_path):
     on_processes(2, rank)
 
 
-@pytest.mark.parametrize("call", CALLS[:3])
+@pytest.mark.parametrize("call", CALLS[:3] + CALLS[-3:])
 def test_a_handler_that_closes_and_exits_lets_the_call_end(call, tmp_path):
     def rank(rank):
         group = tutti.init()
