@@ -24,8 +24,8 @@ for _ in range(problem["steps"]):
 
 reports = group.gather_object((f"cells {first} to {first + count - 1}", rod[1:-1]))
 if reports is not None:
-    for rank, (cells, _) in enumerate(reports):
-        print(f"rank {rank} has {cells}")
+    for rank, report in enumerate(reports):
+        print(f"rank {rank} has {report[0]}")
     whole = np.pad(np.sin(np.arange(problem["cells"])) ** 2, 1)
     for _ in range(problem["steps"]):
         whole[1:-1] += 0.25 * np.diff(whole, 2)

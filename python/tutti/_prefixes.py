@@ -38,7 +38,7 @@ class Prefixes:
 
     def last(self, rows: _Array) -> _Array:
         """The result for the last row."""
-        result = np.empty_like(rows[-1])
+        result: _Array = np.empty_like(rows[-1])
         self._fill(rows, {len(rows) - 1: result})
         return result
 
@@ -213,7 +213,7 @@ def _float_choice(kind: _Float, parts: int, op: str) -> _Operator:
         parts, kind.greatest if op == "min" else kind.greatest | int(sign), kind.bits
     )
 
-    def is_nan(x: _Array) -> _Array:
+    def is_nan(x: _Array) -> Any:
         return (x & magnitude) > kind.greatest
 
     def ordinal(x: _Array, _count: int = 0) -> _Array:

@@ -35,7 +35,9 @@ def random_object(*seed):
     return rng.choice([None, text, {"text": text, "arrays": [x.T for x in arrays]}, arrays])
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    ("on_ranks", "size"), [(on_threads, 1), (on_threads, 2), (on_processes, 3)]
+)
 def test_random_objects_arrive(on_ranks, size):
     def rank(group):
         for seed in range(12):

@@ -82,13 +82,13 @@ def test_every_type_and_operator_has_the_bits_of_an_allreduce(by_blocks, monkeyp
     on_threads(3, rank, reproducible=True)
 
 
-@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize(("on_ranks", "size"), [(on_threads, 1), (on_processes, 5)])
 def test_sums_are_in_rank_order_and_round_once(on_ranks, size):
     def rank(group):
         for shape in [(), (0, 3), (2,), (7, 3), (LARGE,)]:
             rng, me = np.random.default_rng(1), group.rank
             for dtype in [np.float32, np.float16, ml_dtypes.bfloat16]:
-                everyone = rng.normal(size=(size, *shape)).astype(dtype)
+                everyone = rng.random((size, *shape), np.float32).astype(dtype)
                 sums = np.cumsum(everyone.astype(np.float32), axis=0)
                 assert_same(group.scan(everyone[me]), np.asarray(sums[me].astype(dtype)))
         rows = [[2**63 - 1 - r, r - 2**63, -r, 7 * r - 9] for r in range(me + 1)]

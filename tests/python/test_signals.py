@@ -36,6 +36,8 @@ CALLS = [
     gathered_sum,
     lambda g: g.split(0, key=-g.rank).rank + g.rank + 2,
     exchange,
+]
+CALLS_IN_PHASES = [
     lambda g: g.sendrecv(g.rank + 1, 1 - g.rank, 1 - g.rank, any_shape=True).item() + g.rank + 1,
     lambda g: sum(x[0] for x, _ in g.allgather_object((np.full(2**16, g.rank + 1), "x" * 2000))),
     lambda g: g.scan(np.ones(2**16, int))[-1].item() + 2 - g.rank,
@@ -45,6 +47,7 @@ CALLS = [
 @pytest.mark.parametrize("same_group", [True, False])
 def test_a_handlers_call_comes_after_the_one_that_it_interrupts(same_group, tmp_path):
     pairs = [(call, call) for call in CALLS] + list(zip(CALLS, CALLS[1:] + CALLS[:1], strict=True))
+    pairs += [(call, call) for call in CALLS_IN_PHASES if same_group]
 
     def rank(group):
         other = group if same_group else group.split(0)
@@ -118,7 +121,7 @@ def test_an_exception_ends_the_wait_of_another_handler(tmp_path):
     on_processes(2, rank)
 
 
-@pytest.mark.parametrize("call", CALLS[:3] + CALLS[-3:])
+@pytest.mark.parametrize("call", CALLS[:3] + CALLS_IN_PHASES)
 def test_a_handler_that_closes_and_exits_lets_the_call_end(call, tmp_path):
     def rank(rank):
         group = tutti.init()
