@@ -18,7 +18,7 @@ struct Sample {
 // An operator on a later type fails each earlier sample. Those of bfloat16 are NaNs in float16.
 constexpr std::array<Sample, 3> samples{{
     {{TUTTI_COMPLEX64}, 0x404000003f800000, 0x3f80000040000000, 0x4080000040400000},  // 1+3i, 2+i
-    {{TUTTI_BFLOAT16}, 0x7c80, 0x7d00, 0x7d40},                                       // 2^122, 2^123
+    {{TUTTI_BFLOAT16}, 0x7c20, 0x7c40, 0x7cb0},  // 1.25 and 1.5, times 2^121
     {{TUTTI_FLOAT16}, 0xc080, 0x3e00, 0xba00},                                        // -2.25, 1.5
 }};
 

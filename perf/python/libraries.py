@@ -9,7 +9,6 @@ Each sums float32. "new" makes a new array for the result, and "out" fills a giv
 import json
 import os
 import platform
-import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -21,23 +20,10 @@ import mlx.core as mx
 import numpy as np
 import torch
 from mpi4py import MPI
+from peers import free_addresses, join_mlx_ring
 from timing import Round, argument_parser, medians, round_of, size_name, write_json
 
 import tutti
-
-
-def free_addresses(group: tutti.Group) -> list[str]:
-    """One for each rank."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        ports = group.allgather(np.array(listener.getsockname()[1]))
-    return [f"127.0.0.1:{port}" for port in ports]
-
-
-def join_mlx_ring(group: tutti.Group, folder: Path) -> Any:
-    hostfile = folder / "hosts.json"
-    hostfile.write_text(json.dumps([[address] for address in free_addresses(group)]))
-    os.environ.update(MLX_HOSTFILE=str(hostfile), MLX_RANK=str(group.rank))
-    return mx.distributed.init(strict=True, backend="ring")
 
 
 def c_round(group: tutti.Group, size: int, folder: Path) -> Round:
@@ -90,7 +76,7 @@ def main(folder: Path) -> None:
     arguments = parser.parse_args()
 
     group = tutti.init(strict=True)
-    ring = join_mlx_ring(group, folder)
+    ring = join_mlx_ring(group)
     columns = {}
     for size in arguments.sizes:
         variants = {"C out": c_round(group, size, folder)}

@@ -3,8 +3,11 @@
     group = tutti.init()
     total = group.allreduce(x)
 
-For torch.distributed, import tutti.torch. The public types are in __init__.pyi.
+tutti.torch, tutti.jax and tutti.mlx serve those frameworks. The public types are in __init__.pyi.
 """
+
+import importlib
+from types import ModuleType
 
 from tutti import _core
 from tutti._calls import blocks
@@ -46,3 +49,10 @@ __all__ = [
     "empty",
     "init",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A framework is loaded only when its module is first used."""
+    if name not in ("jax", "mlx", "torch"):
+        raise AttributeError(f"module 'tutti' has no attribute {name!r}")
+    return importlib.import_module(f"tutti.{name}")

@@ -1,11 +1,12 @@
 """Loads libtutti_mpi, the part of MPI that JAX and MLX use. compat/mpi has its source."""
 
+import atexit
 import contextlib
 import ctypes
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tutti import _core
@@ -26,6 +27,22 @@ def join(group: Group) -> None:
     # A failure ends the process at once, which would lose what Python has buffered.
     if group.size > 1 and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+
+
+def finish_at_exit(finish: Callable[[], None]) -> None:
+    """`finish` may wait for other ranks. After an uncaught exception the job ends instead."""
+    process = os.getpid()
+
+    def run() -> None:
+        if os.getpid() != process:
+            return
+        error = getattr(sys, "last_value", None)
+        if error is None or hasattr(sys, "ps1"):
+            return finish()
+        sys.stdout.flush()
+        library.tutti_mpi_end(f"{type(error).__name__}: {error}"[:1000].encode(errors="replace"))
+
+    atexit.register(run)
 
 
 @contextlib.contextmanager

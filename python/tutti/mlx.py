@@ -1,8 +1,9 @@
 """MLX on tutti: after tutti.mlx.init(), mx.distributed uses it. See docs/guide/mlx.md."""
 
-import atexit
+
 import functools
-import sys
+import os
+
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,11 @@ def init(strict: bool = False, **settings: object) -> Any:
     if world.size > 1:
         _check_default_group()
         _limit_sizes()
+        # Other ranks may need the calls that this one has queued.
+        _mpi.finish_at_exit(lambda: mx.synchronize(mx.default_stream(mx.cpu)))
+    else:
+        # MLX keeps no group of one as its default, and fails on the empty file that it gives one.
+        os.environ.pop("MLX_HOSTFILE", None)
     _group = group
     return group
 

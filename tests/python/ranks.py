@@ -152,9 +152,9 @@ def on_torch(size, function, backend="tutti", timeout=60, **keywords):
 
 
 @contextlib.contextmanager
-def interpreters(source, variables):
+def interpreters(source, variables, unbuffered=True):
     """Fresh interpreters that run `source`, one for each set of variables."""
-    command = [sys.executable, "-u", "-c", textwrap.dedent(source)]
+    command = [sys.executable, *["-u"] * unbuffered, "-c", textwrap.dedent(source)]
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     with contextlib.ExitStack() as stack:
         processes = []
@@ -164,6 +164,11 @@ def interpreters(source, variables):
             )
             stack.callback(processes[-1].kill)
         yield processes
+
+
+def ends_of(processes):
+    """The status, stdout and stderr of each of `interpreters`, whose stdin stays open meanwhile."""
+    return [(one.wait(LIMIT), one.stdout.read(), one.stderr.read()) for one in processes]
 
 
 def output_of(*command, **keywords):

@@ -19,8 +19,11 @@ import tutti
 from tutti import _mpi
 from tutti.jax import _hlo
 
-_lock = threading.Lock()
-_known: set[tuple[Any, ...]] = set()
+_THREAD_NAME = "tutti-jax-groups"
+# Another thread has none of the caller's traces, meshes or other contexts.
+_worker = ThreadPoolExecutor(1, _THREAD_NAME)
+# For each group that XLA has, its small program.
+_programs: dict[tuple[Any, ...], Callable[[], jax.Array]] = {}
 
 
 def prepare_at_each_load() -> None:
@@ -29,40 +32,40 @@ def prepare_at_each_load() -> None:
 
     @functools.wraps(load)
     def prepare_and_load(self: Any) -> Any:
-        if self.backend.platform == "cpu" and len(self.device_list) > 1:
+        is_ours = threading.current_thread().name.startswith(_THREAD_NAME)
+        if self.backend.platform == "cpu" and len(self.device_list) > 1 and not is_ours:
             _prepare(self.xla_executable, list(self.device_list))
         return load(self)
 
     pxla.UnloadedMeshExecutable.load = prepare_and_load  # type: ignore[method-assign]
 
 
+def await_dispatched() -> None:
+    """JAX runs a process's programs in order, so they have all ended when one more has."""
+    if _programs:
+        next(iter(_programs.values()))().block_until_ready()
+
+
 def _prepare(executable: Any, devices: list[Any]) -> None:
     for positions in _hlo.groups_in(executable, len(devices)):
-        group = tuple(devices[position] for position in positions)
-        ranks = [device.process_index for device in group]
-        if group in _known or jax.process_index() not in ranks:
-            continue
         if jax.local_device_count("cpu") > 1:
-            raise tutti.Unsupported("XLA's collectives on MPI need one CPU device for each process")
-        _known.add(group)
-        # A new thread has none of the caller's traces, meshes or other contexts.
-        thread = threading.Thread(target=_ask_for, args=(group, ranks))
-        thread.start()
-        thread.join()
+            raise tutti.Unsupported("XLA's collectives on MPI need one CPU device in each process")
+        group = tuple(devices[position] for position in positions)
+        if group not in _programs and jax.local_devices(backend="cpu")[0] in group:
+            _worker.submit(_ask_for, group).result()
 
 
-def _ask_for(group: tuple[Any, ...], ranks: list[int]) -> None:
-    # A permutation in which one device keeps its own data sends nothing, and so waits for no rank.
-    mesh = jax.sharding.Mesh(np.array(group), "group")
-    everywhere = jax.sharding.PartitionSpec()
-    program = jax.shard_map(
-        lambda: jax.lax.ppermute(jax.lax.axis_index("group"), "group", [(0, 0)]),
-        mesh=mesh, in_specs=(), out_specs=everywhere, check_vma=False,
-    )
-    with _lock:
-        _mpi.library.tutti_mpi_prepare_split((ctypes.c_int * len(ranks))(*ranks), len(ranks))
-        jax.jit(program)().block_until_ready()
+def _ask_for(group: tuple[Any, ...]) -> None:
+    if group in _programs:
+        return
 
+    def keep_own_data() -> jax.Array:
+        """This permutation sends nothing, and so waits for no other rank."""
+        return jax.lax.ppermute(jax.lax.axis_index("group"), "group", [(0, 0)])  # type: ignore[no-any-return]
 
-def await_dispatched() -> None:
-    pass
+    mesh, whole = jax.sharding.Mesh(np.array(group), "group"), jax.sharding.PartitionSpec()
+    program = jax.jit(jax.shard_map(keep_own_data, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False))
+    ranks = (ctypes.c_int * len(group))(*(device.process_index for device in group))
+    _mpi.library.tutti_mpi_prepare_split(ranks, len(group))
+    program().block_until_ready()
+    _programs[group] = program

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from jax._src.lib import xla_client
+from jax._src.lib import hlo
 
 import tutti
 
@@ -22,7 +22,7 @@ _MAX_COUNT = 2**31 - 1
 
 def groups_in(executable: Any, devices: int) -> Iterator[list[int]]:
     """The groups of each collective, as positions in the program's list of devices."""
-    options = xla_client._xla.HloPrintOptions.short_parsable()
+    options = hlo.HloPrintOptions.short_parsable()
     options.print_large_constants = False
     options.print_operand_shape = True
     for module in executable.hlo_modules():

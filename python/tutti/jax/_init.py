@@ -1,7 +1,6 @@
 """The start and the end of a JAX job."""
 
-import atexit
-import sys
+
 
 import jax
 
@@ -27,18 +26,13 @@ def init(strict: bool = False, **settings: object) -> tutti.Group:
     coordinator = Coordinator(world)
     jax.config.update("jax_cpu_collectives_implementation", "mpi")
     _groups.prepare_at_each_load()
-    atexit.register(_finish, coordinator)
+    _mpi.finish_at_exit(lambda: _finish(coordinator))
     _has_started = True
     return world
 
 
 def _finish(coordinator: Coordinator) -> None:
     """JAX's shutdown waits for all ranks, so none may be left waiting for this one in a call."""
-    error = getattr(sys, "last_value", None)
-    if error is not None and not hasattr(sys, "ps1"):
-        sys.stdout.flush()
-        cause = f"{type(error).__name__}: {error}"
-        _mpi.library.tutti_mpi_end(cause[:1000].encode(errors="replace"))
     _groups.await_dispatched()
     _mpi.library.tutti_mpi_leave()
     coordinator.close()
