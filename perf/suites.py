@@ -251,6 +251,13 @@ def pytorch(options: Options) -> Suite:
     return Suite({"backends": command}, needs_python=True)
 
 
+def frameworks(options: Options) -> Suite:
+    command = f"python perf/python/frameworks.py{options.pick('', ' --sizes 8 --rounds 1')}"
+    commands = {binding: f"{command} --bind-to {binding}" for binding in ("core", "none")}
+    commands["endings"] = f"python perf/python/endings.py --rounds {options.pick('10', '1')}"
+    return Suite(commands, needs_python=True, packages={"Open MPI": "libopenmpi3"})
+
+
 def kills(options: Options) -> Suite:
     command = f"python perf/python/kills.py --runs {options.pick('50', '1 --steps 60')}"
     return Suite({"kills": command}, needs_python=True)
@@ -286,6 +293,7 @@ SUITES: dict[str, Callable[[Options], Suite]] = {
     "startup": startup,
     "python": python,
     "pytorch": pytorch,
+    "frameworks": frameworks,
     "kills": kills,
     "fused": fused,
 }

@@ -229,6 +229,23 @@ def pytorch(record: Record) -> list[str]:
     return [table(["µs", "Gloo", "tutti", "Gloo ÷ tutti"], lines)]
 
 
+def frameworks(record: Record) -> list[str]:
+    parts = []
+    for run, title in [("core", "a core for each rank"), ("none", "ranks not bound")]:
+        rows, lines = results(record, run), []
+        for name in rows[0]["us"]:
+            ours = f"{name.split()[0]} tutti"
+            lead = statistics.geometric_mean(row["us"][name] / row["us"][ours] for row in rows)
+            times = [number(row["us"][name]) for row in rows]
+            lines.append([name, *times, "" if name == ours else f"**{number(lead)}**"])
+        parts.append(table([f"µs, {title}", *(row["case"] for row in rows), "÷ tutti"], lines))
+    lines = [
+        [row["case"], number(statistics.median(row["ms"])), number(max(row["ms"]))]
+        for row in results(record, "endings")
+    ]
+    return [*parts, table(["ms from a kill to the last exit", "median", "longest"], lines)]
+
+
 def kills(record: Record) -> list[str]:
     undisturbed, *runs = results(record, "kills")
     lines = []
@@ -300,6 +317,7 @@ SECTIONS: dict[str, Callable[[Record], list[str]]] = {
     "startup": startup,
     "python": python,
     "pytorch": pytorch,
+    "frameworks": frameworks,
     "kills": kills,
     "fused": fused,
 }

@@ -1,7 +1,9 @@
 #include "compat/mpi/calls.hpp"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 
 namespace tutti::mpi {
@@ -18,13 +20,24 @@ void leave_at_exit(int status, void* /*context*/) {
   announce_exit();
 }
 
+const Comm& comm_of_message(const char* function, const Message& message) {
+  if (message.tag != 0) end_job(fmt::format("{}: only the tag 0 is supported", function));
+  return comm_of(message.comm);
+}
+
+size_t size_of(tutti_dtype dtype) {
+  constexpr std::array<uint8_t, 17> sizes{1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
+  return sizes.at(dtype);
+}
+
 }  // namespace
 
 const char ompi_mpi_comm_world = 0;
 
 Comm& comm_of(const void* handle) {
   if (handle == nullptr) end_job("an MPI function was given MPI_COMM_NULL");
-  return handle == &ompi_mpi_comm_world ? Comm::world() : *static_cast<Comm*>(const_cast<void*>(handle));
+  return handle == &ompi_mpi_comm_world ? Comm::world()
+                                        : *static_cast<Comm*>(const_cast<void*>(handle));
 }
 
 size_t count_of(const char* function, int count) {
@@ -43,6 +56,14 @@ tutti_op op_of(const char* function, const Op* handle, tutti_dtype dtype) {
   return handle->op;
 }
 
+void prepare_output(void* out, size_t count, tutti_dtype dtype) {
+  constexpr size_t min_bytes = 32 << 20;  // Below this, malloc reuses its memory.
+  constexpr size_t huge_page = 2 << 20;
+  size_t bytes = count * size_of(dtype);
+  if (bytes >= min_bytes && std::align(huge_page, huge_page, out, bytes) != nullptr)
+    madvise(out, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
 int init() {
   if (job_comm() != nullptr) return success;
   tutti_comm* parent = nullptr;
@@ -56,8 +77,9 @@ int allreduce(const void* in, void* out, int count, const Datatype* type, const 
               const void* comm) {
   constexpr const char* function = "MPI_Allreduce";
   const tutti_dtype dtype = dtype_of(function, type);
+  prepare_output(out, count_of(function, count), dtype);
   comm_of(comm).collective(function, [&](tutti_comm* group) {
-    return tutti_allreduce(group, in == in_place ? out : in, out, count_of(function, count), dtype,
+    return tutti_allreduce(group, in == in_place ? out : in, out, count, dtype,
                            op_of(function, op, dtype), nullptr, nullptr);
   });
   return success;
@@ -68,9 +90,10 @@ int allgather(const void* in, int in_count, const Datatype* in_type, void* out, 
   constexpr const char* function = "MPI_Allgather";
   if (in == in_place || in_count != out_count || in_type != out_type)
     end_job("MPI_Allgather: both buffers must be given, with one count and one datatype");
+  const tutti_dtype dtype = dtype_of(function, in_type);
+  prepare_output(out, count_of(function, in_count) * comm_of(comm).size(), dtype);
   comm_of(comm).collective(function, [&](tutti_comm* group) {
-    return tutti_allgather(group, in, out, count_of(function, in_count),
-                           dtype_of(function, in_type), nullptr, nullptr);
+    return tutti_allgather(group, in, out, in_count, dtype, nullptr, nullptr);
   });
   return success;
 }
@@ -88,6 +111,24 @@ int comm_size(const void* comm, int* size) {
 int comm_free(const void** comm) {
   comm_of(std::exchange(*comm, nullptr)).free();
   return success;
+}
+
+void send(const char* function, const Message& message, const tutti_options* options,
+          tutti_work** work) {
+  const Comm& comm = comm_of_message(function, message);
+  check(function, tutti_send(job_comm(), message.buffer, count_of(function, message.count),
+                             dtype_of(function, message.type), comm.member(function, message.peer),
+                             comm.tag(), options, work));
+}
+
+void receive(const char* function, const Message& message, const tutti_options* options,
+             tutti_work** work) {
+  const Comm& comm = comm_of_message(function, message);
+  void* const out = const_cast<void*>(message.buffer);
+  const tutti_dtype dtype = dtype_of(function, message.type);
+  prepare_output(out, count_of(function, message.count), dtype);
+  check(function, tutti_recv(job_comm(), out, message.count, dtype,
+                             comm.member(function, message.peer), comm.tag(), options, work));
 }
 
 tutti_status tutti_mpi_join(tutti_comm* parent) {

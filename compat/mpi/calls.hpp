@@ -34,6 +34,10 @@ size_t count_of(const char* function, int count);
 tutti_dtype dtype_of(const char* function, const Datatype* handle);
 tutti_op op_of(const char* function, const Op* handle, tutti_dtype dtype);
 
+// The frameworks map new memory for each large result, and its page faults take several times as
+// long as the call itself. This asks for huge pages, as NumPy does for its arrays.
+void prepare_output(void* out, size_t count, tutti_dtype dtype);
+
 // Joins the job that the launcher describes, unless tutti_mpi_join has been called.
 int init();
 int allreduce(const void* in, void* out, int count, const Datatype* type, const Op* op,
@@ -62,15 +66,10 @@ struct Message {
   int tag;
   const void* comm;
 };
-// `transfer` is tutti_send or tutti_recv, and the last two arguments are passed on to it.
-void start(const char* function, const auto& transfer, const Message& message,
-           const tutti_options* options, tutti_work** work) {
-  const Comm& comm = comm_of(message.comm);
-  if (message.tag != 0) end_job(fmt::format("{}: only the tag 0 is supported", function));
-  check(function, transfer(job_comm(), const_cast<void*>(message.buffer),
-                           count_of(function, message.count),
-                           dtype_of(function, message.type),
-                           comm.member(function, message.peer), comm.tag(), options, work));
-}
+// The caller holds Comm::begin_call. The last two arguments are those of tutti_send and tutti_recv.
+void send(const char* function, const Message& message, const tutti_options* options,
+          tutti_work** work);
+void receive(const char* function, const Message& message, const tutti_options* options,
+             tutti_work** work);
 
 }  // namespace tutti::mpi

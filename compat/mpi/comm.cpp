@@ -52,7 +52,8 @@ Comm& Comm::world() {
 
 int Comm::member(const char* function, int peer) const {
   if (peer < 0 || peer >= size())
-    end_job(fmt::format("{}: the peer is {}, but the ranks are 0 to {}", function, peer, size() - 1));
+    end_job(
+        fmt::format("{}: the peer is {}, but the ranks are 0 to {}", function, peer, size() - 1));
   return members_[peer];
 }
 
@@ -107,11 +108,11 @@ Comm& Comm::split(int color, int key) {
   {
     const std::shared_lock guard = begin_call(function);
     tutti_comm* comm = connect(function, tag_ + 2);
-    check_collective(function,
-                     tutti_allgather(comm, &mine, entries.data(), 3, TUTTI_INT32, nullptr, nullptr));
+    check_collective(
+        function, tutti_allgather(comm, &mine, entries.data(), 3, TUTTI_INT32, nullptr, nullptr));
     check_collective(function, tutti_comm_destroy(comm));
   }
-  
+
   std::ranges::stable_sort(entries, {}, &Entry::key);
   std::vector<int> members;
   for (const Entry& entry : entries) {
@@ -125,8 +126,8 @@ void Comm::free() {
   freed_at_ = registry.made;
 }
 
-// A thread of MLX's makes its calls in the order in which they were queued. So when it comes to this
-// Comm, it has made all its calls on those that were freed before this one was made.
+// A thread of MLX's makes its calls in the order in which they were queued. So when it comes to
+// this Comm, it has made all its calls on those that were freed before this one was made.
 void Comm::destroy_freed_comms() const {
   std::vector<tutti_comm*> unused;
   {

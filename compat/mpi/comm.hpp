@@ -51,7 +51,7 @@ class Comm {
 
   const std::vector<int> members_;
   const int rank_;
-  const uint64_t tag_;  // The next two tags serve to make communicators.
+  const uint64_t tag_;   // The next two tags serve to make communicators.
   uint64_t number_ = 0;  // How many Comms this process had made before.
   std::atomic<uint64_t> splits_ = 0;
 

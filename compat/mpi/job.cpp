@@ -1,6 +1,7 @@
 // A rank that computes makes no call that could show a death. So each rank keeps a receive from the
-// next rank pending, on a communicator of its own, the monitor. The receive fails if that rank dies,
-// and all the receives fail when a rank aborts the monitor, which is how a cause reaches every rank.
+// next rank pending, on a communicator of its own, the monitor. The receive fails if that rank
+// dies, and all the receives fail when a rank aborts the monitor, which is how a cause reaches
+// every rank.
 #include "compat/mpi/job.hpp"
 
 #include <fmt/format.h>
@@ -70,7 +71,8 @@ void end_job(std::string_view cause) {
   // where `cause` may only say that it is gone.
   if (monitor != nullptr && tutti_comm_status(monitor) == TUTTI_ABORTED) text = tutti_last_error();
   std::fflush(stdout);
-  const std::string who = monitor != nullptr ? fmt::format("rank {}", tutti_comm_rank(monitor)) : "the process";
+  const std::string who =
+      monitor != nullptr ? fmt::format("rank {}", tutti_comm_rank(monitor)) : "the process";
   std::fprintf(stderr, "tutti: %s ends: %s\n", who.c_str(), text.c_str());
   if (monitor != nullptr) tutti_comm_abort(monitor, text.c_str());
   _exit(EXIT_FAILURE);
@@ -89,7 +91,8 @@ void announce_exit() {
   if (tutti_comm_size(monitor) == 1) return;
   // The reply shows that the message has arrived. Both calls fail if that rank has exited first.
   const int previous = monitor_neighbor(-1);
-  if (tutti_send(monitor, nullptr, 0, TUTTI_UINT8, previous, exit_tag, nullptr, nullptr) == TUTTI_OK)
+  if (tutti_send(monitor, nullptr, 0, TUTTI_UINT8, previous, exit_tag, nullptr, nullptr) ==
+      TUTTI_OK)
     tutti_recv(monitor, nullptr, 0, TUTTI_UINT8, previous, exit_seen_tag, nullptr, nullptr);
 }
 

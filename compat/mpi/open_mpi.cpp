@@ -19,11 +19,12 @@ struct Sample {
 constexpr std::array<Sample, 3> samples{{
     {{TUTTI_COMPLEX64}, 0x404000003f800000, 0x3f80000040000000, 0x4080000040400000},  // 1+3i, 2+i
     {{TUTTI_BFLOAT16}, 0x7c20, 0x7c40, 0x7cb0},  // 1.25 and 1.5, times 2^121
-    {{TUTTI_FLOAT16}, 0xc080, 0x3e00, 0xba00},                                        // -2.25, 1.5
+    {{TUTTI_FLOAT16}, 0xc080, 0x3e00, 0xba00},   // -2.25, 1.5
 }};
 
-// MLX brings its own operators for the types that MPI lacks. They are slow, and round a sum at every
-// step. So each is recognised by its results, and tutti's own takes its place. Null for any other.
+// MLX brings its own operators for the types that MPI lacks. They are slow, and round a sum at
+// every step. So each is recognised by its results, and tutti's own takes its place. Null for any
+// other.
 const Op* recognise(UserFunction* function) {
   for (const Sample& sample : samples) {
     const auto apply = [&](uint64_t in, uint64_t accumulator) {
@@ -64,7 +65,8 @@ int tutti_mpi_rank_queries() { return rank_queries; }
 // MLX refuses a library whose text lacks the words "Open MPI".
 int MPI_Get_library_version(char* text, int* length) {
   constexpr size_t capacity = 256;
-  *length = std::snprintf(text, capacity, "tutti %s, with a part of the ABI of Open MPI", tutti_version());
+  *length = std::snprintf(text, capacity, "tutti %s, with a part of the ABI of Open MPI",
+                          tutti_version());
   return success;
 }
 
@@ -80,7 +82,8 @@ int MPI_Comm_free(const void** comm) { return comm_free(comm); }
 
 // MLX would use a null handle as it does any other, so a negative color is not offered.
 int MPI_Comm_split(const void* comm, int color, int key, const void** part) {
-  if (color < 0) end_job(fmt::format("MPI_Comm_split: the color is {}, but must be 0 or more", color));
+  if (color < 0)
+    end_job(fmt::format("MPI_Comm_split: the color is {}, but must be 0 or more", color));
   *part = &comm_of(comm).split(color, key);
   return success;
 }
@@ -97,7 +100,7 @@ int MPI_Allgather(const void* in, int in_count, const Datatype* in_type, void* o
 
 int MPI_Send(const void* in, int count, const Datatype* type, int peer, int tag, const void* comm) {
   const std::shared_lock guard = Comm::begin_call("MPI_Send");
-  start("MPI_Send", tutti_send, {in, count, type, peer, tag, comm}, nullptr, nullptr);
+  send("MPI_Send", {in, count, type, peer, tag, comm}, nullptr, nullptr);
   return success;
 }
 
@@ -106,7 +109,7 @@ int MPI_Recv(void* out, int count, const Datatype* type, int peer, int tag, cons
              void* /*status*/) {
   constexpr int any_tag = -1;
   const std::shared_lock guard = Comm::begin_call("MPI_Recv");
-  start("MPI_Recv", tutti_recv, {out, count, type, peer, tag == any_tag ? 0 : tag, comm}, nullptr, nullptr);
+  receive("MPI_Recv", {out, count, type, peer, tag == any_tag ? 0 : tag, comm}, nullptr, nullptr);
   return success;
 }
 

@@ -23,10 +23,12 @@ extern "C" {
 
 // NOLINTBEGIN(readability-redundant-declaration): a constant is exported only with `extern`.
 extern const int mpiabi_version_major = 2, mpiabi_version_minor = 10, mpiabi_version_patch = 0;
-extern const int mpiwrapper_version_major = 0, mpiwrapper_version_minor = 0, mpiwrapper_version_patch = 0;
+extern const int mpiwrapper_version_major = 0, mpiwrapper_version_minor = 0,
+                 mpiwrapper_version_patch = 0;
 
 // Every other constant is 0 or null.
-extern const int MPIABI_THREAD_FUNNELED = 1, MPIABI_THREAD_SERIALIZED = 2, MPIABI_THREAD_MULTIPLE = 3;
+extern const int MPIABI_THREAD_FUNNELED = 1, MPIABI_THREAD_SERIALIZED = 2,
+                 MPIABI_THREAD_MULTIPLE = 3;
 extern const void* const MPIABI_COMM_WORLD = &ompi_mpi_comm_world;
 extern const Op* const MPIABI_SUM = &operation<TUTTI_SUM>;
 extern const Op* const MPIABI_PROD = &operation<TUTTI_PROD>;
@@ -52,9 +54,9 @@ void mpiwrapper_export_fortran_constants_() { is_bound = true; }
 int tutti_mpi_is_bound() { return is_bound ? 1 : 0; }
 
 // XLA splits MPI_COMM_WORLD when it first needs a group, but only on the members of that group, and
-// passes no more than the first member and the caller's position. A collective split would pair such
-// calls wrongly whenever the ranks' groups are not new at the same time, and sum over the wrong
-// ranks. So tutti.jax names the members beforehand, and the split is local.
+// passes no more than the first member and the caller's position. A collective split would pair
+// such calls wrongly whenever the ranks' groups are not new at the same time, and sum over the
+// wrong ranks. So tutti.jax names the members beforehand, and the split is local.
 void tutti_mpi_prepare_split(const int* members, int count) {
   next_split = &Comm::create({members, members + count}, 1);
 }
@@ -62,7 +64,8 @@ void tutti_mpi_prepare_split(const int* members, int count) {
 int MPIABI_Comm_split(const void* /*comm*/, int /*color*/, int key, const void** part) {
   const Comm* comm = next_split.exchange(nullptr);
   if (comm == nullptr || comm->rank() != key)
-    end_job("MPI_Comm_split: XLA needs a group that tutti.jax has not found in the compiled program");
+    end_job(
+        "MPI_Comm_split: XLA needs a group that tutti.jax has not found in the compiled program");
   *part = comm;
   return success;
 }
@@ -95,8 +98,8 @@ int MPIABI_Allreduce(const void* in, void* out, int count, const Datatype* type,
   return allreduce(in, out, count, type, op, comm);
 }
 
-int MPIABI_Allgather(const void* in, int in_count, const Datatype* in_type, void* out, int out_count,
-                     const Datatype* out_type, const void* comm) {
+int MPIABI_Allgather(const void* in, int in_count, const Datatype* in_type, void* out,
+                     int out_count, const Datatype* out_type, const void* comm) {
   return allgather(in, in_count, in_type, out, out_count, out_type, comm);
 }
 
@@ -107,25 +110,26 @@ int MPIABI_Reduce_scatter(const void* in, void* out, const int* counts, const Da
   if (std::count(counts, counts + comm.size(), counts[0]) != comm.size())
     end_job("MPI_Reduce_scatter: only equal counts are supported");
   const tutti_dtype dtype = dtype_of(function, type);
+  prepare_output(out, count_of(function, counts[0]), dtype);
   comm.collective(function, [&](tutti_comm* group) {
-    return tutti_reduce_scatter(group, in, out, count_of(function, counts[0]), dtype,
-                                op_of(function, op, dtype), nullptr, nullptr);
+    return tutti_reduce_scatter(group, in, out, counts[0], dtype, op_of(function, op, dtype),
+                                nullptr, nullptr);
   });
   return success;
 }
 
 // An MPI_Request is a work handle.
-int MPIABI_Isend(const void* in, int count, const Datatype* type, int peer, int tag, const void* comm,
-                 tutti_work** request) {
+int MPIABI_Isend(const void* in, int count, const Datatype* type, int peer, int tag,
+                 const void* comm, tutti_work** request) {
   const std::shared_lock guard = Comm::begin_call("MPI_Isend");
-  start("MPI_Isend", tutti_send, {in, count, type, peer, tag, comm}, nullptr, request);
+  send("MPI_Isend", {in, count, type, peer, tag, comm}, nullptr, request);
   return success;
 }
 
 int MPIABI_Irecv(void* out, int count, const Datatype* type, int peer, int tag, const void* comm,
                  tutti_work** request) {
   const std::shared_lock guard = Comm::begin_call("MPI_Irecv");
-  start("MPI_Irecv", tutti_recv, {out, count, type, peer, tag, comm}, nullptr, request);
+  receive("MPI_Irecv", {out, count, type, peer, tag, comm}, nullptr, request);
   return success;
 }
 
@@ -142,8 +146,8 @@ int MPIABI_Sendrecv(const void* in, int in_count, const Datatype* in_type, int t
   const std::shared_lock guard = Comm::begin_call(function);
   tutti_options both{.struct_size = sizeof both};
   check(function, tutti_batch_create(job_comm(), &both.batch));
-  start(function, tutti_recv, {out, out_count, out_type, source, out_tag, comm}, &both, nullptr);
-  start(function, tutti_send, {in, in_count, in_type, target, in_tag, comm}, &both, nullptr);
+  receive(function, {out, out_count, out_type, source, out_tag, comm}, &both, nullptr);
+  send(function, {in, in_count, in_type, target, in_tag, comm}, &both, nullptr);
   check(function, tutti_batch_post(both.batch, nullptr));
   check(function, tutti_batch_destroy(both.batch));
   return success;

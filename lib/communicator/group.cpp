@@ -1,5 +1,6 @@
-// tutti_comm_create_group. The parent's other ranks take no part, so its collectives cannot be used.
-// The members instead pass messages up and down a tree, whose nodes are positions in their list.
+// tutti_comm_create_group. The parent's other ranks take no part, so its collectives cannot be
+// used. The members instead pass messages up and down a tree, whose nodes are positions in their
+// list.
 #include <fmt/format.h>
 
 #include "lib/communicator/split.hpp"
@@ -26,7 +27,8 @@ class MemberTree {
   // No member returns before all have called.
   GroupTerms agree(GroupTerms terms) const {
     const size_t first_child = std::min(position_ * fan_out + 1, ranks_.size());
-    const auto children = ranks_.subspan(first_child, std::min(fan_out, ranks_.size() - first_child));
+    const auto children =
+        ranks_.subspan(first_child, std::min(fan_out, ranks_.size() - first_child));
     for (const int child : children) {
       GroupTerms below{};
       transfer(Transfer::Kind::receive, child, below);

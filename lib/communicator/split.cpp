@@ -41,8 +41,6 @@ std::vector<SplitEntry> gather_entries(Communicator& parent, SplitEntry mine) {
   return entries;
 }
 
-
-
 // A part that survives knows a death only by a lifeline, and a rank may die before it has any.
 // A rank that misses the first of these barriers cannot pass the second, so it never gets the part,
 // and counts as dead there. Any other rank has its lifelines. `part` is null if this rank's does
@@ -125,7 +123,8 @@ Communicator* split(Communicator& parent, int color, int key, Settings settings)
       std::vector<int> ranks(entries.size());
       std::ranges::transform(entries, ranks.begin(), &SplitEntry::rank);
       const SplitEntry strictest = std::ranges::min(entries, {}, &SplitEntry::silence_in_shrink);
-      part = open_part(parent, ranks, first.nonce, strictest.silence_in_shrink, std::move(settings));
+      part =
+          open_part(parent, ranks, first.nonce, strictest.silence_in_shrink, std::move(settings));
     }
     // After this, every member of a part answers for it.
     parent.run(collective(parent, Collective::barrier));

@@ -11,14 +11,11 @@ import argparse
 import json
 import os
 import platform
-
 import statistics
 import subprocess
 import sys
-
 from collections.abc import Callable
 from importlib.metadata import version
-
 from typing import Any
 
 import numpy as np
@@ -42,7 +39,9 @@ def with_jax(backend: str, world: tutti.Group) -> Summer:
     else:
         jax.distributed.initialize(free_addresses(world)[0], world.size, world.rank)
     mesh, rows = jax.make_mesh((world.size,), ("i",)), jax.P("i")
-    psum = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=rows, out_specs=jax.P()))
+    psum = jax.jit(
+        jax.shard_map(lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=rows, out_specs=jax.P())
+    )
 
     def summer(own: np.ndarray[Any, Any]) -> Callable[[], Any]:
         x = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, rows), own)
@@ -90,7 +89,15 @@ def run_rank(variant: str, sizes: list[int]) -> None:
 
 
 def run_job(variant: str, arguments: argparse.Namespace) -> list[float]:
-    command = ["mpirun.openmpi", "-n", "2", "--bind-to", arguments.bind_to, sys.executable, __file__]
+    command = [
+        "mpirun.openmpi",
+        "-n",
+        "2",
+        "--bind-to",
+        arguments.bind_to,
+        sys.executable,
+        __file__,
+    ]
     command += ["--as-rank-of", variant, "--sizes", *map(str, arguments.sizes)]
     output = subprocess.check_output(command, text=True, stdin=subprocess.DEVNULL)
     return list(json.loads(output.partition("seconds ")[2].splitlines()[0]))
@@ -106,7 +113,10 @@ def main() -> None:
     if arguments.as_rank_of:
         return run_rank(arguments.as_rank_of, arguments.sizes)
 
-    rounds = [{name: run_job(name, arguments) for name in arguments.variants} for _ in range(arguments.rounds)]
+    rounds = [
+        {name: run_job(name, arguments) for name in arguments.variants}
+        for _ in range(arguments.rounds)
+    ]
     results = []
     print(f"{'microseconds':14}" + "".join(f"{name:>14}" for name in arguments.variants))
     for index, size in enumerate(arguments.sizes):
@@ -115,8 +125,12 @@ def main() -> None:
         results.append({"case": size_name(size), "us": times, "samples": samples})
         print(f"{size_name(size):14}" + "".join(f"{time:14.1f}" for time in times.values()))
     if arguments.json:
-        versions = {name: version(name) for name in ("JAX", "MLX")} | {"Python": platform.python_version()}
-        arguments.json.write_text(json.dumps({"versions": versions, "ranks": 2, "results": results}, indent=1))
+        versions = {name: version(name) for name in ("JAX", "MLX")} | {
+            "Python": platform.python_version()
+        }
+        arguments.json.write_text(
+            json.dumps({"versions": versions, "ranks": 2, "results": results}, indent=1)
+        )
 
 
 if __name__ == "__main__":

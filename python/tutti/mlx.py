@@ -1,9 +1,7 @@
 """MLX on tutti: after tutti.mlx.init(), mx.distributed uses it. See docs/guide/mlx.md."""
 
-
 import functools
 import os
-
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +59,9 @@ def _limit_sizes() -> None:
         def call(*arguments: Any, **keywords: Any) -> Any:
             x = arguments[0] if arguments else keywords.get("x")
             if getattr(x, "size", 0) > _MAX_ELEMENTS:
-                raise tutti.Unsupported(f"MLX passes at most {_MAX_ELEMENTS} elements, not {x.size}")
+                raise tutti.Unsupported(
+                    f"MLX passes at most {_MAX_ELEMENTS} elements, not {x.size}"
+                )
             return function(*arguments, **keywords)
 
         return call

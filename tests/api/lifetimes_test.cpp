@@ -275,7 +275,8 @@ TEST_CASE("create_group refuses bad lists, and tells all members when they disag
       const tutti_status status = me.rank < 2    ? create({0, 1, 2})
                                   : lists_differ ? create({0, 2, 1})
                                                  : create({0, 1, 2}, {{"reproducible", "1"}});
-      RANK_FAILS(status, TUTTI_MISMATCH, "rank 0 and rank 2", "differ in the ranks or the settings");
+      RANK_FAILS(status, TUTTI_MISMATCH, "rank 0 and rank 2",
+                 "differ in the ranks or the settings");
       RANK_CHECK(part == nullptr);
     });
   }

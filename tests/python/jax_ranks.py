@@ -34,7 +34,9 @@ def array(mesh, spec, shape, dtype="float32"):
     """Small integers, whose sums and products are exact."""
     real, imaginary = np.random.default_rng(0).integers(-3, 4, (2, *shape))
     whole = (real + 1j * imaginary if "complex" in dtype else real).astype(jnp.dtype(dtype))
-    return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), lambda index: whole[index])
+    return jax.make_array_from_callback(
+        shape, NamedSharding(mesh, spec), lambda index: whole[index]
+    )
 
 
 def mapped(mesh, function):
@@ -59,7 +61,10 @@ def on_a_line():
     # Only the first and the last rank run this, before any group exists.
     ends = Mesh(np.array([devices[-1], devices[0]]), "i")
     if set(ends.devices) & set(results):
-        keep("ends", jax.jit(mapped(ends, lambda x: collectives(x, "i")))(array(ends, P("i"), (4, 2))))
+        keep(
+            "ends",
+            jax.jit(mapped(ends, lambda x: collectives(x, "i")))(array(ends, P("i"), (4, 2))),
+        )
 
     types = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 bfloat16 float32 float64 complex64 complex128"
     xs = [array(mesh, P("i"), (size * size, 2), dtype) for dtype in types.split()]
@@ -83,11 +88,16 @@ def on_a_line():
     a, b = array(mesh, P(None, "i"), (6, 4 * size)), array(mesh, P("i"), (4 * size, 2 * size))
     product = jax.value_and_grad(lambda a, b: ((a @ b) ** 2).sum(), (0, 1))
     keep("sharded jit", jax.jit(product)(a, b))
-    keep("reductions", jax.jit(lambda x: (x[:, 0].prod(), (x > 2).any(), (x > -9).all(), x.argmax()))(x))
+    keep(
+        "reductions",
+        jax.jit(lambda x: (x[:, 0].prod(), (x > 2).any(), (x > -9).all(), x.argmax()))(x),
+    )
     keep("resharding", jax.jit(lambda b: b, out_shardings=NamedSharding(mesh, P(None, "i")))(b))
     stored = serialize_executable.serialize(jax.jit(jnp.cumsum).lower(x).compile())
     keep("stored", serialize_executable.deserialize_and_load(*stored)(x))
-    assert multihost_utils.process_allgather(np.array(jax.process_index())).size == jax.process_count()
+    assert (
+        multihost_utils.process_allgather(np.array(jax.process_index())).size == jax.process_count()
+    )
 
 
 def on_a_grid():

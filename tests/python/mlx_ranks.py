@@ -130,7 +130,10 @@ def check_two_streams():
     stacked, other = inputs((1000,)), world.split(0)
     streams = {world: mx.new_stream(mx.cpu), other: mx.new_stream(mx.cpu)}
     calls = [(world, 1), (other, 2)][:: 1 if rank % 2 else -1]
-    totals = {factor: dist.all_sum(factor * stacked[rank], group=group, stream=streams[group]) for group, factor in calls}
+    totals = {
+        factor: dist.all_sum(factor * stacked[rank], group=group, stream=streams[group])
+        for group, factor in calls
+    }
     mx.eval(*totals.values())
     for factor, total in totals.items():
         same(total, factor * host(stacked).sum(0))
@@ -144,8 +147,13 @@ def check_layers():
     mx.random.seed(0)
     first, second, x = nn.Linear(16, 32), nn.Linear(32, 8), mx.random.normal((5, 16))
     whole = nn.Sequential(first, nn.Identity(), second)
-    sharded = nn.Sequential(shard_linear(first, "all-to-sharded"), nn.Identity(), shard_linear(second, "sharded-to-all"))
-    results = [mx.value_and_grad(lambda x, model=model: (model(x) ** 2).sum())(x) for model in (whole, sharded)]
+    sharded = nn.Sequential(
+        shard_linear(first, "all-to-sharded"), nn.Identity(), shard_linear(second, "sharded-to-all")
+    )
+    results = [
+        mx.value_and_grad(lambda x, model=model: (model(x) ** 2).sum())(x)
+        for model in (whole, sharded)
+    ]
     for expected, result in zip(*results, strict=True):
         np.testing.assert_allclose(host(result), host(expected), rtol=1e-4, atol=1e-5)
 

@@ -34,9 +34,18 @@ def test_one_rank_under_its_own_launcher(tmp_path):
     [
         ("dist.all_sum(mx.ones(5 if odd else 4))", ["MPI_Allreduce", "rank 2", "5", "4"]),
         ("dist.all_gather(mx.ones(4, mx.float16 if odd else mx.bfloat16))", ["rank 2", " float16"]),
-        ("(dist.all_min if odd else dist.all_max)(mx.ones(4, mx.float16))", ["rank 2", "min", "max"]),
-        ("dist.all_sum(mx.ones(5 if odd else 4), group=world.split(world.rank() % 2))", ["ranks 0,2"]),
-        ("dist.recv((5,), mx.float32, 0) if odd else dist.send(mx.ones(4), 2)", ["MPI_Recv", "rank 0"]),
+        (
+            "(dist.all_min if odd else dist.all_max)(mx.ones(4, mx.float16))",
+            ["rank 2", "min", "max"],
+        ),
+        (
+            "dist.all_sum(mx.ones(5 if odd else 4), group=world.split(world.rank() % 2))",
+            ["ranks 0,2"],
+        ),
+        (
+            "dist.recv((5,), mx.float32, 0) if odd else dist.send(mx.ones(4), 2)",
+            ["MPI_Recv", "rank 0"],
+        ),
     ],
     ids=["count", "type", "operator", "in a part", "message"],
 )

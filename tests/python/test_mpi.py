@@ -1,11 +1,10 @@
 """What JAX and MLX share, since both run on compat/mpi: launchers, training, and the end of a job."""
 
-
 import re
 import sys
 
 import pytest
-from ranks import PROGRAMS, ROOT, ends_of,  interpreters, job_variables, output_of
+from ranks import PROGRAMS, ROOT, ends_of, interpreters, job_variables, output_of
 
 # Each defines `rank`, and `total`, which gives the sum of a 1 from each rank.
 STARTS = {
@@ -41,7 +40,10 @@ def test_without_a_launcher_strict_is_an_error(framework):
 @pytest.mark.parametrize(
     "framework, launcher",
     [
-        ("jax", ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 3, sys.executable]),
+        (
+            "jax",
+            ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 3, sys.executable],
+        ),
         ("mlx", [PROGRAMS / "tutti-run", "-n", 8]),
     ],
 )
@@ -66,7 +68,9 @@ def test_a_killed_rank_is_named_by_one_that_calls_and_one_that_does_not(framewor
         (killed := processes.pop(victim)).kill()
         for status, output, errors in ends_of(processes):
             assert (status, output) == (1, "")
-            assert re.search(rf"rank {victim} \(host \S+, pid {killed.pid}\)", errors.splitlines()[-1])
+            assert re.search(
+                rf"rank {victim} \(host \S+, pid {killed.pid}\)", errors.splitlines()[-1]
+            )
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def _ask_for(group: tuple[Any, ...]) -> None:
         return jax.lax.ppermute(jax.lax.axis_index("group"), "group", [(0, 0)])  # type: ignore[no-any-return]
 
     mesh, whole = jax.sharding.Mesh(np.array(group), "group"), jax.sharding.PartitionSpec()
-    program = jax.jit(jax.shard_map(keep_own_data, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False))
+    program = jax.jit(
+        jax.shard_map(keep_own_data, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False)
+    )
     ranks = (ctypes.c_int * len(group))(*(device.process_index for device in group))
     _mpi.library.tutti_mpi_prepare_split(ranks, len(group))
     program().block_until_ready()

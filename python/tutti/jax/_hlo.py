@@ -27,9 +27,13 @@ def groups_in(executable: Any, devices: int) -> Iterator[list[int]]:
     options.print_operand_shape = True
     for module in executable.hlo_modules():
         for line in module.to_string(options).splitlines():
-            if ("replica_groups=" in line or "source_target_pairs=" in line) and (match := _COLLECTIVE.search(line)):
+            if ("replica_groups=" in line or "source_target_pairs=" in line) and (
+                match := _COLLECTIVE.search(line)
+            ):
                 _check_counts(match)
-                yield from parse_groups(match["attributes"].partition("replica_groups=")[2], devices)
+                yield from parse_groups(
+                    match["attributes"].partition("replica_groups=")[2], devices
+                )
 
 
 def parse_groups(text: str, devices: int) -> list[list[int]]:
@@ -78,8 +82,12 @@ def _check_counts(collective: re.Match[str]) -> None:
     """XLA cuts a count to 32 bits for MPI, which would leave most of a larger array unsent."""
     kind = collective["kind"]
     in_bytes = kind in ("all-to-all", "collective-permute")
-    for bits, shape in _ARRAY.findall(collective["result" if kind == "reduce-scatter" else "operands"]):
+    for bits, shape in _ARRAY.findall(
+        collective["result" if kind == "reduce-scatter" else "operands"]
+    ):
         count = math.prod(_numbers(shape)) * (max(int(bits or 8) // 8, 1) if in_bytes else 1)
         if count > _MAX_COUNT:
             unit = "bytes" if in_bytes else "elements"
-            raise tutti.Unsupported(f"XLA passes at most {_MAX_COUNT} {unit} to {kind}, not {count}")
+            raise tutti.Unsupported(
+                f"XLA passes at most {_MAX_COUNT} {unit} to {kind}, not {count}"
+            )

@@ -1,7 +1,5 @@
 """The start and the end of a JAX job."""
 
-
-
 import jax
 
 import tutti

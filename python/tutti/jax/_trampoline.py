@@ -14,7 +14,17 @@ import tutti
 from tutti import _mpi
 
 # The fields of 64-bit ELF that matter here.
-_SECTION = np.dtype([("name", "u4"), ("type", "u4"), ("", "V16"), ("offset", "u8"), ("size", "u8"), ("link", "u4"), ("", "V20")])
+_SECTION = np.dtype(
+    [
+        ("name", "u4"),
+        ("type", "u4"),
+        ("", "V16"),
+        ("offset", "u8"),
+        ("size", "u8"),
+        ("link", "u4"),
+        ("", "V20"),
+    ]
+)
 _SYMBOL = np.dtype([("name", "u4"), ("", "V4"), ("value", "u8"), ("size", "u8")])
 _SYMBOL_TABLE = 2
 
@@ -23,7 +33,9 @@ def bind() -> None:
     if _mpi.library.tutti_mpi_is_bound():
         return
     path = Path(jaxlib.__file__).with_name("libjax_common.so")
-    flag, function = (_offset_of(name, path) for name in ("did_init_mpitrampoline", "mpitrampoline_init"))
+    flag, function = (
+        _offset_of(name, path) for name in ("did_init_mpitrampoline", "mpitrampoline_init")
+    )
     # A library's handle points to its link_map, which starts with the address of the library.
     base = ctypes.c_size_t.from_address(ctypes.CDLL(str(path))._handle).value
     ctypes.c_bool.from_address(base + flag).value = False
@@ -37,7 +49,9 @@ def _offset_of(name: str, path: Path) -> int:
         start, count = int(file[40:48].view("u8")[0]), int(file[60:62].view("u2")[0])
         sections = np.frombuffer(file, _SECTION, count, start)
         for table in sections[sections["type"] == _SYMBOL_TABLE]:
-            symbols, names = (file[part["offset"] :][: part["size"]] for part in (table, sections[table["link"]]))
+            symbols, names = (
+                file[part["offset"] :][: part["size"]] for part in (table, sections[table["link"]])
+            )
             position = names.tobytes().find(f"\0{name}\0".encode()) + 1
             symbols = symbols.view(_SYMBOL)
             if position > 0 and len(found := symbols[symbols["name"] == position]) == 1:
