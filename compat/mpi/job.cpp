@@ -15,6 +15,7 @@
 namespace tutti::mpi {
 namespace {
 
+constexpr const char* exit_label = "notice of exit";
 constexpr uint64_t exit_tag = 0;
 constexpr uint64_t exit_seen_tag = 1;
 
@@ -34,7 +35,8 @@ int monitor_neighbor(int offset) {
 
 void monitor_next_rank() {
   const int next = monitor_neighbor(1);
-  const tutti_options forever{.struct_size = sizeof forever, .timeout = INFINITY};
+  const tutti_options forever{
+      .struct_size = sizeof forever, .timeout = INFINITY, .label = exit_label};
   if (tutti_recv(monitor, nullptr, 0, TUTTI_UINT8, next, exit_tag, &forever, nullptr) != TUTTI_OK)
     end_job(tutti_last_error());
   tutti_send(monitor, nullptr, 0, TUTTI_UINT8, next, exit_seen_tag, nullptr, nullptr);
@@ -91,7 +93,8 @@ void announce_exit() {
   if (tutti_comm_size(monitor) == 1) return;
   // The reply shows that the message has arrived. Both calls fail if that rank has exited first.
   const int previous = monitor_neighbor(-1);
-  if (tutti_send(monitor, nullptr, 0, TUTTI_UINT8, previous, exit_tag, nullptr, nullptr) ==
+  const tutti_options notice{.struct_size = sizeof notice, .label = exit_label};
+  if (tutti_send(monitor, nullptr, 0, TUTTI_UINT8, previous, exit_tag, &notice, nullptr) ==
       TUTTI_OK)
     tutti_recv(monitor, nullptr, 0, TUTTI_UINT8, previous, exit_seen_tag, nullptr, nullptr);
 }

@@ -34,8 +34,10 @@ Summer = Callable[[np.ndarray[Any, Any]], Callable[[], Any]]
 def with_jax(backend: str, world: tutti.Group) -> Summer:
     import jax
 
+    from tutti.jax import init
+
     if backend == "tutti":
-        tutti.jax.init()
+        init()
     else:
         jax.distributed.initialize(free_addresses(world)[0], world.size, world.rank)
     mesh, rows = jax.make_mesh((world.size,), ("i",)), jax.P("i")
@@ -53,8 +55,10 @@ def with_jax(backend: str, world: tutti.Group) -> Summer:
 def with_mlx(backend: str, world: tutti.Group) -> Summer:
     import mlx.core as mx
 
+    from tutti.mlx import init
+
     if backend == "tutti":
-        group = tutti.mlx.init()
+        group = init()
     elif backend == "ring":
         group = join_mlx_ring(world)
     else:

@@ -8,17 +8,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tutti import _core
-from tutti._group import Group
 
 _PATH = str(Path(_core.__file__).parent / "lib" / "libtutti_mpi.so")
 library = ctypes.CDLL(_PATH)
 _has_joined = False
 
 
-def join(group: Group) -> None:
-    """A collective that makes the group's ranks those of MPI_COMM_WORLD, once for the process."""
+def join(group: Any) -> None:
+    """A collective that makes a Group's ranks those of MPI_COMM_WORLD, once for the process."""
     global _has_joined
     if _has_joined:
         return

@@ -57,11 +57,9 @@ def _limit_sizes() -> None:
     def limited(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
-            x = arguments[0] if arguments else keywords.get("x")
-            if getattr(x, "size", 0) > _MAX_ELEMENTS:
-                raise tutti.Unsupported(
-                    f"MLX passes at most {_MAX_ELEMENTS} elements, not {x.size}"
-                )
+            size = getattr(arguments[0] if arguments else keywords.get("x"), "size", 0)
+            if size > _MAX_ELEMENTS:
+                raise tutti.Unsupported(f"MLX passes at most {_MAX_ELEMENTS} elements, not {size}")
             return function(*arguments, **keywords)
 
         return call

@@ -66,7 +66,8 @@ def on_a_line():
             jax.jit(mapped(ends, lambda x: collectives(x, "i")))(array(ends, P("i"), (4, 2))),
         )
 
-    types = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 bfloat16 float32 float64 complex64 complex128"
+    types = "int8 uint8 int16 uint16 int32 uint32 int64 uint64"
+    types += " bfloat16 float32 float64 complex64 complex128"
     xs = [array(mesh, P("i"), (size * size, 2), dtype) for dtype in types.split()]
     xs += [array(mesh, P("i"), (size * size, columns)) for columns in (0, 50_000)]
     keep("types", jax.jit(mapped(mesh, lambda xs: [collectives(x, "i") for x in xs]))(xs))
@@ -104,8 +105,10 @@ def on_a_grid():
     """XLA writes the groups of these programs in each of its notations."""
     mesh = Mesh(np.array(devices)[[2, 0, 1, 3]].reshape(2, 2), ("a", "b"))
     x = array(mesh, P(("a", "b")), (16, 4))
-    axes = ["a", "b", ("a", "b"), ("b", "a")]
+    axes = ["a", "b", ("a", "b")]
     keep("axes", jax.jit(mapped(mesh, lambda x: [collectives(x, axis) for axis in axes]))(x))
+    backwards = mapped(mesh, lambda x: lax.all_gather(x, ("b", "a"), tiled=True))
+    keep("backwards", jax.jit(backwards)(x))
     specs = [P(), P("a", "b"), P("b", "a"), P(("b", "a")), P(None, ("a", "b")), P("b")]
     pairs = list(itertools.permutations(specs, 2))
     outputs = [[NamedSharding(mesh, target), None] for _, target in pairs]

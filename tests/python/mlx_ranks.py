@@ -1,4 +1,4 @@
-"""What each rank of an MLX job checks, against what NumPy or MLX computes from all ranks' inputs."""
+"""Each rank of an MLX job checks its results against those computed from all ranks' inputs."""
 
 import gc
 import os

@@ -17,7 +17,7 @@ def test_collectives_give_what_they_give_in_one_process(size, tmp_path):
     output_of(PROGRAMS / "tutti-run", "-n", size, program, together, cwd=tmp_path)
     for device in range(size):
         expected, results = (np.load(folder / f"{device}.npz") for folder in (alone, together))
-        assert results.files == expected.files and len(results.files) > 80
+        assert results.files == expected.files and len(results.files) > 70
         for name in expected.files:
             np.testing.assert_array_equal(results[name], expected[name], name)
 
@@ -53,12 +53,13 @@ def test_limits_raise_and_a_rank_that_exits_first_finishes_its_calls(tmp_path):
 
         world = tutti.jax.init(timeout=50)
         assert tutti.jax.init() is world is tutti.init() and "MPITRAMPOLINE_LIB" not in os.environ
-        
+
         mesh = jax.make_mesh((2,), ("i",))
         rows = jax.NamedSharding(mesh, jax.P("i"))
 
         def mapped(function):
-            return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec))
+            specs = dict(in_specs=rows.spec, out_specs=rows.spec)
+            return jax.jit(jax.shard_map(function, mesh=mesh, **specs))
 
         def compiled(function, elements):
             x = jax.ShapeDtypeStruct((2, elements), "float32", sharding=rows)

@@ -1,4 +1,4 @@
-"""What JAX and MLX share, since both run on compat/mpi: launchers, training, and the end of a job."""
+"""What JAX and MLX share, since both run on compat/mpi: training, and the end of a job."""
 
 import re
 import sys

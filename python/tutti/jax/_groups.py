@@ -8,7 +8,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -19,11 +19,12 @@ import tutti
 from tutti import _mpi
 from tutti.jax import _hlo
 
+_Program = Callable[[], jax.Array]
+
 _THREAD_NAME = "tutti-jax-groups"
-# Another thread has none of the caller's traces, meshes or other contexts.
-_worker = ThreadPoolExecutor(1, _THREAD_NAME)
+_lock = threading.Lock()
 # For each group that XLA has, its small program.
-_programs: dict[tuple[Any, ...], Callable[[], jax.Array]] = {}
+_programs: dict[tuple[Any, ...], _Program] = {}
 
 
 def prepare_at_each_load() -> None:
@@ -32,7 +33,7 @@ def prepare_at_each_load() -> None:
 
     @functools.wraps(load)
     def prepare_and_load(self: Any) -> Any:
-        is_ours = threading.current_thread().name.startswith(_THREAD_NAME)
+        is_ours = threading.current_thread().name == _THREAD_NAME
         if self.backend.platform == "cpu" and len(self.device_list) > 1 and not is_ours:
             _prepare(self.xla_executable, list(self.device_list))
         return load(self)
@@ -51,14 +52,26 @@ def _prepare(executable: Any, devices: list[Any]) -> None:
         if jax.local_device_count("cpu") > 1:
             raise tutti.Unsupported("XLA's collectives on MPI need one CPU device in each process")
         group = tuple(devices[position] for position in positions)
-        if group not in _programs and jax.local_devices(backend="cpu")[0] in group:
-            _worker.submit(_ask_for, group).result()
+        with _lock:
+            if group not in _programs and jax.local_devices(backend="cpu")[0] in group:
+                _programs[group] = _on_new_thread(functools.partial(_ask_for, group))
 
 
-def _ask_for(group: tuple[Any, ...]) -> None:
-    if group in _programs:
-        return
+def _on_new_thread(function: Callable[[], _Program]) -> _Program:
+    """It has none of the caller's traces or meshes. A pool would close when the main thread ends."""
+    future: Future[_Program] = Future()
 
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    return future.result()
+
+
+def _ask_for(group: tuple[Any, ...]) -> _Program:
     def keep_own_data() -> jax.Array:
         """This permutation sends nothing, and so waits for no other rank."""
         return jax.lax.ppermute(jax.lax.axis_index("group"), "group", [(0, 0)])  # type: ignore[no-any-return]
@@ -70,4 +83,4 @@ def _ask_for(group: tuple[Any, ...]) -> None:
     ranks = (ctypes.c_int * len(group))(*(device.process_index for device in group))
     _mpi.library.tutti_mpi_prepare_split(ranks, len(group))
     program().block_until_ready()
-    _programs[group] = program
+    return program

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from jax._src.lib import hlo
+from jax._src.lib import hlo  # type: ignore[attr-defined]
 
 import tutti
 
 _COLLECTIVE = re.compile(
-    r" = (?P<result>.*?) (?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)"
+    r" = (?P<result>.*?) "
+    r"(?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)"
     r"(?:-start)?\((?P<operands>[^)]*)\)(?P<attributes>.*)"
 )
 _ARRAY = re.compile(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]")

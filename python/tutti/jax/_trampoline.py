@@ -53,7 +53,7 @@ def _offset_of(name: str, path: Path) -> int:
                 file[part["offset"] :][: part["size"]] for part in (table, sections[table["link"]])
             )
             position = names.tobytes().find(f"\0{name}\0".encode()) + 1
-            symbols = symbols.view(_SYMBOL)
-            if position > 0 and len(found := symbols[symbols["name"] == position]) == 1:
+            entries = np.frombuffer(symbols, _SYMBOL)
+            if position > 0 and len(found := entries[entries["name"] == position]) == 1:
                 return int(found["value"][0])
     raise tutti.Unsupported("with this build of jaxlib, import tutti.jax before jax")
