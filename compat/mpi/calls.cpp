@@ -15,6 +15,7 @@ pid_t joined_process = 0;
 // of an uncaught exception. So a rank leaves only here, where the exit status is known.
 void leave_at_exit(int status, void* /*context*/) {
   if (getpid() != joined_process) return;
+  status &= 0xff;
   if (status != 0) return abort_job(fmt::format("it exits with status {}", status));
   Comm::leave();
   announce_exit();

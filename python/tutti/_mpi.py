@@ -1,8 +1,8 @@
 """Loads libtutti_mpi, the part of MPI that JAX and MLX use. compat/mpi has its source."""
 
-import atexit
 import contextlib
 import ctypes
+import functools
 import io
 import os
 import sys
@@ -15,34 +15,51 @@ from tutti import _core
 _PATH = str(Path(_core.__file__).parent / "lib" / "libtutti_mpi.so")
 library = ctypes.CDLL(_PATH)
 _has_joined = False
+_process_with_peers: int | None = None
+_uncaught: BaseException | None = None
+# For each framework in use, a function that waits for the calls that it has queued.
+queues: list[Callable[[], None]] = []
 
 
 def join(group: Any) -> None:
     """A collective that makes a Group's ranks those of MPI_COMM_WORLD, once for the process."""
-    global _has_joined
+    global _has_joined, _process_with_peers
     if _has_joined:
         return
     group._comm.call_native(ctypes.cast(library.tutti_mpi_join, ctypes.c_void_p).value or 0)
     _has_joined = True
+    if group.size == 1:
+        return
+    _process_with_peers = os.getpid()
+    sys.excepthook = functools.partial(_note_uncaught, sys.excepthook)
     # A failure ends the process at once, which would lose what Python has buffered.
-    if group.size > 1 and isinstance(sys.stdout, io.TextIOWrapper):
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
 
 
-def finish_at_exit(finish: Callable[[], None]) -> None:
-    """`finish` may wait for other ranks. After an uncaught exception the job ends instead."""
-    process = os.getpid()
+def _note_uncaught(hook: Callable[..., Any], kind: type, error: BaseException, trace: Any) -> None:
+    global _uncaught
+    if not hasattr(sys, "ps1"):  # An interactive interpreter goes on.
+        _uncaught = error
+    hook(kind, error, trace)
 
-    def run() -> None:
-        if os.getpid() != process:
-            return
-        error = getattr(sys, "last_value", None)
-        if error is None or hasattr(sys, "ps1"):
-            return finish()
+
+def finish(then: Callable[[], None] = lambda: None) -> None:
+    """An exit handler, which makes the calls that other ranks may need, or else ends the job.
+
+    Register it on import, so that it runs after the program's own handlers.
+    """
+    if os.getpid() != _process_with_peers:
+        return
+    try:
+        if _uncaught is not None:
+            raise _uncaught
+        for wait in queues:
+            wait()
+        then()
+    except BaseException as error:
         sys.stdout.flush()
         library.tutti_mpi_end(f"{type(error).__name__}: {error}"[:1000].encode(errors="replace"))
-
-    atexit.register(run)
 
 
 @contextlib.contextmanager

@@ -121,6 +121,12 @@ def check_transformations():
     same(mx.grad(lambda x: (dist.all_sum(x) ** 2).sum())(x), 2 * total)
     same(mx.grad(lambda x: (dist.all_gather(x) ** 2).sum())(x), 2 * x)
     same(mx.vmap(dist.all_sum, 1, 1)(x), total)
+    for axis in [0, 1]:
+        batched = mx.vmap(dist.all_gather, axis)(x)
+        same(batched, np.concatenate(np.moveaxis(host(stacked), axis + 1, 1), 1))
+    same(mx.vmap(mx.vmap(dist.all_gather))(x), np.moveaxis(host(stacked), 0, -1))
+    same(mx.vmap(mx.grad(lambda x: (dist.all_gather(x) ** 2).sum()))(x), 2 * x)
+    same(mx.jvp(dist.all_sum, [x], [2 * x])[1][0], 2 * total)
     compiled = mx.compile(lambda x: dist.all_max(2 * dist.all_sum(x) + rank))
     for factor in [1, 3]:
         same(compiled(factor * x), 2 * factor * total + size - 1)

@@ -90,6 +90,45 @@ def test_a_rank_that_ends_early_leaves_no_other_waiting(framework, ending, statu
     assert early[0] in (status, 1 if status == 0 else status)
 
 
+def test_a_jax_rank_that_exits_leaves_none_waiting_on_the_tutti_group():
+    source = "import tutti; world = tutti.jax.init()\nif world.rank == 0: world.barrier()"
+    with interpreters(source, job_variables(2)) as processes:
+        status, _, errors = ends_of(processes)[0]
+    assert status == 1 and "PeerLost: rank 1" in errors.splitlines()[-1]
+
+
+def test_a_program_with_both_frameworks_and_work_after_its_last_line_ends_well():
+    source = """
+        import atexit, sys, threading, time
+        import jax, mlx.core as mx, tutti.jax, tutti.mlx
+
+        def total(count):
+            return int(jax.numpy.ones(2 * count, out_sharding=jax.P("i")).sum())
+
+        def late():
+            time.sleep(0.2)
+            with jax.set_mesh(jax.sharding.Mesh(jax.devices()[::-1], "i", mesh.axis_types)):
+                print(total(1))
+
+        def last():
+            print(total(2))
+            x = mx.ones((500, 500))
+            for _ in range(10 * rank):
+                x = x @ x / 500
+            x = mx.distributed.all_sum(x)
+            mx.async_eval(x) if rank else print(x[0, 0].item())
+
+        atexit.register(last)
+        rank = tutti.mlx.init().rank()
+        tutti.jax.init()
+        jax.set_mesh(mesh := jax.make_mesh((2,), ("i",)))
+        sys.last_value = AssertionError()  # as pytest leaves it after an expected failure
+        threading.Thread(target=late).start()
+    """
+    with interpreters(source, job_variables(2)) as processes:
+        assert ends_of(processes) == [(0, "2\n4\n2.0\n", ""), (0, "2\n4\n", "")]
+
+
 def test_a_rank_may_exit_while_others_go_on():
     source = """if True:
         part = mx.distributed.init().split(rank // 2)

@@ -58,7 +58,7 @@ def _prepare(executable: Any, devices: list[Any]) -> None:
 
 
 def _on_new_thread(function: Callable[[], _Program]) -> _Program:
-    """It has none of the caller's traces or meshes. A pool would close when the main thread ends."""
+    """It has none of the caller's traces or meshes. A pool would end with the main thread."""
     future: Future[_Program] = Future()
 
     def run() -> None:
@@ -77,9 +77,8 @@ def _ask_for(group: tuple[Any, ...]) -> _Program:
         return jax.lax.ppermute(jax.lax.axis_index("group"), "group", [(0, 0)])  # type: ignore[no-any-return]
 
     mesh, whole = jax.sharding.Mesh(np.array(group), "group"), jax.sharding.PartitionSpec()
-    program = jax.jit(
-        jax.shard_map(keep_own_data, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False)
-    )
+    mapped = jax.shard_map(keep_own_data, mesh=mesh, in_specs=(), out_specs=whole, check_vma=False)
+    program: _Program = jax.jit(mapped).lower().compile()
     ranks = (ctypes.c_int * len(group))(*(device.process_index for device in group))
     _mpi.library.tutti_mpi_prepare_split(ranks, len(group))
     program().block_until_ready()

@@ -1,5 +1,7 @@
 """The start and the end of a JAX job."""
 
+import atexit
+
 import jax
 
 import tutti
@@ -7,7 +9,7 @@ from tutti import _mpi
 from tutti.jax import _groups, _trampoline
 from tutti.jax._coordinator import Coordinator
 
-_has_started = False
+_job: tuple[tutti.Group, Coordinator] | None = None
 
 
 def init(strict: bool = False, **settings: object) -> tutti.Group:
@@ -15,22 +17,29 @@ def init(strict: bool = False, **settings: object) -> tutti.Group:
 
     With no launcher and no settings JAX stays a single process, which `strict` makes an error.
     """
-    global _has_started
+    global _job
     world = tutti.init(strict, **settings)
-    if _has_started or world.size == 1:
+    if _job is not None or world.size == 1:
         return world
     _mpi.join(world)
     _trampoline.bind()
-    coordinator = Coordinator(world)
+    _job = world, Coordinator(world)
     jax.config.update("jax_cpu_collectives_implementation", "mpi")
     _groups.prepare_at_each_load()
-    _mpi.finish_at_exit(lambda: _finish(coordinator))
-    _has_started = True
+    _mpi.queues.append(_groups.await_dispatched)
+    # The ranks exchange their devices here, where none can be late or have gone.
+    jax.devices()
     return world
 
 
-def _finish(coordinator: Coordinator) -> None:
+def _leave() -> None:
     """JAX's shutdown waits for all ranks, so none may be left waiting for this one in a call."""
-    _groups.await_dispatched()
+    if _job is None:
+        return
+    world, coordinator = _job
     _mpi.library.tutti_mpi_leave()
+    world._comm.close_in_background()  # type: ignore[attr-defined]
     coordinator.close()
+
+
+atexit.register(_mpi.finish, _leave)
