@@ -65,7 +65,6 @@ def test_an_array_past_the_limit_of_mpi_is_refused():
         for call in [dist.all_sum, dist.all_min, dist.all_max, dist.all_gather]:
             with pytest.raises(tutti.Unsupported, match="at most 2147483647 elements"):
                 call(huge)
-            
         with pytest.raises(tutti.Unsupported):
             dist.send(huge, 1 - world.rank())
     """
