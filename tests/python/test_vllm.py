@@ -160,8 +160,6 @@ def test_collectives_give_what_one_process_computes(with_vllm, tmp_path, transpo
     def check(tp, inputs):
         rank, x, total = tp.rank_in_group, inputs[tp.rank_in_group], sum(inputs)
         before = x.clone()
-        assert_equal(result := tp.all_reduce(x), total)
-        assert result.stride() == torch.empty_like(x).stride()
         for dim in (0, 1, 2, -1):
             joined = torch.cat(inputs, dim)
             assert_equal(result := tp.all_gather(x, dim), joined)
@@ -179,6 +177,8 @@ def test_collectives_give_what_one_process_computes(with_vllm, tmp_path, transpo
                 assert_equal(tp.all_gatherv([part, part.int()], dim, sizes), [total, total.int()])
         assert_equal(tp.all_gatherv(x), torch.cat(inputs))
         assert_equal(x, before)
+        assert tp.all_reduce(x) is x
+        assert_equal(x, total)
 
     def main(rank):
         with worker(rank, tmp_path, tp=size) as vllm, torch.inference_mode():
@@ -190,7 +190,8 @@ def test_collectives_give_what_one_process_computes(with_vllm, tmp_path, transpo
                     check(tp, [layout(tensor_of(r, 6, 6, 3, dtype=dtype)) for r in range(size)])
             for tokens in (0, 1, 700):  # The last is a prefill of more than 4 MiB.
                 inputs = [tensor_of(r, tokens, 3072) for r in range(size)]
-                assert_equal(vllm.tensor_model_parallel_all_reduce(inputs[rank]), sum(inputs))
+                total = vllm.tensor_model_parallel_all_reduce(inputs[rank].clone())
+                assert_equal(total, sum(inputs))
                 assert_equal(
                     vllm.tensor_model_parallel_all_gather(inputs[rank]), torch.cat(inputs, 1)
                 )
@@ -230,9 +231,9 @@ def test_parallel_layers_give_what_one_process_computes(with_vllm, tmp_path):
 
 
 def check_declaration(*arguments):
-    """PyTorch's own check that vLLM's operator does what it declares to the compiler."""
+    """PyTorch's own check that the operator does what it declares to the compiler."""
     checks = "test_schema", "test_faketensor"
-    torch.library.opcheck(torch.ops.vllm.all_reduce, arguments, test_utils=checks)
+    torch.library.opcheck(torch.ops.tutti.vllm_all_reduce, arguments, test_utils=checks)
 
 
 def test_a_compiled_block_gives_what_one_process_computes(with_vllm, tmp_path):
@@ -252,7 +253,11 @@ def test_a_compiled_block_gives_what_one_process_computes(with_vllm, tmp_path):
                 x = tensor_of(2, tokens, 8, dtype=torch.float32)
                 result = block(x, up.chunk(2, 1)[rank], down.chunk(2)[rank])
                 assert_equal(result, 2 * (x @ up).relu() @ down)
-            check_declaration(x.T, vllm.get_tp_group().unique_name)
+            tp = vllm.get_tp_group()
+            check_declaration(x.T.clone(), tp.unique_name)
+            # Any other call breaks the graph.
+            gather = torch.compile(lambda x: tp.all_gatherv(x + 1, 0, [5, 2]) * 2, backend="eager")
+            assert_equal(gather(x[: 5 - 3 * rank]), 2 * torch.cat([x, x[:2]]) + 2)
 
     with_vllm(2, main)
 
@@ -346,7 +351,7 @@ def test_batch_invariance_fixes_the_order_of_a_sum(with_vllm, tmp_path):
         with worker(rank, tmp_path, tp=3) as vllm:
             for tokens in (1, 300):
                 a, b, c = mine = inputs[:, :tokens]
-                assert_equal(vllm.tensor_model_parallel_all_reduce(mine[rank]), a + b + c)
+                assert_equal(vllm.tensor_model_parallel_all_reduce(mine[rank].clone()), a + b + c)
 
     with_vllm(3, main, each_with(3, {"VLLM_BATCH_INVARIANT": "1", "TUTTI_ALGORITHM": "ring"}))
 

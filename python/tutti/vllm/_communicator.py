@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
+from torch.compiler import is_dynamo_compiling
 from vllm import envs
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
@@ -16,19 +17,32 @@ from vllm.distributed.utils import get_distributed_timeout_or_none
 
 from tutti import _shutdown
 from tutti._errors import InvalidArgument
+from tutti._group import Group
 from tutti._work import Work
 from tutti.torch import _joining
-from tutti.torch._interpreter import never_compiled
 from tutti.vllm import _tensor_dicts
 from tutti.vllm._binding import binding_settings
 
+# By vLLM's name for each, which is the same in every run, as its cache of compiled graphs needs.
+_groups: dict[str, Group] = {}
 
-@never_compiled
+
+def _all_reduce(x: Tensor, name: str) -> None:
+    _groups[name].allreduce(x, "sum", x)
+
+
+# vLLM's own operator returns a new tensor, and takes longer to call than a small sum does to run.
+_library = torch.library.Library("tutti", "FRAGMENT")
+_library.define("vllm_all_reduce(Tensor(a!) x, str name) -> ()")
+_library.impl("vllm_all_reduce", _all_reduce, "CPU")
+torch.library.register_fake("tutti::vllm_all_reduce", lambda x, name: None, lib=_library)
+
+
 class TuttiCommunicator(CpuCommunicator):
     """It calls a tutti.Group of its own, which costs less than a call through torch.distributed.
 
-    Compiled code takes a result to be a new tensor with the strides that vLLM's operators declare:
-    the input's for all_reduce, and contiguous ones for the rest. Ranks are those within the group.
+    The compiler cannot trace tutti, so it gets operators. Those of vLLM call the same method again
+    at run time, and declare that its result is contiguous. Ranks are those within the group.
     """
 
     supports_tensor_dict = True
@@ -54,15 +68,22 @@ class TuttiCommunicator(CpuCommunicator):
         }
         store = PrefixStore("tutti", cpu_group.get_group_store())
         self.group = _joining.through_store(store, self.rank_in_group, self.world_size, settings)
+        _groups[unique_name] = self.group
         self._sends: dict[int, list[Work[None]]] = {}  # by peer, those of the last dictionary
         if self.use_all2all:
             self.all2all_manager = AgRsAll2AllManager(cpu_group)
 
-    def all_reduce(self, input_: Tensor) -> Any:
-        out = None if input_.is_contiguous() else torch.empty_like(input_)
-        return self.group.allreduce(input_, "sum", out)
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        """In place, as in CpuCommunicator."""
+        if is_dynamo_compiling():
+            torch.ops.tutti.vllm_all_reduce(input_, self.unique_name)
+        else:
+            self.group.allreduce(input_, "sum", input_)
+        return input_
 
-    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Any:
+        if is_dynamo_compiling():
+            return torch.ops.vllm.all_gather(input_, dim, self.world_size, self.unique_name)
         parts = self.group.allgather(input_[None], rows=[1] * self.world_size)
         return _join(parts, dim)
 
@@ -79,6 +100,8 @@ class TuttiCommunicator(CpuCommunicator):
         return self.group.allgather(input_.movedim(dim, 0), rows=rows).movedim(0, dim).contiguous()
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Any:
+        if is_dynamo_compiling():
+            return torch.ops.vllm.reduce_scatter(input_, dim, self.world_size, self.unique_name)
         return self.reduce_scatterv(input_, dim)
 
     def reduce_scatterv(
@@ -109,6 +132,7 @@ class TuttiCommunicator(CpuCommunicator):
         return _tensor_dicts.recv(self.group, src)
 
     def destroy(self) -> None:
+        _groups.pop(self.unique_name, None)
         _shutdown.close(self.group._comm, raise_remote=False)
 
 

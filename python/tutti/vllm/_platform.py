@@ -22,11 +22,6 @@ class TuttiPlatform(_CpuPlatform):
         return "tutti.vllm._communicator.TuttiCommunicator"
 
     @classmethod
-    def use_custom_op_collectives(cls) -> bool:
-        """A compiled model then calls the communicator, which the compiler cannot trace."""
-        return True
-
-    @classmethod
     def stateless_init_device_torch_dist_pg(
         cls,
         backend: str,
