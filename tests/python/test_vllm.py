@@ -215,6 +215,7 @@ def test_parallel_layers_give_what_one_process_computes(with_vllm, tmp_path):
         from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
         from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+        torch.compiler.set_stance("force_eager")  # or the embedding would wait for a C++ compiler
         with worker(rank, tmp_path, tp=2), torch.no_grad():
             model = torch.nn.Sequential(
                 VocabParallelEmbedding(128, 16),
