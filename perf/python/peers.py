@@ -14,8 +14,9 @@ import tutti
 def free_addresses(group: tutti.Group) -> list[str]:
     """One for each rank."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        ports = group.allgather(np.array(listener.getsockname()[1]))
-    return [f"127.0.0.1:{port}" for port in ports]
+        own = listener.getsockname()[1]
+    # The listener is closed first, or it would swallow the connection of a rank that is quicker.
+    return [f"127.0.0.1:{port}" for port in group.allgather(np.array(own))]
 
 
 def join_mlx_ring(group: tutti.Group) -> Any:
