@@ -9,6 +9,7 @@ import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -169,6 +170,12 @@ def interpreters(source, variables, unbuffered=True):
 def ends_of(processes):
     """The status, stdout and stderr of each of `interpreters`, whose stdin stays open meanwhile."""
     return [(one.wait(LIMIT), one.stdout.read(), one.stderr.read()) for one in processes]
+
+
+def cause_in(errors):
+    """The line with which compat/mpi has ended a rank. Another thread may log after it."""
+    [line] = [line for line in errors.splitlines() if re.match(r"tutti: rank \d+ ends: ", line)]
+    return line
 
 
 def output_of(*command, **keywords):

@@ -14,7 +14,7 @@ def test_collectives_give_what_they_give_in_one_process(size, tmp_path):
     (alone := tmp_path / "alone").mkdir()
     (together := tmp_path / "together").mkdir()
     output_of(sys.executable, program, alone, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(size)})
-    output_of(PROGRAMS / "tutti-run", "-n", size, program, together, cwd=tmp_path)
+    output_of(PROGRAMS / "tutti-run", "-n", size, sys.executable, program, together, cwd=tmp_path)
     for device in range(size):
         expected, results = (np.load(folder / f"{device}.npz") for folder in (alone, together))
         assert results.files == expected.files and len(results.files) > 70

@@ -5,7 +5,16 @@ import os
 import subprocess
 
 import pytest
-from ranks import PROGRAMS, ROOT, ends_of, free_port, interpreters, job_variables, output_of
+from ranks import (
+    PROGRAMS,
+    ROOT,
+    cause_in,
+    ends_of,
+    free_port,
+    interpreters,
+    job_variables,
+    output_of,
+)
 
 START = "import mlx.core as mx, tutti.mlx; world = tutti.mlx.init(); dist = mx.distributed\n"
 
@@ -55,7 +64,7 @@ def test_a_rank_that_differs_is_named_and_no_array_is_given(call, phrases):
         ends = ends_of(processes)
     assert ends[2][1] == ""
     for status, _, errors in ends:
-        assert status == 1 and all(phrase in errors.splitlines()[-1] for phrase in phrases), errors
+        assert status == 1 and all(phrase in cause_in(errors) for phrase in phrases), errors
 
 
 def test_an_array_past_the_limit_of_mpi_is_refused():

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from ranks import PROGRAMS, ROOT, ends_of, interpreters, job_variables, output_of
+from ranks import PROGRAMS, ROOT, cause_in, ends_of, interpreters, job_variables, output_of
 
 # Each defines `rank`, and `total`, which gives the sum of a 1 from each rank.
 STARTS = {
@@ -44,7 +44,7 @@ def test_without_a_launcher_strict_is_an_error(framework):
             "jax",
             ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 3, sys.executable],
         ),
-        ("mlx", [PROGRAMS / "tutti-run", "-n", 8]),
+        ("mlx", [PROGRAMS / "tutti-run", "-n", 8, sys.executable]),
     ],
 )
 def test_training_gives_the_loss_of_a_single_process(framework, launcher, tmp_path):
@@ -68,9 +68,7 @@ def test_a_killed_rank_is_named_by_one_that_calls_and_one_that_does_not(framewor
         (killed := processes.pop(victim)).kill()
         for status, output, errors in ends_of(processes):
             assert (status, output) == (1, "")
-            assert re.search(
-                rf"rank {victim} \(host \S+, pid {killed.pid}\)", errors.splitlines()[-1]
-            )
+            assert re.search(rf"rank {victim} \(host \S+, pid {killed.pid}\)", cause_in(errors))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +84,7 @@ def test_a_rank_that_ends_early_leaves_no_other_waiting(framework, ending, statu
     source = f"total()\nif rank == 1: {ending}\nprint(total())"
     with interpreters(STARTS[framework] + source, job_variables(2)) as processes:
         waiting, early = ends_of(processes)
-    assert waiting[:2] == (1, "") and phrase in waiting[2].splitlines()[-1], waiting
+    assert waiting[:2] == (1, "") and phrase in cause_in(waiting[2]), waiting
     assert early[0] in (status, 1 if status == 0 else status)
 
 
@@ -94,7 +92,7 @@ def test_a_jax_rank_that_exits_leaves_none_waiting_on_the_tutti_group():
     source = "import tutti; world = tutti.jax.init()\nif world.rank == 0: world.barrier()"
     with interpreters(source, job_variables(2)) as processes:
         status, _, errors = ends_of(processes)[0]
-    assert status == 1 and "PeerLost: rank 1" in errors.splitlines()[-1]
+    assert status == 1 and "PeerLost: rank 1" in cause_in(errors)
 
 
 def test_a_program_with_both_frameworks_and_work_after_its_last_line_ends_well():
