@@ -142,8 +142,8 @@ tutti_options check_options(const tutti_options* given) {
   if (options.memory != TUTTI_MEMORY_HOST && options.memory != TUTTI_MEMORY_CUDA) {
     refuse("memory is {}, which is no tutti_memory", int(options.memory));
   }
-  if (options.batch != nullptr || options.flags != 0) {
-    throw Error(TUTTI_UNSUPPORTED, "a fused call takes neither a batch nor flags");
+  if (options.batch != nullptr || options.flags != 0 || options.scalar != nullptr) {
+    throw Error(TUTTI_UNSUPPORTED, "a fused call takes neither a batch nor flags nor a scalar");
   }
   return options;
 }

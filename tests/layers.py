@@ -31,7 +31,10 @@ LAYERS = [
 ]
 # Any other folder, such as fused/, python/, perf/ or examples/, is built on the public headers.
 # These header-only files are the exceptions, since they need nothing from libtutti.
-EXCEPTIONS = {"fused": {"lib/os/shared_library.hpp", "transports/cuda_ipc/capture.hpp"}}
+EXCEPTIONS = {
+    "compat": {"lib/os/shared_library.hpp"},
+    "fused": {"lib/os/shared_library.hpp", "transports/cuda_ipc/capture.hpp"},
+}
 
 SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)[>"]')

@@ -79,8 +79,9 @@ typedef struct tutti_comm tutti_comm;
 typedef struct tutti_work tutti_work;
 typedef struct tutti_batch tutti_batch;
 
-#define TUTTI_LABEL_MAX 255    /* bytes in a label, without the final zero */
-#define TUTTI_TICKET_SIZE 1024 /* bytes that hold any ticket, with the final zero */
+#define TUTTI_LABEL_MAX 255      /* bytes in a label, without the final zero */
+#define TUTTI_TICKET_SIZE 1024   /* bytes that hold any ticket, with the final zero */
+#define TUTTI_UNIQUE_ID_SIZE 128 /* the same for a unique id */
 /* The flags of tutti_options. */
 #define TUTTI_USE_FACTOR 1u
 /* A send or receive on host memory times out only in tutti_work_wait or in destroy. */
@@ -97,6 +98,11 @@ typedef struct tutti_options {
   uint32_t flags;
   double factor;   /* with TUTTI_USE_FACTOR, multiplies this rank's floats before a sum or mean */
   int32_t* active; /* CUDA memory, in which a collective writes 1 for each rank that took part */
+  /* In place of `factor`: one element of the call's type, which may be an integer. The call copies
+   * it from host memory, and reads it from CUDA memory in stream order. */
+  const void* scalar;
+  tutti_memory scalar_memory;
+  uint32_t reserved; /* 0; it leaves no padding for a later field to lie in */
 } tutti_options;
 
 /* A key-value store of the caller's, through which ranks meet. Each key is written once. Values
@@ -155,6 +161,10 @@ TUTTI_API tutti_status tutti_config_destroy(tutti_config* config);
 TUTTI_API tutti_status tutti_ticket_create(const tutti_config* config, char* ticket,
                                            size_t capacity);
 
+/* As a ticket, but short, and called in any process, which must live until the init has ended. */
+TUTTI_API tutti_status tutti_unique_id_create(const tutti_config* config, char* id,
+                                              size_t capacity);
+
 /* Communicators */
 
 TUTTI_API tutti_status tutti_comm_init(const tutti_config* config, tutti_comm** comm);
@@ -171,6 +181,10 @@ TUTTI_API tutti_status tutti_comm_create_group(tutti_comm* comm, const int* rank
 /* Collective among the ranks that are left, also after a failure. They keep their order. */
 TUTTI_API tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config,
                                          tutti_comm** part);
+/* Called only by `ranks`, which form a part in that order, also after a failure. It neither waits
+ * for the other ranks nor disturbs them. */
+TUTTI_API tutti_status tutti_comm_shrink_to(tutti_comm* comm, const int* ranks, int count,
+                                            const tutti_config* config, tutti_comm** part);
 /* Collective. Takes in the processes that wait to replace lost ranks, and writes 1 for each such
  * rank. A replacement's first call of it returns at once, with what the others were told. */
 TUTTI_API tutti_status tutti_comm_admit(tutti_comm* comm, int32_t* admitted);

@@ -348,6 +348,11 @@ class Config {
     throw_if_failed(tutti_ticket_create(get(), ticket.data(), ticket.size()));
     return ticket.data();
   }
+  std::string create_unique_id() const {
+    std::array<char, TUTTI_UNIQUE_ID_SIZE> id{};
+    throw_if_failed(tutti_unique_id_create(get(), id.data(), id.size()));
+    return id.data();
+  }
 
  private:
   detail::Handle<tutti_config, tutti_config_destroy> config_;
@@ -381,6 +386,10 @@ class Comm : public Operations<Comm> {
   }
   Comm shrink(const Config& config = {}) const {
     return Comm(detail::result_of<tutti_comm*>(tutti_comm_shrink, get(), config.get()));
+  }
+  Comm shrink_to(std::span<const int> ranks, const Config& config = {}) const {
+    return Comm(detail::result_of<tutti_comm*>(tutti_comm_shrink_to, get(), ranks.data(),
+                                               static_cast<int>(ranks.size()), config.get()));
   }
   // 1 for each rank that a replacement has taken.
   std::vector<int32_t> admit() const {

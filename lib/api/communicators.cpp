@@ -8,6 +8,15 @@
 
 using namespace tutti;
 
+namespace {
+
+std::span<const int> members_of(const int* ranks, int count) {
+  if (count < 1) refuse("count is {}, but a group has at least one rank", count);
+  return {&required(ranks, "ranks"), size_t(count)};
+}
+
+}  // namespace
+
 tutti_status tutti_comm_init(const tutti_config* config, tutti_comm** comm) {
   return guarded([&] {
     required(comm, "comm") = nullptr;
@@ -49,8 +58,7 @@ tutti_status tutti_comm_create_group(tutti_comm* comm, const int* ranks, int cou
   return guarded([&] {
     required(part, "part") = nullptr;
     refuse_in_callback();
-    if (count < 1) refuse("count is {}, but a group has at least one rank", count);
-    const std::span members(&required(ranks, "ranks"), size_t(count));
+    const std::span members = members_of(ranks, count);
     *part = handle_of(create_group(communicator_of(comm), members, tag, config));
   });
 }
@@ -60,6 +68,16 @@ tutti_status tutti_comm_shrink(tutti_comm* comm, const tutti_config* config, tut
     required(part, "part") = nullptr;
     refuse_in_callback();
     *part = handle_of(shrink(communicator_of(comm), config));
+  });
+}
+
+tutti_status tutti_comm_shrink_to(tutti_comm* comm, const int* ranks, int count,
+                                  const tutti_config* config, tutti_comm** part) {
+  return guarded([&] {
+    required(part, "part") = nullptr;
+    refuse_in_callback();
+    const std::span members = members_of(ranks, count);
+    *part = handle_of(shrink_to(communicator_of(comm), members, config));
   });
 }
 

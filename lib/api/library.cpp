@@ -122,6 +122,17 @@ tutti_status tutti_ticket_create(const tutti_config* config, char* ticket, size_
   });
 }
 
+tutti_status tutti_unique_id_create(const tutti_config* config, char* id, size_t capacity) {
+  return guarded([&] {
+    required(id, "id");
+    if (capacity < TUTTI_UNIQUE_ID_SIZE) {
+      refuse("capacity is {}, but a unique id needs TUTTI_UNIQUE_ID_SIZE, which is {}", capacity,
+             TUTTI_UNIQUE_ID_SIZE);
+    }
+    write_value(create_unique_id(Settings::resolve(config)), id, capacity);
+  });
+}
+
 tutti_status tutti_comm_ticket(tutti_comm* comm, char* ticket, size_t capacity) {
   return guarded([&] {
     check_room_for_ticket(ticket, capacity);

@@ -12,6 +12,10 @@ Failure factor_does_not_apply() {
   return {TUTTI_UNSUPPORTED, "a factor applies only to a sum or a mean of floats"};
 }
 
+Failure scalar_does_not_apply() {
+  return {TUTTI_UNSUPPORTED, "a scalar applies only to a sum of real floats or integers"};
+}
+
 }  // namespace
 
 void Submission::read(const tutti_options& given) {
@@ -34,6 +38,9 @@ void Submission::read(const tutti_options& given) {
     refuse("memory is {}, which is no tutti_memory", int(options.memory));
   }
 
+  if (options.reserved != 0) refuse("reserved is {}, but must be 0", options.reserved);
+  if (options.scalar != nullptr) read_scalar(options);
+
   mask_ = options.active;
   if (mask_ != nullptr && !stream_) {
     throw Failure(TUTTI_UNSUPPORTED,
@@ -47,9 +54,31 @@ void Submission::read(const tutti_options& given) {
   if (&batch_->draft->communicator() != &comm_) refuse("batch belongs to another communicator");
 }
 
-void Submission::check_factor(const Call& call) {
-  const bool adds = reduces(call.collective) && (call.op == TUTTI_SUM || call.op == TUTTI_AVG);
-  if (!adds || !types[call.dtype].floating) throw factor_does_not_apply();
+void Submission::read_scalar(const tutti_options& options) {
+  if (factor_) refuse("options has both a factor and a scalar");
+  if (options.scalar_memory == TUTTI_MEMORY_HOST) {
+    host_scalar_ = options.scalar;
+    factor_.emplace(Factor::Form::element, 0);
+  } else if (options.scalar_memory != TUTTI_MEMORY_CUDA) {
+    refuse("scalar_memory is {}, which is no tutti_memory", int(options.scalar_memory));
+  } else if (!stream_) {
+    refuse("scalar lies in CUDA memory, but the buffers do not");
+  } else {
+    factor_.emplace(Factor::Form::address, reinterpret_cast<uintptr_t>(options.scalar));
+  }
+}
+
+Factor Submission::factor_for(const Call& call) const {
+  Factor factor = *factor_;
+  const bool sums = reduces(call.collective) && call.op == TUTTI_SUM;
+  if (factor.form == Factor::Form::real) {
+    const bool adds = sums || (reduces(call.collective) && call.op == TUTTI_AVG);
+    if (!adds || !types[call.dtype].floating) throw factor_does_not_apply();
+  } else if (!sums || call.dtype == TUTTI_BOOL || call.dtype >= TUTTI_COMPLEX64) {
+    throw scalar_does_not_apply();
+  }
+  if (host_scalar_ != nullptr) std::memcpy(&factor.bits, host_scalar_, types[call.dtype].size);
+  return factor;
 }
 
 void Submission::add_to_work(const auto& part, bool on_device) const {
@@ -69,7 +98,8 @@ void Submission::add_to_work(const auto& part, bool on_device) const {
 void Submission::defer(Operation& operation) const { add_to_work(operation, stream_.has_value()); }
 
 void Submission::submit(Transfer transfer) const {
-  if (factor_) throw factor_does_not_apply();
+  if (factor_)
+    throw factor_->form == Factor::Form::real ? factor_does_not_apply() : scalar_does_not_apply();
   if (mask_ != nullptr) throw Failure(TUTTI_UNSUPPORTED, "active applies only to a collective");
   transfer.timeout = timeout_;
   transfer.timeout_from_wait = timeout_from_wait_ && !stream_;

@@ -31,18 +31,19 @@ class Submission {
   // Every field is given, since g++ would otherwise clear the whole with a slow string instruction.
   [[nodiscard]] Operation operation_for(const Call& call, std::byte* in = nullptr,
                                         std::byte* out = nullptr) const {
-    return {call, in, out, {}, {}, false, factor_, timeout_, label_, comm_.gpu_calls(), mask_};
+    return {call, in, out, {}, {}, false, {}, timeout_, label_, comm_.gpu_calls(), mask_};
   }
   void submit(Operation& operation) const {
     if (!label_.empty()) operation.call.detail = mix(operation.call.detail, label_);
-    if (factor_) check_factor(operation.call);
+    if (factor_) operation.factor = factor_for(operation.call);
     blocks() ? comm_.run(operation) : defer(operation);
   }
   void submit(Transfer transfer) const;
 
  private:
   void read(const tutti_options& given);
-  static void check_factor(const Call& call);
+  void read_scalar(const tutti_options& options);
+  [[nodiscard]] Factor factor_for(const Call& call) const;
   void defer(Operation& operation) const;
   void add_to_work(const auto& part, bool on_device) const;
 
@@ -52,7 +53,8 @@ class Submission {
   bool blocks_;
   bool timeout_from_wait_ = false;
   std::string_view label_;
-  std::optional<double> factor_;
+  std::optional<Factor> factor_;  // A scalar on the host is not read before its type is known.
+  const void* host_scalar_ = nullptr;
   tutti_batch* batch_ = nullptr;
   int32_t* mask_ = nullptr;
   std::optional<void*> stream_;  // With CUDA memory.

@@ -6,6 +6,7 @@
 #include "lib/bootstrap/contacts.hpp"
 #include "lib/bootstrap/launchers/job_ids.hpp"
 #include "lib/bootstrap/ticket.hpp"
+#include "lib/bootstrap/unique_id.hpp"
 
 namespace tutti {
 namespace {
@@ -40,6 +41,7 @@ struct RootSearch {
 
 RootAddress find_root(Init& init, RootSearch& search) {
   const Launch& launch = init.launch;
+  if (is_unique_id(launch.ticket)) return find_root_by_unique_id(init);
   if (!launch.ticket.empty()) return root_address_of(launch.ticket, launch.rank, init.host);
   if (launch.store) return find_root_in_store(init, search.newer_ticket);
   const std::string shared_secret = launch.share_secret ? launch.share_secret() : "";
@@ -55,15 +57,16 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
   const int rank = init.launch.rank;
   // Whoever can read a store or a contact has a ticket, so the user's secret counts there too.
   const bool ticket_suffices = !init.launch.ticket.empty() && !settings.survive;
-  const JoinKey join_key =
-      JoinKey::of(root.secret, ticket_suffices ? Settings{.name = settings.name} : settings);
+  // A unique id names its communicator already, so there each rank may choose another name.
+  const Settings without_secret{.name = is_unique_id(init.launch.ticket) ? "" : settings.name};
+  const JoinKey join_key = JoinKey::of(root.secret, ticket_suffices ? without_secret : settings);
   const Hello hello{wire_version,     rank,
                     init.launch.size, settings.shared(),
                     init.host.key,    init.host.name,
                     getpid(),         settings.timeout,
                     random_number(),  job_ids_of(init.launch, settings, init.host)};
   const std::unique_ptr<Bootstrap> bootstrap =
-      rank == 0
+      root.listener
           ? make_root(std::move(root.listener), join_key.key, hello, init.deadline)
           : make_client(std::move(root), join_key.key, hello, init.deadline, settings.silence);
   std::shared_ptr<ControlPlane> control;
@@ -101,15 +104,16 @@ std::shared_ptr<ControlPlane> meet_at(RootAddress root, Init& init) {
 }
 
 std::shared_ptr<ControlPlane> start_job(Init& init) {
-  for (RootSearch search; init.launch.size > 1;) {
+  RootSearch search;
+  while (init.launch.size > 1) {
     try {
       return meet_at(find_root(init, search), init);
     } catch (const Superseded&) {
       continue;
     }
   }
-  // No other rank will come, so the ticket's listener is taken and closed.
-  if (!init.launch.ticket.empty()) root_address_of(init.launch.ticket, 0, init.host);
+  // No other rank will come, so the ticket is used up, which closes its listener.
+  if (!init.launch.ticket.empty()) find_root(init, search);
   return join_threads(init.settings, 1, init.service).front();
 }
 

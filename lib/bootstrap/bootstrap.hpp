@@ -13,5 +13,7 @@ std::vector<std::shared_ptr<ControlPlane>> join_threads(const Settings& settings
                                                         Service& service);
 // Opens a free port, at which this process's next join_job with the ticket is rank 0.
 std::string create_ticket(const Settings& settings);
+// Opens a free port, at which a thread brings together the ranks of one join_job.
+std::string create_unique_id(const Settings& settings);
 
 }  // namespace tutti

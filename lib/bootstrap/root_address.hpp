@@ -15,6 +15,8 @@ struct RootAddress {
   bool was_listening = false;
   // Set if the route may be out of date: whether the store or the name service has a newer one.
   std::function<bool()> is_superseded;
+  // On rank 0: a unique id's server runs for as long as this connection lasts.
+  std::optional<Dial> to_id_server;
 };
 
 // These two are for a job that meets at the launch's address.

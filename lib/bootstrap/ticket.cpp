@@ -26,14 +26,16 @@ std::string host_field(uint64_t host) { return fmt::format("{:016x}", host); }
 // The text holds a secret, so the error does not quote it.
 [[noreturn]] void refuse_ticket() {
   refuse(
-      "the ticket is not one that tutti_ticket_create of this version wrote, or it is cut short");
+      "the ticket is not one that tutti_ticket_create or tutti_unique_id_create of this version "
+      "wrote, or it is cut short");
 }
 
-// A ticket, with a request round it, must fit in the 1024 bytes of a line of PMI.
-constexpr size_t max_ticket_address_bytes = 750;
+size_t bytes_in_ticket(const Address& address) {
+  return address.with_port(UINT16_MAX).text().size() + 1;
+}
 
-// Guesses only set the order, and as many addresses are kept as fit.
-std::vector<Address> addresses_for_ticket(const Settings& settings, Host host) {
+// Guesses only set the order, and as many addresses are kept as fit in `room` bytes.
+std::vector<Address> addresses_for_ticket(const Settings& settings, Host host, size_t room) {
   const auto [chosen, shares_load] = choose_interfaces(host, settings.interfaces);
   if (shares_load || chosen.size() == 1) return {chosen.front().addresses.front()};
   if (!chosen.empty()) host.interfaces = chosen;
@@ -41,9 +43,9 @@ std::vector<Address> addresses_for_ticket(const Settings& settings, Host host) {
   const std::optional<Address> master = literal_address(variable("MASTER_ADDR"));
   std::ranges::stable_partition(addresses, [&](const Address& one) { return one == master; });
   size_t count = 0;
-  for (size_t bytes = 0; count < addresses.size(); ++count) {
-    bytes += addresses[count].with_port(UINT16_MAX).text().size() + 1;
-    if (bytes > max_ticket_address_bytes) break;
+  for (size_t bytes = bytes_in_ticket(Address::loopback(0)); count < addresses.size(); ++count) {
+    bytes += bytes_in_ticket(addresses[count]);
+    if (bytes > room) break;
   }
   addresses.resize(count);
   addresses.push_back(Address::loopback(0));
@@ -88,12 +90,13 @@ RootAddress read_ticket(const std::string& ticket, const Host& host) {
   return {.secret = fields[1], .route = {addresses}, .was_listening = true};
 }
 
-Ticket open_ticket(const Settings& settings, const Host& host, bool one_host) {
+Ticket open_ticket(const Settings& settings, const Host& host, bool one_host, size_t capacity) {
+  const std::string secret = random_text();
+  const size_t room = capacity - 1 - write_ticket(secret, host.key, {}).size();
   std::vector<Address> addresses =
-      one_host ? std::vector{Address::loopback(0)} : addresses_for_ticket(settings, host);
+      one_host ? std::vector{Address::loopback(0)} : addresses_for_ticket(settings, host, room);
   Listener listener =
       open_listener(addresses.size() == 1 ? addresses.front() : Address::any(0), settings.ports);
-  const std::string secret = random_text();
   for (Address& address : addresses) address.port = listener.address.port;
   return {write_ticket(secret, host.key, addresses), {secret, std::move(listener.socket)}};
 }

@@ -180,8 +180,13 @@ void Communicator::run(WorkHandle work) {
   wait(*work, forever);
 }
 
+std::atomic<uint32_t>& Communicator::shrinks_to(uint64_t digest) {
+  const std::lock_guard lock(mutex_);
+  return shrinks_to_[digest];
+}
+
 GpuEngine& Communicator::gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make) {
-  const std::lock_guard lock(gpu_engine_mutex_);
+  const std::lock_guard lock(mutex_);
   if (!gpu_engine_) gpu_engine_ = make();
   gpu_ = gpu_engine_.get();
   return *gpu_engine_;

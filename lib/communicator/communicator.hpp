@@ -63,6 +63,9 @@ class Communicator {
   bool wait(Work& work, double deadline);
   void on_done(Work& work, tutti_callback callback, void* context);
 
+  // Counts the successful calls of shrink_to with each list of ranks, by the list's digest.
+  std::atomic<uint32_t>& shrinks_to(uint64_t digest);
+
   // The engine is made when it is first asked for.
   GpuEngine& gpu_engine(const std::function<std::unique_ptr<GpuEngine>()>& make);
   // For collectives on CUDA memory. See lib/engine/signature.hpp.
@@ -91,7 +94,8 @@ class Communicator {
   CollectiveLane collectives_;
   P2pLane p2p_;
   WorkPool pool_;
-  std::mutex gpu_engine_mutex_;
+  std::mutex mutex_;  // For the next two.
+  std::map<uint64_t, std::atomic<uint32_t>> shrinks_to_;
   std::unique_ptr<GpuEngine> gpu_engine_;
   std::atomic<GpuEngine*> gpu_ = nullptr;  // The engine, for those that hold no mutex.
   std::atomic<uint64_t> gpu_calls_ = 0;
@@ -102,5 +106,7 @@ class Communicator {
 
 // Makes a communicator of the ranks that are left, whether or not the parent has failed.
 Communicator* shrink(Communicator& parent, const Config* config);
+// The same for `ranks`, which alone call it.
+Communicator* shrink_to(Communicator& parent, std::span<const int> ranks, const Config* config);
 
 }  // namespace tutti

@@ -70,17 +70,6 @@ class MemberTree {
   std::string label_;
 };
 
-void check_members(const Communicator& parent, std::span<const int> ranks) {
-  std::vector<bool> is_member(parent.size());
-  for (const int rank : ranks) {
-    if (rank < 0 || rank >= parent.size())
-      refuse("ranks has {}, but the ranks are 0 to {}", rank, parent.size() - 1);
-    if (is_member[rank]) refuse("ranks has {} twice", rank);
-    is_member[rank] = true;
-  }
-  if (!is_member[parent.rank()]) refuse("ranks lacks the calling rank, {}", parent.rank());
-}
-
 }  // namespace
 
 Communicator* create_group(Communicator& parent, std::span<const int> ranks, uint64_t tag,

@@ -1,6 +1,9 @@
 // Shrink opens an interim communicator that survives, over the same ranks as the old one, lets its
 // members agree on who is left, and splits it. "Shrink" in docs/internals/agreement.md says when a
-// rank that refuses connections counts as dead.
+// rank that refuses connections counts as dead. With shrink_to the caller says who is left, so the
+// interim has only those ranks, and need not survive.
+#include <numeric>
+
 #include "lib/communicator/split.hpp"
 
 namespace tutti {
@@ -166,6 +169,39 @@ Communicator* split_interim(Communicator& parent, const std::shared_ptr<ControlP
   return part.release();
 }
 
+// Returns when all have opened the interim. A rank that has not looks as if it were gone, so the
+// old communicator tells whether it runs.
+void await_members(ControlPlane& old, ControlPlane& interim, std::span<const int> ranks) {
+  std::vector<int> awaited(ranks.size());
+  std::iota(awaited.begin(), awaited.end(), 0);
+  std::erase(awaited, interim.rank);
+  const ClockThread clock_thread;
+  const double timeout = old.settings.silence_in_shrink();
+  for (Deadline deadline = old.deadline();; poll_for({}, deadline.pause_seconds())) {
+    std::vector<int> late;
+    for (const auto& [member, ping] :
+         ping_all(interim, std::exchange(awaited, {}), Purpose::exchange, timeout)) {
+      if (ping->result.is_answered()) continue;
+      awaited.push_back(member);
+      late.push_back(ranks[member]);
+    }
+    if (late.empty()) return;
+    for (const auto& [peer, ping] : ping_all(old, late, Purpose::exchange, timeout)) {
+      if (ping->result.is_answered()) continue;
+      throw Failure(TUTTI_PEER_LOST,
+                    fmt::format("shrink was to keep {}, which is {}", old.roster().describe(peer),
+                                ping->result.is_silent() ? "silent" : "gone"),
+                    peer);
+    }
+    const auto describe = [&](std::string_view verb) {
+      return Blame{fmt::format("shrink {}: {} is running, but has not called it with these ranks",
+                               verb, old.roster().describe(late.front())),
+                   late.front()};
+    };
+    if (const std::optional<Failure> over = deadline.check(describe)) throw Failure(*over);
+  }
+}
+
 }  // namespace
 
 Communicator* shrink(Communicator& parent, const Config* config) {
@@ -200,6 +236,31 @@ Communicator* shrink(Communicator& parent, const Config* config) {
     if (old.failure.is_fenced()) parent.report_failure();
     throw;
   }
+}
+
+Communicator* shrink_to(Communicator& parent, std::span<const int> ranks, const Config* config) {
+  parent.refuse_if_inherited();
+  check_members(parent, ranks);
+  ControlPlane& old = parent.control();
+  const Settings wanted = settings_of_part(old.settings, config);
+  // With survive, the ranks that are left out could go on as the job, and so would the part.
+  if (wanted.survive || old.settings.survive)
+    throw Failure(TUTTI_UNSUPPORTED, "shrink_to does not work with survive=1; use shrink");
+  old.failure.throw_if_fenced();
+  Settings settings = old.settings;
+  settings.verbosity = 0;
+  settings.trace.clear();
+  uint64_t digest = mix(old.roster().id, "shrink to");
+  for (const int rank : ranks) digest = mix(digest, rank);
+  std::atomic<uint32_t>& earlier = parent.shrinks_to(digest);
+
+  const std::shared_ptr<ControlPlane> control = open_part(
+      parent, ranks, mix(digest, earlier), old.roster().shortest_silence, std::move(settings));
+  await_members(old, *control, ranks);
+  const OwnedCommunicator interim(Communicator::create(parent.service(), control));
+  Communicator* const part = split(*interim, 0, 0, wanted);
+  ++earlier;
+  return part;
 }
 
 }  // namespace tutti

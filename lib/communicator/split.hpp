@@ -9,7 +9,10 @@ namespace tutti {
 // Refuses a change of those settings that took effect when the parent's ranks first met.
 Settings settings_of_part(const Settings& parent, const Config* config);
 
-// This rank's control plane of the part. All of `ranks` must give the same new, random `id`.
+// Refuses a list that is not one of the parent's ranks, each once, with this rank among them.
+void check_members(const Communicator& parent, std::span<const int> ranks);
+
+// This rank's control plane of the part. All of `ranks` must give the same new `id`.
 std::shared_ptr<ControlPlane> open_part(Communicator& parent, std::span<const int> ranks,
                                         uint64_t id, double shortest_silence, Settings settings);
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "algorithms/call.hpp"
+#include "lib/reduce/factor.hpp"
 
 namespace tutti {
 
@@ -32,7 +33,7 @@ struct Operation {
   std::span<const Block> ins;
   std::span<const Block> outs;
   bool in_place = false;
-  std::optional<double> factor;
+  std::optional<Factor> factor;
   double timeout = 0;
   std::string_view label;
   // On host memory: how many collectives on CUDA memory this rank had made before.

@@ -1,5 +1,7 @@
 #include "lib/gpu/device.hpp"
 
+#include <bit>
+
 #include "lib/gpu/gpu_lane.hpp"
 #include "lib/modules/loader.hpp"
 
@@ -26,6 +28,8 @@ std::optional<int> owner_of(const Work& work) {
     visit(operation.in, operation.call.count);
     visit(operation.out, operation.call.count);
     visit(operation.mask, 1);
+    if (operation.factor && operation.factor->form == Factor::Form::address)
+      visit(std::bit_cast<const void*>(operation.factor->bits), 1);
     for (const Block& block : operation.ins) visit(block.data, block.count);
     for (const Block& block : operation.outs) visit(block.data, block.count);
   }

@@ -61,7 +61,7 @@ cuda::Arguments arguments_of(const Operation& operation, int rank, int size,
   cuda::Arguments arguments{
       .hash = call.hash(),
       .timeout = operation.timeout,
-      .factor = operation.factor.value_or(1),
+
       .in = address_of(operation.in),
       .out = address_of(operation.out),
       .count = call.count,
@@ -70,11 +70,19 @@ cuda::Arguments arguments_of(const Operation& operation, int rank, int size,
       .element_size = uint32_t(types[call.dtype].size),
       .dtype = tutti_dtype(call.dtype),
       .op = tutti_op(call.op),
-      .scales = operation.factor.has_value(),
+
       .many_in = kind == reduce_scatter || kind == scatter || kind == alltoall,
       .many_out = kind == allgather || kind == gather || kind == alltoall,
       .is_uneven = call.uneven,
       .is_pairwise = call.pairwise()};
+  if (const std::optional<Factor>& factor = operation.factor) {
+    using enum cuda::FactorForm;
+    const bool is_real = factor->form == Factor::Form::real;
+    arguments.factor = is_real ? std::bit_cast<uint64_t>(factor->real) : factor->bits;
+    arguments.factor_form = is_real                                 ? real
+                            : factor->form == Factor::Form::element ? element
+                                                                    : address;
+  }
   static_assert(sizeof arguments.call == sizeof call);
   std::memcpy(arguments.call, &call, sizeof call);
   // What a rank only passes to itself may be its one copy of the data.

@@ -1,5 +1,5 @@
 // Finding and loading modules. This is header-only and leaves the type of exception to its caller,
-// so that libtutti_fused, which links only against the C ABI, can use it too.
+// so that the libraries that are built on the C ABI can use it too.
 #pragma once
 
 #include <dlfcn.h>

@@ -326,12 +326,18 @@ Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool wide_partials) {
 }
 
 template <class Format, class Real = float>
-void multiply(byte* out, const byte* in, size_t count, double factor) {
-  transform<Format, Format>(out, in, count,
-                            [by = static_cast<Real>(factor)](auto x) { return x * by; });
+void multiply(byte* out, const byte* in, size_t count, Factor factor) {
+  Real by{};
+  if (factor.form == Factor::Form::real) {
+    by = static_cast<Real>(factor.real);
+  } else {
+    convert<Format, Plain<Real>>(reinterpret_cast<byte*>(&by),
+                                 reinterpret_cast<byte*>(&factor.bits), 1);
+  }
+  transform<Format, Format>(out, in, count, [by](auto x) { return x * by; });
 }
 
-void scale(byte* out, const byte* in, size_t count, tutti_dtype dtype, double factor) {
+void scale(byte* out, const byte* in, size_t count, tutti_dtype dtype, Factor factor) {
   if (!mode_is_standard()) return call_in_standard_mode(scale, out, in, count, dtype, factor);
   if (dtype == TUTTI_COMPLEX64 || dtype == TUTTI_COMPLEX128) count *= 2;
   auto* kernel = multiply<Plain<double>, double>;
@@ -340,6 +346,11 @@ void scale(byte* out, const byte* in, size_t count, tutti_dtype dtype, double fa
   if (dtype == TUTTI_BFLOAT16) kernel = multiply<Bfloat16>;
   if (dtype == TUTTI_FLOAT8_E4M3) kernel = multiply<E4m3>;
   if (dtype == TUTTI_FLOAT8_E5M2) kernel = multiply<E5m2>;
+  // A wrapped product has the same bits whether the type is signed or not.
+  if (dtype == TUTTI_INT8 || dtype == TUTTI_UINT8) kernel = multiply<Plain<uint8_t>, uint8_t>;
+  if (dtype == TUTTI_INT16 || dtype == TUTTI_UINT16) kernel = multiply<Plain<uint16_t>, uint16_t>;
+  if (dtype == TUTTI_INT32 || dtype == TUTTI_UINT32) kernel = multiply<Plain<uint32_t>, uint32_t>;
+  if (dtype == TUTTI_INT64 || dtype == TUTTI_UINT64) kernel = multiply<Plain<uint64_t>, uint64_t>;
   kernel(out, in, count, factor);
 }
 

@@ -59,7 +59,7 @@ int partial_ratio(tutti_dtype dtype, tutti_op op, bool wide_partials) {
                           types[dtype].size);
 }
 
-void scale(std::byte* out, const std::byte* in, size_t count, tutti_dtype dtype, double factor) {
+void scale(std::byte* out, const std::byte* in, size_t count, tutti_dtype dtype, Factor factor) {
   best_level().scale(out, in, count, dtype, factor);
 }
 

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <span>
 
+#include "lib/reduce/factor.hpp"
+
 namespace tutti {
 
 struct Term {
@@ -34,8 +36,8 @@ Reduction find_reduction(tutti_dtype dtype, tutti_op op, bool wide_partials);
 // The size of a partial element, as a multiple of the size of the type's own.
 int partial_ratio(tutti_dtype dtype, tutti_op op, bool wide_partials);
 
-// out[i] = in[i] * factor, rounded to the type, which must be a real or complex float. The factor
-// is first rounded to float32, unless the type is made of float64. `out` may be equal to `in`.
-void scale(std::byte* out, const std::byte* in, size_t count, tutti_dtype dtype, double factor);
+// out[i] = in[i] * factor, rounded to the type or, for integers, wrapped. A real factor is first
+// rounded to float32, unless the type is made of float64. `out` may be equal to `in`.
+void scale(std::byte* out, const std::byte* in, size_t count, tutti_dtype dtype, Factor factor);
 
 }  // namespace tutti

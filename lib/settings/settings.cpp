@@ -175,7 +175,7 @@ constexpr auto table = std::to_array<Setting>({
     {"size", "", "the number of ranks; by default, from the launcher",
      [](Settings& s, Text v) { s.size = integer(v, 1, max_ranks); }},
     {"address", "", "the host:port or [v6]:port at which rank 0 listens", set_address},
-    {"ticket", "", "the text from tutti_ticket_create, in place of an address",
+    {"ticket", "", "a ticket or a unique id, in place of an address",
      [](Settings& s, Text v) { s.ticket = trimmed(v); }, true},
     flag_row<&Settings::strict>(
         "strict", "with no sign of a launcher, fail instead of forming a group of one"),

@@ -121,7 +121,7 @@ class Driver {
 
 struct Entry {
   // Changes whenever the interface in this header or in launch.hpp does.
-  static constexpr int current_version = 2;
+  static constexpr int current_version = 3;
 
   int version = current_version;
   // Throws TUTTI_UNSUPPORTED if there is no device.

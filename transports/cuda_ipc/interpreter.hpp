@@ -328,14 +328,18 @@ class Interpreter {
       const Port* const sources = ports + (step.first_operand - group.first_operand);
       const bool finishes =
           step.sources > 1 && !program_.operands[step.first_operand + step.sources].is_partial;
+      const bool scales = call_.factor_form != FactorForm::none && step.from == Place::input;
       Move move{.sources = sources,
                 .destinations = sources + step.sources,
                 .terms = step.sources,
                 .copies = step.destinations,
-                .scaled = call_.scales && step.from == Place::input ? step.own_term : -1,
+                .scaled = scales ? step.own_term : -1,
                 .op = op,
                 .divisor = finishes ? schedule_.divisor : 1,
+                .is_factor_real = call_.factor_form == FactorForm::real,
                 .factor = call_.factor};
+      if (scales && call_.factor_form == FactorForm::address)
+        move.factor = load_pieces<Machine>(call_.factor, call_.element_size).low;
       const bool copies = move.terms == 1 && move.scaled < 0;
       bool sends = false;
       for (int at = 0; at < move.copies; ++at) {

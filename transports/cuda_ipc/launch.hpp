@@ -19,12 +19,15 @@ struct UnevenBlock {
   uint64_t out_count;
 };
 
+// What the 64 bits of a factor hold: a double, an element of the call's type, or its address.
+enum class FactorForm : uint8_t { none, real, element, address };
+
 // A call as its caller made it. None of this depends on the peers.
 struct Arguments {
   uint64_t call[3] = {};  // A tutti::Call, which the kernel only copies to its log.
   uint64_t hash = 0;
   double timeout = 0;
-  double factor = 1;
+  uint64_t factor = 0;
   Address in = 0;
   Address out = 0;
   uint64_t count = 0;
@@ -34,7 +37,7 @@ struct Arguments {
   int32_t spared_block = -1;  // The output block that a failure leaves alone.
   tutti_dtype dtype = TUTTI_UINT8;
   tutti_op op = TUTTI_SUM;
-  bool scales = false;
+  FactorForm factor_form = FactorForm::none;
   bool many_in = false;  // The input has a block for each rank.
   bool many_out = false;
   bool is_uneven = false;

@@ -54,7 +54,8 @@ struct Move {
   int scaled;      // The term to which the factor applies, or -1.
   tutti_op op;
   int32_t divisor;
-  double factor;
+  bool is_factor_real;  // If not, `factor` holds an element.
+  uint64_t factor;
 };
 
 // The end of a buffer, and all of one that is not aligned, goes in words or in bytes.
@@ -188,10 +189,15 @@ struct DecodedPack {
 };
 
 template <class Format>
-TUTTI_OUTLINE Pack scaled(Pack pack, double factor) {
+TUTTI_OUTLINE Pack scaled(Pack pack, uint64_t factor, bool is_real) {
+  using Value = typename Format::Value;
+  Value by = DecodedPack<Format>::decode({factor, 0}).lane[0];
+  if constexpr (std::is_floating_point_v<Value>) {
+    if (is_real) by = static_cast<Value>(bits_as<double>(factor));
+  }
   auto lanes = DecodedPack<Format>::decode(pack);
   TUTTI_UNROLL
-  for (auto& value : lanes.lane) value *= static_cast<typename Format::Value>(factor);
+  for (auto& value : lanes.lane) value = join<TUTTI_PROD>(value, by);
   return lanes.encode(true);
 }
 
@@ -219,8 +225,10 @@ TUTTI_INLINE DecodedPack<Format> read_term(const Move& move, int term, uint32_t 
     }
   }
   Pack pack = read<Machine>(move, port, at, move.bytes);
-  if constexpr (std::is_floating_point_v<typename Format::Value>) {
-    if (term == move.scaled) pack = scaled<Format>(pack, move.factor);
+  // Integers are scaled only for a sum, in which they keep their width.
+  if constexpr (std::is_floating_point_v<typename Format::Value> ||
+                (std::is_integral_v<typename Format::Value> && ratio == 1)) {
+    if (term == move.scaled) pack = scaled<Format>(pack, move.factor, move.is_factor_real);
   }
   return DecodedPack<Format>::decode(pack);
 }

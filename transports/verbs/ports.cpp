@@ -2,8 +2,8 @@
 
 #include <arpa/inet.h>
 #include <fmt/format.h>
+#include <fnmatch.h>
 #include <linux/netlink.h>
-#include <strings.h>
 
 #include <algorithm>
 #include <bit>
@@ -47,9 +47,12 @@ int common_prefix_bits(const Gid& one, const Gid& other) {
 }
 
 bool is_named(const Port& port, const std::string& name) {
-  return strcasecmp(name.c_str(), port.device.c_str()) == 0 ||
-         strcasecmp(name.c_str(), port.name().c_str()) == 0;
+  return fnmatch(name.c_str(), port.device.c_str(), FNM_CASEFOLD) == 0 ||
+         fnmatch(name.c_str(), port.name().c_str(), FNM_CASEFOLD) == 0;
 }
+
+// A pattern is a filter, so unlike a name it may match nothing.
+bool is_pattern(const std::string& name) { return name.find_first_of("*?[") != name.npos; }
 
 bool is_used(const Port& port) { return port.unused.empty(); }
 
@@ -172,7 +175,7 @@ std::vector<Port> chosen_ports(std::span<const Port> ports, const VerbsSettings&
   for (const std::string& name : settings.devices) {
     if (settings.excludes_devices) break;
     const auto is_it = [&](const Port& port) { return is_used(port) && is_named(port, name); };
-    if (std::ranges::none_of(ports, is_it)) {
+    if (!is_pattern(name) && std::ranges::none_of(ports, is_it)) {
       throw Failure(TUTTI_INVALID_ARGUMENT,
                     fmt::format("verbs_devices names \"{}\", which is no usable port; {}", name,
                                 list_reasons(ports)));
