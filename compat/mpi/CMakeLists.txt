@@ -1,11 +1,3 @@
-# The names in a file, without its comments.
-function(tutti_read_names file variable)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
-  file(STRINGS ${file} lines REGEX "^[^#]")
-  string(REPLACE " " ";" names "${lines}")
-  set(${variable} ${names} PARENT_SCOPE)
-endfunction()
-
 # Every name of MPI gets a weak definition, which the real one replaces: a constant is zero, and a
 # function ends the job with its name.
 set(missing "void end_for_missing_function(const char* function);\n")
