@@ -44,6 +44,11 @@ target_link_libraries(recovery_perf
   PRIVATE tutti tutti_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_options(recovery_perf PRIVATE -Og)
 
+add_executable(nccl_perf nccl.cpp)
+target_link_libraries(nccl_perf
+  PRIVATE tutti tutti_nccl tutti_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_compile_options(nccl_perf PRIVATE -O1)
+
 if(TARGET tutti_fused)
   add_executable(matmul_reduce_scatter_perf fused.cpp)
   target_link_libraries(matmul_reduce_scatter_perf

@@ -23,7 +23,7 @@ SCRATCH = Path("build/measure")
 PYTHON_PACKAGES = SCRATCH / "python"
 MANIFEST = Path("pack.json")  # Only an archive from --pack has it.
 TARGETS = """tutti-run tutti-info tutti-tune tutti_ucx allreduce_perf alltoall_perf recovery_perf
-             matmul_reduce_scatter_perf member""".split()
+             matmul_reduce_scatter_perf nccl_perf member""".split()
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> None:

@@ -240,6 +240,12 @@ def startup(options: Options) -> Suite:
     )
 
 
+def nccl(options: Options) -> Suite:
+    program = f"--bind-to core nccl_perf{options.pick('', ' --rounds 1 -n 1')}"
+    commands = {"1 rank": f"tutti-run -n 1 {program}", "2 ranks": f"tutti-run -n 2 {program}"}
+    return Suite(commands, rounds=9)
+
+
 def python(options: Options) -> Suite:
     command = "MPI4PY_LIBMPI=libmpi.so.40 mpirun.openmpi -n 2 python perf/python/libraries.py"
     command += options.pick("", " --sizes 8 --rounds 1")
@@ -291,6 +297,7 @@ SUITES: dict[str, Callable[[Options], Suite]] = {
     "partials": partials,
     "survival": survival,
     "startup": startup,
+    "nccl": nccl,
     "python": python,
     "pytorch": pytorch,
     "frameworks": frameworks,

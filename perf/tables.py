@@ -215,6 +215,19 @@ def startup(record: Record) -> list[str]:
     return [table(["job", "seconds"], lines)]
 
 
+def nccl(record: Record) -> list[str]:
+    parts = []
+    for name, run in record["runs"].items():
+        rows, lines = (row for output in run["rounds"] for row in output["results"]), []
+        for case, runs in group_by(rows, "case").items():
+            own, other, added = ([row[f"{c}_ns"] for row in runs] for c in ("tutti", "nccl", "added"))
+            times = [f"{statistics.median(times):,.0f}" for times in (own, other)]
+            spread = f"{round(min(added))} to {round(max(added))}"
+            lines.append([case, *times, f"**{round(statistics.median(added))}**", spread])
+        parts.append(table([f"ns, {name}", "tutti's ABI", "NCCL's ABI", "added", "range"], lines))
+    return parts
+
+
 def python(record: Record) -> list[str]:
     rows = results(record, "libraries")
     lines = [[name, *(number(row["us"][name]) for row in rows)] for name in rows[0]["us"]]
@@ -315,6 +328,7 @@ SECTIONS: dict[str, Callable[[Record], list[str]]] = {
     "partials": with_and_without,
     "survival": survival,
     "startup": startup,
+    "nccl": nccl,
     "python": python,
     "pytorch": pytorch,
     "frameworks": frameworks,
