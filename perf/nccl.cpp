@@ -89,8 +89,10 @@ void compare_all(Benchmark& benchmark, ncclComm_t nccl) {
   const auto nccl_sum = [=](size_t count) {
     check(ncclAllReduce(in, out, count, ncclFloat32, ncclSum, nccl, nullptr));
   };
-  benchmark.compare("allreduce, 8 B", [=] { tutti_sum(2); }, [=] { nccl_sum(2); });
-  benchmark.compare("allreduce, 4 KiB", [=] { tutti_sum(1024); }, [=] { nccl_sum(1024); });
+  benchmark.compare(
+      "allreduce, 8 B", [=] { tutti_sum(2); }, [=] { nccl_sum(2); });
+  benchmark.compare(
+      "allreduce, 4 KiB", [=] { tutti_sum(1024); }, [=] { nccl_sum(1024); });
   benchmark.compare(
       "broadcast, 8 B",
       [=] { check(tutti_broadcast(comm, in, out, 2, TUTTI_FLOAT32, 0, nullptr, nullptr)); },

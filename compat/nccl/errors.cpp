@@ -80,7 +80,7 @@ ncclResult_t ncclGetVersion(int* version) {
   return guarded(__func__, [&] { required(version, "version") = version_code; });
 }
 
-// The generated stubs call this. It returns the function's result.
+// The generated stubs call this. It logs the function's name once, and returns its result.
 extern "C" int report_unsupported(const char* function) {
   const std::string text = fmt::format("{} is not supported by tutti's NCCL library", function);
   log_once(Level::warn, text);

@@ -42,9 +42,6 @@ T& required(T* pointer, const char* name) {
 // Keeps the error for ncclGetLastError. It is logged too, unless tutti has logged it.
 ncclResult_t report(const char* function, const Error& error);
 
-// The result of a function that this library lacks. Its name is logged once.
-extern "C" int report_unsupported(const char* function);
-
 // Runs the body of one of NCCL's functions, which returns a result or nothing.
 template <class Body>
 ncclResult_t guarded(const char* function, const Body& body) try {

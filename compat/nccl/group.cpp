@@ -30,19 +30,28 @@ Group& own_group() {
   return *(kept = new Group);
 }
 
-ncclResult_t end_group() {
+// Returns the group if it is the outermost one. If a call in that has failed, it is discarded.
+Group* leave_group() {
   if (depth == 0) throw Error(ncclInvalidUsage, "no group has been started");
-  if (--depth > 0) return ncclSuccess;
+  if (--depth > 0) return nullptr;
   Group& group = own_group();
+  if (!group.error) return &group;
+  const Error error = *group.error;
+  group.discard();
+  throw Error(error);
+}
+
+ncclResult_t end_group() {
+  Group* const group = leave_group();
+  if (group == nullptr) return ncclSuccess;
   try {
-    if (group.error) throw Error(*group.error);
-    if (!group.calls.empty()) launch(group.calls);
+    if (!group->calls.empty()) launch(group->calls);
   } catch (const std::exception&) {
-    group.discard();
+    group->discard();
     throw;
   }
-  group.calls.clear();
-  return group.tasks.empty() ? ncclSuccess : run_tasks(std::exchange(group.tasks, {}));
+  group->calls.clear();
+  return group->tasks.empty() ? ncclSuccess : run_tasks(std::exchange(group->tasks, {}));
 }
 
 }  // namespace
@@ -69,12 +78,15 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() { return guarded(__func__, end_group); }
 
-// The C ABI gives no estimate of a call's time. The group must still end, or later calls would only
-// be recorded.
-ncclResult_t ncclGroupSimulateEnd(void* /*estimate*/) {
-  if (depth > 1) fail_group(__func__, {ncclInvalidUsage, "it is not supported"});
-  if (depth > 0 && --depth == 0) own_group().discard();
-  return ncclResult_t(report_unsupported(__func__));
+// The C ABI gives no estimate of a call's time. PyTorch's compiler then uses a model of its own,
+// but only if this call succeeds.
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* estimate) {
+  return guarded(__func__, [&] {
+    if (Group* const group = leave_group()) group->discard();
+    if (required(estimate, "simInfo").magic != estimate_magic)
+      refuse("simInfo was not made with NCCL_SIM_INFO_INITIALIZER");
+    estimate->estimatedTime = no_estimate;
+  });
 }
 
 }  // namespace tutti::nccl

@@ -18,10 +18,11 @@ namespace {
 
 constexpr std::array level_names{"off", "error", "warn", "info", "debug"};
 
-// Replaces %h by the host's name and %p by the process's id.
+// Replaces %h by the host's name without its domain, and %p by the process's id.
 std::string expanded(std::string path) {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
+  std::ranges::replace(host, '.', '\0');
   for (const auto& [code, value] :
        {std::pair<const char*, std::string>("%h", host.data()), {"%p", std::to_string(getpid())}}) {
     for (size_t at = 0; (at = path.find(code, at)) != path.npos; at += value.size())

@@ -56,6 +56,8 @@ enum ncclScalarResidence_t : int { ncclScalarDevice, ncclScalarHostImmediate };
 inline constexpr int no_color = -1;
 inline constexpr int shrink_abort = 1;
 inline constexpr unsigned config_magic = 0xcafebeef;
+inline constexpr unsigned estimate_magic = 0x74685283;
+inline constexpr float no_estimate = -1;
 inline constexpr int config_undefined = INT_MIN;
 
 // The fields of NCCL 2.27. A program's own struct may be shorter or longer, as `size` says.
@@ -71,6 +73,13 @@ struct ncclConfig_t {
   int splitShare;
   int trafficClass;
   const char* commName;
+};
+
+struct ncclSimInfo_t {
+  size_t size;
+  unsigned magic;
+  unsigned version;
+  float estimatedTime;
 };
 
 // F(result, name, parameters) for each function that works. functions.txt has the names of all.
@@ -143,7 +152,7 @@ struct ncclConfig_t {
     (void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream))\
   F(ncclResult_t, ncclGroupStart, ())                                                              \
   F(ncclResult_t, ncclGroupEnd, ())                                                                \
-  F(ncclResult_t, ncclGroupSimulateEnd, (void* estimate))
+  F(ncclResult_t, ncclGroupSimulateEnd, (ncclSimInfo_t* estimate))
 // clang-format on
 
 // A file that has included the real nccl.h has these names already, with that header's types.

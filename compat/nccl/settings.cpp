@@ -143,7 +143,8 @@ void Config::set_up_verbs() const {
   for (const auto& [name, key] : {std::pair("NCCL_IB_GID_INDEX", "verbs_gid"),
                                   {"NCCL_IB_PKEY", "verbs_pkey"},
                                   {"NCCL_IB_TC", "verbs_traffic_class"},
-                                  {"NCCL_IB_SL", "verbs_service_level"}}) {
+                                  {"NCCL_IB_SL", "verbs_service_level"},
+                                  {"NCCL_IB_MQP_RETRY_CNT", "verbs_connect_retries"}}) {
     pass(name, key, number(name));
   }
   // Jobs do set these two beyond what verbs can hold. For the timeout, NCCL says that means none.

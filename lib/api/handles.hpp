@@ -28,10 +28,9 @@ inline void launch(WorkHandle work, void* stream, tutti_work** handle) {
   if (handle != nullptr) *handle = nullptr;
   if (work->is_on_device()) {
     device::submit(*work, stream, handle != nullptr);
-  } else if (handle != nullptr) {
-    comm.post(*work);
   } else {
-    comm.run(std::move(work));
+    comm.await_gpu_sends_before(*work);
+    handle != nullptr ? comm.post(*work) : comm.run(std::move(work));
   }
   if (handle != nullptr) *handle = reinterpret_cast<tutti_work*>(work.release());
 }

@@ -71,6 +71,13 @@ class Communicator {
   // For collectives on CUDA memory. See lib/engine/signature.hpp.
   void count_gpu_calls(size_t count, bool are_captured);
   [[nodiscard]] uint64_t gpu_calls() const { return gpu_calls_.load(std::memory_order_relaxed); }
+  // Comes before a caller's work on host memory is run or posted.
+  void await_gpu_sends_before(const Work& work) {
+    if (gpu_ == nullptr || is_inherited()) return;
+    for (const Transfer& transfer : work.transfers()) {
+      if (transfer.kind == Transfer::Kind::send) gpu_.load()->await_sends_before(transfer);
+    }
+  }
   // For a DeviceEnd whose answer has changed.
   void wake_transfers() { p2p_.wake_progress_thread(); }
   // Throws what a new call gets if the communicator has failed.

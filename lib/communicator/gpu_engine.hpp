@@ -12,6 +12,8 @@ class GpuEngine : public Lane {
 
   // Returns when the streams have passed all collectives, those of launched graphs too.
   virtual void await_collectives() = 0;
+  // Returns when a send from host memory can overtake none from CUDA memory with its peer and tag.
+  virtual void await_sends_before(const Transfer& send) = 0;
   // The ranks that took part in its last collective. Null if one on host memory has come since.
   [[nodiscard]] virtual Mask active() const = 0;
   // Follows `close`, and frees what no graph needs.

@@ -134,6 +134,21 @@ void GpuLane::await_collectives() {
   }
 }
 
+void GpuLane::await_sends_before(const Transfer& send) {
+  const auto may_go = [&] {
+    return control_.failure.is_set() || !parts_->transfers.has_unposted_send(send.peer, send.tag);
+  };
+  if (may_go()) return;
+  refuse_in_callback();
+  refuse_if_reentered();
+  wait_until(may_go, now() + send.timeout);
+  if (may_go()) return;
+  throw Failure(TUTTI_TIMEOUT,
+                fmt::format("{} timed out after {:g} s: an earlier send with that tag is on a CUDA "
+                            "stream that has not reached it",
+                            describe(send), send.timeout));
+}
+
 Mask GpuLane::active() const {
   const std::lock_guard lock(mutex_);
   return parts_ ? parts_->calls.active() : nullptr;

@@ -14,6 +14,7 @@ class GpuLane final : public GpuEngine {
   void submit(Work& work, cuda::Stream stream, bool has_handle);
 
   void await_collectives() override;
+  void await_sends_before(const Transfer& send) override;
   [[nodiscard]] Mask active() const override;
   void release() override;
 

@@ -52,10 +52,18 @@ void Transfers::add(const std::shared_ptr<Batch>& batch) {
   std::list<std::shared_ptr<Batch>> added{batch};
   std::list<End> ends = batch->graph ? std::list<End>() : ends_of(batch);
   const std::lock_guard lock(mutex_);
+  for (const End& end : ends) {
+    if (end.sends) unposted_sends_.emplace(end.transfer.peer, end.transfer.tag);
+  }
   added_ends_.splice(added_ends_.end(), ends);
   added_batches_.splice(added_batches_.end(), added);
   // The lane looks no more at a graph that is captured as the communicator fails.
   if (word(memory_.control->stop) != 0) word(batch->gate().go) = 1;
+}
+
+bool Transfers::has_unposted_send(int peer, uint64_t tag) {
+  const std::lock_guard lock(mutex_);
+  return unposted_sends_.contains({peer, tag});
 }
 
 bool Transfers::begin_runs() {
@@ -103,6 +111,8 @@ bool Transfers::advance(const Failure* cause) {
         end->has_place() && !end->is_posted()) {
       if (end->is_ready_to_post() && !(end->sends && held.contains(tag))) {
         end->post();
+        if (const std::lock_guard lock(mutex_); end->sends && !end->batch->graph)
+          unposted_sends_.erase(unposted_sends_.find(tag));
         moved = true;
       } else {
         held.insert(tag);

@@ -50,9 +50,11 @@ class Transfers {
   Transfers(Communicator& comm, RankMemory& memory, Mapper& mapper, Hooks hooks);
   ~Transfers();
 
-  // Any thread may call these two. `add` comes before the launch, and fills the batch's block.
+  // Any thread may call these three. `add` comes before the launch, and fills the batch's block.
   void add(const std::shared_ptr<Batch>& batch);
   void abandon_all() { is_abandoned_ = true; }
+  // Whether a plain call has made such a send, and the point-to-point lane does not have it yet.
+  [[nodiscard]] bool has_unposted_send(int peer, uint64_t tag);
 
   // Only the lane's driver calls these. `cause` is the communicator's failure, if it has one.
   bool advance(const Failure* cause);
@@ -92,6 +94,7 @@ class Transfers {
   std::mutex mutex_;
   std::list<End> added_ends_;
   std::list<std::shared_ptr<Batch>> added_batches_;
+  std::multiset<std::pair<int, uint64_t>> unposted_sends_;  // Their peers and tags.
   std::map<int, Peer> peers_;
   std::map<int, GpuCard> unmapped_;
 };

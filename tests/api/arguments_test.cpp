@@ -149,6 +149,14 @@ TEST_CASE("a bad option is named") {
     const tutti_options halved{.struct_size = size, .flags = TUTTI_USE_FACTOR, .factor = 0.5};
     RANK_FAILS(allreduce(halved, TUTTI_INT32), TUTTI_UNSUPPORTED, "factor");
     RANK_FAILS(allreduce(halved, f32, TUTTI_MAX), TUTTI_UNSUPPORTED, "factor");
+    const tutti_options scaled{.struct_size = size, .scalar = in};
+    RANK_FAILS(allreduce(scaled, f32, TUTTI_AVG), TUTTI_UNSUPPORTED, "scalar");
+    RANK_FAILS(allreduce(scaled, TUTTI_BOOL), TUTTI_UNSUPPORTED, "scalar");
+    RANK_FAILS(tutti_send(comm, in, 1, f32, 0, 0, &scaled, nullptr), TUTTI_UNSUPPORTED, "scalar");
+    REFUSED(allreduce({.struct_size = size, .flags = TUTTI_USE_FACTOR, .scalar = in}), "both");
+    REFUSED(allreduce({.struct_size = size, .scalar = in, .scalar_memory = TUTTI_MEMORY_CUDA}),
+            "the buffers do not");
+    REFUSED(allreduce({.struct_size = size, .reserved = 1}), "reserved");
     // The status depends on the machine: with no GPU the call is unsupported, and with one the
     // buffer is of the wrong kind.
     RANK_CHECK(allreduce({.struct_size = size, .memory = TUTTI_MEMORY_CUDA}) != TUTTI_OK &&

@@ -150,7 +150,8 @@ TEST_CASE("the wrapper checks sizes and types, and throws the library's failures
   });
 }
 
-TEST_CASE("the wrapper makes communicators from a ticket, by a split and for threads") {
+TEST_CASE(
+    "the wrapper makes communicators from a ticket or a unique id, by a split and for threads") {
   run({.init = false}, [](Rank& me) {
     std::atomic<int> messages = 0;
     auto count = [&](tutti_log_level, const char*) { ++messages; };
@@ -163,6 +164,9 @@ TEST_CASE("the wrapper makes communicators from a ticket, by a split and for thr
       config.set("ticket", me.await("ticket"));
       const std::optional<Comm> part = Comm(config).split(me.rank - 1);
       RANK_CHECK(me.rank == 0 ? !part : part->size() == 1);
+      if (me.rank == 1) me.signal("id", config.create_unique_id());
+      config.set("ticket", me.await("id"));
+      RANK_CHECK(Comm(config).shrink_to(Ints{1, 0}).rank() == 1 - me.rank);
     }
     reset_log_callback();
     RANK_CHECK(messages > 0);

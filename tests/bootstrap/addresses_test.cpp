@@ -161,20 +161,29 @@ TEST_CASE("an address that every host has misleads nobody") {
   run(network.job(6, Hosts::ipv4(0, 1) + ":5000"), check_job);
 }
 
-TEST_CASE("a ticket works although some of its addresses are unreachable") {
+// Rank 0 makes a ticket, or a unique id, which has room for few addresses.
+void take_ticket(Rank& me, bool is_unique_id, const Settings& settings = {}) {
+  if (me.rank == 0) {
+    std::array<char, TUTTI_TICKET_SIZE> ticket{};
+    const auto create = is_unique_id ? tutti_unique_id_create : tutti_ticket_create;
+    RANK_OK(create(make_config(settings).get(), ticket.data(), ticket.size()));
+    RANK_CHECK(!is_unique_id || ticket[TUTTI_UNIQUE_ID_SIZE - 1] == '\0', "{}", ticket.data());
+    me.signal("ticket", ticket.data());
+  }
+  me.settings["ticket"] = me.await("ticket");
+}
+
+TEST_CASE("a ticket or a unique id works although some of its addresses are unreachable") {
   if (!Hosts::available()) return;
   const Network network(3, 2);
   for (int host = 0; host < 3; ++host) network.hosts.cut(host);
-  run(without_init(network.job(4, "")), [](Rank& me) {
-    std::array<char, TUTTI_TICKET_SIZE> ticket{};
-    if (me.rank == 0) {
-      RANK_OK(tutti_ticket_create(nullptr, ticket.data(), ticket.size()));
-      me.signal("ticket", ticket.data());
-    }
-    me.settings["ticket"] = me.await("ticket");
-    RANK_OK(me.init());
-    check_job(me);
-  });
+  for (const bool is_unique_id : {false, true}) {
+    run(without_init(network.job(4, "")), [&](Rank& me) {
+      take_ticket(me, is_unique_id);
+      RANK_OK(me.init());
+      check_job(me);
+    });
+  }
 }
 
 TEST_CASE("many container bridges do not hide the link between the hosts") {
@@ -187,17 +196,13 @@ TEST_CASE("many container bridges do not hide the link between the hosts") {
     done | ip -batch - && ip address flush dev eth0 &&
     ip link add late link eth0 up type macvlan && ip address add 192.0.2.1/24 dev late)");
   const std::string interface = GENERATE("", "^lo,docker");
-  run(without_init(network.job(2, "", {{"interface", interface}})), [&](Rank& me) {
-    std::array<char, TUTTI_TICKET_SIZE> ticket{};
-    if (me.rank == 0) {
-      RANK_OK(tutti_ticket_create(make_config({{"interface", interface}}).get(), ticket.data(),
-                                  ticket.size()));
-      me.signal("ticket", ticket.data());
-    }
-    me.settings["ticket"] = me.await("ticket");
-    RANK_OK(me.init());
-    check_job(me);
-  });
+  for (const bool is_unique_id : {false, true}) {
+    run(without_init(network.job(2, "", {{"interface", interface}})), [&](Rank& me) {
+      take_ticket(me, is_unique_id, {{"interface", interface}});
+      RANK_OK(me.init());
+      check_job(me);
+    });
+  }
 }
 
 TEST_CASE("hosts may have only IPv6") {
@@ -205,6 +210,11 @@ TEST_CASE("hosts may have only IPv6") {
   const Network network(3);
   for (int host = 0; host < 3; ++host) network.hosts.run(host, "ip -4 address flush dev eth0");
   run(network.job(4, "[" + Hosts::ipv6(0) + "]:5000"), check_job);
+  run(without_init(network.job(2, "")), [](Rank& me) {
+    take_ticket(me, true);
+    RANK_OK(me.init());
+    check_job(me);
+  });
 
   JobOptions plain = network.job(2, "");
   plain.before_init = [&](Rank& me) {

@@ -1,6 +1,7 @@
 // Sends and receives of CUDA memory.
 #include <catch2/catch.hpp>
 #include <numeric>
+#include <thread>
 
 #include "tests/cuda/on_gpu.hpp"
 #include "tests/failures/faults.hpp"
@@ -193,6 +194,40 @@ TEST_CASE("a message passes between a device and a host, and one that differs fa
     for (int turn = 0; turn < 2; ++turn) {
       RANK_OK(tutti_send(me.comm, data + 1, count - 1, TUTTI_INT32, 1, 0, &options, nullptr));
     }
+  });
+}
+
+TEST_CASE("a send from the host waits for an earlier one from the device, if it has the same tag") {
+  const size_t count = GENERATE(3, 100'000);
+  const bool posts = GENERATE(false, true);
+  run({}, [&](Rank& me) {
+    std::vector<int32_t> numbers = message_of(2, count);
+    const auto send = [&](uint64_t tag, const tutti_options* options = nullptr) {
+      tutti_work* work = nullptr;
+      const tutti_status status = tutti_send(me.comm, numbers.data(), count, TUTTI_INT32, 1, tag,
+                                             options, posts ? &work : nullptr);
+      return work != nullptr ? finish(work) : status;
+    };
+    if (me.rank == 1) {
+      for (const auto& [tag, sender] : {std::pair(7, 2), {0, 1}, {0, 2}}) {
+        RANK_OK(tutti_recv(me.comm, numbers.data(), count, TUTTI_INT32, 0, tag, nullptr, nullptr));
+        RANK_CHECK(numbers == message_of(sender, count));
+      }
+      return;
+    }
+    OnGpu gpu(0);
+    const tutti_options options = gpu.options();
+    const int32_t* data = gpu.upload(message_of(1, count));
+    const Gate gate(gpu.stream);
+    RANK_OK(tutti_send(me.comm, data, count, TUTTI_INT32, 1, 0, &options, nullptr));
+    RANK_OK(send(7));
+    const tutti_options brief{.struct_size = sizeof brief, .timeout = 0.02};
+    RANK_FAILS(send(0, &brief), TUTTI_TIMEOUT, "stream that has not reached it");
+    const std::jthread opener([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      gate.open();
+    });
+    RANK_OK(send(0));
   });
 }
 

@@ -18,8 +18,6 @@ template <class Result, class... Parameters>
 struct Counterpart<Result(Parameters...)> : std::type_identity<typename Counterpart<Result>::type(
                                                 typename Counterpart<Parameters>::type...)> {};
 template <>
-struct Counterpart<ncclSimInfo_t> : std::type_identity<void> {};
-template <>
 struct Counterpart<ncclConfig_t> : std::type_identity<ours::ncclConfig_t> {};
 
 #define SAME_TYPE(name)                                         \
@@ -32,6 +30,7 @@ SAME_TYPE(ncclDataType_t);
 SAME_TYPE(ncclRedOp_t);
 SAME_TYPE(ncclResult_t);
 SAME_TYPE(ncclScalarResidence_t);
+SAME_TYPE(ncclSimInfo_t);
 SAME_TYPE(ncclUniqueId);
 SAME_TYPE(ncclWindow_t);
 
@@ -53,6 +52,10 @@ static_assert(ours::no_color == NCCL_SPLIT_NOCOLOR && ours::shrink_abort == NCCL
 constexpr ncclConfig_t initial_config = NCCL_CONFIG_INITIALIZER;
 static_assert(ours::config_magic == initial_config.magic &&
               ours::config_undefined == initial_config.blocking);
+
+constexpr ncclSimInfo_t initial_estimate = NCCL_SIM_INFO_INITIALIZER;
+static_assert(ours::estimate_magic == initial_estimate.magic &&
+              ours::no_estimate == initial_estimate.estimatedTime);
 
 #define SAME_FIELD(name)                                                 \
   (offsetof(ncclConfig_t, name) == offsetof(ours::ncclConfig_t, name) && \

@@ -232,13 +232,15 @@ TEST_CASE("a bad argument in a group fails its call and the group's end, and not
       }));
 }
 
-TEST_CASE("ncclGroupSimulateEnd ends the group, starts nothing, and fails") {
+TEST_CASE("ncclGroupSimulateEnd ends the group, starts nothing, and gives no estimate") {
   run(nccl_job(2), with_comm(Place::host, [](Rank& me, Buffers& buffers, ncclComm_t comm) {
         int32_t* buffer = buffers.make(few, 1);
         ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
         RANK_NCCL(ncclGroupStart());
         RANK_NCCL(buffers.sum(buffer, few, comm));
-        RANK_NCCL_GIVES(ncclGroupSimulateEnd(&info), ncclInvalidUsage, "ncclGroupSimulateEnd");
+        info.estimatedTime = 5;
+        RANK_NCCL(ncclGroupSimulateEnd(&info));
+        RANK_CHECK(info.estimatedTime < 0);
         RANK_NCCL_GIVES(ncclGroupEnd(), ncclInvalidUsage);
         check_members(me, buffers, comm, {0, 1});
         RANK_CHECK(buffers.holds(buffer, few, 1));

@@ -137,23 +137,24 @@ TEST_CASE("NCCL_DEBUG prints the version once, and at INFO the settings") {
                                   {"NCCL_IB_TIMEOUT", "22"},
                                   {"NCCL_IB_RETRY_CNT", "6"},
                                   {"NCCL_IB_PKEY", "1"},
+                                  {"NCCL_IB_MQP_RETRY_CNT", "5"},
                                   {"NCCL_SOCKET_NTHREADS", "2"},
                                   {"NCCL_NSOCKS_PERTHREAD", "3"}});
   for (const char* setting :
-       {"interface=lo", "verbs_devices=mlx5_0,mlx5_1:2", "verbs_gid=3", "verbs_traffic_class=106",
-        "verbs_service_level=4", "verbs_timeout=22", "verbs_retries=6", "verbs_pkey=1",
-        "connections=6"}) {
+       {"interface=lo", "verbs_devices=mlx5_0*:*,mlx5_1*:[2]", "verbs_gid=3",
+        "verbs_traffic_class=106", "verbs_service_level=4", "verbs_timeout=22", "verbs_retries=6",
+        "verbs_pkey=1", "verbs_connect_retries=5", "connections=6"}) {
     CHECK_THAT(log, Catch::Contains(setting));
   }
 }
 
-TEST_CASE("a variable with a bad value is ignored, with a warning") {
-  const auto [name, value] =
-      GENERATE(table<std::string, std::string>({{"NCCL_IB_TC", "high"},
-                                                {"NCCL_IB_SL", "9999"},
-                                                {"NCCL_SHM_DISABLE", "1x"},
-                                                {"NCCL_COMM_BLOCKING", "%n"}}));
-  CHECK_THAT(log_of({{name, value}}), Catch::Contains(name) && Catch::Contains(value));
+TEST_CASE("a value that is no number is ignored with a warning, and a bad number is refused") {
+  for (const auto& [name, value] : Settings{{"NCCL_IB_TC", "high"}, {"NCCL_COMM_BLOCKING", "%n"}})
+    CHECK_THAT(log_of({{name, value}}), Catch::Contains(name) && Catch::Contains(value));
+  run(nccl_job(1, {{"NCCL_IB_SL", "9999"}}), [](Rank&) {
+    ncclUniqueId id;
+    RANK_NCCL_GIVES(ncclGetUniqueId(&id), ncclInvalidArgument, "NCCL_IB_SL", "9999");
+  });
 }
 
 TEST_CASE("NCCL_DEBUG_FILE takes the log, and its name may have the host and the pid") {

@@ -122,13 +122,17 @@ TEST_CASE("named ports are used in the order given, and a wrong name is an error
   CHECK_THROWS_WITH(chosen({}), Contains("no RDMA device"));
 }
 
-TEST_CASE("verbs_devices takes NCCL's ^ and =") {
+TEST_CASE("verbs_devices takes NCCL's ^ and =, and patterns") {
   std::vector ports{roce("a"), roce("b"), roce("c"), roce("slow")};
   ports[3].gigabits = 25;
-  const auto [text, names] = GENERATE(table<const char*, Names>({{"=slow,a", {"slow:1", "a:1"}},
-                                                                 {"^a", {"b:1", "c:1"}},
-                                                                 {"^=a,b:1,absent", {"c:1"}},
-                                                                 {"^a,b,c", {"slow:1"}}}));
+  const auto [text, names] =
+      GENERATE(table<const char*, Names>({{"=slow,a", {"slow:1", "a:1"}},
+                                          {"^a", {"b:1", "c:1"}},
+                                          {"^=a,b:1,absent", {"c:1"}},
+                                          {"^a,b,c", {"slow:1"}},
+                                          {"s*:*,[ab]:[1]", {"slow:1", "a:1", "b:1"}},
+                                          {"absent*,c", {"c:1"}},
+                                          {"^?", {"slow:1"}}}));
   CHECK(chosen(ports, parsed({{"verbs_devices", text}})) == names);
 }
 

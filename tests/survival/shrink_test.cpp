@@ -1,4 +1,4 @@
-// tutti_comm_shrink, with and without `survive`.
+// tutti_comm_shrink, with and without `survive`, and tutti_comm_shrink_to.
 #include <catch2/catch.hpp>
 
 #include "tests/survival/survivors.hpp"
@@ -324,6 +324,53 @@ TEST_CASE("shrink names a running rank that does not call it") {
                  "has not called it");
     }
     me.meet("over");
+  });
+}
+
+tutti_status shrink_to(const Rank& me, const std::vector<int>& ranks) {
+  tutti_comm* part = nullptr;
+  const tutti_status status =
+      tutti_comm_shrink_to(me.comm, ranks.data(), int(ranks.size()), nullptr, &part);
+  if (status != TUTTI_OK) return status;
+  RANK_CHECK(tutti_comm_size(part) == std::ssize(ranks) && ranks[tutti_comm_rank(part)] == me.rank);
+  check(me, {.operation = Operation::allgather, .count = 1000}, {}, part);
+  return tutti_comm_destroy(part);
+}
+
+TEST_CASE("shrink_to makes parts in any order, again and again, before and after a failure") {
+  for (const JobOptions& job : on_each_transport(4, patient)) {
+    run(job, [](Rank& me) {
+      const std::vector pair{me.rank % 2 + 2, me.rank % 2};
+      for (int turn = 0; turn < 2; ++turn) RANK_OK(shrink_to(me, pair));
+      check(me, {});
+      me.meet("used");
+      if (me.rank == 1) RANK_OK(tutti_comm_abort(me.comm, "this rank leaves"));
+      RANK_FAILS(barrier(me), TUTTI_ABORTED);
+      if (me.rank != 1) RANK_OK(shrink_to(me, {3, 0, 2}));
+    });
+  }
+}
+
+TEST_CASE("shrink_to names a member that does not call it or is gone, and can be tried again") {
+  run({.size = 3, .settings = {{"timeout", short_setting}}}, [](Rank& me) {
+    if (me.rank == 0) RANK_FAILS(shrink_to(me, {0, 1}), TUTTI_TIMEOUT, "rank 1 (", "not called it");
+    me.meet("timed out");
+    if (me.rank == 2) _exit(0);
+    RANK_FAILS(barrier(me), TUTTI_PEER_LOST);
+    if (me.rank == 0) RANK_FAILS(shrink_to(me, {0, 2}), TUTTI_PEER_LOST, "rank 2 (", "gone");
+    me.signal("told");
+    me.await("told", 2);
+    RANK_OK(shrink_to(me, {0, 1}));
+  });
+}
+
+TEST_CASE("shrink_to refuses a bad list, and a communicator that survives") {
+  run({.settings = surviving}, [](Rank& me) {
+    RANK_FAILS(shrink_to(me, {}), TUTTI_INVALID_ARGUMENT, "count");
+    RANK_FAILS(shrink_to(me, {me.rank, 2}), TUTTI_INVALID_ARGUMENT, "ranks has 2");
+    RANK_FAILS(shrink_to(me, {me.rank, me.rank}), TUTTI_INVALID_ARGUMENT, "twice");
+    RANK_FAILS(shrink_to(me, {1 - me.rank}), TUTTI_INVALID_ARGUMENT, "the calling rank");
+    RANK_FAILS(shrink_to(me, {0, 1}), TUTTI_UNSUPPORTED, "survive");
   });
 }
 
