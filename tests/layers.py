@@ -33,6 +33,7 @@ LAYERS = [
 # These header-only files are the exceptions, since they need nothing from libtutti.
 EXCEPTIONS = {
     "compat": {"lib/os/shared_library.hpp"},
+    "perf": {"compat/nccl/nccl.hpp"},
     "fused": {"lib/os/shared_library.hpp", "transports/cuda_ipc/capture.hpp"},
 }
 

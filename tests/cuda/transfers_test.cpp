@@ -208,6 +208,8 @@ TEST_CASE("a send from the host waits for an earlier one from the device, if it 
                                              options, posts ? &work : nullptr);
       return work != nullptr ? finish(work) : status;
     };
+    OnGpu gpu(me.rank);
+    check(me, gpu, {});
     if (me.rank == 1) {
       for (const auto& [tag, sender] : {std::pair(7, 2), {0, 1}, {0, 2}}) {
         RANK_OK(tutti_recv(me.comm, numbers.data(), count, TUTTI_INT32, 0, tag, nullptr, nullptr));
@@ -215,7 +217,6 @@ TEST_CASE("a send from the host waits for an earlier one from the device, if it 
       }
       return;
     }
-    OnGpu gpu(0);
     const tutti_options options = gpu.options();
     const int32_t* data = gpu.upload(message_of(1, count));
     const Gate gate(gpu.stream);

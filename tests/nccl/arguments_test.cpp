@@ -218,14 +218,13 @@ TEST_CASE("ncclMemAlloc gives memory on the current GPU, which ncclMemFree gives
       RANK_CUDA(cuPointerGetAttributes(1, &name, &to, reinterpret_cast<CUdeviceptr>(memory)));
       return value;
     };
-    CUdevice device = 0;
-    RANK_CUDA(cuCtxGetDevice(&device));
+
     RANK_CHECK(attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) == CU_MEMORYTYPE_DEVICE);
-    RANK_CHECK(attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) == device);
+    RANK_CHECK(attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) == buffers.ordinal);
     RANK_NCCL(ncclMemFree(memory));
     RANK_CHECK(attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) == 0);
     RANK_NCCL(ncclMemFree(nullptr));
-    RANK_CHECK(ncclMemFree(&device) != ncclSuccess);
+    RANK_CHECK(ncclMemFree(&memory) != ncclSuccess);
   });
 }
 #undef REFUSED

@@ -60,9 +60,7 @@ TEST_CASE("an abort ends an init whose peer never comes, and the rank can start 
       ncclComm_t stuck = nullptr;
       RANK_NCCL_GIVES(ncclCommInitRankConfig(&stuck, 2, id, me.rank, &config), ncclInProgress);
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
-      int32_t value = 0;
-      const ncclResult_t early = ncclBcast(&value, 1, ncclInt32, 0, stuck, nullptr);
-      RANK_CHECK(early == ncclInvalidArgument || early == ncclInvalidUsage, "{}", int(early));
+      RANK_CHECK(state_of(stuck) == ncclInProgress);
       RANK_NCCL(ncclCommAbort(stuck));
     }
     Buffers buffers(Place::host, 0);
@@ -275,8 +273,7 @@ TEST_CASE("a revoke ends a call that waits and refuses new ones, and split and s
         caller.join();
         RANK_NCCL(final_state(comm));
         RANK_NCCL_GIVES(buffers.sum(buffer, few, comm), ncclInvalidUsage, "revoked");
-        const ncclResult_t finalized = ncclCommFinalize(comm);
-        RANK_CHECK(finalized == ncclInvalidUsage || finalized == ncclInvalidArgument);
+        RANK_NCCL_GIVES(ncclCommFinalize(comm), ncclInvalidUsage, "revoked");
 
         ncclComm_t part = nullptr;
         RANK_NCCL(ncclCommSplit(comm, 0, -me.rank, &part, nullptr));

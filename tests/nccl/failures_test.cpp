@@ -162,7 +162,7 @@ TEST_CASE("one thread aborts, one by one, ranks whose streams wait for each othe
     std::array<int, 2> devices{};
     for (const int rank : {0, 1}) {
       data[rank] = buffers.emplace_back(Place::cuda, rank).make(few, 1);
-      RANK_CUDA(cuCtxGetDevice(&devices[rank]));
+      devices[rank] = buffers.back().ordinal;
     }
     RANK_NCCL(ncclCommInitAll(comms.data(), 2, devices.data()));
     RANK_NCCL(ncclGroupStart());

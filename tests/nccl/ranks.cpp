@@ -35,7 +35,10 @@ void check_nccl(const CheckSite& site, ncclResult_t result, ncclResult_t expecte
 }
 
 Buffers::Buffers(Place where, int device) : place(where) {
-  if (place == Place::cuda) gpu_.emplace(device);
+  if (place == Place::host) return;
+  gpu_.emplace(device);
+  RANK_CUDA(cuDeviceGetCount(&ordinal));
+  ordinal = device % ordinal;
   stream = new_stream();
 }
 

@@ -55,6 +55,7 @@ class Buffers {
   ncclResult_t outcome(ncclResult_t returned, ncclComm_t comm) const;
 
   Place place;
+  int ordinal = 0;
   cudaStream_t stream = nullptr;
 
  private:

@@ -56,8 +56,8 @@ static uint64_t reduce_floats(Format format, ncclRedOp_t op, const uint64_t* inp
                               const uint64_t* scalars) {
   double total = 0;
   for (int rank = 0; rank < RANKS; ++rank) {
-    const double term =
-        decode(format, inputs[rank]) * (scalars ? decode(format, scalars[rank]) : 1);
+    double term = decode(format, inputs[rank]);
+    if (scalars) term = decode(format, encode(format, term * decode(format, scalars[rank])));
     total = rank == 0        ? term
             : op == ncclProd ? total * term
             : op == ncclMax  ? fmax(total, term)
