@@ -220,7 +220,9 @@ def nccl(record: Record) -> list[str]:
     for name, run in record["runs"].items():
         rows, lines = (row for output in run["rounds"] for row in output["results"]), []
         for case, runs in group_by(rows, "case").items():
-            own, other, added = ([row[f"{c}_ns"] for row in runs] for c in ("tutti", "nccl", "added"))
+            own, other, added = (
+                [row[f"{c}_ns"] for row in runs] for c in ("tutti", "nccl", "added")
+            )
             times = [f"{statistics.median(times):,.0f}" for times in (own, other)]
             spread = f"{round(min(added))} to {round(max(added))}"
             lines.append([case, *times, f"**{round(statistics.median(added))}**", spread])

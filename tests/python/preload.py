@@ -20,7 +20,9 @@ def library():
 
 def loaded_nccls():
     """The files of this process that are any NCCL."""
-    paths = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    paths = {
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    }
     return {path for path in paths if Path(path).name.startswith("libnccl.so")}
 
 

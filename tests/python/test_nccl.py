@@ -204,7 +204,7 @@ def test_vllm_is_told_of_a_lost_rank(on_vllm, tmp_path):
             ranks.await_file(tmp_path / "0")
             ranks.await_file(tmp_path / "2")
             os._exit(0)  # With no word to the others, as if it were killed.
-        with pytest.raises(RuntimeError, match=r"(?s)remote process.*rank 1 \(.*\) is lost"):
+        with pytest.raises(RuntimeError, match=r"(?s)remote rank.*rank 1 \(.*\) is lost"):
             me.sum(torch.ones(4))
         me.nccl.ncclCommAbort(me.comm)
 

@@ -33,7 +33,7 @@ sums = tutti.Threads(2).run(lambda group: group.allreduce(torch.ones(1)).item())
 print(version, first_id != torch.cuda.nccl.unique_id(), sums, loaded_nccls())
 """
     output = output_of(TUTTI_NCCL, sys.executable, "-c", source)
-    assert output == f"{VERSION} True [2.0, 2.0] {({library()})}\n"
+    assert output == f"{VERSION} True [2.0, 2.0] { ({library()}) }\n"
 
 
 def network(seed):
@@ -81,7 +81,9 @@ def test_training_reaches_the_loss_of_one_process(tmp_path, eager_init):
         bound = device if eager_init else None
         dist.init_process_group("nccl", store, limit, RANKS, rank, device_id=bound)
         rows = slice(rank, None, RANKS)
-        losses = {way.__name__: train(way(rank, device), device, rows) for way in (ddp, fsdp, fsdp2)}
+        losses = {
+            way.__name__: train(way(rank, device), device, rows) for way in (ddp, fsdp, fsdp2)
+        }
         dist.destroy_process_group()
         assert loaded_nccls() == {library()}
         return losses
