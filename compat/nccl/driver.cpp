@@ -123,6 +123,7 @@ DeviceScope::DeviceScope(int device) {
   driver()->push_context(context);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has started the driver.
 DeviceScope::~DeviceScope() {
   void* popped = nullptr;
   driver()->pop_context.try_call(&popped);
@@ -133,6 +134,7 @@ SideStream::SideStream() {
   driver()->create_event(&event_, event_without_timing);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has started the driver.
 SideStream::~SideStream() {
   driver()->destroy_event.try_call(event_);
   driver()->destroy_stream.try_call(stream_);

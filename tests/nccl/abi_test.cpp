@@ -57,13 +57,20 @@ constexpr ncclSimInfo_t initial_estimate = NCCL_SIM_INFO_INITIALIZER;
 static_assert(ours::estimate_magic == initial_estimate.magic &&
               ours::no_estimate == initial_estimate.estimatedTime);
 
-#define SAME_FIELD(name)                                                 \
-  (offsetof(ncclConfig_t, name) == offsetof(ours::ncclConfig_t, name) && \
-   std::is_same_v<decltype(ncclConfig_t::name), decltype(ours::ncclConfig_t::name)>)
-static_assert(SAME_FIELD(size) && SAME_FIELD(magic) && SAME_FIELD(version) &&
-              SAME_FIELD(blocking) && SAME_FIELD(cgaClusterSize) && SAME_FIELD(minCTAs) &&
-              SAME_FIELD(maxCTAs) && SAME_FIELD(netName) && SAME_FIELD(splitShare) &&
-              SAME_FIELD(trafficClass) && SAME_FIELD(commName));
+#define SAME_FIELD(name)                                                              \
+  static_assert(offsetof(ncclConfig_t, name) == offsetof(ours::ncclConfig_t, name) && \
+                std::is_same_v<decltype(ncclConfig_t::name), decltype(ours::ncclConfig_t::name)>)
+SAME_FIELD(size);
+SAME_FIELD(magic);
+SAME_FIELD(version);
+SAME_FIELD(blocking);
+SAME_FIELD(cgaClusterSize);
+SAME_FIELD(minCTAs);
+SAME_FIELD(maxCTAs);
+SAME_FIELD(netName);
+SAME_FIELD(splitShare);
+SAME_FIELD(trafficClass);
+SAME_FIELD(commName);
 static_assert(sizeof(ours::ncclConfig_t) <= sizeof(ncclConfig_t));
 
 }  // namespace

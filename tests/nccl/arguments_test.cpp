@@ -197,7 +197,7 @@ TEST_CASE("registrations and windows may overlap, and end with their communicato
         RANK_NCCL(ncclCommDeregister(comm, whole));
         RANK_NCCL(ncclCommDeregister(comm, again));
         RANK_NCCL(ncclCommDeregister(comm, nullptr));
-        RANK_CHECK(ncclCommDeregister(comm, &whole) != ncclSuccess);
+        RANK_CHECK(ncclCommDeregister(comm, &me) != ncclSuccess);
         RANK_NCCL(ncclCommWindowDeregister(comm, window));
         RANK_NCCL(buffers.sum(data, many, comm));
         RANK_CHECK(buffers.holds(data, many, 4));
@@ -206,7 +206,7 @@ TEST_CASE("registrations and windows may overlap, and end with their communicato
 }
 
 TEST_CASE("ncclMemAlloc gives memory on the current GPU, which ncclMemFree gives back") {
-  run(nccl_job(1), [](Rank&) {
+  run(nccl_job(1), [](Rank& me) {
     const Buffers buffers(Place::cuda, 1);
     void* memory = nullptr;
     REFUSED(ncclMemAlloc(nullptr, 1));
@@ -224,7 +224,7 @@ TEST_CASE("ncclMemAlloc gives memory on the current GPU, which ncclMemFree gives
     RANK_NCCL(ncclMemFree(memory));
     RANK_CHECK(attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) == 0);
     RANK_NCCL(ncclMemFree(nullptr));
-    RANK_CHECK(ncclMemFree(&memory) != ncclSuccess);
+    RANK_CHECK(ncclMemFree(&me) != ncclSuccess);
   });
 }
 #undef REFUSED

@@ -27,6 +27,8 @@ def load_wrapper(variables):
     ranks._server = multiprocessing.get_context("fork")
     import vllm.distributed.device_communicators.pynccl_wrapper  # noqa: F401
 
+    assert_equal(torch.ones(1), torch.ones(1))  # Its first call imports for seconds.
+
 
 class Rank:
     """A communicator of vLLM's wrapper. The last rank makes the id, which any process may do."""
