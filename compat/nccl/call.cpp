@@ -20,6 +20,7 @@ constexpr uint64_t message_tag = 0;
   if (call.memory == TUTTI_MEMORY_CUDA || batch != nullptr || has_scalar) {
     storage = {
         .struct_size = sizeof storage, .batch = batch, .stream = stream, .memory = call.memory};
+    storage.flags = TUTTI_WAIT_IN_KERNEL;
     options = &storage;
   }
   if (const void* const address = call.scalar.address; has_scalar) {

@@ -51,6 +51,7 @@ void Comm::refuse_handle(ncclComm_t handle) {
 }
 
 void Comm::refuse_use() {
+  if (state_ == State::in_init) throw Error(ncclInvalidUsage, "the init of comm has not ended");
   const bool is_aborted = gives_up_at_.load() != Clock::time_point::max();
   throw Error(ncclInvalidUsage, is_aborted ? "comm has been aborted" : "comm has been finalized");
 }
@@ -74,7 +75,7 @@ void Comm::close() {
   if (!state_.compare_exchange_strong(expected, State::closed)) return;
   // In a forked child, the threads that were counted do not exist.
   while (users_ != 0 && process_ == getpid()) {
-    if (should_give_up()) abi().comm_abort(comm_, "the program called ncclCommAbort");
+    give_up_if_due();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   discard_batch();
@@ -101,7 +102,11 @@ void Comm::retire() {
 
 void Comm::begin_abort() { gives_up_at_ = Clock::now() + abort_grace; }
 
-bool Comm::should_give_up() const { return Clock::now() >= gives_up_at_.load(); }
+bool Comm::give_up_if_due() {
+  if (Clock::now() < gives_up_at_.load()) return false;
+  if (comm_ != nullptr) abi().comm_abort(comm_, "the program called ncclCommAbort");
+  return true;
+}
 
 void Comm::revoke() {
   const Use use(*this);
@@ -130,7 +135,8 @@ void Comm::fail(const Error& error) {
 }
 
 ncclResult_t Comm::async_result() {
-  if (tasks_ != 0) return ncclInProgress;
+  // PyTorch's watchdog keeps the first result that is no success, and then never asks again.
+  if (tasks_ != 0 && !blocks_) return ncclInProgress;
   if (const std::lock_guard lock(mutex_); task_error_ || (error_ && !is_revoked_))
     throw Error(task_error_ ? *task_error_ : *error_);
   if (state_ == State::in_init) return ncclInProgress;

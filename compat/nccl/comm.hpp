@@ -73,12 +73,14 @@ class Comm {
   void retire();
   // From half a second after this on, whatever waits for the communicator gives up.
   void begin_abort();
-  [[nodiscard]] bool should_give_up() const;
+  // If that time has come, fails the communicator on every rank. Only a task may call it.
+  bool give_up_if_due();
   // Fails the calls in flight on every rank.
   void revoke();
   [[nodiscard]] bool is_revoked() const { return is_revoked_; }
   // The program has gone on with a part, so it has no use for this communicator's failure.
   void set_shrunk() { is_shrunk_ = true; }
+  [[nodiscard]] bool is_shrunk() const { return is_shrunk_; }
 
   void begin_task();
   void end_task(const std::optional<Error>& error);
@@ -98,9 +100,7 @@ class Comm {
   tutti_batch* batch();
   void discard_batch();
   SideStream& side_stream();
-  // An empty call has no buffer to show its kind of memory, so it takes that of an earlier one. All
-  // ranks agree on the last collective's.
-  tutti_memory memory_of_last_collective = TUTTI_MEMORY_HOST;
+  // An empty message has no buffer to show its kind of memory, so it takes that of an earlier call.
   std::optional<tutti_memory> memory_of_last_call;
 
  private:

@@ -232,7 +232,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded_in_group(__func__, [&, function = __func__] {
     if (comm == nullptr) return ncclSuccess;
     Comm& ready = Comm::of(comm).ready();
-    if (ready.is_revoked()) throw Error(ncclInvalidUsage, "comm has been revoked");
+    if (ready.is_revoked() && !ready.is_shrunk())
+      throw Error(ncclInvalidUsage, "comm has been revoked");
     std::ignore = Comm::Use(ready);  // Refuses a second finalize.
     return submit(
         {.function = function, .subject = &ready, .blocks = ready.blocks(), .body = [&ready] {

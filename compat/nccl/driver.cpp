@@ -13,6 +13,7 @@ namespace {
 // From cuda.h.
 constexpr int attribute_memory_type = 2;
 constexpr int attribute_device = 9;
+constexpr int capture_mode_relaxed = 2;
 constexpr unsigned stream_non_blocking = 1;
 constexpr unsigned event_without_timing = 2;
 
@@ -55,6 +56,7 @@ struct Driver {
   Function<void**, unsigned> create_stream{"cuStreamCreate"};
   Function<void*> destroy_stream{"cuStreamDestroy_v2"};
   Function<void*, int*> query_capture{"cuStreamIsCapturing"};
+  Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Function<void**, unsigned> create_event{"cuEventCreate"};
   Function<void*> destroy_event{"cuEventDestroy_v2"};
   Function<void*, void*> record_event{"cuEventRecord"};
@@ -112,7 +114,7 @@ void free_on_device(void* memory) {
   driver()->free(memory);
 }
 
-DeviceScope::DeviceScope(int device) {
+DeviceScope::DeviceScope(int device) : capture_mode_(capture_mode_relaxed) {
   std::atomic<void*>& kept = driver()->contexts.at(device);
   void* context = kept;
   if (context == nullptr) {
@@ -121,10 +123,12 @@ DeviceScope::DeviceScope(int device) {
     kept = context;
   }
   driver()->push_context(context);
+  driver()->exchange_capture_mode.try_call(&capture_mode_);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has started the driver.
 DeviceScope::~DeviceScope() {
+  driver()->exchange_capture_mode.try_call(&capture_mode_);
   void* popped = nullptr;
   driver()->pop_context.try_call(&popped);
 }

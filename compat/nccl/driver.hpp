@@ -24,12 +24,15 @@ void* allocate_on_device(size_t bytes);
 void free_on_device(void* memory);
 
 // Makes a device current, as NCCL does for a communicator's calls. A default stream then means that
-// device's.
+// device's. An allocation within it does not break a capture.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope();
+
+ private:
+  int capture_mode_;
 };
 
 // A stream of the library's own. It is made and used within a DeviceScope.

@@ -44,7 +44,6 @@ void set_operator(Call& call, ncclRedOp_t op, ncclDataType_t type) {
 
 // An empty send or receive must not block a program whose others are on streams.
 tutti_memory memory_of_empty(const Call& call) {
-  if (!call.is_message()) return call.comm->memory_of_last_collective;
   const bool uses_gpu = has_gpu() && (call.stream != nullptr || current_device());
   return call.comm->memory_of_last_call.value_or(uses_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
 }
@@ -80,6 +79,8 @@ ncclResult_t make_call(const char* function, const void* in, void* out, size_t c
       refuse("{} is {}, but the ranks are 0 to {}", call.is_message() ? "peer" : "root", peer,
              comm.size() - 1);
     }
+    // NCCL drops an empty collective, so not every rank has to make it.
+    if (count == 0 && !call.is_message()) return;
     // NCCL sends bytes, so the two ends of a message may name different types.
     if (call.is_message()) {
       if (__builtin_mul_overflow(count, size, &call.count))
@@ -88,9 +89,7 @@ ncclResult_t make_call(const char* function, const void* in, void* out, size_t c
     }
     call.memory = count == 0 ? memory_of_empty(call) : memory_of_buffers<Kind>(call);
     submit(call);
-    if (count == 0) return;
-    comm.memory_of_last_call = call.memory;
-    if (!call.is_message()) comm.memory_of_last_collective = call.memory;
+    if (count != 0) comm.memory_of_last_call = call.memory;
   });
 }
 

@@ -113,9 +113,7 @@ ncclResult_t run_tasks(std::vector<Task> tasks) {
 // tutti asks on the thread that waits, and the ranks of ncclCommInitAll share one config.
 void allow_abort(const Config& config) {
   const auto should_give_up = [](void* /*context*/) -> int {
-    const auto gives_up = [](const Comm* comm) {
-      return comm != nullptr && comm->should_give_up();
-    };
+    const auto gives_up = [](Comm* comm) { return comm != nullptr && comm->give_up_if_due(); };
     return running_task != nullptr &&
            (gives_up(running_task->subject) || gives_up(running_task->made));
   };

@@ -86,6 +86,8 @@ typedef struct tutti_batch tutti_batch;
 #define TUTTI_USE_FACTOR 1u
 /* A send or receive on host memory times out only in tutti_work_wait or in destroy. */
 #define TUTTI_TIMEOUT_FROM_WAIT 2u
+/* A send or receive on CUDA memory waits for its peer in its kernel, as NCCL's do. */
+#define TUTTI_WAIT_IN_KERNEL 4u
 
 /* The options of one operation. Set struct_size to sizeof(tutti_options); zeros are defaults. */
 typedef struct tutti_options {

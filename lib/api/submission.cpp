@@ -27,10 +27,11 @@ void Submission::read(const tutti_options& given) {
     label_ = {options.label, strnlen(options.label, TUTTI_LABEL_MAX + 1)};
   if (label_.size() > TUTTI_LABEL_MAX) refuse("label is longer than {} bytes", TUTTI_LABEL_MAX);
 
-  if ((options.flags & ~(TUTTI_USE_FACTOR | TUTTI_TIMEOUT_FROM_WAIT)) != 0)
+  if ((options.flags & ~(TUTTI_USE_FACTOR | TUTTI_TIMEOUT_FROM_WAIT | TUTTI_WAIT_IN_KERNEL)) != 0)
     refuse("flags has unknown bits: {:#x}", options.flags);
   if ((options.flags & TUTTI_USE_FACTOR) != 0) factor_ = options.factor;
   timeout_from_wait_ = (options.flags & TUTTI_TIMEOUT_FROM_WAIT) != 0;
+  waits_in_kernel_ = (options.flags & TUTTI_WAIT_IN_KERNEL) != 0;
 
   if (options.memory == TUTTI_MEMORY_CUDA) {
     stream_ = options.stream;
@@ -103,6 +104,7 @@ void Submission::submit(Transfer transfer) const {
   if (mask_ != nullptr) throw Failure(TUTTI_UNSUPPORTED, "active applies only to a collective");
   transfer.timeout = timeout_;
   transfer.timeout_from_wait = timeout_from_wait_ && !stream_;
+  transfer.waits_in_kernel = waits_in_kernel_;
   transfer.label = label_;
   // A probe has no buffer, and answers to the host.
   add_to_work(transfer, stream_ && transfer.kind != Transfer::Kind::probe);

@@ -52,6 +52,7 @@ class Submission {
   double timeout_;
   bool blocks_;
   bool timeout_from_wait_ = false;
+  bool waits_in_kernel_ = false;
   std::string_view label_;
   std::optional<Factor> factor_;  // A scalar on the host is not read before its type is known.
   const void* host_scalar_ = nullptr;

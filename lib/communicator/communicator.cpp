@@ -64,7 +64,10 @@ void Communicator::destroy() {
     return all;
   };
   for (const Lane* lane : lanes()) lane->refuse_if_reentered();
-  if (gpu_ != nullptr) gpu_engine_->await_collectives();
+  if (gpu_ != nullptr) {
+    gpu_engine_->await_collectives();
+    gpu_engine_->await_replayed_transfers();
+  }
   // A callback in one lane may post to another.
   do {
     for (Lane* lane : lanes()) lane->drain();

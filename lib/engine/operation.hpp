@@ -69,6 +69,7 @@ struct Transfer {
   tutti_dtype* probed_dtype = nullptr;
   double timeout = 0;
   bool timeout_from_wait = false;
+  bool waits_in_kernel = false;
   std::string_view label;
   DeviceEnd* device_end = nullptr;
 };

@@ -125,13 +125,21 @@ double GpuLane::longest_sleep() const {
   return std::min(idle / 16, is_empty() ? max_sleep_seconds / 2 : with_work);
 }
 
-void GpuLane::await_collectives() {
+// The lane may have nothing to drive but replays, which leave no trace here when they end.
+void GpuLane::await_streams(const std::function<bool()>& have_passed) {
   constexpr double pause_seconds = 200e-6;
-  // The lane may have nothing to drive but replays, which leave no trace here when they end.
-  for (Deadline deadline(forever); !parts_->memory->last_collective->has_passed();) {
+  for (Deadline deadline(forever); !have_passed();) {
     poll_for({}, std::max(pause_seconds, deadline.pause_seconds() / 4));
     check_interrupt();
   }
+}
+
+void GpuLane::await_collectives() {
+  await_streams([&] { return parts_->memory->last_collective->has_passed(); });
+}
+
+void GpuLane::await_replayed_transfers() {
+  await_streams([&] { return parts_->launcher.have_replayed_transfers_passed(); });
 }
 
 void GpuLane::await_sends_before(const Transfer& send) {

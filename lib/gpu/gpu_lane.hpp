@@ -14,6 +14,7 @@ class GpuLane final : public GpuEngine {
   void submit(Work& work, cuda::Stream stream, bool has_handle);
 
   void await_collectives() override;
+  void await_replayed_transfers() override;
   void await_sends_before(const Transfer& send) override;
   [[nodiscard]] Mask active() const override;
   void release() override;
@@ -39,6 +40,7 @@ class GpuLane final : public GpuEngine {
   [[nodiscard]] double longest_sleep() const override;
 
   void wake();
+  void await_streams(const std::function<bool()>& have_passed);
   void finish(Work* work, const Failure* failure);
   void set_up(double timeout);
   void add_graph(std::shared_ptr<Graph> graph);

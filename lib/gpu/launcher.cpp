@@ -92,6 +92,25 @@ void Launcher::wake_proxy(const Submission& submission) const {
       submission.stream, [](void* alarm) { static_cast<Alarm*>(alarm)->ring(); }, alarm_.get());
 }
 
+// The event of a graph that is gone is used again, since no thread that sees a graph go may call
+// CUDA.
+cuda::Event& Launcher::transfers_event_of(const std::shared_ptr<Graph>& graph) {
+  auto& events = memory_->after_transfers;
+  auto found =
+      std::ranges::find_if(events, [&](const auto& one) { return one.first.lock() == graph; });
+  if (found == events.end())
+    found = std::ranges::find_if(events, [](const auto& one) { return one.first.expired(); });
+  if (found == events.end()) found = events.emplace(found, graph, gpu_.make_event());
+  found->first = graph;
+  return *found->second;
+}
+
+bool Launcher::have_replayed_transfers_passed() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(memory_->after_transfers,
+                             [](const auto& one) { return one.second->has_passed(); });
+}
+
 // The sends come first, so a batch that needs several launches still cannot wait for itself.
 void Launcher::launch_transfers(Submission& submission, std::optional<Transfer::Kind> only) {
   constexpr size_t bytes_per_block = 256 << 10;
@@ -101,6 +120,11 @@ void Launcher::launch_transfers(Submission& submission, std::optional<Transfer::
       if (transfer.kind == kind && only.value_or(kind) == kind) all.push_back(&transfer);
     }
   }
+  const auto needs_hold = [](const Transfer& transfer) {
+    return transfer.kind == Transfer::Kind::send && transfer.waits_in_kernel;
+  };
+  if (only != Transfer::Kind::send && std::ranges::any_of(submission.work.transfers(), needs_hold))
+    all.push_back(&Transfers::hold);
   for (std::span rest(all); !rest.empty();) {
     const std::span some = rest.first(std::min<size_t>(rest.size(), cuda::max_transfers));
     rest = rest.subspan(some.size());
@@ -115,7 +139,7 @@ void Launcher::launch_transfers(Submission& submission, std::optional<Transfer::
         uint32_t(std::min<size_t>(1 + longest / bytes_per_block, memory_->transfer_blocks()));
     batch->has_handle = submission.has_handle;
     transfers_.add(batch);
-    if (!batch->graph) submission.handed_over += some.size();
+    if (!batch->graph) submission.handed_over += some.size() - (some.back() == &Transfers::hold);
     submission.abandon = [batch] { batch->is_abandoned = true; };
 
     wake_proxy(submission);
@@ -127,6 +151,8 @@ void Launcher::launch_transfers(Submission& submission, std::optional<Transfer::
                              address_of(batch->cells()), uint32_t(some.size())},
         batch->blocks);
     submission.abandon = nullptr;
+    if (OpenCapture* const open = submission.capture)
+      open->capture->end_transfers(submission.stream, transfers_event_of(open->graph));
   }
 }
 

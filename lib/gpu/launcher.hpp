@@ -20,6 +20,7 @@ class Launcher {
 
   // Starts the work, and sees to it that each of its parts ends. Any thread may call.
   void launch(Work& work, cuda::Stream stream, const cuda::StreamInfo& info, bool has_handle);
+  [[nodiscard]] bool have_replayed_transfers_passed();
 
  private:
   struct OpenCapture {
@@ -41,6 +42,7 @@ class Launcher {
 
   OpenCapture& capture_for(const Submission& submission);
   void wake_proxy(const Submission& submission) const;
+  cuda::Event& transfers_event_of(const std::shared_ptr<Graph>& graph);
   void launch_transfers(Submission& submission, std::optional<Transfer::Kind> only);
   void launch_collective(Submission& submission, const Operation& operation);
   void keep_input(cuda::Stream stream, cuda::Arguments& arguments);

@@ -52,6 +52,8 @@ class RankMemory {
   std::vector<int> places;
   std::vector<int> host_places;
   GpuCard card;
+  // For each graph, the event that follows its sends and receives. The launcher's mutex guards it.
+  std::vector<std::pair<std::weak_ptr<void>, std::unique_ptr<cuda::Event>>> after_transfers;
   std::unique_ptr<cuda::Event> last_collective;
   std::optional<DeviceMemory> direct_queues;
 

@@ -65,7 +65,7 @@ bool Transfers::End::is_patience_over() const {
 
 void Transfers::End::tell_kernel(cuda::TransferCell::Stage stage) {
   word(cell_.stage) = stage;
-  if (!batch->is_open.exchange(true)) word(batch->gate().go) = 1;
+  batch->open();
 }
 
 void Transfers::End::route_kernel(const cuda::Route& route) {
@@ -147,6 +147,9 @@ bool Transfers::End::look_at_kernel() {
 // told. A communicator that survives goes on after the loss of a peer, and destroy returns that.
 bool Transfers::End::take_outcome(const Failure* cause) {
   if (has_outcome_) return false;
+  if (is_hold)
+    return has_outcome_ =
+               cause != nullptr || (is_reached_ && !owner_.has_undelivered_send(*batch->work));
   if (!is_posted() && cause != nullptr) failure_ = *cause;
   if (message_ ? !message_->is_done() : !failure_) return false;
   if (message_) failure_ = message_->failure();
@@ -170,11 +173,11 @@ bool Transfers::End::choose_path() {
     if (failure_ && !has_kernel_ended_) tell_kernel(cuda::TransferCell::refused);
   } else if (path_ == Path::undecided && is_reached_) {
     if (sends && peer.outgoing > 0) waiting_since_ = now();
-    // A send that has its outcome here was not wanted.
+    // A send that has its outcome here was not wanted, or is a hold that is over.
     if (has_outcome_ && (sends || failure_)) {
       path_ = Path::given_up;
       tell_kernel(cuda::TransferCell::refused);
-    } else if (sends ? !may_stream_ || is_patience_over() : has_outcome_) {
+    } else if (sends ? !is_hold && (!may_stream_ || is_patience_over()) : has_outcome_) {
       path_ = Path::through_host;
     }
   }

@@ -18,7 +18,11 @@ class Transfers::End final : public DeviceEnd {
     return is_set_aside_ || ((may_stream_ || !sends) && is_reached_);
   }
   [[nodiscard]] bool has_place() const { return is_reached_ || !batch->is_placed_late; }
-  [[nodiscard]] bool is_posted() const { return message_ || failure_; }
+  [[nodiscard]] bool is_posted() const { return message_ || failure_ || is_hold; }
+  // Whether its work's hold still waits for it. The caller has the owner's mutex.
+  [[nodiscard]] bool holds_stream() const {
+    return sends && transfer.waits_in_kernel && !is_hold && !has_outcome_ && path_ != Path::streams;
+  }
   void on_reached();
   // Reads what the kernel has reported. After that a replay may use the cell again.
   bool look_at_kernel();
@@ -32,6 +36,7 @@ class Transfers::End final : public DeviceEnd {
   const std::shared_ptr<Batch> batch;
   const Transfer& transfer;
   const bool sends;
+  const bool is_hold = &transfer == &hold;
 
  private:
   enum class Path : uint8_t { undecided, offered_route, streams, through_host, given_up };

@@ -48,12 +48,14 @@ void Transfers::add(const std::shared_ptr<Batch>& batch) {
     batch->cells()[index] = {.data = address_of(transfer.block.data),
                              .bytes = transfer.block.count * types[transfer.dtype].size,
                              .sends = transfer.kind == Transfer::Kind::send};
+    batch->opens_at_once |= transfer.waits_in_kernel;
   }
+  if (batch->opens_at_once && !batch->graph) batch->open();
   std::list<std::shared_ptr<Batch>> added{batch};
   std::list<End> ends = batch->graph ? std::list<End>() : ends_of(batch);
   const std::lock_guard lock(mutex_);
   for (const End& end : ends) {
-    if (end.sends) unposted_sends_.emplace(end.transfer.peer, end.transfer.tag);
+    if (end.sends && !end.is_hold) unposted_sends_.emplace(end.transfer.peer, end.transfer.tag);
   }
   added_ends_.splice(added_ends_.end(), ends);
   added_batches_.splice(added_batches_.end(), added);
@@ -64,6 +66,12 @@ void Transfers::add(const std::shared_ptr<Batch>& batch) {
 bool Transfers::has_unposted_send(int peer, uint64_t tag) {
   const std::lock_guard lock(mutex_);
   return unposted_sends_.contains({peer, tag});
+}
+
+bool Transfers::has_undelivered_send(const Work& work) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      ends_, [&](const End& end) { return end.batch->work.get() == &work && end.holds_stream(); });
 }
 
 bool Transfers::begin_runs() {
@@ -79,6 +87,7 @@ bool Transfers::begin_runs() {
         cell = {cell.data, cell.bytes, cell.sends};
       }
       batch->is_open = false;
+      if (batch->opens_at_once) batch->open();
       ends_.splice(ends_.end(), ends_of(batch));
     }
     std::list<End> placed;
@@ -123,9 +132,10 @@ bool Transfers::advance(const Failure* cause) {
       continue;
     }
     const std::shared_ptr<Batch> batch = end->batch;
+    Work* const work = batch->graph || end->is_hold ? nullptr : batch->work.get();
     const std::optional<Failure> failure = end->failure();
     end = ends_.erase(end);
-    hooks_.finish(batch->graph ? nullptr : batch->work.get(), failure ? &*failure : nullptr);
+    hooks_.finish(work, failure ? &*failure : nullptr);
     moved = true;
   }
   return moved;

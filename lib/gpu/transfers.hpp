@@ -7,6 +7,9 @@
 //   goes on without the peer, and gives a receive its data once that has all come.
 //
 // A queue is given only to a transfer that can then end with no further call, so none is held long.
+//
+// With TUTTI_WAIT_IN_KERNEL, a work's last launch also has a *hold*: a cell with no data, at which
+// the kernel waits until each send has ended or streams.
 #pragma once
 
 #include "lib/communicator/communicator.hpp"
@@ -17,6 +20,9 @@ namespace tutti::device {
 
 class Transfers {
  public:
+  // It stands for a hold among a batch's transfers.
+  static constexpr Transfer hold{.waits_in_kernel = true};
+
   // The transfers of one launch.
   struct Batch {
     [[nodiscard]] cuda::TransferGate& gate() const {
@@ -24,6 +30,11 @@ class Transfers {
     }
     [[nodiscard]] cuda::TransferCell* cells() const {
       return reinterpret_cast<cuda::TransferCell*>(&gate() + 1);
+    }
+
+    // Lets the current run's kernel start.
+    void open() {
+      if (!is_open.exchange(true)) word(gate().go) = 1;
     }
 
     std::shared_ptr<Graph> graph;
@@ -36,6 +47,7 @@ class Transfers {
     // Its messages take their places among those of their tags when the stream reaches it, and not
     // at the call. So it is once there is a graph, whose replays the host learns of only then.
     bool is_placed_late = false;
+    bool opens_at_once = false;              // Else only once its kernel has work.
     std::atomic<bool> is_open = false;       // The gate has been opened for the current run.
     std::atomic<bool> is_abandoned = false;  // Its kernel will never end.
   };
@@ -43,7 +55,7 @@ class Transfers {
   struct Hooks {
     std::function<void()> wake;
     std::function<void()> add_part;
-    // Ends such a part. The work is null for a replay.
+    // Ends such a part. The work is null for a replay and for a hold.
     std::function<void(Work*, const Failure*)> finish;
   };
 
@@ -75,6 +87,7 @@ class Transfers {
 
   std::list<End> ends_of(const std::shared_ptr<Batch>& batch);
   bool begin_runs();
+  [[nodiscard]] bool has_undelivered_send(const Work& work);
   [[nodiscard]] bool may_stream(const Transfer& transfer);
 
   Communicator& comm_;

@@ -232,6 +232,30 @@ TEST_CASE("a send from the host waits for an earlier one from the device, if it 
   });
 }
 
+TEST_CASE("destroy waits for the sends of a launched graph") {
+  run({}, [](Rank& me) {
+    constexpr size_t count = 2000;
+    OnGpu gpu(me.rank);
+    int32_t* data = gpu.upload(message_of(me.rank, count));
+    const tutti_options options = gpu.options();
+    if (me.rank == 1) {
+      RANK_OK(tutti_recv(me.comm, data, count, TUTTI_INT32, 0, 0, &options, nullptr));
+      return RANK_CHECK(gpu.download(data, count) == message_of(0, count));
+    }
+    const auto send = [&] {
+      RANK_OK(tutti_send(me.comm, data, count, TUTTI_INT32, 1, 0, &options, nullptr));
+    };
+    const Graph never_launched(gpu.stream, send), graph(gpu.stream, send);
+    const Gate gate(gpu.stream);
+    graph.launch(gpu.stream);
+    const std::jthread opener([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      gate.open();
+    });
+    RANK_OK(me.destroy());
+  });
+}
+
 TEST_CASE("a kill in the middle of messages that stream fails them, and gives no wrong data") {
   if (!has_stand_in()) return;
   const int victim = GENERATE(0, 1);

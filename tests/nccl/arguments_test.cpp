@@ -150,6 +150,16 @@ TEST_CASE("a refused call leaves its communicator as it was, and a count of 0 ne
       }));
 }
 
+TEST_CASE("an empty collective is no call, so one rank may make it alone") {
+  ON_EACH_PLACE;
+  run(nccl_job(2), with_comm(place, [](Rank& me, Buffers& buffers, ncclComm_t comm) {
+        if (me.rank == 0) RANK_NCCL(buffers.sum(nullptr, 0, comm));
+        me.meet("returned");
+        check_members(me, buffers, comm, {0, 1});
+        RANK_NCCL(ncclCommDestroy(comm));
+      }));
+}
+
 TEST_CASE("a premultiplied sum serves one type and one communicator, until it is destroyed") {
   ON_EACH_PLACE;
   run(nccl_job(1), with_comm(place, [](Rank& me, Buffers& buffers, ncclComm_t comm) {
@@ -211,7 +221,7 @@ TEST_CASE("ncclMemAlloc gives memory on the current GPU, which ncclMemFree gives
     void* memory = nullptr;
     REFUSED(ncclMemAlloc(nullptr, 1));
     RANK_CHECK(ncclMemAlloc(&memory, SIZE_MAX / 2) != ncclSuccess);
-    RANK_NCCL(ncclMemAlloc(&memory, 1000));
+    const Graph graph(buffers.stream, [&] { RANK_NCCL(ncclMemAlloc(&memory, 1000)); });
     const auto attribute = [&](CUpointer_attribute name) {
       int value = 0;
       void* to = &value;

@@ -308,6 +308,65 @@ TEST_CASE("a rank that is done may destroy, abort or just exit before its peer h
       }));
 }
 
+TEST_CASE("a send that its stream has passed needs its sender no more") {
+  const size_t count = GENERATE(few, many);
+  const std::string way = GENERATE("alone", "in a graph", "before a collective");
+  CAPTURE(count, way);
+  run(nccl_job(2), with_comm(Place::cuda, [&](Rank& me, Buffers& buffers, ncclComm_t comm) {
+        check_members(me, buffers, comm, {0, 1});
+        int32_t *message = buffers.make(count, me.rank + 3), *sum = buffers.make(few, 1);
+        const bool sums = way == "before a collective";
+        if (me.rank == 1) {
+          for (int run = 0; run < 2; ++run) {
+            if (sums) RANK_NCCL(buffers.sum(sum, few, comm));
+            std::this_thread::sleep_for(std::chrono::milliseconds(30));
+            RANK_NCCL(buffers.receive(message, count, 0, comm));
+            RANK_CHECK(buffers.holds(message, count, 3));
+            buffers.set(message, count, 0);
+          }
+          return RANK_NCCL(ncclCommAbort(comm));
+        }
+        const auto post = [&] {
+          RANK_NCCL(ncclGroupStart());
+          RANK_NCCL(buffers.send(message, count, 1, comm));
+          if (sums) RANK_NCCL(buffers.sum(sum, few, comm));
+          RANK_NCCL(ncclGroupEnd());
+        };
+        std::optional<Graph> graph;
+        if (way == "in a graph") graph.emplace(buffers.stream, post);
+        for (int run = 0; run < 2; ++run) graph ? graph->launch(buffers.stream) : post();
+        buffers.synchronize();
+        _exit(0);
+      }));
+}
+
+TEST_CASE("ranks may both send before they receive, with no group") {
+  run(nccl_job(2), with_comm(Place::cuda, [](Rank& me, Buffers& buffers, ncclComm_t comm) {
+        int32_t *sent = buffers.make(many, me.rank + 1), *received = buffers.make(many, 0);
+        RANK_NCCL(buffers.send(sent, many, 1 - me.rank, comm));
+        RANK_NCCL(buffers.receive(received, many, 1 - me.rank, comm));
+        RANK_CHECK(buffers.holds(received, many, 2 - me.rank));
+        RANK_NCCL(ncclCommDestroy(comm));
+      }));
+}
+
+TEST_CASE("a communicator that blocks is never in progress") {
+  run(nccl_job(2), with_comm(Place::host, [](Rank& me, Buffers&, ncclComm_t comm) {
+        if (me.rank == 1) me.await("polled");
+        std::jthread watchdog([&] {
+          for (int poll = 0; poll < 30; ++poll) {
+            RANK_NCCL(state_of(comm));
+            std::this_thread::sleep_for(std::chrono::milliseconds(1));
+          }
+          me.signal("polled");
+        });
+        ncclComm_t part = nullptr;
+        RANK_NCCL(ncclCommSplit(comm, 0, 0, &part, nullptr));
+        watchdog.join();
+        for (ncclComm_t each : {part, comm}) RANK_NCCL(ncclCommDestroy(each));
+      }));
+}
+
 TEST_CASE("a finalize waits for the calls on the stream, and refuses later ones") {
   ON_EACH_PLACE;
   run(nccl_job(2), with_comm(place, [](Rank& me, Buffers& buffers, ncclComm_t comm) {

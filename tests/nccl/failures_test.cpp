@@ -114,7 +114,7 @@ TEST_CASE("a rank that is late beyond the timeout is named") {
 
 TEST_CASE("an abort from another thread ends a call that waits, and the peers are told") {
   ON_EACH_PLACE;
-  const std::string call = GENERATE("collective", "first collective", "receive", "group");
+  const std::string call = GENERATE("collective", "first collective", "receive", "send", "group");
   CAPTURE(call);
   run(nccl_job(2), with_comm(place, [&](Rank& me, Buffers& buffers, ncclComm_t comm) {
         if (call != "first collective") check_members(me, buffers, comm, {0, 1});
@@ -123,7 +123,7 @@ TEST_CASE("an abort from another thread ends a call that waits, and the peers ar
         if (me.rank == 1) {
           me.await("aborted");
           RANK_NCCL_GIVES(buffers.outcome(buffers.sum(buffer, few, comm), comm), ncclRemoteError,
-                          "rank 0 ");
+                          "rank 0 ", "ncclCommAbort");
           return RANK_NCCL(ncclCommAbort(comm));
         }
         std::jthread watchdog([&] {
@@ -132,6 +132,7 @@ TEST_CASE("an abort from another thread ends a call that waits, and the peers ar
         });
         if (call == "group") ncclGroupStart();
         ncclResult_t result = call == "receive" ? buffers.receive(buffer, many, 1, comm)
+                              : call == "send"  ? buffers.send(buffer, many, 1, comm)
                                                 : buffers.sum(buffer, many, comm);
         if (call == "group") {
           buffers.receive(second, few, 1, comm);

@@ -72,6 +72,16 @@ class CudaCapture final : public Capture {
     previous_ = tips;
   }
 
+  void end_transfers(Stream stream, Event& event) override {
+    const ContextScope scope(context_);
+    if (after_transfers_ == nullptr) {
+      TUTTI_CUDA(cuGraphAddEventRecordNode, &after_transfers_, graph_, nullptr, 0,
+                 static_cast<CudaEvent&>(event).handle);
+    }
+    for (CUgraphNode node : capture_of(handle_of(stream)).tips)
+      TUTTI_CUDA(cuGraphAddDependencies, graph_, &node, &after_transfers_, 1);
+  }
+
   // CUDA may run branches in any order, so the kernel depends on the node. It has no other edge,
   // and so has long been run if the graph begins with other work.
   void notify_before(Stream stream, void (*function)(void*), void* context) override {
@@ -87,6 +97,7 @@ class CudaCapture final : public Capture {
   CUcontext context_;
   CUgraph graph_ = nullptr;
   std::vector<CUgraphNode> previous_;  // What the next collective runs after.
+  CUgraphNode after_transfers_ = nullptr;
   CUgraphNode record_ = nullptr;
 };
 

@@ -50,6 +50,8 @@ class Capture {
   // after the event, and its last one records it.
   virtual void begin_collective(Stream stream, Event& event) = 0;
   virtual void end_collective(Stream stream, Event& event) = 0;
+  // Follows a launch of sends and receives. A replay records the event after all those.
+  virtual void end_transfers(Stream stream, Event& event) = 0;
   // Each replay runs `function`, on a thread of CUDA's, some time before the stream's next work.
   virtual void notify_before(Stream stream, void (*function)(void*), void* context) = 0;
 };
