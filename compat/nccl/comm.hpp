@@ -101,7 +101,7 @@ class Comm {
   void discard_batch();
   SideStream& side_stream();
   // An empty message has no buffer to show its kind of memory, so it takes that of an earlier call.
-  std::optional<tutti_memory> memory_of_last_call;
+  std::optional<tutti_memory>& memory_of_last_call() { return memory_of_last_call_; }
 
  private:
   enum class State : uint8_t { in_init, open, closed };
@@ -137,6 +137,7 @@ class Comm {
   int size_ = 0;
   tutti_batch* batch_ = nullptr;
   std::optional<SideStream> side_stream_;
+  std::optional<tutti_memory> memory_of_last_call_;
 
   std::mutex mutex_;  // For the rest.
   std::condition_variable task_ended_;

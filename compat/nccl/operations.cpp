@@ -45,7 +45,8 @@ void set_operator(Call& call, ncclRedOp_t op, ncclDataType_t type) {
 // An empty send or receive must not block a program whose others are on streams.
 tutti_memory memory_of_empty(const Call& call) {
   const bool uses_gpu = has_gpu() && (call.stream != nullptr || current_device());
-  return call.comm->memory_of_last_call.value_or(uses_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
+  return call.comm->memory_of_last_call().value_or(uses_gpu ? TUTTI_MEMORY_CUDA
+                                                            : TUTTI_MEMORY_HOST);
 }
 
 // If one buffer is CUDA memory, so is the call, and tutti refuses it unless the other is too.
@@ -89,7 +90,7 @@ ncclResult_t make_call(const char* function, const void* in, void* out, size_t c
     }
     call.memory = count == 0 ? memory_of_empty(call) : memory_of_buffers<Kind>(call);
     submit(call);
-    if (count != 0) comm.memory_of_last_call = call.memory;
+    if (count != 0) comm.memory_of_last_call() = call.memory;
   });
 }
 

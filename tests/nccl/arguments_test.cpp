@@ -100,6 +100,12 @@ TEST_CASE("a null, foreign or destroyed handle is refused") {
       }));
 }
 
+TEST_CASE("a handle's own mark lies where NCCL looks for its magic number") {
+  run(nccl_job(1), with_comm(Place::host, [](Rank&, Buffers&, ncclComm_t comm) {
+        RANK_CHECK(std::memcmp(comm, "tutinccl", 8) == 0);
+      }));
+}
+
 TEST_CASE("a refused call leaves its communicator as it was, and a count of 0 needs no buffer") {
   ON_EACH_PLACE;
   run(nccl_job(2), with_comm(place, [](Rank& me, Buffers& buffers, ncclComm_t comm) {
