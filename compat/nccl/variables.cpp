@@ -22,16 +22,25 @@ std::string from_environment(const char* name) {
   return value != nullptr ? trimmed(value) : "";
 }
 
-// Lines are NAME=VALUE, and as in NCCL the first for a name wins.
+// People copy these lines from shell scripts, so a value may have quotes, or a comment after it.
+std::string value_of(const std::string& text) {
+  const std::string value = trimmed(text);
+  if (value.starts_with('"') || value.starts_with('\''))
+    return value.substr(1, value.find(value[0], 1) - 1);
+  return trimmed(text.substr(0, std::min(text.find(" #"), text.find("\t#"))));
+}
+
+// Lines are [export] NAME=VALUE, and as in NCCL the first for a name wins.
 void read_file(const std::string& path, std::map<std::string, std::string>& values) {
   constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
     if (line.starts_with(byte_order_mark)) line.erase(0, byte_order_mark.size());
     const size_t equals = line.find('=');
-    const std::string name = trimmed(line.substr(0, equals));
+    std::string name = trimmed(line.substr(0, equals));
+    if (name.starts_with("export ")) name = trimmed(name.substr(name.find(' ')));
     if (equals != line.npos && name.starts_with("NCCL_"))
-      values.emplace(name, trimmed(line.substr(equals + 1)));
+      values.emplace(name, value_of(line.substr(equals + 1)));
   }
 }
 

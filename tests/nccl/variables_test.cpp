@@ -175,7 +175,9 @@ TEST_CASE("a file gives the variables that the environment lacks, however it was
   const std::string text = GENERATE(
       "NCCL_DEBUG=INFO\nNCCL_IB_TC=106\nNCCL_IB_SL=1\n",
       "\xef\xbb\xbfNCCL_DEBUG=INFO\r\n\r\n# NCCL_IB_TC=1\r\nNCCL_IB_SL=1\r\nNCCL_IB_TC=106\r\n",
-      "#NCCL_DEBUG=WARN\n\n  NCCL_DEBUG = INFO \t\nno value\nNCCL_IB_SL=1\nNCCL_IB_TC=106");
+      "#NCCL_DEBUG=WARN\n\n  NCCL_DEBUG = INFO \t\nno value\nNCCL_IB_SL=1\nNCCL_IB_TC=106",
+      "NCCL_DEBUG=INFO  # for now\nNCCL_IB_TC=106\t# RoCE\n",
+      "export NCCL_DEBUG=\"INFO\" # for now\n  export NCCL_IB_TC='106'\n");
   const bool in_home = GENERATE(false, true);
   CAPTURE(text, in_home);
   const Folder folder;
