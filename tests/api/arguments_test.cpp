@@ -152,7 +152,7 @@ TEST_CASE("a bad option is named") {
     const tutti_options scaled{.struct_size = size, .scalar = in};
     RANK_FAILS(allreduce(scaled, f32, TUTTI_AVG), TUTTI_UNSUPPORTED, "scalar");
     RANK_FAILS(allreduce(scaled, TUTTI_BOOL), TUTTI_UNSUPPORTED, "scalar");
-    RANK_FAILS(tutti_send(comm, in, 1, f32, 0, 0, &scaled, nullptr), TUTTI_UNSUPPORTED, "scalar");
+    RANK_FAILS(tutti_send(comm, in, 1, f32, 1, 0, &scaled, nullptr), TUTTI_UNSUPPORTED, "scalar");
     REFUSED(allreduce({.struct_size = size, .flags = TUTTI_USE_FACTOR, .scalar = in}), "both");
     REFUSED(allreduce({.struct_size = size, .scalar = in, .scalar_memory = TUTTI_MEMORY_CUDA}),
             "the buffers do not");
