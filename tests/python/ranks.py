@@ -31,11 +31,21 @@ ROOT = Path(__file__).parents[2]
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["warm_up"])
+_port_holders = []
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def reserved_port():
+    """A port that only a listener with SO_REUSEADDR can take, for as long as a test may need it.
+
+    A port that is merely free could go to any connection before its listener starts.
+    """
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    _port_holders.append(holder)
+    if len(_port_holders) > 32:
+        _port_holders.pop(0).close()
+    return holder.getsockname()[1]
 
 
 def await_file(path):
@@ -71,7 +81,7 @@ def _run_rank(pickled, rank, variables, pipe):
 
 def job_variables(size):
     """For each rank, what a launcher would set."""
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
     return [
         {"TUTTI_RANK": str(rank), "TUTTI_SIZE": str(size), "TUTTI_ADDRESS": address}
         for rank in range(size)

@@ -10,10 +10,10 @@ from ranks import (
     ROOT,
     cause_in,
     ends_of,
-    free_port,
     interpreters,
     job_variables,
     output_of,
+    reserved_port,
 )
 
 START = "import mlx.core as mx, tutti.mlx; world = tutti.mlx.init(); dist = mx.distributed\n"
@@ -21,7 +21,7 @@ START = "import mlx.core as mx, tutti.mlx; world = tutti.mlx.init(); dist = mx.d
 
 def mlx_launch(size, *command, **keywords):
     """mlx.launch gives the status 0 whatever its ranks do, so callers check the output."""
-    launcher = [PROGRAMS / "mlx.launch", "-n", size, "--starting-port", free_port()]
+    launcher = [PROGRAMS / "mlx.launch", "-n", size, "--starting-port", reserved_port()]
     return output_of(*launcher, *command, stdin=subprocess.PIPE, **keywords)
 
 
@@ -95,7 +95,7 @@ def test_calls_that_are_queued_at_exit_are_made():
 
 def test_init_says_if_mlx_has_another_backend_already(tmp_path):
     hostfile = tmp_path / "hosts.json"
-    hostfile.write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(2)]))
+    hostfile.write_text(json.dumps([[f"127.0.0.1:{reserved_port()}"] for _ in range(2)]))
     ring = [{"MLX_HOSTFILE": str(hostfile), "MLX_RANK": str(rank)} for rank in range(2)]
     variables = [own | more for own, more in zip(job_variables(2), ring, strict=True)]
     source = "import mlx.core as mx; mx.distributed.init(strict=True)\n" + START

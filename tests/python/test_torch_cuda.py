@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import free_port, in_processes
+from ranks import in_processes, reserved_port
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -35,7 +35,7 @@ def serve(rank, port, checks, mask_device):
 
 
 def spawn(*checks, mask_device=None):
-    torch.multiprocessing.spawn(serve, (free_port(), checks, mask_device), nprocs=2)
+    torch.multiprocessing.spawn(serve, (reserved_port(), checks, mask_device), nprocs=2)
 
 
 def values(rank, device=None):
@@ -235,7 +235,7 @@ def test_threads_on_streams_of_their_own():
 @pytest.mark.parametrize("mask_device", [None, "cpu"])
 def test_the_control_flow_with_cuda_mocked(mask_device):
     """Calls run on the host here, so this shows nothing about their order or about memory."""
-    port = free_port()
+    port = reserved_port()
 
     def rank(rank):
         handles, copy_back, run = [], tutti._tensors.copy_back, Submission._run

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import ROOT, free_port, in_processes, output_of
+from ranks import ROOT, in_processes, output_of, reserved_port
 from torch.distributed.device_mesh import init_device_mesh
 
 import tutti.torch
@@ -32,7 +32,7 @@ def on_launched_ranks(size, function):
     """Runs function(rank) in processes that have torchrun's variables, and no group."""
     common = {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(reserved_port()),
         "WORLD_SIZE": str(size),
         "CUDA_VISIBLE_DEVICES": "",
     }
@@ -79,7 +79,7 @@ def test_frameworks_train_on_tutti_under_torchrun(tmp_path, reference):
 def test_accelerate_trains_on_tutti_under_its_own_launcher(tmp_path, reference):
     # Without --multi_gpu, accelerate starts several processes only through mpirun.
     launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    launch([*launcher, f"--main_process_port={free_port()}"], tmp_path, "ddp", ["accelerator"])
+    launch([*launcher, f"--main_process_port={reserved_port()}"], tmp_path, "ddp", ["accelerator"])
     check(tmp_path, ["accelerator"], reference)
 
 

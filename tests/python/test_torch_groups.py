@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from ranks import (
     await_file,
-    free_port,
     in_processes,
     interpreters,
     on_torch,
     output_of,
+    reserved_port,
     when_blocked,
 )
 from test_torch_operations import BACKENDS
@@ -28,7 +28,7 @@ SHORT = timedelta(seconds=0.3)
 
 
 def master_variables(size):
-    port = str(free_port())
+    port = str(reserved_port())
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": str(size)}
     return [common | {"RANK": str(rank)} for rank in range(size)]
 
@@ -53,7 +53,7 @@ def work(rank):
 if __name__ == "__main__":
     mp.spawn(work, nprocs=2)
 """)
-    variables = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port())}
     assert output_of(sys.executable, tmp_path / "program.py", env=variables) == "tutti 5 6 2 3\n"
 
 
@@ -122,7 +122,7 @@ def test_a_launchers_ticket_and_address_do_not_override_the_store():
         return x.item()
 
     variables = [
-        own | {"TUTTI_TICKET": "not a ticket", "TUTTI_ADDRESS": f"127.0.0.1:{free_port()}"}
+        own | {"TUTTI_TICKET": "not a ticket", "TUTTI_ADDRESS": f"127.0.0.1:{reserved_port()}"}
         for own in master_variables(2)
     ]
     assert in_processes(2, rank, variables) == [2, 2]

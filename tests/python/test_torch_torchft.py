@@ -12,7 +12,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import await_file, free_port, in_processes
+from ranks import await_file, in_processes, reserved_port
 from torch import nn
 from torch._C import _distributed_c10d as c10d
 
@@ -118,7 +118,7 @@ def train_replica(replica, lighthouse, seed, dies=False):
 
 
 def test_a_killed_replica_rejoins_and_heals():
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
 
     def replica(rank):
         from torchft.coordination import LighthouseServer

@@ -330,7 +330,7 @@ def test_experts_get_all_tokens_and_return_their_sums(with_vllm, tmp_path):
 
 
 def test_a_stateless_group_runs_on_tutti(with_vllm):
-    port = ranks.free_port()
+    port = ranks.reserved_port()
 
     def main(rank):
         from vllm.distributed import utils
